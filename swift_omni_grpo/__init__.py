@@ -1,0 +1,27 @@
+"""GRPO on Qwen-Omni models in ms-swift. Importing this package patches nothing; `install()` does."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from swift_omni_grpo.host.install import install
+    from swift_omni_grpo.host.trainer.trainer import OmniGRPOTrainer
+    from swift_omni_grpo.rewards import reward
+    from swift_omni_grpo.settings import Settings
+
+__version__ = "0.1.0"
+__all__ = ["OmniGRPOTrainer", "Settings", "install", "reward"]
+
+# Resolved on first use, because the trainer alone takes many seconds to import.
+_HOMES = {
+    "OmniGRPOTrainer": "host.trainer.trainer",
+    "Settings": "settings",
+    "install": "host.install",
+    "reward": "rewards",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

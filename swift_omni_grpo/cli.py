@@ -1,0 +1,74 @@
+"""`omni-grpo`. Heavy imports wait inside the commands, so that --help is quick."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swift_omni_grpo.errors import OmniGRPOError
+from swift_omni_grpo.plugins import PLUGIN_PATH
+
+app = typer.Typer(
+    help="GRPO on Qwen-Omni models in ms-swift.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Family(str, Enum):
+    qwen3_omni_moe = "qwen3_omni_moe"
+    qwen2_5_omni = "qwen2_5_omni"
+
+
+@contextlib.contextmanager
+def _plain_endings() -> Iterator[None]:
+    """Our errors end in their message, and a signal unwinds like Ctrl-C, so that children are stopped."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    except OmniGRPOError as error:
+        typer.echo(f"omni-grpo: {error}", err=True)
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        typer.echo("omni-grpo: interrupted; all its processes have been stopped.", err=True)
+        raise typer.Exit(130) from None
+
+
+@app.command()
+def demo(
+    output: Annotated[Path, typer.Option(help="Folder for the model, clips, recipes, logs and result.")] = Path(
+        "omni-grpo-demo"
+    ),
+    family: Annotated[
+        Family, typer.Option(help="Which real classes the miniature is built from.")
+    ] = Family.qwen3_omni_moe,
+) -> None:
+    """Train a miniature with GRPO through real ms-swift and vLLM, and print held-out accuracy before and after."""
+    from swift_omni_grpo.demo.run import run_demo
+
+    with _plain_endings():
+        run_demo(output.expanduser().resolve(), family.value)
+
+
+@app.command()
+def plugin_path() -> None:
+    """Print the file to pass to --external_plugins."""
+    typer.echo(PLUGIN_PATH)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(context: typer.Context) -> None:
+    """Run `swift rollout` with the plugin, and restart it when it fails. Takes its recipe and its flags."""
+    from swift_omni_grpo.rollout.launch import server_command
+    from swift_omni_grpo.rollout.supervisor import supervise
+    from swift_omni_grpo.settings import Settings
+
+    with _plain_endings():
+        command, url = server_command(context.args)
+        supervise(command, url, Settings.load(), lambda line: typer.echo(f"omni-grpo: {line}", err=True))

@@ -1,0 +1,100 @@
+"""The demo's recipes: ordinary ms-swift files, left in its folder for the user to edit and run."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from swift_omni_grpo.plugins import PLUGIN_PATH
+
+STEPS = 15
+MEDIA = {"USE_AUDIO_IN_VIDEO": "true", "VIDEO_MIN_TOKEN_NUM": 4, "VIDEO_MAX_TOKEN_NUM": 16}
+LOCAL = {
+    "USE_HF": 1,
+    "HF_HUB_OFFLINE": 1,
+    "VLLM_NO_USAGE_STATS": 1,
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_CPU_KVCACHE_SPACE": 1,
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # One process in place of three: each would spend a quarter of a minute on imports.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
+    # Trainer and server take turns on the same cores, so idle threads must not spin.
+    "OMP_WAIT_POLICY": "passive",
+}
+VLLM = {
+    "vllm_max_model_len": 2048,
+    "vllm_enforce_eager": True,
+    "vllm_gpu_memory_utilization": 0.15,
+    # vLLM sizes its memory with a dummy of the largest clip that the processor allows.
+    "vllm_engine_kwargs": {"mm_processor_kwargs": {"max_pixels": 65536, "min_pixels": 3136}},
+}
+
+
+def common(model: Path, family: str) -> dict[str, Any]:
+    return {
+        "ENV": MEDIA | LOCAL,
+        "model": str(model),
+        "model_type": family,
+        "torch_dtype": "float32",
+        "system": "",
+        "external_plugins": [str(PLUGIN_PATH)],
+    }
+
+
+def server(model: Path, family: str, port: int) -> dict[str, Any]:
+    return common(model, family) | VLLM | {"host": "127.0.0.1", "port": port}
+
+
+def trainer(model: Path, family: str, dataset: Path, output: Path, master_port: int) -> dict[str, Any]:
+    recipe = common(model, family) | {
+        "rlhf_type": "grpo",
+        "tuner_type": "full",
+        "dataset": [str(dataset)],
+        "reward_funcs": ["omni_choice"],
+        "num_generations": 8,
+        "per_device_train_batch_size": 64,
+        "max_completion_length": 1,
+        "temperature": 1.0,
+        "beta": 0.0,
+        "learning_rate": 1e-3,
+        "lr_scheduler_type": "constant",
+        "max_steps": STEPS,
+        "logging_steps": 1,
+        "gradient_checkpointing": False,
+        "use_cpu": True,
+        "bf16": False,
+        "fp16": False,
+        "dataloader_num_workers": 0,
+        "check_model": False,
+        "report_to": "none",
+        "output_dir": str(output),
+        "add_version": False,
+    }
+    recipe["ENV"]["MASTER_PORT"] = master_port
+    return recipe
+
+
+def attached(port: int, sync_port: int) -> dict[str, Any]:
+    """What a trainer's recipe needs to use a server."""
+    return {
+        "use_vllm": True,
+        "vllm_mode": "server",
+        "vllm_server_host": "127.0.0.1",
+        "vllm_server_port": port,
+        "vllm_server_group_port": sync_port,
+    }
+
+
+def write(path: Path, recipe: dict[str, Any], usage: str = "") -> Path:
+    path.write_text((f"# {usage}\n" if usage else "") + yaml.safe_dump(recipe, sort_keys=False))
+    return path
+
+
+def clean_environment() -> dict[str, str]:
+    """The shell's variables beat a recipe's, so those that would change the demo are left out."""
+    theirs = {*MEDIA, *LOCAL, "NPROC_PER_NODE", "NNODES", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE"}
+    kept = {name: value for name, value in os.environ.items() if name not in theirs}
+    return kept | {"no_proxy": "127.0.0.1"}

@@ -1,0 +1,37 @@
+"""The plugin's exceptions. Each message says what happened, where, and what to do next."""
+
+
+class OmniGRPOError(Exception):
+    """Base of every error that the plugin raises."""
+
+
+class ConfigError(OmniGRPOError):
+    """A setting or recipe that cannot work."""
+
+
+class HostError(OmniGRPOError):
+    """The installed ms-swift, vLLM or transformers lacks something that the plugin needs."""
+
+
+class DataError(OmniGRPOError):
+    """A row cannot be used."""
+
+
+class ParityError(OmniGRPOError):
+    """The rollout did not come from the policy."""
+
+
+class SyncError(ParityError):
+    """Weights arrived damaged, or were not loaded. Sending them again would not help."""
+
+
+class ServerFault(OmniGRPOError):
+    """The server, or the way to it, failed. A restart or a reconnection may mend it."""
+
+
+class DeadlineExceeded(ServerFault):
+    """A wait ran past its deadline."""
+
+
+class RecoveryFailed(OmniGRPOError):
+    """The server did not come back, or keeps failing."""

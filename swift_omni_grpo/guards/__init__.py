@@ -1,0 +1,1 @@
+"""Checks that stop a run which has gone wrong, and say why."""

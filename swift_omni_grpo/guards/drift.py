@@ -1,0 +1,69 @@
+"""The gap between the trainer's log-probs and vLLM's, and the alarm on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from swift_omni_grpo.errors import ParityError
+
+FP32_LIMIT = 2e-3
+HALF_PRECISION_LIMIT = 0.1
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """What vLLM does to logits before it samples. Its log-probs include all this; the trainer's, the temperature."""
+
+    temperature: float = 1.0
+    repetition_penalty: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    @property
+    def reshapes(self) -> bool:
+        return self.repetition_penalty != 1 or self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
+    def log_probs(self, logits: torch.Tensor, histories: Sequence[Sequence[int]], tokens: torch.Tensor) -> torch.Tensor:
+        """What vLLM would report for `tokens`, had it these `logits` (tokens by vocabulary) after these histories."""
+        scores = logits.float().clone()
+        if self.repetition_penalty != 1:
+            for row, history in zip(scores, histories, strict=True):
+                seen = torch.tensor(sorted(set(history)), dtype=torch.long, device=scores.device)
+                row[seen] = torch.where(
+                    row[seen] > 0, row[seen] / self.repetition_penalty, row[seen] * self.repetition_penalty
+                )
+        scores /= self.temperature
+        kept = scores
+        if self.min_p > 0:
+            kept = MinPLogitsWarper(self.min_p)(None, kept)
+        if self.top_k > 0:
+            kept = TopKLogitsWarper(self.top_k)(None, kept)
+        if self.top_p < 1:
+            kept = TopPLogitsWarper(self.top_p)(None, kept)
+        # Rounding can push a token that vLLM did sample just outside our cut.
+        chosen = scores.gather(1, tokens[:, None])
+        return chosen[:, 0] - kept.scatter(1, tokens[:, None], chosen).logsumexp(1)
+
+
+class DriftAlarm:
+    def __init__(self, limit: float, patience: int) -> None:
+        self._limit, self._patience = limit, patience
+        self._in_a_row = 0
+
+    def observe(self, gap: float, worst_row: str) -> str | None:
+        """A warning if `gap` is over the limit. Raises once that has happened `patience` times in a row."""
+        if gap <= self._limit:  # false for NaN
+            self._in_a_row = 0
+            return None
+        self._in_a_row += 1
+        message = (
+            f"The rollout has drifted from the policy: log-probs differ by {gap:.3g} a token, against a limit of "
+            f"{self._limit:g}; most in {worst_row}. Check that both sides have the same model, dtype and media files. "
+            "If the gap is expected, as with a quantised server, raise OMNI_GRPO_DRIFT_LIMIT."
+        )
+        if self._patience and self._in_a_row >= self._patience:
+            raise ParityError(f"{message} It has been so for {self._in_a_row} rollouts (OMNI_GRPO_DRIFT_PATIENCE).")
+        return message

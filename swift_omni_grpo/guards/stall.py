@@ -1,0 +1,195 @@
+"""The watchdog's own process, one beside each rank: it needs nothing from a rank that is frozen or holds the GIL.
+
+A stall is a deadline without progress on any rank, so a rank may wait for as long as another one works.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import sys
+import threading
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import psutil
+
+from swift_omni_grpo.errors import OmniGRPOError
+from swift_omni_grpo.events import EventLog
+from swift_omni_grpo.guards import flight_recorder
+from swift_omni_grpo.processes import descendants, is_alive, kill_all
+from swift_omni_grpo.rollout.connection import Connection
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.stacks import read_stacks
+
+_REPORT_TIME = 6.0  # from the first alarm until the ranks are ended
+
+
+@dataclass
+class Orders:
+    rank: int
+    world_size: int
+    pid: int
+    folder: str  # for this run's stall report; the same on all ranks
+    deadline: float
+    longer: dict[str, float] = field(default_factory=dict)  # deadlines of particular phases
+    servers: list[str] = field(default_factory=list)
+
+    @property
+    def interval(self) -> float:
+        return min(self.deadline / 20, 2.0)
+
+
+@dataclass
+class RankState:
+    rank: int
+    phase: str = "setup"
+    step: int = 0
+    phases: int = 0  # entered so far
+    ticks: int = 0
+    collectives: int = 0
+    beats: int = 0
+    folder: str = ""
+    written: int = 0
+    silent: bool = False  # its heartbeat has stopped
+
+
+def folder_size(folder: str) -> int:
+    total = 0
+    for root, _, names in os.walk(folder) if folder else ():
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # renamed since the listing
+                total += os.stat(os.path.join(root, name)).st_size
+    return total
+
+
+def verdict(states: list[RankState]) -> str:
+    """Which rank is behind: one that has stopped reporting, else the one that has come least far."""
+    if silent := [state for state in states if state.silent]:
+        return f"{_named(silent)} has stopped answering: it is frozen, or a thread holds the GIL."
+    least = min((state.phases, state.collectives) for state in states)
+    behind = [state for state in states if (state.phases, state.collectives) == least]
+    if len(behind) < len(states):
+        return f"{_named(behind)} is behind, and the other ranks are waiting for it."
+    return f"{_named(behind)} is stuck." if len(states) == 1 else f"All ranks are in phase {states[0].phase}."
+
+
+def _named(states: list[RankState]) -> str:
+    return " and ".join(f"Rank {state.rank}, in phase {state.phase} of step {state.step + 1}," for state in states)
+
+
+class Judge:
+    def __init__(self, orders: Orders) -> None:
+        self._orders, self._folder = orders, Path(orders.folder)
+        self._process = psutil.Process(orders.pid)
+        self._states = {orders.rank: RankState(orders.rank)}
+        self._heard = {orders.rank: time.monotonic()}
+
+    def run(self, reports: "queue.Queue[list[dict] | None]") -> None:
+        progress: object = None
+        progressed = time.monotonic()
+        while is_alive(self._process):
+            with contextlib.suppress(queue.Empty):
+                report = reports.get(timeout=min(self._orders.interval, 0.5))
+                if report is None:
+                    return
+                self._note([RankState(**state) for state in report])
+            own = self._states[self._orders.rank]
+            marks = [(state.phases, state.ticks, state.written) for state in self._states.values()]
+            if progress != (progress := (marks, folder_size(own.folder))):
+                progressed = time.monotonic()
+            deadline = max(self._orders.longer.get(s.phase, self._orders.deadline) for s in self._states.values())
+            if time.monotonic() - progressed > deadline or self._folder.exists():
+                self._report_and_end(deadline)
+                return
+
+    def _note(self, states: list[RankState]) -> None:
+        for state in states:
+            if state != self._states.get(state.rank):
+                self._states[state.rank], self._heard[state.rank] = state, time.monotonic()
+
+    def _report_and_end(self, deadline: float) -> None:
+        orders, end = self._orders, time.monotonic() + _REPORT_TIME
+        try:
+            first = self._claim()
+            for rank, state in self._states.items():
+                state.silent = time.monotonic() - self._heard[rank] > 10 * orders.interval
+            own = self._states[orders.rank]
+            (self._folder / f"rank-{orders.rank}.txt").write_text(f"Phase {own.phase}\n\n{read_stacks(orders.pid)}")
+            _write_whole(self._folder / f"rank-{orders.rank}.json", json.dumps({"format": 1, **asdict(own)}))
+            self._dump_servers()
+            flight_recorder.dump(orders.rank, self._folder)
+            if first:
+                self._summarise(deadline, end - 2)
+            # Our rank's death ends the others, whose watchdogs may still be writing.
+            while time.monotonic() < end and not (self._folder / "summary.txt").exists():
+                time.sleep(0.1)
+        finally:
+            kill_all([self._process, *(p for p in descendants(orders.pid) if p.pid != os.getpid())])
+
+    def _claim(self) -> bool:
+        """The folder's appearance is the alarm for the other ranks; whoever makes it writes the summary."""
+        self._folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._folder.mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+    def _dump_servers(self) -> None:
+        for index, url in enumerate(self._orders.servers):
+            try:
+                stacks = Connection(url, Settings.load()).stacks(patience=3)
+            except OmniGRPOError as error:
+                stacks = f"{error}\n"
+            (self._folder / f"server-{index}.txt").write_text(stacks)
+
+    def _summarise(self, deadline: float, until: float) -> None:
+        orders = self._orders
+        while time.monotonic() < until and len(list(self._folder.glob("rank-*.json"))) < orders.world_size:
+            time.sleep(0.1)
+        if self._states[orders.rank].silent:  # then it has told us nothing about the others either
+            for rank, state in self._states.items():
+                state.silent = rank == orders.rank
+        for path in self._folder.glob("rank-*.json"):
+            fields = {name: value for name, value in json.loads(path.read_text()).items() if name != "format"}
+            self._states[fields["rank"]] = RankState(**fields)
+        states = [self._states[rank] for rank in sorted(self._states)]
+        cause = verdict(states)
+        summary = (
+            f"swift-omni-grpo: no rank has made progress for {deadline:g} s, so all are being ended. {cause}\n"
+            + "".join(f"  rank {s.rank}: phase {s.phase}, step {s.step + 1}\n" for s in states)
+            + f"Stacks are in {self._folder}. If this phase is just slow, raise OMNI_GRPO_WATCHDOG_TIMEOUT "
+            "(OMNI_GRPO_SAVE_TIMEOUT for a save).\n"
+        )
+        sys.stderr.write(summary)
+        sys.stderr.flush()
+        EventLog(self._folder.parent).record("stall", step=states[0].step, cause=cause, stacks=self._folder.name)
+        time.sleep(1)  # for the servers' stacks, which rank 0's watchdog is fetching
+        _write_whole(self._folder / "summary.txt", summary)
+
+
+def _write_whole(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(text)
+    draft.rename(path)
+
+
+def main() -> None:
+    orders = Orders(**json.loads(sys.stdin.readline()))
+    reports: queue.Queue[list[dict] | None] = queue.Queue()
+
+    def read() -> None:
+        for line in sys.stdin:
+            if line.endswith("\n"):
+                reports.put(json.loads(line))
+        reports.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    Judge(orders).run(reports)
+    os._exit(0)  # the reader may hold stdin's lock
+
+
+if __name__ == "__main__":
+    main()

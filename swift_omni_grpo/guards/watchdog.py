@@ -1,0 +1,85 @@
+"""The rank's half of the watchdog: it says which phase it is in. A process of its own judges; see stall.py."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from swift_omni_grpo.guards.stall import Orders, RankState, folder_size
+from swift_omni_grpo.stacks import answer_stack_requests
+
+
+class Watchdog:
+    """Phases and ticks may be reported at any time; they are acted on only inside `watching`."""
+
+    def __init__(self, rank: int) -> None:
+        self._state = RankState(rank)
+        self._lock = threading.Lock()
+        self._judge: subprocess.Popen[bytes] | None = None
+        self._store: Any = None
+
+    def tick(self) -> None:
+        """Progress within a phase, or a wait that has a deadline of its own."""
+        self._state.ticks += 1
+
+    def enter(self, phase: str, step: int | None = None, folder: Path | None = None) -> None:
+        state = self._state
+        state.phase, state.folder, state.phases = phase, str(folder or ""), state.phases + 1
+        state.step = state.step if step is None else step
+        self._publish([])
+
+    @contextlib.contextmanager
+    def phase(self, name: str, folder: Path | None = None) -> Iterator[None]:
+        """Growth of `folder` counts as progress."""
+        outer = self._state.phase
+        self.enter(name, folder=folder)
+        try:
+            yield
+        finally:
+            self.enter(outer)
+
+    @contextlib.contextmanager
+    def watching(self, orders: Orders, store: Any = None, collectives: Callable[[], int] = int) -> Iterator[None]:
+        """`store` is a torch.distributed store that all ranks share, so that they see each other's progress."""
+        answer_stack_requests()
+        command = [sys.executable, "-m", "swift_omni_grpo.guards.stall"]
+        # In its own session, so that Ctrl-C and torchrun's signals leave it to finish a report.
+        judge = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        assert judge.stdin is not None
+        judge.stdin.write(json.dumps(asdict(orders)).encode() + b"\n")
+        # Clients of their own: a store serves one caller at a time.
+        self._judge, self._store = judge, store and store.clone()
+        done = threading.Event()
+        arguments = (orders, store and store.clone(), collectives, done)
+        self.enter("setup")
+        threading.Thread(target=self._beat, args=arguments, name="watchdog", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+            with self._lock:
+                self._judge = None
+            judge.communicate(b"null\n")
+
+    def _beat(self, orders: Orders, store: Any, collectives: Callable[[], int], done: threading.Event) -> None:
+        keys = [f"omni_grpo/watchdog/{rank}" for rank in range(orders.world_size)]
+        while not done.wait(orders.interval):
+            state = self._state
+            state.beats, state.collectives, state.written = state.beats + 1, collectives(), folder_size(state.folder)
+            known = store is not None and store.check(keys)
+            self._publish([json.loads(value) for value in store.multi_get(keys)] if known else [])
+
+    def _publish(self, others: list[dict[str, Any]]) -> None:
+        with self._lock:
+            if self._judge is None or self._judge.stdin is None:
+                return
+            own = asdict(self._state)
+            self._judge.stdin.write(json.dumps([*others, own]).encode() + b"\n")
+            self._judge.stdin.flush()
+            if self._store is not None:
+                self._store.set(f"omni_grpo/watchdog/{own['rank']}", json.dumps(own))

@@ -1,0 +1,1 @@
+"""The only package that imports swift, vllm or deepspeed."""

@@ -1,0 +1,103 @@
+"""Turns the plugin on. What depends on the command or the model waits until ms-swift has read its arguments."""
+
+import os
+from typing import Any
+
+from swift_omni_grpo import __version__
+from swift_omni_grpo.guards import flight_recorder
+from swift_omni_grpo.host import cpu, media_settings, patching, template, versions
+from swift_omni_grpo.host.families import family_of
+from swift_omni_grpo.host.patching import patch, seam, wrap
+from swift_omni_grpo.host.processor import install_proxy
+from swift_omni_grpo.host.rewards import rewards
+from swift_omni_grpo.host.vllm import engine
+from swift_omni_grpo.media.settings import FILE
+from swift_omni_grpo.settings import Settings
+
+_TRAINER = "swift_omni_grpo.host.trainer.trainer.OmniGRPOTrainer"
+# The trainer overrides these. Were one renamed, its guard would silently never run.
+_TRAINER_SEAMS = (
+    "_prepare_vllm", "_move_model_to_vllm", "_load_state_dict_to_vllm", "_generate_completions", "_fast_infer",
+    "_infer_single_or_multi_turn", "_server_rollout", "_rollout", "_engine_infer", "resample_encode_failed_inputs",
+    "_prepare_batch_inputs", "split_by_mini_batches", "_get_per_token_logps_and_entropies",
+    "_compute_rewards_per_func", "_save_checkpoint", "sample_cls",
+)  # fmt: skip
+
+
+def install() -> None:
+    """Make ms-swift use the plugin in this process. Calling it again does nothing."""
+    versions.require_swift_4(seam("swift:__version__"))
+    if Settings.load().processor_proxy:
+        install_proxy()
+    rewards()
+    trainer()
+    arguments_hook()
+
+
+@patch
+def trainer() -> None:
+    """Mends nothing: registers OmniGRPOTrainer."""
+    seam("swift.trainers.trainer_factory:TrainerFactory.TRAINER_MAPPING")["grpo"] = _TRAINER
+
+
+@patch
+def arguments_hook() -> None:
+    """Mends nothing: the first moment, in every `swift` and `megatron` command, at which the model is known.
+
+    No weight has been loaded by then, and --model_kwargs has reached the environment.
+    """
+
+    @wrap("swift.arguments.base_args.model_args:ModelArguments.__post_init__")
+    def _(original: Any, args: Any) -> None:
+        original(args)
+        if hasattr(args, "external_plugins"):
+            _announce(configure(args))
+
+
+def configure(args: Any) -> list[str]:
+    """Apply what these arguments call for. Returns notes for the start-up block."""
+    settings, family = Settings.load(), family_of(args)
+    serves = isinstance(args, seam("swift.arguments:RolloutArguments"))
+    colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
+    notes = []
+    if family:
+        if settings.remember_media:
+            notes = media_settings.restore(args)
+            if FILE not in args.model_meta.additional_saved_files:  # so that `swift export` carries it over
+                args.model_meta.additional_saved_files.append(FILE)
+        media_settings.use_one_audio_reader()
+        if settings.equal_inputs:
+            template.whole_positions_in_generate()
+        if getattr(args, "deepspeed", None):
+            template.audio_tower_on_every_rank()
+    if serves or colocates or getattr(args, "infer_backend", None) == "vllm":
+        if family and settings.native_model_check:
+            engine.require_native_model(family, seam("swift.utils:json_parse_to_dict")(args.vllm_engine_kwargs))
+        engine.prepare_engines(family, settings)
+    if serves:
+        from swift_omni_grpo.host.server.launch import guarded_server
+
+        guarded_server()
+    if isinstance(args, seam("swift.arguments:RLHFArguments")) and args.rlhf_type == "grpo":
+        for name in _TRAINER_SEAMS:
+            seam(f"swift.rlhf_trainers:GRPOTrainer.{name}")
+        if settings.watchdog and not cpu.on_cpu():
+            flight_recorder.enable()
+    cpu.adapt_arguments_to_cpu(args)
+    return notes
+
+
+def _announce(notes: list[str]) -> None:
+    logger, hosts = seam("swift.utils:get_logger")(), versions.host_versions()
+    changed = Settings.load().changed()
+    lines = [
+        f"swift-omni-grpo {__version__}",
+        "versions: " + ", ".join(f"{name} {version}" for name, version in hosts.items()),
+        "settings: " + (", ".join(f"{name}={value}" for name, value in changed.items()) or "all defaults"),
+        "patches: " + ", ".join(patching.applied()),
+        *notes,
+    ]
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        logger.info("\n  ".join(lines))
+        for warning in versions.untested(hosts):
+            logger.warning(warning)

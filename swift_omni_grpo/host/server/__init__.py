@@ -1,0 +1,1 @@
+"""`swift rollout`: the HTTP process and its engine processes."""

@@ -1,0 +1,1 @@
+"""`swift rlhf`: the trainer subclass and its collaborators."""

@@ -1,0 +1,129 @@
+"""Replaces a prompt that got no completion: its whole group, on all ranks together."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from accelerate.utils import gather_object
+from swift.utils import get_logger, remove_response
+
+from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.events import EventLog
+from swift_omni_grpo.host.trainer.sample import OmniSample
+from swift_omni_grpo.rollout.prompts import RowFailure, describe, media_of, prompt_key
+from swift_omni_grpo.rollout.replacement import Replacements
+from swift_omni_grpo.settings import Settings
+
+logger = get_logger()
+_ROUNDS = 100
+
+
+class Groups:
+    def __init__(self, trainer: Any, settings: Settings, events: EventLog) -> None:
+        self._trainer, self._events = trainer, events
+        self.replacements = Replacements(trainer.train_dataset, trainer.args.seed, settings.max_replaced)
+
+    def settle(
+        self, samples: list[OmniSample], generate: Callable[[list[OmniSample]], list[OmniSample]]
+    ) -> list[OmniSample]:
+        """Return samples that all have a completion. Finished groups are kept as they are."""
+        trainer, samples = self._trainer, list(samples)
+        training = trainer.model.training
+        size = trainer.num_generations if training else trainer.num_generations_eval
+        lost, open_groups = 0, None
+        while True:
+            reports, first = self._gather([self._report(sample) for sample in samples])
+            groups = [reports[start : start + size] for start in range(0, len(reports), size)]
+            stand_ins = {}
+            for index in range(len(groups)) if open_groups is None else open_groups:
+                bad = next((report for report in groups[index] if report and report[0].kind != "server"), None)
+                if bad:
+                    self._note(*bad, training=training)
+                    stand_ins[index] = self.replacements.draw() if training else None
+                elif training and not any(groups[index]):
+                    self.replacements.served()
+            lost += len(stand_ins)
+            open_groups = [index for index, group in enumerate(groups) if any(group)]
+            if not open_groups:
+                trainer.record_metrics({"omni/replaced_groups" if training else "omni/failed_groups": lost})
+                return samples
+            again = []
+            for local, sample in enumerate(samples):
+                index = (first + local) // size
+                if index in stand_ins and not training:
+                    samples[local] = self._unanswered(sample)
+                elif index in stand_ins:
+                    samples[local] = trainer.to_samples([stand_ins[index]])[0]
+                    again.append(local)
+                elif sample.rollout_failure:
+                    again.append(local)
+            # All samples, because ms-swift skips its gather on a rank that has none.
+            prepared = trainer._preprocess_inputs(deepcopy(samples))
+            for sample, twin in zip(samples, prepared, strict=True):
+                sample.prompt_id = twin.prompt_id
+            for local, sample in zip(again, generate([prepared[local] for local in again]), strict=True):
+                samples[local] = sample
+
+    def drop_unencodable(self, rows: list[dict[str, Any]], strip_response: bool) -> list[dict[str, Any]]:
+        """--truncation_strategy delete. Stock replaces single rows, which mixes prompts inside a group."""
+        trainer, rows = self._trainer, list(rows)
+        size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
+        problems: dict[str, str | None] = {}
+        for _ in range(_ROUNDS):
+            for row in rows:
+                if strip_response:
+                    remove_response(row["messages"])
+                if (key := prompt_key(row)) not in problems:
+                    problems[key] = self._encoding_problem(row)
+            reports, first = self._gather([problems[prompt_key(row)] for row in rows])
+            bad = {index // size: report for index, report in enumerate(reports) if report}
+            if not bad:
+                return rows
+            stand_ins = {group: self.replacements.draw() for group in bad}
+            for report in bad.values():
+                logger.info(f"Deleted, as --truncation_strategy asks: {report}")
+            for local in range(len(rows)):
+                if (first + local) // size in stand_ins:
+                    rows[local] = deepcopy(dict(stand_ins[(first + local) // size]))
+        raise DataError(f"No usable row was found in {_ROUNDS} draws. The last was {report} Raise --max_length.")
+
+    def _encoding_problem(self, row: dict[str, Any]) -> str | None:
+        try:
+            self._trainer.template.encode(row)
+        except Exception as error:  # the flag deletes whatever fails to encode
+            return f"{describe(row)}: {error}"
+        return None
+
+    def _gather(self, local: list[Any]) -> tuple[list[Any], int]:
+        """All ranks' items in order, and where this rank's begin."""
+        ranks = gather_object([local])
+        return [item for rank in ranks for item in rank], sum(
+            map(len, ranks[: self._trainer.accelerator.process_index])
+        )
+
+    @staticmethod
+    def _report(sample: OmniSample) -> tuple[RowFailure, str, str, list[str]] | None:
+        if sample.rollout_failure is None:
+            return None
+        row = vars(sample.to_infer_request())
+        return sample.rollout_failure, prompt_key(row), describe(row), media_of(row)
+
+    def _note(self, failure: RowFailure, key: str, row: str, media: list[str], *, training: bool) -> None:
+        if failure.kind == "refused":
+            raise DataError(f"vLLM cannot serve {row}: {failure.reason}")
+        if not training or self.replacements.failed(key, row, failure):
+            outcome = "Its group is replaced" if training else "It counts as unanswered"
+            logger.warning(f"In phase rollout, {row} got no completion: {failure.reason}. {outcome}.")
+            step = self._trainer.state.global_step
+            event = "replaced" if training else "unanswered"
+            self._events.record(event, step=step, kind=failure.kind, row=row, media=media, cause=failure.reason)
+
+    def _unanswered(self, sample: OmniSample) -> OmniSample:
+        """An empty answer to an empty prompt, scored against the row's own columns."""
+        return OmniSample(
+            messages=[{"role": "user", "content": "?"}, {"role": "assistant", "content": ""}],
+            extra=sample.extra,
+            request_id=sample.request_id,
+            response_token_ids=[self._trainer.template.tokenizer.eos_token_id],
+            finish_reason="stop",
+        )

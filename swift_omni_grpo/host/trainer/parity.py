@@ -1,0 +1,164 @@
+"""The checks that run on every rollout: equal tokens, equal log-probs, and no media token among the choices."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from swift.utils import get_logger
+
+from swift_omni_grpo.errors import ParityError
+from swift_omni_grpo.events import EventLog
+from swift_omni_grpo.guards.drift import FP32_LIMIT, HALF_PRECISION_LIMIT, DriftAlarm, Sampler
+from swift_omni_grpo.guards.tokens import first_difference
+from swift_omni_grpo.host.families import family_of, media_token_ids
+from swift_omni_grpo.host.trainer.ranks import raise_together
+from swift_omni_grpo.host.trainer.sample import OmniSample
+from swift_omni_grpo.rollout.prompts import describe, media_of
+from swift_omni_grpo.settings import Settings
+
+logger = get_logger()
+_BARRED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too
+_PROBED_TOKENS = 256  # a rank and rollout, where the sampler's cuts must be redone on whole rows of logits
+
+
+@contextlib.contextmanager
+def on_logits(model: Any, hook: Callable[[torch.Tensor], object]) -> Iterator[None]:
+    """Call `hook` on each output of the model's head; it may change it in place."""
+
+    def call(module: Any, inputs: Any, logits: torch.Tensor) -> None:
+        hook(logits)
+
+    head = model.thinker.lm_head if hasattr(model, "thinker") else model.get_output_embeddings()
+    with head.register_forward_hook(call):
+        yield
+
+
+class Placeholders:
+    """Takes media tokens out of the policy's distribution, where it samples and where it is scored."""
+
+    def __init__(self, trainer: Any, settings: Settings) -> None:
+        bars = settings.bar_placeholders and family_of(trainer.template)
+        self.ids = sorted(media_token_ids(trainer.template.processor).values()) if bars else []
+        self._trainer = trainer
+        self._scored = bool(self.ids) and not trainer.args.use_liger_kernel
+        if self.ids and not self._scored:
+            logger.warning(
+                "Liger's loss makes its own logits: media tokens are barred from sampling, not from scoring."
+            )
+
+    def barred_in(self, model: Any, *, scoring: bool = False) -> contextlib.AbstractContextManager[None]:
+        model = self._trainer.accelerator.unwrap_model(model)
+        if not (self._scored if scoring else self.ids) or not family_of(model):
+            return contextlib.nullcontext()
+        ids = torch.tensor(self.ids, device=self._trainer.accelerator.device)
+        return on_logits(model, lambda logits: logits.index_fill_(-1, ids.to(logits.device), _BARRED_LOGIT))
+
+    def tidy(self, logps: torch.Tensor, completion_mask: torch.Tensor) -> torch.Tensor:
+        """A longer prompt's placeholders are scored too, then masked; in bf16 their ratio could overflow first."""
+        return logps.masked_fill(~completion_mask, 0) if self._scored else logps
+
+
+class Parity:
+    def __init__(self, trainer: Any, settings: Settings, events: EventLog, server_dtypes: list[str]) -> None:
+        self._trainer, self._settings, self._events = trainer, settings, events
+        args, config = trainer.args, trainer.request_config
+        options = {name: getattr(config, name) for name in Sampler.__dataclass_fields__}
+        self._sampler = Sampler(**{name: value for name, value in options.items() if value is not None})
+        dtypes = {str(trainer.model.model_info.torch_dtype), *server_dtypes}
+        exact = dtypes == {"torch.float32"} and not (args.bf16 or args.fp16)
+        limit = settings.drift_limit or (FP32_LIMIT if exact else HALF_PRECISION_LIMIT)
+        # async_generate samples from the last step's weights on purpose.
+        self._alarm = None if args.async_generate else DriftAlarm(limit, settings.drift_patience)
+        self._measures = trainer.use_fast_infer and settings.drift_alarm and self._can_measure()
+        self._probes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def _can_measure(self) -> bool:
+        trainer = self._trainer
+        obstacle = None
+        if trainer.request_config.structured_outputs_regex:
+            obstacle = "--structured_outputs_regex"
+        elif self._sampler.reshapes and (
+            trainer.template.sequence_parallel_size > 1 or trainer.enable_server_multi_turn
+        ):
+            obstacle = "a penalty, top-k or top-p together with sequence parallelism or a server-side scheduler"
+        if obstacle:
+            logger.warning(f"The drift alarm is off: the trainer cannot reproduce vLLM's log-probs with {obstacle}.")
+        return obstacle is None
+
+    def probing(self, model: Any, batch: Any) -> contextlib.AbstractContextManager[None]:
+        """During the old-policy pass, keep the logits of a few completion tokens."""
+        if not (self._measures and self._sampler.reshapes) or batch.old_per_token_logps is not None:
+            return contextlib.nullcontext()
+        places = batch.completion_mask.nonzero()
+        count = min(len(places), max(4, _PROBED_TOKENS // self._trainer.args.steps_per_generation))
+        places = places[torch.linspace(0, len(places) - 1, count).long()]
+        rows, columns = places.unbind(1)
+        if self._trainer.template.padding_free:  # the mask's rows are right-aligned pieces of one packed row
+            rows, columns = torch.zeros_like(rows), columns + batch.seq_lengths.cumsum(0)[rows] - batch.logits_to_keep
+
+        def keep(logits: torch.Tensor) -> None:
+            self._probes[id(batch)] = places, logits[rows, columns - batch.logits_to_keep - 1].clone()
+
+        return on_logits(self._trainer.accelerator.unwrap_model(model), keep)
+
+    def check(self, chunks: list[list[OmniSample]], batches: list[Any]) -> None:
+        """`chunks` are the encoded samples of each micro-batch."""
+        if self._settings.token_check:
+            raise_together(next(filter(None, (self._compare_tokens(s) for chunk in chunks for s in chunk)), None))
+        if self._measures:
+            self._check_drift(chunks, batches)
+
+    def _compare_tokens(self, sample: OmniSample) -> ParityError | None:
+        if sample.rollout_prompt_ids is None:
+            return None
+        template = self._trainer.template
+        spell = template.tokenizer.convert_ids_to_tokens
+        ours = sample.encoded["input_ids"]
+        where = first_difference(ours, sample.rollout_prompt_ids, sample.response_token_ids, lambda t: spell(max(t, 0)))
+        if where is None:
+            return None
+        row = sample.as_row()
+        if family_of(template) is None and media_of(row):  # some models expand their media only inside the forward pass
+            logger.warning_once(
+                f"vLLM and the trainer have different tokens for {describe(row)}: {where}", hash_id="omni"
+            )
+            return None
+        return ParityError(
+            f"vLLM and the trainer have different tokens for {describe(row)}: {where}\n"
+            "Give both sides the same --template, --system, media settings and files."
+        )
+
+    def _check_drift(self, chunks: list[list[OmniSample]], batches: list[Any]) -> None:
+        total, count, worst = 0.0, 0, (-1.0, "")
+        for chunk, batch in zip(chunks, batches, strict=True):
+            probe = self._probes.pop(id(batch), None)
+            if batch.rollout_per_token_logps is None or not batch.completion_mask.any():
+                continue
+            rows, columns = (batch.completion_mask.nonzero() if probe is None else probe[0]).unbind(1)
+            ours = batch.old_per_token_logps[rows, columns] if probe is None else self._resampled(chunk, batch, *probe)
+            gaps = (ours.float() - batch.rollout_per_token_logps[rows, columns]).abs()
+            total, count = total + gaps.sum().item(), count + len(gaps)
+            worst = max(worst, (gaps.max().item(), describe(chunk[int(rows[gaps.argmax()])].as_row())))
+        totals, counts, worsts = zip(*gather_object([(total, count, worst)]), strict=True)
+        if not sum(counts):
+            return
+        gap = sum(totals) / sum(counts)
+        self._trainer.record_metrics({"omni/logprob_gap": gap})
+        if self._alarm and (warning := self._alarm.observe(gap, max(worsts)[1])):
+            logger.warning(warning)
+            self._events.record("drift", step=self._trainer.state.global_step, gap=gap, row=max(worsts)[1])
+
+    def _resampled(
+        self, chunk: list[OmniSample], batch: Any, places: torch.Tensor, logits: torch.Tensor
+    ) -> torch.Tensor:
+        """The trainer's log-probs after vLLM's penalty and cuts."""
+        ordinals = (batch.completion_mask.cumsum(1) - 1)[places[:, 0], places[:, 1]].tolist()
+        labelled = [[i for i, label in enumerate(s.encoded["labels"]) if label != -100] for s in chunk]
+        histories, tokens = [], []
+        for row, ordinal in zip(places[:, 0].tolist(), ordinals, strict=True):
+            ids, at = chunk[row].encoded["input_ids"], labelled[row][ordinal]
+            histories.append(ids[:at])
+            tokens.append(ids[at])
+        return self._sampler.log_probs(logits, histories, torch.tensor(tokens, device=logits.device))

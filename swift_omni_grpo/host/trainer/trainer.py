@@ -1,0 +1,207 @@
+"""ms-swift's GRPO trainer, with each step handed through a guard. The mathematics is untouched."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch.distributed as dist
+from accelerate.utils import broadcast_object_list, gather_object
+from swift.rlhf_trainers import GRPOTrainer
+from swift.rlhf_trainers.utils import profiling_context
+
+from swift_omni_grpo.events import EventLog
+from swift_omni_grpo.guards.stall import Orders
+from swift_omni_grpo.guards.watchdog import Watchdog
+from swift_omni_grpo.host import media_settings
+from swift_omni_grpo.host.families import family_of
+from swift_omni_grpo.host.trainer.client import GuardedClient
+from swift_omni_grpo.host.trainer.parity import Placeholders, on_logits
+from swift_omni_grpo.host.trainer.ranks import together
+from swift_omni_grpo.host.trainer.rollouts import Rollouts
+from swift_omni_grpo.host.trainer.sample import OmniSample
+from swift_omni_grpo.media import settings as stored_media
+from swift_omni_grpo.settings import Settings
+
+
+class OmniGRPOTrainer(GRPOTrainer):
+    sample_cls = OmniSample
+    vllm_client: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.settings = Settings.load()
+        self.watchdog = Watchdog(kwargs["args"].process_index)
+        super().__init__(*args, **kwargs)
+        self.events = EventLog(Path(self.args.output_dir, "omni_grpo"), writes=self.accelerator.is_main_process)
+        self.placeholders = Placeholders(self, self.settings)
+        self.rollouts = Rollouts(self, self.settings, self.events)
+
+    def record_metrics(self, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._metrics["train" if self.model.training else "eval"][name].append(value)
+
+    # Weights
+
+    def _prepare_vllm(self) -> None:
+        if self.args.use_vllm and self.vllm_mode == "server":
+            if self.vllm_client is not None:
+                device, alive = self.accelerator.device, self.watchdog.tick
+                self.vllm_client = GuardedClient(self.vllm_client, self.template, device, self.settings, alive)
+            together(lambda: self.vllm_client and self.vllm_client.connect())
+        super()._prepare_vllm()
+
+    def _move_model_to_vllm(self, skip_async_check: bool = False) -> None:
+        if self.args.async_generate and not skip_async_check:
+            self._wait_queue()
+        self.rollouts.sync(functools.partial(super()._move_model_to_vllm, skip_async_check=True))
+
+    def _load_state_dict_to_vllm(self, state_dict: dict[str, Any]) -> None:
+        self.watchdog.tick()
+        self.rollouts.weights.load(state_dict)
+
+    # Rollouts
+
+    def _generate_completions(self, samples: list[OmniSample]) -> list[OmniSample]:
+        with self.watchdog.phase("rollout"):
+            if self.use_fast_infer:
+                return super()._generate_completions(samples)
+            with self.placeholders.barred_in(self.model), on_logits(self.model, lambda _: self.watchdog.tick()):
+                return super()._generate_completions(samples)
+
+    def _fast_infer(self, samples: list[OmniSample]) -> list[OmniSample]:
+        samples = super()._fast_infer(samples)
+        if self.args.async_generate:  # that thread may run no collective, so its failures are settled here
+            if any(gather_object([any(sample.rollout_failure for sample in samples)])):
+                self._wait_queue()
+            generate = functools.partial(super()._infer_single_or_multi_turn, request_config=self.request_config)
+            samples = self.rollouts.groups.settle(samples, generate)
+        return samples
+
+    def _infer_single_or_multi_turn(
+        self, samples: list[OmniSample], request_config: Any, is_global_inputs: bool = False
+    ) -> list[OmniSample]:
+        generate = functools.partial(super()._infer_single_or_multi_turn, request_config=request_config)
+        samples = generate(samples, is_global_inputs=is_global_inputs)
+        if is_global_inputs or not self.use_fast_infer or self._turns_prevent_replacement:
+            return samples
+        return self.rollouts.groups.settle(samples, generate)
+
+    @property
+    def _turns_prevent_replacement(self) -> bool:
+        return self.dynamic_num_samples or bool(self.multi_turn_scheduler and not self.enable_server_multi_turn)
+
+    def _rollout(self, samples: list[Any], request_config: Any, is_global_inputs: bool = False) -> list[Any]:
+        outputs = super()._rollout(samples, request_config, is_global_inputs)
+        if self._turns_prevent_replacement:
+            self.rollouts.require_all(self.samples2requests(samples), outputs)
+        return outputs
+
+    def _server_rollout(self, samples: list[Any], request_config: Any, is_global_inputs: bool) -> list[Any]:
+        rollout = functools.partial(super()._server_rollout, samples, request_config, is_global_inputs)
+        return rollout() if is_global_inputs else self.rollouts.from_server(rollout)
+
+    def _engine_infer(self, infer_requests: list[Any], request_config: Any = None, **options: Any) -> list[Any]:
+        if not self.use_fast_infer:
+            return super()._engine_infer(infer_requests, request_config, **options)
+        with profiling_context(self, "generate"), self._disable_sp_context():
+            return self.rollouts.generate(infer_requests, request_config)
+
+    def resample_encode_failed_inputs(
+        self, inputs: list[Any], max_resample_rounds: int = 10, strip_response: bool = True
+    ) -> list[Any]:
+        with self.watchdog.phase("decode"):
+            return self.rollouts.groups.drop_unencodable(inputs, strip_response)
+
+    # Scoring
+
+    def _compute_rewards_per_func(self, samples: list[OmniSample]) -> Any:
+        with self.watchdog.phase("reward"):
+            return super()._compute_rewards_per_func(samples)
+
+    def split_by_mini_batches(self, samples: list[OmniSample]) -> list[list[OmniSample]]:
+        self._chunks = super().split_by_mini_batches(samples)  # under sequence parallelism, other ranks' samples too
+        return self._chunks
+
+    def _prepare_batch_inputs(self, samples: list[OmniSample]) -> list[dict[str, Any]]:
+        with self.watchdog.phase("decode"):
+            batches = super()._prepare_batch_inputs(samples)
+        if self.use_fast_infer:
+            self.rollouts.parity.check(self._chunks, [batch["grpo_batch"] for batch in batches])
+        return batches
+
+    def _postprocess_batch(self, samples: list[OmniSample], batch_encoded_inputs: list[dict[str, Any]]) -> None:
+        super()._postprocess_batch(samples, batch_encoded_inputs)
+        self._chunks = []  # they hold a second copy of the pixels
+
+    def _get_per_token_logps_and_entropies(self, model: Any, model_inputs: Any, grpo_batch: Any, **options: Any) -> Any:
+        with (
+            self.watchdog.phase("forward"),
+            self.placeholders.barred_in(model, scoring=True),
+            self.rollouts.parity.probing(model, grpo_batch),
+        ):
+            logps, entropies = super()._get_per_token_logps_and_entropies(model, model_inputs, grpo_batch, **options)
+        return self.placeholders.tidy(logps, grpo_batch.completion_mask), entropies
+
+    # The run
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watched():
+            return super().train(*args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        self.watchdog.enter("optimizer", self.state.global_step)  # what remains once this method has returned
+        self.rollouts.weights.note_trainable()
+        with self.watchdog.phase("backward"):
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        with self.watchdog.phase("save", self._checkpoint_folder):
+            result = super()._save_checkpoint(*args, **kwargs)
+            if self.settings.remember_media and family_of(self.template) and self.args.should_save:
+                stored_media.save(media_settings.current(self.template), self._checkpoint_folder)
+            self.accelerator.wait_for_everyone()  # so that the other ranks wait under the deadline of a save
+        return result
+
+    def save_resumable_checkpoint(self) -> str | None:
+        """Save the last finished step, with its optimizer state. All ranks must call it."""
+        if self.state.global_step == 0:
+            return None
+        with mock.patch.object(self.args, "save_only_model", False):
+            self._save_checkpoint(self.model_wrapped, None)
+        return str(self._checkpoint_folder)
+
+    @property
+    def _checkpoint_folder(self) -> Path:
+        return Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        settings, several = self.settings, self.accelerator.num_processes > 1
+        if not settings.watchdog:
+            yield
+            return
+        (name,) = broadcast_object_list([time.strftime("stall-%Y%m%d-%H%M%S")])
+        waits = settings.watchdog_deadline + settings.sync_timeout
+        orders = Orders(
+            rank=self.accelerator.process_index,
+            world_size=self.accelerator.num_processes,
+            pid=os.getpid(),
+            folder=str(self.events.folder / name),
+            deadline=settings.watchdog_deadline,
+            # A broadcast or a handshake has its own deadline, which can recover, so that one goes first.
+            longer={
+                "setup": max(settings.recovery_timeout, waits),
+                "save": settings.save_timeout,
+                "sync": max(settings.watchdog_deadline, settings.sync_timeout + 12),
+                "recovery": waits,
+            },
+            servers=[server.http.url for server in getattr(self.vllm_client, "servers", [])],
+        )
+        store = dist.distributed_c10d._get_default_store() if several else None
+        collectives = dist.distributed_c10d._get_default_group()._get_sequence_number_for_group if several else int
+        with self.watchdog.watching(orders, store, collectives):
+            yield

@@ -1,0 +1,79 @@
+"""Loads an update into a vLLM model, and accounts for every tensor. Serves server workers and colocate mode alike."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from swift_omni_grpo.errors import SyncError
+from swift_omni_grpo.host.families import FAMILIES
+from swift_omni_grpo.host.patching import seam
+from swift_omni_grpo.rollout.buckets import Named, listed
+from swift_omni_grpo.rollout.load_tracer import LoadTracer
+
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
+
+
+class ModelUpdate:
+    """One update, from its first tensor to `finish`."""
+
+    def __init__(self, model: Any, vllm_config: Any, device: torch.device, *, full: bool, receipts: bool) -> None:
+        self._model, self._config, self._device = model, vllm_config, device
+        self._full, self._receipts = full, receipts
+        self._written: set[str] = set()
+        seam("swift.pipelines.infer.rollout:_patch_full_weight_reload_loader")(model)
+
+    def load(self, tensors: list[Named]) -> None:
+        skipped = self._load(tensors)
+        # vLLM before 0.32 knows Qwen3-Omni's experts only one by one, and skips transformers 5's fused tensors.
+        fused = [(name, tensor) for name, tensor in skipped if _FUSED_EXPERTS.fullmatch(name)]
+        if fused:
+            skipped = [item for item in skipped if not _FUSED_EXPERTS.fullmatch(item[0])]
+            skipped += self._load([expert for item in fused for expert in _unfused(*item)])
+        missed = [name for name, _ in skipped if self._belongs_here(name)]
+        if missed and self._receipts:
+            raise SyncError(
+                f"vLLM skipped {listed(missed)}: it has no parameter of that name. "
+                "Check that both sides load the same model, with a vLLM that supports this transformers."
+            )
+
+    def finish(self) -> None:
+        """Check that nothing is missing, then bring the new weights into their kernels' layout."""
+        if self._full and self._receipts and self._config.model_config.hf_config.model_type in FAMILIES:
+            parameters = self._model.named_parameters()
+            unsent = [n for n, p in parameters if n not in self._written and p.numel() and not n.endswith("_scale")]
+            if unsent:
+                raise SyncError(
+                    f"A full sync brought nothing for {listed(unsent)}. Check that both sides load the same model."
+                )
+        # Repacking is not idempotent, so a partial update must leave the other layers alone.
+        owners = sorted({name.rpartition(".")[0] for name in self._written})
+        layers = self._model if self._full else torch.nn.ModuleList(map(self._model.get_submodule, owners))
+        repack = seam("vllm.model_executor.model_loader.utils:process_weights_after_loading")
+        with seam("vllm.config:set_current_vllm_config")(self._config):
+            repack(layers, self._config.model_config, self._device)
+
+    def _load(self, tensors: list[Named]) -> list[Named]:
+        """Load, and return what was skipped."""
+        with torch.no_grad(), LoadTracer(self._model, tensors) as tracer:
+            self._model.load_weights(tensors)
+        self._written |= tracer.written
+        return [item for item in tensors if item[0] not in tracer.loaded]
+
+    def _belongs_here(self, name: str) -> bool:
+        """False for another worker's expert, and for a tower that a media limit of 0 left unbuilt."""
+        if self._config.parallel_config.enable_expert_parallel and _ONE_EXPERT.search(name):
+            return False
+        children = self._model.named_children()
+        unbuilt = {child for child, module in children if type(module).__name__ == "StageMissingLayer"}
+        return unbuilt.isdisjoint(name.split("."))
+
+
+def _unfused(name: str, tensor: torch.Tensor) -> Iterator[Named]:
+    prefix, _, kind = name.rpartition(".")
+    parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
+    for index, expert in enumerate(tensor):
+        for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
+            yield f"{prefix}.{index}.{part}.weight", weight

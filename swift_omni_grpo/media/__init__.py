@@ -1,0 +1,1 @@
+"""What the processors make of media, and the settings that decide it."""

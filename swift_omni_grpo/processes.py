@@ -1,0 +1,125 @@
+"""Starting and ending the processes that we own, so that none outlives us."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def die_with_parent(signal_number: int = signal.SIGKILL) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number)
+
+
+def swift_command(*arguments: str | Path) -> list[str]:
+    """The `swift` program of this interpreter, whatever is on PATH."""
+    return [sys.executable, "-m", "swift.cli.main", *map(str, arguments)]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def kill_all(processes: Iterable[psutil.Process], grace: float = 0) -> None:
+    """End these processes, frozen ones too. psutil checks that no id has passed to another process."""
+    processes = list(processes)
+    for signal_number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 5)):
+        if not patience:
+            continue
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(signal_number)
+        deadline = time.monotonic() + patience
+        # Not psutil.wait_procs: it would reap a child whose exit code its owner still wants.
+        while any(map(is_alive, processes)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.NoSuchProcess:
+        return []
+
+
+class Child:
+    """A command in a session of its own, which ends whole when we stop it, or when we die."""
+
+    def __init__(
+        self, command: Sequence[str], *, env: Mapping[str, str] | None = None, log: Path | None = None, cwd: Any = None
+    ) -> None:
+        output: IO[bytes] | None = log.open("ab") if log else None
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(os.getpid()), *command],
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT if output else None,
+            start_new_session=True,
+        )
+        if output:
+            output.close()
+
+    def members(self) -> list[psutil.Process]:
+        return [process for process in descendants(self.process.pid) if is_alive(process)]
+
+    def listening_ports(self) -> set[int]:
+        ports: set[int] = set()
+        for process in self.members():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                ports |= {c.laddr.port for c in process.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
+        return ports
+
+    def stop(self) -> None:
+        self.process.terminate()
+        self.process.wait()
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def _keep(owner: int, command: Sequence[str]) -> int:
+    """Run `command`, adopt its orphans, and end them all once it ends, we are told to, or `owner` dies."""
+    stopping: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    child = subprocess.Popen(command)
+    while child.poll() is None and not stopping and os.getppid() == owner:
+        time.sleep(0.1)
+    grace = 3.0
+    while alive := [process for process in descendants(os.getpid()) if is_alive(process)]:
+        kill_all(alive, grace)
+        if not grace:
+            break
+        grace = 0
+    code = child.wait()
+    return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    sys.exit(_keep(int(sys.argv[1]), sys.argv[2:]))

@@ -1,0 +1,102 @@
+"""HTTP to one guarded server. A call is started, then polled, so no request is long and any may be repeated."""
+
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, ServerFault
+from swift_omni_grpo.rollout.faults import RemoteError, unpack_error
+from swift_omni_grpo.settings import Settings
+
+PROTOCOL = 1
+_LONG_POLL = 1.0
+_OVERDUE = 5.0  # the server ends a stuck engine itself; past this, it has failed to
+
+
+class Connection:
+    def __init__(self, url: str, settings: Settings, alive: Callable[[], None] = lambda: None) -> None:
+        self.url, self._settings, self._alive = url.rstrip("/"), settings, alive
+        self.name = f"the server at {urlsplit(url).netloc.rpartition('@')[2]}"
+        self._session = requests.Session()
+        if settings.api_key:
+            self._session.headers["Authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
+
+    def status(self, patience: float) -> dict[str, Any]:
+        status = self._request("GET", "/omni/status", patience).json()
+        if status["protocol"] != PROTOCOL:
+            raise ConfigError(
+                f"{self.name} runs swift-omni-grpo {status['plugin']}, whose protocol is not this trainer's. "
+                "Install the same release on both sides."
+            )
+        return status
+
+    def stacks(self, patience: float) -> str:
+        return self._request("GET", "/omni/stacks", patience, attempt=patience).text
+
+    def call(self, name: str, patience: float, **payload: Any) -> list[Any]:
+        """Run a call on the server, and return each engine's result."""
+        return self.start(name, patience, wait=_LONG_POLL, **payload)()
+
+    def start(self, name: str, patience: float, wait: float = 0, **payload: Any) -> Callable[[], list[Any]]:
+        """Start a call; the returned function waits for it. `patience` bounds a silence, not the call."""
+        path = f"/omni/calls/{uuid.uuid4().hex}"
+        body = {"name": name, "payload": payload, "deadlines": self._settings.deadlines()}
+        first = self._read(self._request("PUT", path, patience, json=body, params={"wait": wait}))
+
+        def finish() -> list[Any]:
+            reply = first
+            while "results" not in reply:
+                reply = self._read(self._request("GET", path, patience, params={"wait": _LONG_POLL}))
+            return reply["results"]
+
+        return finish
+
+    def _read(self, response: requests.Response) -> dict[str, Any]:
+        reply = response.json()
+        if "error" in reply:
+            raise unpack_error(reply["error"], self.name)
+        if reply.get("overdue", 0) > _OVERDUE:
+            raise DeadlineExceeded(f"{self.name} has an engine past its deadline")
+        return reply
+
+    def _request(
+        self, method: str, path: str, patience: float, attempt: float | None = None, **options: Any
+    ) -> requests.Response:
+        give_up = time.monotonic() + patience
+        attempt = attempt or min(max(patience / 3, 2 * _LONG_POLL), 30)
+        while True:
+            self._alive()
+            try:
+                timeout = min(attempt, max(give_up - time.monotonic(), 2 * _LONG_POLL))
+                return self._checked(self._session.request(method, self.url + path, timeout=timeout, **options))
+            except requests.RequestException as error:
+                if _was_refused(error):
+                    raise ServerFault(f"{self.name} refuses connections: it is not running") from error
+                if time.monotonic() > give_up:
+                    raise DeadlineExceeded(f"{self.name} has not answered for {patience:g} s: {error}") from error
+                time.sleep(0.1)
+
+    def _checked(self, response: requests.Response) -> requests.Response:
+        code = response.status_code
+        if code == 404:
+            raise ConfigError(
+                f"{self.name} runs without swift-omni-grpo, so nothing could confirm that it holds the policy. "
+                "Start it with `omni-grpo serve`, or add the plugin to its --external_plugins."
+            )
+        if code == 401:
+            raise ConfigError(f"{self.name} refused the API key. Set OMNI_GRPO_API_KEY to its --api_key.")
+        if code in (410, 502, 503, 504):
+            raise ServerFault(f"{self.name} answered {code}: {response.text}")
+        if code != 200:
+            raise RemoteError(f"{self.name} answered {code}: {response.text}")
+        return response
+
+
+def _was_refused(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, ConnectionRefusedError):
+        error = error.__cause__ or error.__context__
+    return error is not None

@@ -1,0 +1,32 @@
+"""Deadlines for calls that offer none."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+from swift_omni_grpo.errors import DeadlineExceeded
+
+T = TypeVar("T")
+
+
+def in_background(function: Callable[[], T], name: str) -> "Future[T]":
+    """Run on a daemon thread. An executor would not do: Python joins its threads at exit, stuck or not."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
+def within(seconds: float, what: str, function: Callable[[], T]) -> T:
+    """The result of `function`, or DeadlineExceeded. A late call is abandoned, not stopped."""
+    future = in_background(function, what)
+    if not wait([future], seconds).done:
+        raise DeadlineExceeded(f"{what} did not finish within {seconds:g} s")
+    return future.result()

@@ -1,0 +1,45 @@
+"""Naming a prompt, and saying why it got no completion."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+_PROMPT_FIELDS = ("messages", "images", "videos", "audios", "tools", "objects", "chat_template_kwargs")
+_SHOWN = 80
+_LONGEST_PATH = 400
+
+
+@dataclass(frozen=True)
+class RowFailure:
+    """A stuck or overlong prompt is replaced. A refused one stops the run. After a server fault it is asked again."""
+
+    kind: Literal["stuck", "overlong", "refused", "server"]
+    reason: str
+
+
+def prompt_key(row: Mapping[str, Any]) -> str:
+    """Equal for the requests of a group. ms-swift's prompt_id will not do: it ignores the media."""
+    text = json.dumps([row.get(name) or None for name in _PROMPT_FIELDS], default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def media_of(row: Mapping[str, Any]) -> list[str]:
+    return [_name(item) for kind in ("images", "videos", "audios") for item in row.get(kind) or []]
+
+
+def describe(row: Mapping[str, Any]) -> str:
+    """Identify a row by its content; ms-swift shuffles the data set and keeps no line numbers."""
+    question = str(next((m["content"] for m in reversed(row["messages"]) if m["role"] == "user"), ""))
+    shown = question if len(question) <= _SHOWN else question[:_SHOWN] + "..."
+    media = media_of(row)
+    return f"the row {shown!r}" + (f" with {', '.join(media)}" if media else "")
+
+
+def _name(item: Any) -> str:
+    if isinstance(item, Mapping):
+        item = item.get("path")
+    if isinstance(item, list) and item:
+        return f"{len(item)} frames from {_name(item[0])}"
+    return item if isinstance(item, str) and len(item) <= _LONGEST_PATH else "<inline data>"

@@ -1,0 +1,72 @@
+"""The `OMNI_GRPO_*` variables. A plugin cannot add flags to ms-swift, so a recipe's `ENV:` block carries these."""
+
+import difflib
+import os
+
+from pydantic import NonNegativeInt, PositiveFloat, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from swift_omni_grpo.errors import ConfigError
+
+PREFIX = "OMNI_GRPO_"
+
+
+class Settings(BaseSettings):
+    """Every setting, with its default. docs/settings.md describes each."""
+
+    model_config = SettingsConfigDict(env_prefix=PREFIX, frozen=True, allow_inf_nan=False)
+
+    processor_proxy: bool = True
+    native_model_check: bool = True
+    equal_inputs: bool = True
+    token_check: bool = True
+    media_check: bool = True
+    remember_media: bool = True
+    bar_placeholders: bool = True
+    weight_receipts: bool = True
+    partial_sync: bool = True
+    drift_alarm: bool = True
+    watchdog: bool = True
+
+    drift_limit: PositiveFloat | None = None
+    drift_patience: NonNegativeInt = 3
+
+    stall_timeout: PositiveFloat = 300
+    sync_timeout: PositiveFloat = 300
+    decode_timeout: PositiveFloat = 120
+    recovery_timeout: PositiveFloat = 1800
+    watchdog_timeout: PositiveFloat | None = None
+    save_timeout: PositiveFloat = 540
+
+    max_recoveries: NonNegativeInt = 3
+    max_restarts: NonNegativeInt = 5
+    max_replaced: NonNegativeInt = 16
+
+    api_key: SecretStr | None = None
+
+    @classmethod
+    def load(cls) -> "Settings":
+        """Read the environment, refusing names and values that mean nothing."""
+        known = [PREFIX + name.upper() for name in cls.model_fields]
+        for name in os.environ:
+            if name.upper().startswith(PREFIX) and name.upper() not in known:
+                nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
+                raise ConfigError(f"{name} is not a setting of swift-omni-grpo. Did you mean {nearest}?")
+        try:
+            return cls()
+        except ValidationError as error:
+            problems = [f"{PREFIX}{str(e['loc'][0]).upper()}={e['input']!r}: {e['msg']}" for e in error.errors()]
+            raise ConfigError("; ".join(problems) + ". Correct the value, or unset it for the default.") from None
+
+    @property
+    def watchdog_deadline(self) -> float:
+        """By default later than a stall, so that the rollout's own deadline, which can recover, acts first."""
+        return self.watchdog_timeout or max(1.5 * self.stall_timeout, self.stall_timeout + 15)
+
+    def deadlines(self) -> dict[str, float]:
+        """The deadlines set on this side. A trainer sends them with each call, and they beat the server's."""
+        return self.model_dump(include={"stall_timeout", "sync_timeout", "decode_timeout"}, exclude_unset=True)
+
+    def changed(self) -> dict[str, str]:
+        """The settings that differ from their defaults, with secrets masked."""
+        return {PREFIX + name.upper(): str(value) for name, value in self.model_dump(exclude_defaults=True).items()}
