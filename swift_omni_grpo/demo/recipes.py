@@ -8,7 +8,7 @@ import yaml
 
 from swift_omni_grpo.plugins import PLUGIN_PATH
 
-STEPS = 15
+STEPS = 25
 MEDIA = {"USE_AUDIO_IN_VIDEO": "true", "VIDEO_MIN_TOKEN_NUM": 4, "VIDEO_MAX_TOKEN_NUM": 16}
 LOCAL = {
     "USE_HF": 1,
@@ -54,12 +54,12 @@ def trainer(model: Path, family: str, dataset: Path, output: Path, master_port: 
         "tuner_type": "full",
         "dataset": [str(dataset)],
         "reward_funcs": ["omni_choice"],
-        "num_generations": 8,
+        "num_generations": 4,
         "per_device_train_batch_size": 64,
         "max_completion_length": 1,
         "temperature": 1.0,
         "beta": 0.0,
-        "learning_rate": 1e-3,
+        "learning_rate": 5e-4,
         "lr_scheduler_type": "constant",
         "max_steps": STEPS,
         "logging_steps": 1,

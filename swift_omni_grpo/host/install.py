@@ -6,10 +6,11 @@ from typing import Any
 from swift_omni_grpo import __version__
 from swift_omni_grpo.guards import flight_recorder
 from swift_omni_grpo.host import cpu, media_settings, patching, template, versions
-from swift_omni_grpo.host.families import family_of
+from swift_omni_grpo.host.families import QWEN3, family_of
 from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.host.processor import install_proxy
 from swift_omni_grpo.host.rewards import rewards
+from swift_omni_grpo.host.short_audio import short_audio
 from swift_omni_grpo.host.vllm import engine
 from swift_omni_grpo.media.settings import FILE
 from swift_omni_grpo.settings import Settings
@@ -68,6 +69,8 @@ def configure(args: Any) -> list[str]:
         media_settings.use_one_audio_reader()
         if settings.equal_inputs:
             template.whole_positions_in_generate()
+            if family is QWEN3:
+                short_audio()
         if getattr(args, "deepspeed", None):
             template.audio_tower_on_every_rank()
     if serves or colocates or getattr(args, "infer_backend", None) == "vllm":

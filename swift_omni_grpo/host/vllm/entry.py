@@ -21,6 +21,7 @@ def register() -> None:
 def patch_process() -> None:
     from swift_omni_grpo.host.cpu import adapt_vllm_to_cpu
     from swift_omni_grpo.host.processor import install_proxy
+    from swift_omni_grpo.host.short_audio import short_audio_in_vllm
     from swift_omni_grpo.host.vllm import model
     from swift_omni_grpo.settings import Settings
 
@@ -31,3 +32,4 @@ def patch_process() -> None:
     if settings.equal_inputs and os.environ.get(ACTIVE) == "omni":
         model.reference_positions()
         model.interleaved_embeddings()
+        short_audio_in_vllm()

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+FAMILY ?= qwen3_omni_moe
+STACK ?= recommended
+VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
+BIN := $(VENV)/bin
+
+.PHONY: install demo test test-newest lint lock bench-sync fault-table soak
+
+install: $(VENV)/.installed
+
+# Compiled bytecode more than halves the start of a server.
+$(VENV)/.installed: requirements/$(STACK).txt pyproject.toml
+	sh scripts/install-libnuma.sh
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(VENV) --no-deps --compile-bytecode -r requirements/$(STACK).txt -e .
+	touch $@
+
+demo: install
+	$(BIN)/omni-grpo demo --family $(FAMILY)
+
+test: install
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+test-newest:
+	$(MAKE) test STACK=newest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: install
+	for stack in recommended newest; do \
+	  $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
+	    --override requirements/$$stack.override requirements/$$stack.in -o requirements/$$stack.txt || exit 1; \
+	done
+
+bench-sync: install
+	$(BIN)/python -m benchmarks.sync
+
+fault-table: install
+	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak

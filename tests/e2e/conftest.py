@@ -1,0 +1,23 @@
+"""One server for each family, shared by the tests. Each is an xdist group, so that a server has one user at a time."""
+
+import pytest
+
+from tests.support.runs import PROCESSES_AS_ON_A_GPU, Server
+
+
+@pytest.fixture(scope="session")
+def qwen3_server(miniature, tmp_path_factory):
+    family = "qwen3_omni_moe"
+    folder = tmp_path_factory.mktemp("server")
+    with Server(folder, miniature(family), family, supervised=True, env=PROCESSES_AS_ON_A_GPU) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def qwen2_5_server(miniature, tmp_path_factory):
+    """Small batches, so that prompts are cut into chunks at every kind of place."""
+    family = "qwen2_5_omni"
+    flags = {"vllm_limit_mm_per_prompt": {"image": 2}, "vllm_max_num_seqs": 8}
+    engine = {"long_prefill_token_threshold": 48}
+    with Server(tmp_path_factory.mktemp("server"), miniature(family), family, engine=engine, **flags) as server:
+        yield server

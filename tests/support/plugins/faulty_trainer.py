@@ -1,0 +1,34 @@
+"""Faults on the trainer's side of a sync, and in its save."""
+
+from triggers import RANK, fires, suffer
+
+
+def install():
+    import swift.rlhf_trainers.vllm_client as stock_client
+    from swift.trainers import SwiftMixin
+
+    from swift_omni_grpo.host.link import Link
+    from swift_omni_grpo.host.trainer.client import GuardedClient
+
+    def before(owner, name, action):
+        original = getattr(owner, name)
+
+        def wrapped(*args, **kwargs):
+            return None if action(*args, **kwargs) == "skip" else original(*args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+    def damage(client, buffer, index, entries, adapter):
+        if fires("flip-byte"):
+            buffer[entries[-1]["start"] + 5] ^= 0x10
+        if fires("rename"):
+            entries[-1]["name"] = entries[-1]["name"].replace("weight", "wieght")
+        return "skip" if index and fires("drop-bucket") else None
+
+    def mid_sync(*args, **kwargs):
+        suffer(fires("mid-sync"))
+
+    before(GuardedClient, "_send_bucket", damage)
+    before(Link, "broadcast", mid_sync)
+    before(stock_client, "_broadcast_tensors_for_vllm_weight_sync", mid_sync)
+    before(SwiftMixin, "_save", lambda *args, **kwargs: suffer(fires(f"save-rank-{RANK}")))

@@ -1,0 +1,34 @@
+"""vLLM's own CPU worker and scheduler, with places to inject a fault."""
+
+import os
+
+from triggers import FAULTS, fires, suffer
+from vllm.v1.core.sched.scheduler import Scheduler as RealScheduler
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+class Worker(CPUWorker):
+    def load_model(self, *args, **kwargs):
+        super().load_model(*args, **kwargs)
+        (FAULTS.parent / "worker.pid").write_text(str(os.getpid()))
+        model = self.get_model()
+        load_weights = model.load_weights
+
+        def faulty_load(weights):
+            suffer(fires("load") or fires(f"load-rank-{self.rank}"))
+            return load_weights(weights)
+
+        model.load_weights = faulty_load
+
+    def execute_model(self, *args, **kwargs):
+        suffer(fires("generate") or fires("every-token", keep=True))
+        return super().execute_model(*args, **kwargs)
+
+
+class Scheduler(RealScheduler):
+    """Never admits a prompt that holds the armed token, as when its media can never fit."""
+
+    def add_request(self, request):
+        token = fires("never-admit", keep=True)
+        if not token or int(token) not in request.prompt_token_ids:
+            super().add_request(request)

@@ -1,0 +1,42 @@
+"""A second --external_plugins file: a reward that always varies, and faults that a test arms by writing a file.
+
+It works with or without the product's plugin, so the fault table can inject the same faults into stock ms-swift.
+"""
+
+import json
+import sys
+
+from swift.rewards import ORM, orms
+from triggers import FAULTS, RANK, fires, suffer
+
+
+class Spread(ORM):
+    """Differs within every group, so that the weights move on every step."""
+
+    def __call__(self, completions, **columns):
+        step = columns["trainer_state"].global_step
+        suffer(fires(f"reward-rank-{RANK}-step-{step + 1}"))
+        media = [columns.get(kind) or [None] * len(completions) for kind in ("videos", "audios")]
+        with (FAULTS.parent / f"rewarded-{RANK}.jsonl").open("a") as file:
+            prompts = [
+                [m[0]["content"], video, audio] for m, video, audio in zip(columns["messages"], *media, strict=True)
+            ]
+            file.write(json.dumps({"prompts": prompts, "tokens": columns["response_token_ids"]}) + "\n")
+        return [float((index + int(RANK)) % 2) + text.count("A") / 10 for index, text in enumerate(completions)]
+
+
+orms["spread"] = Spread
+
+if "rollout" in sys.argv[0]:
+    import swift.pipelines.infer.rollout as rollout
+
+    def with_faulty_worker(original=rollout.GRPOVllmEngine, **kwargs):
+        kwargs["engine_kwargs"]["worker_cls"] = "faulty_worker.Worker"
+        kwargs["engine_kwargs"]["scheduler_cls"] = "faulty_worker.Scheduler"
+        return original(**kwargs)
+
+    rollout.GRPOVllmEngine = with_faulty_worker
+elif "rlhf" in sys.argv[0] or "stock" in sys.argv[0]:
+    import faulty_trainer
+
+    faulty_trainer.install()

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+import torch
+
+from swift_omni_grpo.errors import ConfigError, DataError, ParityError
+from swift_omni_grpo.guards.drift import DriftAlarm, Sampler
+from swift_omni_grpo.guards.tokens import first_difference
+from swift_omni_grpo.media import settings as media_settings
+from swift_omni_grpo.rollout.prompts import RowFailure, describe, prompt_key
+from swift_omni_grpo.rollout.replacement import WINDOW, Replacements
+from tests.support.media import row
+
+STUCK = RowFailure("stuck", "no token came")
+
+
+def test_equal_tokens_pass_whatever_follows_the_completion():
+    assert first_difference([1, 2, 3, 4, 9], [1, 2], [3, 4], str) is None
+
+
+@pytest.mark.parametrize(
+    ("trainer", "at"), [([1, 7, 7, 2, 3], 3), ([1, 7, 7, 7, 7, 2, 3], 4), ([1, 7, 7, 7, 2, 5], 5), ([1, 7], 2)]
+)
+def test_the_first_different_token_is_shown(trainer, at):
+    assert f"part at token {at} " in first_difference(trainer, [1, 7, 7, 7, 2], [3], str)
+
+
+def test_runs_of_placeholders_are_counted_not_listed():
+    assert "trainer: '7' x36 '2'" in first_difference([1] + [7] * 72 + [2], [1] + [7] * 36 + [2], [], str)
+
+
+def test_the_alarm_warns_then_stops_and_a_healthy_step_resets_it():
+    alarm = DriftAlarm(limit=0.1, patience=2)
+    assert alarm.observe(0.05, "row") is None
+    assert "most in the cat row" in alarm.observe(0.2, "the cat row")
+    assert alarm.observe(0.05, "row") is None
+    assert alarm.observe(float("nan"), "row")
+    with pytest.raises(ParityError, match="2 rollouts"):
+        alarm.observe(0.2, "row")
+
+
+def test_no_patience_means_warnings_only():
+    alarm = DriftAlarm(limit=0.1, patience=0)
+    assert all(alarm.observe(1, "row") for _ in range(5))
+
+
+@pytest.mark.parametrize(
+    ("sampler", "expected"),
+    [
+        (Sampler(), 0.3),
+        (Sampler(top_k=2), 0.3 / 0.8),
+        (Sampler(top_p=0.9), 0.3 / 0.95),
+        (Sampler(min_p=0.5), 0.3 / 0.8),
+        (Sampler(top_k=1), 0.3 / 0.8),  # a sampled token stays in, though outside the cut
+        (Sampler(repetition_penalty=2), 0.3 / 0.75),  # 0.5 becomes 0.25
+        (Sampler(temperature=0.5), 0.09 / 0.365),
+    ],
+)
+def test_the_sampler_gives_vllms_probabilities(sampler, expected):
+    logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
+    assert sampler.log_probs(logits, [[0, 0]], torch.tensor([1])).exp().item() == pytest.approx(expected)
+
+
+def test_a_media_difference_names_both_values():
+    media_settings.require_same({"FPS": 2}, {"FPS": 2.0}, "the server")
+    with pytest.raises(ConfigError, match=r"FPS is 4\.0 on the trainer and 2\.0 on the server\."):
+        media_settings.require_same({"FPS": 4.0, "A": 1}, {"FPS": 2.0, "A": 1}, "the server")
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 1}', json.dumps({"format": 2, "settings": {}})])
+def test_an_unreadable_settings_file_is_named(tmp_path, text):
+    (tmp_path / media_settings.FILE).write_text(text)
+    with pytest.raises(ConfigError, match=media_settings.FILE):
+        media_settings.load(tmp_path)
+
+
+def test_one_question_on_two_videos_is_two_prompts():
+    first, second = (row("<video>Which?", videos=[name]) for name in ("a.mp4", "b.mp4"))
+    assert prompt_key(first) != prompt_key(second)
+    assert prompt_key(first) == prompt_key(first | {"uuid": "x", "audios": [], "solution": "B"})
+
+
+def test_a_row_is_named_briefly():
+    named = describe(row("Why? " * 100, videos=["a.mp4", ["f0.png", "f1.png"]], images=["A" * 5000]))
+    assert named.endswith("with <inline data>, a.mp4, 2 frames from f0.png") and len(named) < 160
+
+
+def test_all_ranks_draw_the_same_stand_ins_and_never_a_known_bad_one():
+    rows = [row(str(number)) for number in range(4)]
+    ranks = [Replacements(rows, seed=1, budget=5) for _ in range(2)]
+    for rank in ranks:
+        rank.failed(prompt_key(rows[0]), "row 0", STUCK)
+    first, second = ([rank.draw() for _ in range(50)] for rank in ranks)
+    assert first == second and rows[0] not in first
+
+
+def test_the_budget_ends_frequent_failures_and_forgives_rare_ones():
+    replacements = Replacements([row("x")], seed=0, budget=2)
+    for number in range(10):
+        assert replacements.failed(str(number), "a row", STUCK)
+        assert not replacements.failed(str(number), "a row", STUCK)
+        for _ in range(WINDOW):
+            replacements.served()
+    with pytest.raises(DataError, match=r"OMNI_GRPO_MAX_REPLACED=2.*row c: no token came"):
+        for name in "abc":
+            replacements.failed(name, f"row {name}", STUCK)
+
+
+def test_a_data_set_of_bad_rows_ends_the_run():
+    replacements = Replacements([row("x")], seed=0, budget=5)
+    replacements.failed(prompt_key(row("x")), "the row", STUCK)
+    with pytest.raises(DataError, match="No row of the data set"):
+        replacements.draw()

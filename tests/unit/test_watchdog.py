@@ -1,0 +1,94 @@
+"""Real processes under real watchdogs, without the host: a rank here is a few lines of Python."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from swift_omni_grpo.guards.stall import RankState, verdict
+
+RANK = """
+import ctypes, os, pathlib, signal, sys, time
+from swift_omni_grpo.guards.stall import Orders
+from swift_omni_grpo.guards.watchdog import Watchdog
+
+class Store:
+    "The part of torch's store that the watchdog uses, on files, to spare each test the import of torch."
+    path = lambda self, key: folder / key.replace("/", "-")
+    clone = lambda self: self
+    check = lambda self, keys: all(self.path(key).exists() for key in keys)
+    multi_get = lambda self, keys: [self.path(key).read_text() for key in keys]
+    def set(self, key, value):
+        (draft := folder / f"draft{rank}").write_text(value)
+        draft.rename(self.path(key))
+
+folder, rank, ranks = pathlib.Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+dog = Watchdog(rank)
+orders = Orders(rank, ranks, os.getpid(), str(folder / "stall"), 1.5, {"setup": 60, "save": 3})
+with dog.watching(orders, Store() if ranks > 1 else None):
+    time.sleep(1)
+"""
+
+
+def run(folder, *bodies):
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", RANK + textwrap.indent(body, "    "), folder, str(rank), str(len(bodies))],
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank, body in enumerate(bodies)
+    ]
+    try:
+        said = "".join(rank.communicate(timeout=40)[1] for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [rank.returncode for rank in ranks], said
+
+
+def test_a_thread_that_holds_the_gil_is_reported_with_its_stack(tmp_path):
+    body = 'dog.enter("decode", 4)\ndef greedy_decoder(): ctypes.PyDLL(None).sleep(99)\nwhile True: greedy_decoder()'
+    codes, said = run(tmp_path, body)
+    assert codes == [-9]
+    assert "Rank 0, in phase decode of step 5, has stopped answering" in said
+    assert "greedy_decoder" in (tmp_path / "stall" / "rank-0.txt").read_text()
+    event = json.loads((tmp_path / "events.jsonl").read_text())
+    assert (event["format"], event["event"], event["stacks"]) == (1, "stall", "stall")
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [("os.kill(os.getpid(), signal.SIGSTOP)", "has stopped answering"), ("time.sleep(99)", "is behind")],
+)
+def test_the_rank_that_is_behind_is_named_and_all_are_ended(tmp_path, fault, finding):
+    codes, said = run(
+        tmp_path, 'dog.enter("reward"); dog.enter("backward"); time.sleep(99)', f'dog.enter("reward"); {fault}'
+    )
+    assert codes == [-9, -9]
+    assert f"Rank 1, in phase reward of step 1, {finding}" in said
+    assert said.count("no rank has made progress") == 1
+    assert "Phase backward" in (tmp_path / "stall" / "rank-0.txt").read_text()
+
+
+def test_a_rank_may_wait_as_long_as_another_works(tmp_path):
+    works = 'dog.enter("rollout")\nfor _ in range(25): dog.tick(); time.sleep(0.2)'
+    assert run(tmp_path, works, 'dog.enter("rollout"); time.sleep(5)') == ([0, 0], "")
+
+
+def test_a_save_is_judged_by_what_it_writes(tmp_path):
+    body = """
+(checkpoint := folder / "checkpoint").mkdir()
+with dog.phase("save", checkpoint):
+    for shard in range(3): ctypes.PyDLL(None).sleep(2); (checkpoint / str(shard)).write_text("weights")
+"""
+    assert run(tmp_path, body) == ([0], "")
+
+
+def test_within_a_phase_the_count_of_collectives_decides():
+    states = [RankState(0, "backward", phases=9, collectives=41), RankState(1, "backward", phases=9, collectives=40)]
+    assert verdict(states).startswith("Rank 1, in phase backward")
+    states[1].collectives = 41
+    assert verdict(states) == "All ranks are in phase backward."
