@@ -19,7 +19,12 @@ _SPELLINGS = {
 
 
 def build_miniature(
-    family: str, folder: Path, *, favoured: tuple[str, ...] = (*"ABCD", END), audio_window: int = 2, seed: int = 0
+    family: str,
+    folder: Path,
+    *,
+    favoured: tuple[str, ...] = (*"ABCD", END),
+    audio_window: int = 2,
+    text_config: dict[str, int] | None = None,
 ) -> None:
     """Save model and processor in `folder`.
 
@@ -30,9 +35,10 @@ def build_miniature(
     is_qwen3 = family == "qwen3_omni_moe"
     stem = "Qwen3OmniMoe" if is_qwen3 else "Qwen2_5Omni"
     thinker = _thinker_config(tokenizer, is_qwen3)
+    thinker["text_config"] |= text_config or {}
     config = getattr(transformers, f"{stem}Config")(thinker_config=thinker, enable_audio_output=False)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(seed)
+        torch.manual_seed(0)
         model = getattr(transformers, f"{stem}ForConditionalGeneration")(config)
         _favour(model.thinker, tokenizer.convert_tokens_to_ids(list(favoured)))
         _sharpen_hearing(model.thinker.audio_tower)

@@ -49,7 +49,7 @@ def server(model: Path, family: str, port: int) -> dict[str, Any]:
 
 
 def trainer(model: Path, family: str, dataset: Path, output: Path, master_port: int) -> dict[str, Any]:
-    recipe = common(model, family) | {
+    recipe: dict[str, Any] = common(model, family) | {
         "rlhf_type": "grpo",
         "tuner_type": "full",
         "dataset": [str(dataset)],

@@ -92,7 +92,7 @@ def cpu_unpinned_memory() -> bool:
 
 @patch
 def cpu_deepspeed() -> None:
-    """accelerate refuses DeepSpeed with --use_cpu and picks NCCL without it; gloo's all-gather is strict on autograd."""
+    """accelerate refuses DeepSpeed with --use_cpu and picks NCCL without it; gloo's all-gather minds autograd."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
     @wrap("accelerate.state:PartialState._prepare_backend")

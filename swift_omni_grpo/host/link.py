@@ -36,7 +36,7 @@ class Link:
     """The trainer has the last rank, and is the only sender."""
 
     def __init__(self, host: str, port: int, rank: int, world_size: int, device: torch.device, timeout: float) -> None:
-        self.device = device
+        self.device = device = torch.empty(0, device=device).device  # with its index, which vLLM compares
         self._source = world_size - 1
 
         def connect() -> _Gloo | _Nccl:

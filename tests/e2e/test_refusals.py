@@ -14,7 +14,7 @@ pytestmark = pytest.mark.xdist_group("qwen2_5")
     [
         ("trainer", "drop-bucket", "Bucket 2 of 2, which begins with thinker."),
         ("trainer", "flip-byte", "Checksum mismatch: thinker.model.layers."),
-        ("trainer", "rename", "wieght"),
+        ("trainer", "rename", "_renamed"),
         ("server", "load", "RuntimeError: injected failure"),
     ],
 )

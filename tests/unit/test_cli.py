@@ -33,8 +33,8 @@ def test_the_demo_leaves_a_strangers_folder_alone(tmp_path):
 def test_serve_binds_to_loopback_and_adds_the_plugin():
     command, url = server_command(["--model", "m", "--external_plugins", "mine.py", "--vllm_max_model_len", "9"])
     assert url == "http://127.0.0.1:8000"
-    expected = f"rollout --model m --vllm_max_model_len 9 --host 127.0.0.1 --port 8000 --external_plugins {PLUGIN_PATH} mine.py"
-    assert " ".join(command).endswith(expected)
+    added = f"--host 127.0.0.1 --port 8000 --external_plugins {PLUGIN_PATH} mine.py"
+    assert " ".join(command).endswith(f"rollout --model m --vllm_max_model_len 9 {added}")
 
 
 def test_serve_takes_a_recipe_and_flags_beat_it(tmp_path):

@@ -149,7 +149,13 @@ class EngineService:
             raise ServerFault(f"it does not have the trainer's weights ({expected}): {held}")
 
     async def _workers(self, name: str, **payload: Any) -> list[Any]:
-        replies = await _settled(self.engine.collective_rpc("omni_call", args=(name, payload)))
+        client = self.engine.engine_core
+        if self._loop or len(client.core_engines) == 1:
+            replies = await _settled(self.engine.collective_rpc("omni_call", args=(name, payload)))
+        else:  # with data parallelism vLLM asks every replica, but passes on the first one's replies alone
+            call = ("collective_rpc", "omni_call", None, (name, payload), None)
+            asked = [client._call_utility_async(*call, engine=replica) for replica in client.core_engines]
+            replies = [reply for replica in await asyncio.gather(*asked) for reply in replica]
         failed = [reply for reply in replies if "error" in reply]
         if failed:
             # A worker's own error says more than the broken link that it causes in the others.

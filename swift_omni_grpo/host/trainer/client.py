@@ -74,9 +74,11 @@ class Server:
             counts = [count for engine in receipts() for count in engine]
         except RemoteError as error:
             raise SyncError(f"A weight load raised on {error}") from error
-        # The asynchronous engine's replicas answer through their first.
-        if not counts or set(counts) != {len(bucket["entries"])}:
-            raise SyncError(f"{self.http.name} confirmed {counts} of {len(bucket['entries'])} tensors.")
+        sent, workers = len(bucket["entries"]), self.status["workers"]
+        if counts != [sent] * workers:
+            raise SyncError(
+                f"{sent} tensors went to the {workers} workers of {self.http.name}, which confirmed {counts}."
+            )
 
     def close(self) -> None:
         if self._link is not None:

@@ -31,7 +31,7 @@ class Groups:
         training = trainer.model.training
         size = trainer.num_generations if training else trainer.num_generations_eval
         lost, open_groups = 0, None
-        while True:
+        for _ in range(_ROUNDS):
             reports, first = self._gather([self._report(sample) for sample in samples])
             groups = [reports[start : start + size] for start in range(0, len(reports), size)]
             stand_ins = {}
@@ -63,6 +63,8 @@ class Groups:
                 sample.prompt_id = twin.prompt_id
             for local, sample in zip(again, generate([prepared[local] for local in again]), strict=True):
                 samples[local] = sample
+        failure, _, row, _ = next(filter(None, reports))
+        raise DataError(f"No usable row was found in {_ROUNDS} draws. The last was {row}: {failure.reason}")
 
     def drop_unencodable(self, rows: list[dict[str, Any]], strip_response: bool) -> list[dict[str, Any]]:
         """--truncation_strategy delete. Stock replaces single rows, which mixes prompts inside a group."""

@@ -1,7 +1,7 @@
 """The checks that run on every rollout: equal tokens, equal log-probs, and no media token among the choices."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,16 +23,13 @@ _BARRED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too
 _PROBED_TOKENS = 256  # a rank and rollout, where the sampler's cuts must be redone on whole rows of logits
 
 
-@contextlib.contextmanager
-def on_logits(model: Any, hook: Callable[[torch.Tensor], object]) -> Iterator[None]:
-    """Call `hook` on each output of the model's head; it may change it in place."""
+def on_output(module: torch.nn.Module, hook: Callable[[Any], object]) -> Any:
+    """A context in which `hook` sees each output of `module`; it may change it in place."""
 
-    def call(module: Any, inputs: Any, logits: torch.Tensor) -> None:
-        hook(logits)
+    def call(_module: Any, _inputs: Any, output: Any) -> None:
+        hook(output)
 
-    head = model.thinker.lm_head if hasattr(model, "thinker") else model.get_output_embeddings()
-    with head.register_forward_hook(call):
-        yield
+    return module.register_forward_hook(call)
 
 
 class Placeholders:
@@ -53,7 +50,9 @@ class Placeholders:
         if not (self._scored if scoring else self.ids) or not family_of(model):
             return contextlib.nullcontext()
         ids = torch.tensor(self.ids, device=self._trainer.accelerator.device)
-        return on_logits(model, lambda logits: logits.index_fill_(-1, ids.to(logits.device), _BARRED_LOGIT))
+        return on_output(
+            model.thinker.lm_head, lambda logits: logits.index_fill_(-1, ids.to(logits.device), _BARRED_LOGIT)
+        )
 
     def tidy(self, logps: torch.Tensor, completion_mask: torch.Tensor) -> torch.Tensor:
         """A longer prompt's placeholders are scored too, then masked; in bf16 their ratio could overflow first."""
@@ -98,10 +97,10 @@ class Parity:
         if self._trainer.template.padding_free:  # the mask's rows are right-aligned pieces of one packed row
             rows, columns = torch.zeros_like(rows), columns + batch.seq_lengths.cumsum(0)[rows] - batch.logits_to_keep
 
-        def keep(logits: torch.Tensor) -> None:
-            self._probes[id(batch)] = places, logits[rows, columns - batch.logits_to_keep - 1].clone()
+        def keep(output: Any) -> None:
+            self._probes[id(batch)] = places, output.logits[rows, columns - batch.logits_to_keep - 1].clone()
 
-        return on_logits(self._trainer.accelerator.unwrap_model(model), keep)
+        return on_output(model, keep)
 
     def check(self, chunks: list[list[OmniSample]], batches: list[Any]) -> None:
         """`chunks` are the encoded samples of each micro-batch."""

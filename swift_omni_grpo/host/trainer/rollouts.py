@@ -71,7 +71,8 @@ class Rollouts:
         """For multi-turn rollouts that cannot be cut into groups, where a failure must not reach the scheduler."""
         index, failure = next(((i, f) for i, f in enumerate(map(failure_of, outputs)) if f), (0, None))
         row = describe(vars(requests[index])) if failure and len(requests) == len(outputs) else "a row"
-        raise_together(failure and DataError(f"In a multi-turn rollout, {row} got no completion: {failure.reason}"))
+        error = DataError(f"In a multi-turn rollout, {row} got no completion: {failure.reason}") if failure else None
+        raise_together(error)
 
     def _reconnect(self, phase: str, fault: ServerFault) -> None:
         with self._trainer.watchdog.phase("recovery"):

@@ -20,7 +20,7 @@ from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.host import media_settings
 from swift_omni_grpo.host.families import family_of
 from swift_omni_grpo.host.trainer.client import GuardedClient
-from swift_omni_grpo.host.trainer.parity import Placeholders, on_logits
+from swift_omni_grpo.host.trainer.parity import Placeholders, on_output
 from swift_omni_grpo.host.trainer.ranks import together
 from swift_omni_grpo.host.trainer.rollouts import Rollouts
 from swift_omni_grpo.host.trainer.sample import OmniSample
@@ -69,7 +69,8 @@ class OmniGRPOTrainer(GRPOTrainer):
         with self.watchdog.phase("rollout"):
             if self.use_fast_infer:
                 return super()._generate_completions(samples)
-            with self.placeholders.barred_in(self.model), on_logits(self.model, lambda _: self.watchdog.tick()):
+            embedding = self.model.get_input_embeddings()  # runs once a token
+            with self.placeholders.barred_in(self.model), on_output(embedding, lambda _: self.watchdog.tick()):
                 return super()._generate_completions(samples)
 
     def _fast_infer(self, samples: list[OmniSample]) -> list[OmniSample]:
@@ -202,6 +203,7 @@ class OmniGRPOTrainer(GRPOTrainer):
             servers=[server.http.url for server in getattr(self.vllm_client, "servers", [])],
         )
         store = dist.distributed_c10d._get_default_store() if several else None
-        collectives = dist.distributed_c10d._get_default_group()._get_sequence_number_for_group if several else int
+        world: Any = dist.group.WORLD
+        collectives = world._get_sequence_number_for_group if several else int
         with self.watchdog.watching(orders, store, collectives):
             yield

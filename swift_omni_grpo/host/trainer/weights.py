@@ -54,8 +54,8 @@ class WeightSync:
         colocated = trainer.vllm_mode == "colocate"
         # In server mode the other ranks only join the gathers.
         self._target: Any = _ColocatedEngine(trainer, settings) if colocated else trainer.vllm_client
-        if not colocated and self._target is not None:
-            self._target.adapter_sink = self._send
+        if trainer.vllm_client is not None:
+            trainer.vllm_client.adapter_sink = self._send
         self._trained: set[str] = set()
         self._needs_everything = True
         self._error: OmniGRPOError | None = None

@@ -131,7 +131,7 @@ class Generation:
         """Encode each distinct prompt once."""
         waiting = deque(dict(zip(self._keys, self._requests, strict=True)).items())
         active: dict[Future[dict[str, Any]], tuple[str, float]] = {}
-        prompts = {}
+        prompts: dict[str, dict[str, Any]] = {}
         limit = self._settings.decode_timeout
         while waiting or active:
             while waiting and len(active) < min(32, os.cpu_count() or 1):

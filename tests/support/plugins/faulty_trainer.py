@@ -22,7 +22,7 @@ def install():
         if fires("flip-byte"):
             buffer[entries[-1]["start"] + 5] ^= 0x10
         if fires("rename"):
-            entries[-1]["name"] = entries[-1]["name"].replace("weight", "wieght")
+            entries[-1]["name"] += "_renamed"
         return "skip" if index and fires("drop-bucket") else None
 
     def mid_sync(*args, **kwargs):

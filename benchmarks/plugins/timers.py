@@ -1,0 +1,44 @@
+"""Times syncs, steps and checks in whichever process loads it, into timings.jsonl."""
+
+import json
+import sys
+import time
+
+from triggers import FAULTS
+
+from swift_omni_grpo.host.patching import wrap
+
+
+def record(name, value):
+    with (FAULTS.parent / "timings.jsonl").open("a") as file:
+        file.write(json.dumps({"name": name, "value": value, "at": time.time()}) + "\n")
+
+
+def timed(name, path):
+    @wrap(path)
+    def _(original, *args, **kwargs):
+        started = time.perf_counter()
+        result = original(*args, **kwargs)
+        record(name, time.perf_counter() - started)
+        return result
+
+
+OURS = "swift_omni_grpo.host.trainer"
+timed("checksums", "swift_omni_grpo.rollout.buckets:_checksums")
+if "rollout" in sys.argv[0]:
+    timed("traced load", "swift_omni_grpo.host.vllm.loading:ModelUpdate._load")
+else:
+    trainer = "swift.rlhf_trainers:GRPOTrainer" if "stock" in sys.argv[0] else f"{OURS}.trainer:OmniGRPOTrainer"
+    timed("sync", f"{trainer}._move_model_to_vllm")
+    timed("step", f"{trainer}.training_step")
+    timed("tokens and drift", f"{OURS}.parity:Parity.check")
+
+    @wrap("swift.rlhf_trainers.vllm_client:VLLMClient.update_flattened_params")
+    def _(original, client, metadata, buffer):
+        record("bytes", buffer.nbytes)
+        return original(client, metadata, buffer)
+
+    @wrap("swift_omni_grpo.host.link:Link.broadcast")
+    def _(original, link, buffer, timeout):
+        record("bytes", buffer.nbytes)
+        return original(link, buffer, timeout)

@@ -1,0 +1,157 @@
+"""Start-up: what gets registered, and what stops a run before its weights load."""
+
+import ast
+import importlib.util
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from swift_omni_grpo import install, reward
+from swift_omni_grpo.errors import ConfigError, HostError
+from swift_omni_grpo.host import cpu, patching
+from swift_omni_grpo.media import settings as stored
+from tests.support.runs import PLUGIN, ROOT
+
+QWEN3 = "qwen3_omni_moe"
+
+
+def test_install_registers_the_trainer_and_every_reward_once(configured):
+    from swift.rewards import orms
+    from swift.rlhf_trainers import GRPOTrainer
+    from swift.trainers import TrainerFactory
+
+    from swift_omni_grpo import OmniGRPOTrainer
+
+    configured(QWEN3)
+    patches = patching.applied()
+    install()
+    assert patching.applied() == patches
+    assert TrainerFactory.get_trainer_cls(mock.Mock(rlhf_type="grpo")) is OmniGRPOTrainer
+    assert issubclass(OmniGRPOTrainer, GRPOTrainer)
+
+    @reward
+    def brevity(completion):
+        return -len(completion)
+
+    assert orms["brevity"](args=None)(["a", "abc"], solution=[1, 2]) == [-1, -3]
+    assert orms["omni_choice"](args=None)(["A", "B"], solution=["A", "A"]) == [1, 0]
+
+
+def test_every_private_method_of_the_trainer_that_calls_super_has_one_to_call():
+    from swift.rlhf_trainers import GRPOTrainer
+
+    tree = ast.parse((ROOT / "swift_omni_grpo/host/trainer/trainer.py").read_text())
+    called = {
+        node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "super()"
+    }
+    assert len(called) > 10 and not [name for name in called if not hasattr(GRPOTrainer, name)]
+
+
+def test_a_missing_seam_names_what_to_install():
+    with pytest.raises(HostError, match=r"swift\.rewards:gone.*pip install 'ms-swift==4\.6"):
+        patching.wrap("swift.rewards:gone")(print)
+
+
+@pytest.fixture
+def vllm_without_qwen3_omni():
+    """As vLLM 0.11.0 was."""
+    from vllm import ModelRegistry
+
+    older = {name: model for name, model in ModelRegistry.models.items() if "Qwen3Omni" not in name}
+    with mock.patch.dict(ModelRegistry.models, older, clear=True):
+        yield
+
+
+def megatron_style_arguments(**values):
+    """`megatron rlhf` cannot be imported without Megatron. Its arguments take this same road; see the next test."""
+    from swift.arguments import BaseArguments
+
+    @dataclass
+    class Arguments(BaseArguments):
+        use_vllm: bool = True
+        vllm_mode: str = "colocate"
+        vllm_engine_kwargs: str | None = None
+
+    return Arguments(**values)
+
+
+def test_megatrons_arguments_reach_the_hook():
+    folder = Path(importlib.util.find_spec("swift").origin).parent / "megatron" / "arguments"
+    assert "BaseArguments.__post_init__(self)" in (folder / "megatron_base_args.py").read_text()
+    fields = (folder / "megatron_args.py").read_text()
+    assert all(f"    {name}:" in fields for name in ("use_vllm", "vllm_mode", "vllm_engine_kwargs"))
+
+
+def test_a_vllm_without_the_native_class_stops_every_command_that_would_build_an_engine(
+    miniature, vllm_without_qwen3_omni
+):
+    from swift.arguments import RolloutArguments
+
+    values = {"model": str(miniature(QWEN3)), "model_type": QWEN3, "external_plugins": [PLUGIN]}
+    for parse in (RolloutArguments, megatron_style_arguments):
+        with pytest.raises(HostError, match=r"image-only.*Qwen3-Omni needs vLLM 0\.11\.1"):
+            parse(**values)
+    assert megatron_style_arguments(**values, vllm_mode="server").model_type == QWEN3
+
+
+def test_asking_for_the_image_only_backend_is_refused(miniature):
+    with pytest.raises(HostError, match="Remove model_impl"):
+        megatron_style_arguments(
+            model=str(miniature(QWEN3)), external_plugins=[PLUGIN], vllm_engine_kwargs='{"model_impl": "transformers"}'
+        )
+
+
+def test_a_taken_port_is_an_error_before_any_engine_starts(miniature):
+    from swift.pipelines.infer.rollout import SwiftRolloutDeploy
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        flags = [
+            "--model",
+            str(miniature(QWEN3)),
+            "--external_plugins",
+            PLUGIN,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+        ]
+        with pytest.raises(ConfigError, match=f"cannot listen on 127.0.0.1:{port}"):
+            SwiftRolloutDeploy(flags)
+
+
+def test_a_checkpoints_media_settings_yield_to_the_users_and_set_nothing_else(tmp_path):
+    from swift_omni_grpo.host.media_settings import restore
+
+    stored.save(
+        {"FPS": 4.0, "SAMPLING_RATE": 8000, "IMAGE_MAX_TOKEN_NUM": 9, "LD_PRELOAD": "x", "--max_pixels": 7}, tmp_path
+    )
+    args = mock.Mock(resume_from_checkpoint=None, adapters=[], model_dir=tmp_path, max_pixels=None)
+    with mock.patch.dict(os.environ, {"FPS": "1", "MAX_PIXELS": "5000"}, clear=True):
+        notes = restore(args)
+        assert dict(os.environ) == {"FPS": "1", "MAX_PIXELS": "5000", "SAMPLING_RATE": "8000"}
+    assert args.max_pixels == 7 and "FPS=1 is kept; the checkpoint was trained with FPS=4.0" in notes
+
+
+def test_cpu_adaptations_are_inactive_on_a_gpu():
+    args = mock.Mock(sleep_level=1, deepspeed="zero3")
+    with mock.patch("torch.accelerator.current_accelerator", return_value="cuda"):
+        cpu.adapt_arguments_to_cpu(args)
+    assert args.sleep_level == 1 and "cpu-deepspeed" not in patching.applied()
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_an_example_uses_only_flags_and_settings_that_exist(path):
+    from swift.arguments import RLHFArguments, RolloutArguments
+
+    from swift_omni_grpo import Settings
+    from swift_omni_grpo.recipe import read_recipe
+
+    recipe = read_recipe(path)
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in recipe.pop("ENV").items()}):
+        Settings.load()
+    assert set(recipe) <= set((RLHFArguments if "rlhf_type" in recipe else RolloutArguments).__dataclass_fields__)

@@ -1,0 +1,77 @@
+"""The demo, as a user gets it: installed outside the checkout."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import psutil
+import pytest
+
+from swift_omni_grpo.processes import is_alive
+from tests.support.runs import ROOT, wait_for
+
+
+def install_elsewhere(folder, source):
+    """A new environment with the package from `source`. It borrows this one's dependencies, but not its checkout."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--python", folder]
+    subprocess.run([*uv, source], check=True)
+    (site,) = folder.glob("lib/python*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    program = folder / "bin" / "omni-grpo"
+    plugin = Path(subprocess.check_output([program, "plugin-path"], text=True, cwd=folder).strip())
+    assert plugin.is_file() and site in plugin.parents
+    return program
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """A copy of what a build reads, so that no stale build/ folder gets in."""
+    folder = tmp_path_factory.mktemp("sources")
+    shutil.copytree(ROOT / "swift_omni_grpo", folder / "swift_omni_grpo", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+@pytest.mark.timeout(1200)
+def test_the_demo_learns_from_a_wheel_with_no_ffmpeg(sources, tmp_path):
+    subprocess.run([sys.executable, "-m", "uv", "build", "--quiet", "--wheel", "-o", tmp_path, sources], check=True)
+    program = install_elsewhere(tmp_path / "env", next(tmp_path.glob("*.whl")))
+    (tools := tmp_path / "tools").mkdir()
+    for name in ("lscpu", "sh", "uname"):
+        (tools / name).symlink_to(shutil.which(name))
+    result = subprocess.run(
+        [program, "demo"], cwd=tmp_path, env=os.environ | {"PATH": str(tools)}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    scores = json.loads((tmp_path / "omni-grpo-demo" / "result.json").read_text())
+    assert scores["accuracy_before"] <= 0.5 and scores["accuracy_after"] >= 0.9
+    assert "random weights" in result.stdout and "INFO" not in result.stdout + result.stderr
+    assert {"train.yaml", "rollout.yaml"} <= set(os.listdir(tmp_path / "omni-grpo-demo"))
+
+
+def test_from_a_git_url_the_demo_starts_and_ctrl_c_stops_all_of_it(sources, tmp_path):
+    git = ["git", "-C", sources, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for step in (
+        ["init", "-q"],
+        ["add", "swift_omni_grpo", "*.toml", "setup.py", "README.md", "LICENSE"],
+        ["commit", "-qm", "."],
+    ):
+        subprocess.run([*git, *step], check=True)
+    program = install_elsewhere(tmp_path / "env", f"git+{sources.as_uri()}")
+    command = [program, "demo", "--family", "qwen2_5_omni", "--output", "out"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as demo:
+        try:
+            log = tmp_path / "out" / "logs" / "rollout.log"
+            wait_for(lambda: log.exists() and "Started server process" in log.read_text(), 300, "the server")
+            started = psutil.Process(demo.pid).children(recursive=True)
+        finally:
+            demo.send_signal(signal.SIGINT)
+        assert "interrupted" in demo.communicate(timeout=60)[1]
+    assert demo.returncode == 130 and len(started) >= 4 and not any(map(is_alive, started))
