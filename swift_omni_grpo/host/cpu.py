@@ -101,6 +101,9 @@ def cpu_deepspeed() -> None:
 
     @wrap("deepspeed.comm.torch:TorchBackend.all_gather_into_tensor")
     def _gather(original: Any, backend: Any, output_tensor: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(backend, output_tensor.detach(), input_tensor.detach(), *args, **kwargs)
+        work = original(backend, output_tensor.detach(), input_tensor.detach(), *args, **kwargs)
+        if work is not None:
+            work.wait()  # left asynchronous on gloo, gathered weights can be read before they have arrived
+        return work
 
     replace("deepspeed.comm.torch:build_shm_op", lambda: None)  # optional, and a minute of compiling

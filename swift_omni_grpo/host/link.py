@@ -94,7 +94,8 @@ class _Gloo:
         self._group.broadcast([buffer], options).wait()
 
     def abort(self) -> None:
-        self._group.abort()
+        group, self._group = self._group, None  # a traceback may keep this object; the store's port must go
+        group.abort()
 
 
 class _Nccl:

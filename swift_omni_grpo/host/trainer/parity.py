@@ -1,6 +1,7 @@
 """The checks that run on every rollout: equal tokens, equal log-probs, and no media token among the choices."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -133,12 +134,16 @@ class Parity:
         total, count, worst = 0.0, 0, (-1.0, "")
         for chunk, batch in zip(chunks, batches, strict=True):
             probe = self._probes.pop(id(batch), None)
+            for sample in chunk:  # a NaN from vLLM arrives as None, for which ms-swift drops the whole batch's
+                if any(None in turn for turn in sample.rollout_logprobs):
+                    total, count, worst = math.nan, count + 1, (math.inf, describe(sample.as_row()))
             if batch.rollout_per_token_logps is None or not batch.completion_mask.any():
                 continue
             rows, columns = (batch.completion_mask.nonzero() if probe is None else probe[0]).unbind(1)
             ours = batch.old_per_token_logps[rows, columns] if probe is None else self._resampled(chunk, batch, *probe)
             gaps = (ours.float() - batch.rollout_per_token_logps[rows, columns]).abs()
             total, count = total + gaps.sum().item(), count + len(gaps)
+            gaps = gaps.nan_to_num(math.inf)
             worst = max(worst, (gaps.max().item(), describe(chunk[int(rows[gaps.argmax()])].as_row())))
         totals, counts, worsts = zip(*gather_object([(total, count, worst)]), strict=True)
         if not sum(counts):
@@ -147,7 +152,8 @@ class Parity:
         self._trainer.record_metrics({"omni/logprob_gap": gap})
         if self._alarm and (warning := self._alarm.observe(gap, max(worsts)[1])):
             logger.warning(warning)
-            self._events.record("drift", step=self._trainer.state.global_step, gap=gap, row=max(worsts)[1])
+            finite = gap if math.isfinite(gap) else None  # JSON has no NaN
+            self._events.record("drift", step=self._trainer.state.global_step, gap=finite, row=max(worsts)[1])
 
     def _resampled(
         self, chunk: list[OmniSample], batch: Any, places: torch.Tensor, logits: torch.Tensor

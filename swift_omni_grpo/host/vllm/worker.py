@@ -1,6 +1,7 @@
 """The worker extension of `swift rollout`: receives weights, and answers every call with a result or its error."""
 
 import functools
+import gc
 import os
 from typing import Any
 
@@ -71,6 +72,7 @@ class Receiver:
         abort_communicator(self._worker.communicator)
         self._link = self._update = None
         self._worker.close_communicator()
+        gc.collect()  # the sync port closes with its store, which an old error's traceback may still hold
 
     def begin(self, full: bool, receipts: bool) -> None:
         worker = self._worker
