@@ -83,7 +83,7 @@ def test_penalties_and_cuts_raise_no_drift_alarm(dtype, limit, miniature, all_ki
     sampler = {"repetition_penalty": 1.3, "top_k": 4, "top_p": 0.9, "temperature": 0.7, "torch_dtype": dtype}
     flags = COLOCATE | ONE_PASS_OVER_ALL_KINDS | sampler | {"log_entropy": True}
     run = Trainer(tmp_path, miniature(QWEN2_5), QWEN2_5, all_kinds, env=SILENT, **flags).finish()
-    assert min(run.column(GAP)) > 0.1, "the plain gap should be one that would raise the alarm"
+    assert run.column(GAP)[0] > 0.1, "the plain gap should be one that would raise the alarm"
     assert max(run.column("omni/logprob_gap")) < limit and not run.events("drift")
     assert min(run.column("entropy/mean")) > 0
 

@@ -35,8 +35,9 @@ class Proxy:
             while data := source.recv(1 << 16):
                 if source not in self._dropped:
                     sink.sendall(data)
-            if source not in self._dropped:
-                sink.shutdown(socket.SHUT_WR)
+        if source not in self._dropped:
+            with contextlib.suppress(OSError):
+                sink.shutdown(socket.SHUT_RDWR)
 
     def __enter__(self):
         return self
