@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-newest lint lock bench-sync fault-table soak
+.PHONY: install demo test test-newest lint lock bench-sync bench-media fault-table soak
 
 install: $(VENV)/.installed
 
@@ -39,6 +39,9 @@ lock: install
 
 bench-sync: install
 	$(BIN)/python -m benchmarks.sync
+
+bench-media: install
+	$(BIN)/python -m benchmarks.media $(ARGS)
 
 fault-table: install
 	$(BIN)/python -m benchmarks.faults $(ARGS)

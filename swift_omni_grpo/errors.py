@@ -35,3 +35,18 @@ class DeadlineExceeded(ServerFault):
 
 class RecoveryFailed(OmniGRPOError):
     """The server did not come back, or keeps failing."""
+
+
+class MediaError(DataError):
+    """A file cannot be read."""
+
+    def __init__(self, file: str, reason: str) -> None:
+        super().__init__(file, reason)
+        self.file, self.reason = file, reason
+
+    @property
+    def timed_out(self) -> bool:
+        return "OMNI_GRPO_DECODE_TIMEOUT" in self.reason
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.reason}"

@@ -13,11 +13,13 @@ class EventLog:
         self.folder, self._writes = folder, writes
 
     def record(self, event: str, **details: Any) -> None:
-        if not self._writes:
-            return
-        now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / "events.jsonl").open("a", encoding="utf-8") as file:
-            file.write(
-                json.dumps({"format": FORMAT, "time": now, "event": event, **details}, ensure_ascii=False) + "\n"
-            )
+        if self._writes:
+            append_record(self.folder / "events.jsonl", {"format": FORMAT, "event": event, **details})
+
+
+def append_record(path: Path, record: dict[str, Any]) -> None:
+    """One JSON line, with the time unless it has one."""
+    now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(json.dumps({"time": now, **record}, ensure_ascii=False) + "\n")

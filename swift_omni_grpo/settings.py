@@ -2,8 +2,10 @@
 
 import difflib
 import os
+from pathlib import Path
+from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, SecretStr, ValidationError
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from swift_omni_grpo.errors import ConfigError
@@ -27,6 +29,16 @@ class Settings(BaseSettings):
     partial_sync: bool = True
     drift_alarm: bool = True
     watchdog: bool = True
+    media_engine: bool = True
+    prefetch: bool = True
+
+    video_backend: Literal["pyav", "decord"] | None = None
+    decode_workers: PositiveInt | None = None
+    cache_dir: Path | None = None
+    cache_gb: NonNegativeFloat = 8
+    max_media_gb: PositiveFloat = 20
+    max_media_megapixels: PositiveFloat = 150
+    max_media_seconds: PositiveFloat = 4 * 3600
 
     drift_limit: PositiveFloat | None = None
     drift_patience: NonNegativeInt = 3
@@ -41,6 +53,7 @@ class Settings(BaseSettings):
     max_recoveries: NonNegativeInt = 3
     max_restarts: NonNegativeInt = 5
     max_replaced: NonNegativeInt = 16
+    max_quarantined: NonNegativeInt = 25
 
     api_key: SecretStr | None = None
 

@@ -16,6 +16,14 @@ FAMILIES = ["qwen3_omni_moe", "qwen2_5_omni"]
 os.environ.update({name: str(value) for name, value in (recipes.MEDIA | recipes.LOCAL | MEDIA).items()})
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """For this process and its children, in the place of the user's own."""
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["OMNI_GRPO_CACHE_DIR"] = str(folder)
+    return folder
+
+
 @pytest.fixture(scope="session")
 def miniature(tmp_path_factory):
     """miniature(family, **options) gives a checkpoint's folder, built once."""

@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -22,12 +24,26 @@ class Watchdog:
         self._lock = threading.Lock()
         self._judge: subprocess.Popen[bytes] | None = None
         self._store: Any = None
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._since = time.perf_counter()
+
+    def take_seconds(self) -> dict[str, float]:
+        """The time spent in each phase since the last call, without that of the phases inside it."""
+        self._clock()
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return seconds
+
+    def _clock(self) -> None:
+        now = time.perf_counter()
+        self._seconds[self._state.phase] += now - self._since
+        self._since = now
 
     def tick(self) -> None:
         """Progress within a phase, or a wait that has a deadline of its own."""
         self._state.ticks += 1
 
     def enter(self, phase: str, step: int | None = None, folder: Path | None = None) -> None:
+        self._clock()
         state = self._state
         state.phase, state.folder, state.phases = phase, str(folder or ""), state.phases + 1
         state.step = state.step if step is None else step

@@ -5,7 +5,7 @@ from typing import Any
 
 from swift_omni_grpo import __version__
 from swift_omni_grpo.guards import flight_recorder
-from swift_omni_grpo.host import cpu, media_settings, patching, template, versions
+from swift_omni_grpo.host import cpu, media, media_settings, patching, template, versions
 from swift_omni_grpo.host.families import QWEN3, family_of
 from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.host.processor import install_proxy
@@ -21,7 +21,7 @@ _TRAINER_SEAMS = (
     "_prepare_vllm", "_move_model_to_vllm", "_load_state_dict_to_vllm", "_generate_completions", "_fast_infer",
     "_infer_single_or_multi_turn", "_server_rollout", "_rollout", "_engine_infer", "resample_encode_failed_inputs",
     "_prepare_batch_inputs", "split_by_mini_batches", "_get_per_token_logps_and_entropies",
-    "_compute_rewards_per_func", "_save_checkpoint", "sample_cls",
+    "_compute_rewards_per_func", "_save_checkpoint", "_rollout_samples", "_log_rollout", "sample_cls",
 )  # fmt: skip
 
 
@@ -66,7 +66,11 @@ def configure(args: Any) -> list[str]:
             notes = media_settings.restore(args)
             if FILE not in args.model_meta.additional_saved_files:  # so that `swift export` carries it over
                 args.model_meta.additional_saved_files.append(FILE)
-        media_settings.use_one_audio_reader()
+        if Settings.load().media_engine:  # the checkpoint may have had a say
+            media.media_engine()
+            media.one_processor_pass()
+        else:
+            media_settings.use_one_audio_reader()
         if settings.equal_inputs:
             template.whole_positions_in_generate()
             if family is QWEN3:

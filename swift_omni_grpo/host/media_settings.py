@@ -7,6 +7,7 @@ from typing import Any
 from swift_omni_grpo.host.families import family_of
 from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.media import settings as stored
+from swift_omni_grpo.settings import Settings
 
 # ms-swift copies these variables into qwen-omni-utils. Each pair's second is an older spelling, in pixels.
 _VISION = {
@@ -23,7 +24,7 @@ _VISION = {
     "VIDEO_MAX_TOKEN_NUM": "VIDEO_MAX_PIXELS",
 }
 _AUDIO_BACKEND = "SWIFT_AUDIO_LOAD_BACKEND"
-_OTHER = ("USE_AUDIO_IN_VIDEO", "SAMPLING_RATE", _AUDIO_BACKEND)
+_OTHER = ("USE_AUDIO_IN_VIDEO", "SAMPLING_RATE", _AUDIO_BACKEND, "OMNI_GRPO_MEDIA_ENGINE", "OMNI_GRPO_VIDEO_BACKEND")
 _MAX_PIXELS = "--max_pixels"
 
 
@@ -32,10 +33,21 @@ def current(template: Any) -> dict[str, Any]:
     values: dict[str, Any] = {_MAX_PIXELS: template.max_pixels}
     if family_of(template) is None:
         return values | {k.upper(): v for k, v in (getattr(template.processor, "global_vars", None) or {}).items()}
+    values |= vision_constants()
+    values |= {"USE_AUDIO_IN_VIDEO": template.use_audio_in_video, "SAMPLING_RATE": template.sampling_rate}
+    settings = Settings.load()
+    if settings.media_engine:
+        return values | {"OMNI_GRPO_VIDEO_BACKEND": video_backend(settings)}
+    return values | {"OMNI_GRPO_MEDIA_ENGINE": False, _AUDIO_BACKEND: os.environ.get(_AUDIO_BACKEND, "librosa")}
+
+
+def vision_constants() -> dict[str, Any]:
     vision = seam("qwen_omni_utils:vision_process")
-    values |= {name: getattr(vision, name) for name in _VISION if hasattr(vision, name)}
-    found = (template.use_audio_in_video, template.sampling_rate, os.environ.get(_AUDIO_BACKEND, "librosa"))
-    return values | dict(zip(_OTHER, found, strict=True))
+    return {name: getattr(vision, name) for name in _VISION if hasattr(vision, name)}
+
+
+def video_backend(settings: Settings) -> str:
+    return settings.video_backend or ("decord" if os.environ.get("FORCE_QWENVL_VIDEO_READER") == "decord" else "pyav")
 
 
 def use_one_audio_reader() -> None:

@@ -13,10 +13,11 @@ _LONGEST_PATH = 400
 
 @dataclass(frozen=True)
 class RowFailure:
-    """A stuck or overlong prompt is replaced. A refused one stops the run. After a server fault it is asked again."""
+    """A refused prompt stops the run. After a server fault it is asked again. The other kinds are replaced."""
 
-    kind: Literal["stuck", "overlong", "refused", "server"]
+    kind: Literal["stuck", "overlong", "media", "refused", "server"]
     reason: str
+    files: tuple[tuple[str, str, str], ...] = ()  # the unreadable ones: name, identity, reason
 
 
 def prompt_key(row: Mapping[str, Any]) -> str:

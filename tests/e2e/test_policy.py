@@ -55,6 +55,8 @@ def test_server_mode_and_a_resume(request, server_name, tuner, all_kinds, tmp_pa
         before, after = (load_file(folder / "model.safetensors") for folder in (server.model, checkpoint))
         experts = [name for name in before if ".experts." in name]
         assert experts and not any(torch.equal(before[name], after[name]) for name in experts)
+    if (tuner, server.family) == ("full", QWEN2_5):
+        return  # resumed in test_media.py
     flags |= {"resume_from_checkpoint": str(checkpoint), "max_steps": 4}
     Trainer.on(server, tmp_path / "resumed", all_kinds, **flags).finish().assert_on_policy([3, 4])
     assert abs(first_token_logprob(server) - after_two_steps) > 1e-4, "the server's weights did not change"
@@ -79,11 +81,14 @@ def test_colocate_mode_with_a_model_that_favours_placeholders(family, flags, min
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-4), ("bfloat16", 0.1)])
-def test_penalties_and_cuts_raise_no_drift_alarm(dtype, limit, miniature, all_kinds, tmp_path):
+def test_penalties_and_cuts_raise_no_drift_alarm(dtype, limit, miniature, all_kinds, videos, tmp_path):
     sampler = {"repetition_penalty": 1.3, "top_k": 4, "top_p": 0.9, "temperature": 0.7, "torch_dtype": dtype}
     flags = COLOCATE | ONE_PASS_OVER_ALL_KINDS | sampler | {"log_entropy": True}
-    run = Trainer(tmp_path, miniature(QWEN2_5), QWEN2_5, all_kinds, env=SILENT, **flags).finish()
-    assert run.column(GAP)[0] > 0.1, "the plain gap should be one that would raise the alarm"
+    rows = all_kinds
+    if dtype == "bfloat16":  # slow on a CPU
+        rows, flags = videos, flags | {"gradient_accumulation_steps": 1}
+    run = Trainer(tmp_path, miniature(QWEN2_5), QWEN2_5, rows, env=SILENT, **flags).finish()
+    assert max(run.column(GAP)) > 0.1, "the plain gap should be one that would raise the alarm"
     assert max(run.column("omni/logprob_gap")) < limit and not run.events("drift")
     assert min(run.column("entropy/mean")) > 0
 

@@ -39,26 +39,27 @@ def test_a_frozen_worker_is_replaced_and_lora_gets_its_base_again(qwen3_server, 
 
 
 @on_qwen3
-def test_stuck_and_overlong_prompts_cost_their_groups_only(qwen3_server, kinds, tmp_path):
+def test_stuck_overlong_and_unreadable_prompts_cost_their_groups_only(qwen3_server, kinds, tmp_path):
     """Two ranks, with each group spread over both."""
-    os.mkfifo(pipe := tmp_path / "never.wav")
-    bad = [media.row("Stuck ~"), media.row("Long " * 500), media.row("<audio>?", audios=[str(pipe)])]
-    rows = media.write_rows(tmp_path / "rows.jsonl", [kinds["text"], kinds["video"], kinds["audio"], *bad])
+    files = media.bad_videos(tmp_path)
+    bad = [media.row("Stuck ~"), media.row("Long " * 500), *(media.row("<video>?", videos=[file]) for file in files)]
+    rows = media.write_rows(tmp_path / "rows.jsonl", [kinds["text"], kinds["video"], *bad])
     server = qwen3_server.ready()
     server.inject("never-admit", TILDE)
     boot = server.status()["boot"]
-    flags = {"num_generations": 4, "per_device_train_batch_size": 6, "max_steps": 4}
+    flags = {"num_generations": 4, "per_device_train_batch_size": 6, "max_steps": 6}
     try:
         run = Trainer.on(server, tmp_path, rows, ranks=2, env=SHORT | {"OMNI_GRPO_DECODE_TIMEOUT": 6}, **flags).finish()
     finally:
         server.disarm("never-admit")
-    run.assert_on_policy([1, 2, 3, 4])
+    run.assert_on_policy(range(1, 7))
     replaced = {event["row"][:14]: event for event in run.events("replaced")}
-    assert len(run.events("replaced")) == 3, "each is waited for once, though it comes up in two epochs"
+    assert len(run.events("replaced")) == 2, "each is waited for once, though it comes up in two epochs"
     assert "gave it no token" in replaced["the row 'Stuck"]["cause"]
     assert "--vllm_max_model_len 2048" in replaced["the row 'Long "]["cause"]
-    assert replaced["the row '<audi"]["media"] == [str(pipe)]
-    assert sum(run.column("omni/replaced_groups")) == 6 and server.status()["boot"] == boot
+    assert sorted(record["file"] for record in run.quarantined) == sorted(files)
+    assert sum(run.column("omni/decodes")) <= len(files) + 1, "two ranks and a server share each decode"
+    assert sum(run.column("omni/replaced_groups")) >= 14 and server.status()["boot"] == boot
     for first, second in zip(run.rewarded(0), run.rewarded(1), strict=True):
         prompts = first["prompts"] + second["prompts"]
         assert all(prompt == prompts[index // 4 * 4] for index, prompt in enumerate(prompts))

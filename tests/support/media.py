@@ -1,6 +1,8 @@
 """Small media files of every kind that a prompt can hold, and data sets made of them."""
 
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -65,6 +67,17 @@ def every_kind(folder):
         "audio beside a video": row("<audio><video><audio>?", audios=[speech, speech], videos=[plain]),
         "all three": row("<video>, <image>, <audio>?", videos=[odd], images=[tall], audios=[speech]),
     }
+
+
+def bad_videos(folder):
+    """Truncated, empty, HTML under a video's name, missing, and one whose reading never returns."""
+    paths = [folder / f"{name}.mp4" for name in ("truncated", "empty", "html", "missing", "never")]
+    whole = Path(clip(paths[0], 4)).read_bytes()
+    paths[0].write_bytes(whole[: len(whole) // 2])
+    paths[1].touch()
+    paths[2].write_text("<html>403 Forbidden</html>")
+    os.mkfifo(paths[4])
+    return list(map(str, paths))
 
 
 def write_rows(path, rows):

@@ -42,7 +42,7 @@ class Process:
         recipe = {key: value for key, value in recipe.items() if value is not None}
         self.folder, self._log = folder, folder / f"{name}.log"
         self._command = [*command, str(recipes.write(folder / f"{name}.yaml", recipe))]
-        self._env = recipes.clean_environment() | {"PYTHONPATH": str(Path(PROBES).parent)}
+        self._env = recipes.clean_environment() | {"PYTHONPATH": f"{ROOT}:{Path(PROBES).parent}"}
         self.start()
 
     def start(self):
@@ -181,6 +181,10 @@ class Trainer(Process):
     def rewarded(self, rank=0):
         """What the reward saw in each rollout: its "prompts" as [text, videos, audios], and its "tokens"."""
         return read_lines(self.folder / f"rewarded-{rank}.jsonl")
+
+    @property
+    def quarantined(self):
+        return read_lines(self.output / "omni_grpo" / "quarantine.jsonl")
 
     def column(self, name):
         return [step[name] for step in self.steps]

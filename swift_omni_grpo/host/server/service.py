@@ -11,7 +11,7 @@ from swift.infer_engine.protocol import RequestConfig
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from swift_omni_grpo.errors import DataError, DeadlineExceeded, ServerFault
-from swift_omni_grpo.host import media_settings
+from swift_omni_grpo.host import media, media_settings
 from swift_omni_grpo.host.vllm.failure import failure_of
 from swift_omni_grpo.host.vllm.generation import Generation, ping
 from swift_omni_grpo.rollout.faults import pack_error, unpack_error
@@ -33,6 +33,7 @@ class EngineService:
         self._version: str | None = None
         self._unfit = "it was restarted, and has not been synced since" if os.environ.get(RESTARTED) else None
         self._updating = False
+        self._reads_media = media.reads_for(engine.template)
         self._call_id, self._last_beat = -1, 0.0
         self._loop = None if engine.use_async_engine else asyncio.new_event_loop()
 
@@ -107,7 +108,8 @@ class EngineService:
     ) -> dict[str, Any]:
         self._require_version(version)
         outputs = await self._generate(requests, RequestConfig(**config), barred, deadlines)
-        return {"version": self._version, "outputs": jsonable_encoder(outputs)}
+        counts = media.engine().take_counts() if self._reads_media else {}
+        return {"version": self._version, "outputs": jsonable_encoder(outputs), "counts": dict(counts)}
 
     async def do_stock(self, method: str, kwargs: dict[str, Any]) -> Any:
         """A command of ms-swift's own routes, which GKD, Megatron and teacher clients use."""
@@ -134,6 +136,8 @@ class EngineService:
     async def _generate(self, requests: list[Any], config: Any, barred: list[int], deadlines: dict[str, float]) -> Any:
         self._engine.barred_token_ids = barred
         settings = Settings.load().model_copy(update=deadlines)
+        if self._reads_media:
+            media.engine().timeout = settings.decode_timeout
         generation = Generation(self._engine, requests, config, settings, self._beat)
         return generation.run() if self._loop else await generation.run_async(self._scheduler)
 

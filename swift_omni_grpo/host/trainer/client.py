@@ -6,6 +6,7 @@ import os
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from dataclasses import asdict
@@ -39,6 +40,7 @@ class Server:
         self._link: Link | None = None
         self.status: dict[str, Any] = {}
         self.description: dict[str, Any] = {}
+        self.counts: Counter[str] = Counter()  # of its media engine
 
     def connect(self, device: torch.device) -> None:
         self.close()
@@ -168,10 +170,18 @@ class GuardedClient:
                 return [failed_output(RowFailure("server", str(fault))) for _ in shares[server]]
             if stale := {reply["version"] for reply in replies} - {self.version}:
                 raise ParityError(f"{server.http.name} sampled from the weights {stale}, not from {self.version}.")
+            for reply in replies:
+                server.counts.update(reply["counts"])
             return [RolloutOutput.model_validate(output) for reply in replies for output in reply["outputs"]]
 
         with self.exclusive:
             return [output for outputs in self._each(ask) for output in outputs]
+
+    def take_counts(self) -> Counter[str]:
+        total = sum((server.counts for server in self.servers), Counter[str]())
+        for server in self.servers:
+            server.counts.clear()
+        return total
 
     def _each(self, action: Callable[[Server], T]) -> list[T]:
         if len(self.servers) == 1:

@@ -7,7 +7,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from swift.utils import get_logger, remove_response
 
-from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.errors import DataError, MediaError
 from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.host.trainer.sample import OmniSample
 from swift_omni_grpo.rollout.prompts import RowFailure, describe, media_of, prompt_key
@@ -18,19 +18,33 @@ logger = get_logger()
 _ROUNDS = 100
 
 
+Generate = Callable[[list[OmniSample]], list[OmniSample]]
+
+
 class Groups:
     def __init__(self, trainer: Any, settings: Settings, events: EventLog) -> None:
         self._trainer, self._events = trainer, events
         self.replacements = Replacements(trainer.train_dataset, trainer.args.seed, settings.max_replaced)
+        self._lost = 0
 
-    def settle(
-        self, samples: list[OmniSample], generate: Callable[[list[OmniSample]], list[OmniSample]]
-    ) -> list[OmniSample]:
-        """Return samples that all have a completion. Finished groups are kept as they are."""
+    def with_readable_media(self, samples: list[OmniSample]) -> list[OmniSample]:
+        """Before a rollout: replace the groups whose media cannot be read."""
+        return self.settle(self._trainer.media.screen(samples), None)
+
+    def finish(self, samples: list[OmniSample]) -> list[OmniSample]:
+        """After a rollout: count what it lost, and take back any answer to an evaluation row's stand-in."""
+        lost, self._lost = self._lost, 0
+        self._trainer.record_metrics(
+            {"omni/replaced_groups" if self._trainer.model.training else "omni/failed_groups": lost}
+        )
+        return [self._unanswered(sample) if sample.unanswered else sample for sample in samples]
+
+    def settle(self, samples: list[OmniSample], generate: Generate | None) -> list[OmniSample]:
+        """Return samples of which none has failed. Finished groups are kept as they are."""
         trainer, samples = self._trainer, list(samples)
         training = trainer.model.training
         size = trainer.num_generations if training else trainer.num_generations_eval
-        lost, open_groups = 0, None
+        open_groups = None
         for _ in range(_ROUNDS):
             reports, first = self._gather([self._report(sample) for sample in samples])
             groups = [reports[start : start + size] for start in range(0, len(reports), size)]
@@ -40,12 +54,12 @@ class Groups:
                 if bad:
                     self._note(*bad, training=training)
                     stand_ins[index] = self.replacements.draw() if training else None
-                elif training and not any(groups[index]):
+                elif training and generate and not any(groups[index]):
                     self.replacements.served()
-            lost += len(stand_ins)
+            trainer.media.quarantine.enforce_budget()
+            self._lost += len(stand_ins)
             open_groups = [index for index, group in enumerate(groups) if any(group)]
             if not open_groups:
-                trainer.record_metrics({"omni/replaced_groups" if training else "omni/failed_groups": lost})
                 return samples
             again = []
             for local, sample in enumerate(samples):
@@ -56,15 +70,27 @@ class Groups:
                     samples[local] = trainer.to_samples([stand_ins[index]])[0]
                     again.append(local)
                 elif sample.rollout_failure:
+                    sample.rollout_failure = None
                     again.append(local)
-            # All samples, because ms-swift skips its gather on a rank that has none.
-            prepared = trainer._preprocess_inputs(deepcopy(samples))
-            for sample, twin in zip(samples, prepared, strict=True):
-                sample.prompt_id = twin.prompt_id
-            for local, sample in zip(again, generate([prepared[local] for local in again]), strict=True):
-                samples[local] = sample
+            self._redo(samples, again, generate)
         failure, _, row, _ = next(filter(None, reports))
-        raise DataError(f"No usable row was found in {_ROUNDS} draws. The last was {row}: {failure.reason}")
+        raise DataError(
+            f"No usable row was found in {_ROUNDS} draws. The last was {row}: {failure.reason}. "
+            "Check the media root (the working folder, or ROOT_IMAGE_DIR)."
+        )
+
+    def _redo(self, samples: list[OmniSample], places: list[int], generate: Generate | None) -> None:
+        """Collective, also on a rank that has no places."""
+        self._trainer.media.screen([samples[place] for place in places])
+        if generate is None:
+            return
+        # All samples, because ms-swift skips its gather on a rank that has none.
+        prepared = self._trainer._preprocess_inputs(deepcopy(samples))
+        for sample, twin in zip(samples, prepared, strict=True):
+            sample.prompt_id = twin.prompt_id
+        places = [place for place in places if not samples[place].rollout_failure]
+        for place, sample in zip(places, generate([prepared[place] for place in places]), strict=True):
+            samples[place] = sample
 
     def drop_unencodable(self, rows: list[dict[str, Any]], strip_response: bool) -> list[dict[str, Any]]:
         """--truncation_strategy delete. Stock replaces single rows, which mixes prompts inside a group."""
@@ -92,6 +118,8 @@ class Groups:
     def _encoding_problem(self, row: dict[str, Any]) -> str | None:
         try:
             self._trainer.template.encode(row)
+        except MediaError:
+            return None  # quarantined next, by name
         except Exception as error:  # the flag deletes whatever fails to encode
             return f"{describe(row)}: {error}"
         return None
@@ -113,10 +141,14 @@ class Groups:
     def _note(self, failure: RowFailure, key: str, row: str, media: list[str], *, training: bool) -> None:
         if failure.kind == "refused":
             raise DataError(f"vLLM cannot serve {row}: {failure.reason}")
-        if not training or self.replacements.failed(key, row, failure):
-            outcome = "Its group is replaced" if training else "It counts as unanswered"
+        outcome = "Its group is replaced" if training else "It counts as unanswered"
+        step = self._trainer.state.global_step
+        if failure.kind == "media":
+            for file, identity, reason in failure.files:
+                if self._trainer.media.quarantine.add(MediaError(file, reason), identity, row, step, counts=training):
+                    logger.warning(f"Quarantined {file}, of {row}: {reason}. {outcome}.")
+        elif not training or self.replacements.failed(key, row, failure):
             logger.warning(f"In phase rollout, {row} got no completion: {failure.reason}. {outcome}.")
-            step = self._trainer.state.global_step
             event = "replaced" if training else "unanswered"
             self._events.record(event, step=step, kind=failure.kind, row=row, media=media, cause=failure.reason)
 
@@ -128,4 +160,5 @@ class Groups:
             request_id=sample.request_id,
             response_token_ids=[self._trainer.template.tokenizer.eos_token_id],
             finish_reason="stop",
+            unanswered=True,
         )

@@ -13,6 +13,7 @@ from swift_omni_grpo.rollout.prompts import RowFailure
 class OmniSample(GRPOSample):
     rollout_prompt_ids: list[int] | None = None
     rollout_failure: RowFailure | None = None
+    unanswered: bool = False  # stands in for an evaluation row that cannot be served
 
     def apply_rollout_output(self, *, rollout_output: Any) -> None:
         self.rollout_failure = failure_of(rollout_output)

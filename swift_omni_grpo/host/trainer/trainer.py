@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import time
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,16 @@ from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.host import media_settings
 from swift_omni_grpo.host.families import family_of
 from swift_omni_grpo.host.trainer.client import GuardedClient
+from swift_omni_grpo.host.trainer.media import MediaGate
 from swift_omni_grpo.host.trainer.parity import Placeholders, on_output
 from swift_omni_grpo.host.trainer.ranks import together
 from swift_omni_grpo.host.trainer.rollouts import Rollouts
 from swift_omni_grpo.host.trainer.sample import OmniSample
 from swift_omni_grpo.media import settings as stored_media
+from swift_omni_grpo.rollout.prompts import media_of
 from swift_omni_grpo.settings import Settings
+
+_TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
 
 
 class OmniGRPOTrainer(GRPOTrainer):
@@ -35,7 +40,9 @@ class OmniGRPOTrainer(GRPOTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.settings = Settings.load()
         self.watchdog = Watchdog(kwargs["args"].process_index)
+        self._logged_step: int | None = None
         super().__init__(*args, **kwargs)
+        self.media = MediaGate(self, self.settings)
         self.events = EventLog(Path(self.args.output_dir, "omni_grpo"), writes=self.accelerator.is_main_process)
         self.placeholders = Placeholders(self, self.settings)
         self.rollouts = Rollouts(self, self.settings, self.events)
@@ -65,19 +72,30 @@ class OmniGRPOTrainer(GRPOTrainer):
 
     # Rollouts
 
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        return self.media.watch(super()._get_train_sampler(*args, **kwargs))
+
+    def _rollout_samples(self, inputs: list[Any]) -> list[OmniSample]:
+        self.media.expect(inputs)
+        return super()._rollout_samples(inputs)
+
     def _generate_completions(self, samples: list[OmniSample]) -> list[OmniSample]:
-        with self.watchdog.phase("rollout"):
-            if self.use_fast_infer:
-                return super()._generate_completions(samples)
-            embedding = self.model.get_input_embeddings()  # runs once a token
-            with self.placeholders.barred_in(self.model), on_output(embedding, lambda _: self.watchdog.tick()):
-                return super()._generate_completions(samples)
+        with self.watchdog.phase("decode"):
+            samples = self.rollouts.groups.with_readable_media(samples)
+        self.media.prefetch()
+        with self.watchdog.phase("rollout"), contextlib.ExitStack() as hooks:
+            if not self.use_fast_infer:
+                hooks.enter_context(self.placeholders.barred_in(self.model))
+                hooks.enter_context(on_output(self.model.get_input_embeddings(), lambda _: self.watchdog.tick()))
+            samples = super()._generate_completions(samples)
+        return self.rollouts.groups.finish(samples)
 
     def _fast_infer(self, samples: list[OmniSample]) -> list[OmniSample]:
         samples = super()._fast_infer(samples)
         if self.args.async_generate:  # that thread may run no collective, so its failures are settled here
             if any(gather_object([any(sample.rollout_failure for sample in samples)])):
                 self._wait_queue()
+                self.media.screen([sample for sample in samples if sample.rollout_failure])  # the first batch was not
             generate = functools.partial(super()._infer_single_or_multi_turn, request_config=self.request_config)
             samples = self.rollouts.groups.settle(samples, generate)
         return samples
@@ -137,6 +155,12 @@ class OmniGRPOTrainer(GRPOTrainer):
     def _postprocess_batch(self, samples: list[OmniSample], batch_encoded_inputs: list[dict[str, Any]]) -> None:
         super()._postprocess_batch(samples, batch_encoded_inputs)
         self._chunks = []  # they hold a second copy of the pixels
+        self.record_metrics(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
+
+    def _log_rollout(self, samples: list[OmniSample]) -> None:
+        super()._log_rollout(samples)
+        column = self._logs.setdefault("media", deque(maxlen=self.args.generation_batch_size))
+        column.extend(gather_object([media_of(sample.as_row()) for sample in samples]))
 
     def _get_per_token_logps_and_entropies(self, model: Any, model_inputs: Any, grpo_batch: Any, **options: Any) -> Any:
         with (
@@ -155,9 +179,19 @@ class OmniGRPOTrainer(GRPOTrainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         self.watchdog.enter("optimizer", self.state.global_step)  # what remains once this method has returned
+        if self._logged_step is None:
+            self._logged_step, _ = self.state.global_step, self.watchdog.take_seconds()
         self.rollouts.weights.note_trainable()
         with self.watchdog.phase("backward"):
             return super().training_step(model, inputs, num_items_in_batch)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._logged_step is not None:
+            seconds, steps = self.watchdog.take_seconds(), self.state.global_step - self._logged_step
+            self._logged_step = self.state.global_step
+            if steps and self.model.training:
+                self.record_metrics({f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED})
+        super().log(logs, *args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         with self.watchdog.phase("save", self._checkpoint_folder):

@@ -13,7 +13,9 @@ def failed_output(failure: RowFailure) -> RolloutOutput:
     choice = {"index": 0, "message": {"role": "assistant", "content": ""}, "finish_reason": "length"}
     usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
     response = {"model": "", "choices": [choice], "usage": usage}
-    return RolloutOutput.model_validate({"response": response, "rollout_infos": {_KEY: vars(failure)}})
+    return RolloutOutput.model_validate(
+        {"response": response, "rollout_infos": {_KEY: {"kind": failure.kind, "reason": failure.reason}}}
+    )
 
 
 def failure_of(output: Any) -> RowFailure | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 import os
 import queue
 import time
@@ -15,7 +16,8 @@ from typing import Any
 
 from swift.infer_engine.protocol import RolloutOutput
 
-from swift_omni_grpo.errors import DeadlineExceeded
+from swift_omni_grpo.errors import DeadlineExceeded, MediaError
+from swift_omni_grpo.host import media
 from swift_omni_grpo.host.vllm.failure import failed_output
 from swift_omni_grpo.host.vllm.prompt import check_media_limits, encoder_demand
 from swift_omni_grpo.rollout.deadline import in_background, within
@@ -132,7 +134,8 @@ class Generation:
         waiting = deque(dict(zip(self._keys, self._requests, strict=True)).items())
         active: dict[Future[dict[str, Any]], tuple[str, float]] = {}
         prompts: dict[str, dict[str, Any]] = {}
-        limit = self._settings.decode_timeout
+        # The media engine times each clip itself, from when a worker takes it.
+        limit = math.inf if media.reads_for(self._engine.template) else self._settings.decode_timeout
         while waiting or active:
             while waiting and len(active) < min(32, os.cpu_count() or 1):
                 key, request = waiting.popleft()
@@ -225,6 +228,10 @@ def ping(core: Any) -> Any:
 
 
 def _refused(error: BaseException) -> RowFailure:
+    if isinstance(error, MediaError):  # the trainer has read this file, or it would not have asked
+        if error.timed_out:
+            return RowFailure("stuck", str(error))
+        return RowFailure("refused", f"{error}. The server must see the same files as the trainer")
     return RowFailure("refused", "".join(traceback.format_exception(error)).rstrip())
 
 

@@ -1,0 +1,154 @@
+"""A step on 720p video beside stock ms-swift's, one clip's decode beside other decoders', and memory.
+
+Arguments, if any, select among: step, decode, memory.
+"""
+
+import importlib.util
+import itertools
+import os
+import shutil
+import statistics
+import sys
+import time
+from concurrent.futures import wait
+
+import av
+import numpy as np
+import psutil
+
+from benchmarks.common import FAMILY, PLUGINS, print_table, start_server, start_trainer, workspace
+from swift_omni_grpo import Settings
+from swift_omni_grpo.demo.miniature import build_miniature
+from swift_omni_grpo.media.engine import MediaEngine
+from swift_omni_grpo.processes import descendants
+from tests.support import flashes, media
+from tests.support.runs import GAP, read_lines
+
+MEDIA = {"FPS": 2.0, "FPS_MAX_FRAMES": 32, "VIDEO_MIN_TOKEN_NUM": 4, "VIDEO_MAX_TOKEN_NUM": 128}
+STEPS = 4
+PHASES = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
+
+
+def film(path, seed):
+    """20 s of a panning, grainy picture: 720p H.264 at 30 frames a second with B-frames, and AAC sound."""
+    with av.open(str(path), "w") as container:
+        picture = container.add_stream("libx264", rate=30, options={"preset": "veryfast"})
+        picture.width, picture.height = 1280, 720
+        track = container.add_stream("aac", rate=44100, layout="mono")
+        sound = av.AudioFrame.from_ndarray(media.sweep(20, 44100, seed)[None], format="fltp", layout="mono")
+        sound.sample_rate, sound.pts = 44100, 0
+        packets = [*track.encode(sound), *track.encode(None)]
+        scene = media.noise(seed, 68, 160).repeat(16, 0).repeat(16, 1)[:1080] // 2 + media.noise(seed, 1080, 2560) // 8
+        for step in range(600):
+            packets += picture.encode(
+                av.VideoFrame.from_ndarray(scene[:, 2 * step :][:, :1280].copy(), format="yuv420p")
+            )
+        container.mux(sorted([*packets, *picture.encode(None)], key=lambda packet: packet.dts * packet.time_base))
+    return str(path)
+
+
+def looped(source, path, times):
+    with av.open(str(path), "w") as copy, av.open(source) as first:
+        streams = [copy.add_stream_from_template(stream) for stream in first.streams]
+        for turn in range(times):
+            with av.open(source) as original:
+                for packet in (p for p in original.demux() if p.size and 0 <= p.pts * p.time_base < 19.97):
+                    shift = round(20 * turn / packet.time_base)
+                    packet.pts, packet.dts, packet.stream = (
+                        packet.pts + shift,
+                        packet.dts + shift,
+                        streams[packet.stream.index],
+                    )
+                    copy.mux(packet)
+    return str(path)
+
+
+def step(folder, films):
+    build_miniature(FAMILY, folder / "model")
+    rows = media.write_rows(folder / "rows.jsonl", [media.row("<video>Which?", videos=[path]) for path in films])
+    env = MEDIA | {"OMNI_GRPO_CACHE_DIR": str(folder / "cold-cache")}
+    flags = {"num_generations": 8, "per_device_train_batch_size": 8, "beta": 0.04, "max_completion_length": 8}
+    seconds = {}
+    for side in ("stock", "plugin"):
+        shared = {"stock": side == "stock", "env": env, "extra": [str(PLUGINS / "timers.py")]}
+        size = {"vllm_max_model_len": 4096, "engine": {"max_num_batched_tokens": 4096}}
+        with start_server(folder / side, folder / "model", **shared, **size) as server:
+            run = start_trainer(server, folder / side / "trainer", rows, max_steps=STEPS, **shared, **flags).finish()
+        ends = [line["at"] for line in read_lines(run.folder / "timings.jsonl") if line["name"] == "step"]
+        seconds[side] = statistics.median(end - start for start, end in itertools.pairwise(ends))
+    print_table(
+        ["Stock, s a step", "Plugin", "Ratio"],
+        [[*(f"{s:.1f}" for s in seconds.values()), f"{seconds['stock'] / seconds['plugin']:.1f}"]],
+    )
+    print_table(PHASES, [[f"{statistics.median(run.column(f'omni/seconds/{phase}')[1:]):.2f}" for phase in PHASES]])
+    print(f"Decodes in each step: {run.column('omni/decodes')}; largest gap {max(run.column(GAP)):.0e}")
+
+
+def decode(engine, films):
+    """Each gives the same 32 resized frames. Ours also gives the sound, and crosses a process boundary."""
+    from qwen_omni_utils import vision_process
+
+    vars(vision_process).update(MEDIA)
+    readers = {"plugin": lambda path: engine.read([flashes.job("video", path, constants=MEDIA)])[0].frames}
+    for name in (name for name in ("decord", "torchcodec") if importlib.util.find_spec(name)):
+
+        def stock(path, name=name):
+            vision_process.get_video_reader_backend = lambda: name
+            return vision_process.fetch_video({"video": path}, 16).numpy()
+
+        readers[name] = stock
+    seconds = {name: [] for name in readers}
+    for path in films:
+        frames = []
+        for name, read in readers.items():
+            started = time.perf_counter()
+            frames.append(read(path))
+            seconds[name].append(time.perf_counter() - started)
+        assert all(np.array_equal(frames[0], other) for other in frames)
+    print_table(
+        [f"{name}, s" for name in seconds], [[f"{statistics.median(values[1:]):.2f}" for values in seconds.values()]]
+    )
+
+
+def memory(engine, folder, short):
+    def worker_peak(path):
+        futures, peak = engine.start([flashes.job("video", path, constants=MEDIA, rate=16001)]), 0
+        while wait(futures, 0.02).not_done:
+            for worker in descendants(engine.pool._parent.pid):
+                try:
+                    peak = max(peak, worker.memory_full_info().uss)
+                except psutil.NoSuchProcess:
+                    break
+        assert len(futures[0].result().frames) == 32
+        return peak >> 20
+
+    engine.read([flashes.job("audio", short)])
+    print_table(
+        ["Worker's own MB, 20 s clip", "10 min clip"],
+        [[worker_peak(short), worker_peak(looped(short, folder / "long.mp4", 30))]],
+    )
+    small, samples = media.clip(folder / "small.mp4", 4, size=(256, 256)), []
+    for number in range(1, 501):
+        engine.read([flashes.job("video", shutil.copy(small, folder / f"copy-{number}.mp4"), constants=MEDIA)])
+        if number % 100 == 0:
+            processes = [psutil.Process(), *descendants(os.getpid())]
+            samples.append([number, sum(p.memory_info().rss for p in processes[:2]) >> 20, processes[0].num_fds()])
+    print_table(["Distinct clips", "MB, reader and workers' parent", "Descriptors"], samples)
+
+
+def main(parts):
+    folder = workspace("media")
+    films = [
+        film(folder / f"{seed}.mp4", seed) for seed in range(STEPS + 1)
+    ]  # one more, so the last step prefetches too
+    engine = MediaEngine(Settings(cache_dir=folder / "cache"))
+    if "decode" in parts:
+        decode(engine, films)
+    if "memory" in parts:
+        memory(engine, folder, films[0])
+    if "step" in parts:
+        step(folder, films)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["step", "decode", "memory"])

@@ -1,0 +1,201 @@
+"""Turns a job into a clip. Runs in a worker process, which may be killed at any moment."""
+
+import io
+import os
+from typing import IO, Any
+
+import av
+import numpy as np
+import requests
+from PIL import Image, UnidentifiedImageError
+from urllib3 import Retry
+
+from swift_omni_grpo.errors import MediaError
+from swift_omni_grpo.media import sampling
+from swift_omni_grpo.media.job import Clip, Job, Source
+from swift_omni_grpo.media.picture import FramePicker
+from swift_omni_grpo.media.sound import SoundTrack
+from swift_omni_grpo.media.timeline import Timeline, Unreadable, refuse_if_longer, scan
+
+_SHORTEST_SOUND = 0.05  # seconds; less makes no token
+
+
+def decode(job: Job, threads: int) -> Clip:
+    """Raises MediaError for anything that is the file's fault."""
+    options = job.options
+    sampling.use_constants(options.get("constants", {}))
+    source = job.sources[0] if job.sources else Source(job.name)
+    try:
+        if job.kind == "frames":
+            images = []
+            for source in job.sources:
+                with _open(source, options) as file:
+                    images.append(_image(file, options))
+            return _from_images(images, options)
+        with _open(source, options) as file:
+            if job.kind == "image":
+                return Clip(np.asarray(_image(file, options).convert("RGB")))
+            return _video(file, options, threads) if job.kind == "video" else _audio(file, options)
+    except Unreadable as error:
+        raise MediaError(source.name, str(error)) from error
+    except (av.FFmpegError, OSError, ValueError, requests.RequestException) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        raise MediaError(source.name, f"it cannot be read as {job.kind}: {reason}") from error
+
+
+def _open(source: Source, options: dict[str, Any]) -> IO[bytes]:
+    limit = options["max_bytes"]
+    file: IO[bytes]
+    if source.location is None:
+        file, size = io.BytesIO(source.content or b""), len(source.content or b"")
+    elif source.is_url:
+        file, size = _download(source.location, limit)
+    else:
+        try:
+            file = open(source.location, "rb")  # noqa: SIM115
+        except FileNotFoundError:
+            raise Unreadable("it does not exist") from None
+        size = os.fstat(file.fileno()).st_size
+    if not 0 < size <= limit:
+        file.close()
+        raise Unreadable(f"it is larger than OMNI_GRPO_MAX_MEDIA_GB, {limit / 1e9:g}" if size else "it is empty")
+    return file
+
+
+def _download(url: str, limit: int) -> tuple[IO[bytes], int]:
+    file = io.BytesIO()
+    with requests.Session() as session:
+        retry = Retry(total=3, backoff_factor=1, status_forcelist=(429, 500, 502, 503, 504))
+        session.mount(url, requests.adapters.HTTPAdapter(max_retries=retry))
+        timeout = float(os.environ.get("SWIFT_TIMEOUT", "20"))
+        response = session.get(url, stream=True, timeout=timeout if timeout > 0 else None)
+        response.raise_for_status()
+        if (stated := int(response.headers.get("Content-Length", 0))) > limit:
+            return file, stated
+        for chunk in response.iter_content(1 << 20):
+            if file.write(chunk) and file.tell() > limit:
+                break
+    size = file.tell()
+    file.seek(0)
+    return file, size
+
+
+def _container(file: IO[bytes], options: dict[str, Any]) -> Any:
+    file.seek(0)
+    # A playlist under a video's name must not make FFmpeg open anything else.
+    container = av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="ignore")
+    refuse_if_longer((container.duration or 0) / 1e6, options["max_seconds"])
+    return container
+
+
+def _refuse_if_larger(width: int, height: int, options: dict[str, Any]) -> None:
+    if width * height > options["max_pixels"]:
+        megapixels = options["max_pixels"] / 1e6
+        raise Unreadable(f"it is {width} x {height}, and OMNI_GRPO_MAX_MEDIA_MEGAPIXELS is {megapixels:g}")
+
+
+def _image(file: IO[bytes], options: dict[str, Any]) -> Image.Image:
+    Image.MAX_IMAGE_PIXELS = None  # ours applies
+    try:
+        image = Image.open(file)
+    except UnidentifiedImageError:
+        raise Unreadable("it is not an image") from None
+    _refuse_if_larger(*image.size, options)
+    image.load()
+    return image
+
+
+def _from_images(images: list[Image.Image], options: dict[str, Any]) -> Clip:
+    if not images:
+        raise Unreadable("it has no frames")
+    request = {**options["request"], "sample_fps": options["constants"]["FPS"]}
+    frames, fps = sampling.fetch(images, request, options["patch_size"])
+    return _clip(frames.byte().numpy(), fps, None, len(frames) / fps, options)
+
+
+def _audio(file: IO[bytes], options: dict[str, Any]) -> Clip:
+    with _container(file, options) as container:
+        if not container.streams.audio:
+            raise Unreadable("it has no sound")
+        stream = container.streams.audio[0]
+        track = SoundTrack(stream, options["rate"])
+        for packet in container.demux(stream):
+            if packet.size:
+                track.feed(packet)
+                refuse_if_longer(track.seconds, options["max_seconds"])
+        sound = track.samples()
+    if len(sound) < _SHORTEST_SOUND * options["rate"]:
+        raise Unreadable(f"its sound is shorter than {_SHORTEST_SOUND} s")
+    return Clip(sound=_finite(sound))
+
+
+def _streams(container: Any) -> tuple[Any, Any]:
+    if not container.streams.video:
+        raise Unreadable("it has no picture")
+    picture = container.streams.best("video")
+    if picture.codec_context is None:
+        raise Unreadable("FFmpeg has no decoder for its picture")
+    return picture, next(iter(container.streams.audio), None)
+
+
+def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
+    request = options["request"]
+    with _container(file, options) as container:
+        picture, sound = _streams(container)
+        _refuse_if_larger(picture.width, picture.height, options)
+        index = scan(container, picture, sound, options["max_seconds"])
+        timeline = Timeline.of(index, picture)
+    ranks, fps = sampling.choose(timeline, request)
+    length = len(timeline.frames) / timeline.rate
+    start = min(max(request.get("video_start") or 0, 0), length)
+    end = None if request.get("video_end") is None else min(request["video_end"], length)
+    seconds = (length if end is None else end) - start
+    by_decord = options["backend"] == "decord"
+    resize = sampling.Resizer(len(ranks), request, options["patch_size"])
+
+    # Some streams mark frames as keys that are not enough to start from; those get a second, full pass.
+    for skip in (True, False):
+        with _container(file, options) as container:
+            picture, sound = _streams(container)
+            picture.thread_type, picture.thread_count = "AUTO", threads
+            picker = FramePicker(picture, index, set() if by_decord else set(ranks), resize, skip=skip)
+            window = (timeline.origin + start, None if end is None else timeline.origin + end)
+            track = SoundTrack(sound, options["rate"], *window) if sound and options["rate"] else None
+            for packet in container.demux(picture, *([sound] if track else [])):
+                if packet.size and packet.stream is picture:
+                    if not picker.complete:
+                        picker.feed(packet)
+                elif packet.size and track:
+                    track.feed(packet)
+            picker.drain()
+            samples = _finite(track.samples(at_least=max(seconds, _SHORTEST_SOUND))) if track else None
+        if picker.complete:
+            frames, fps = _by_decord(file, options) if by_decord else (np.stack([picker.frames[r] for r in ranks]), fps)
+            return _clip(frames, fps, samples, seconds, options)
+    raise Unreadable(f"it is damaged: {len(set(ranks)) - len(picker.frames)} of the frames to sample do not decode")
+
+
+def _by_decord(file: IO[bytes], options: dict[str, Any]) -> tuple[np.ndarray, float]:
+    """Stock's frames, with stock's ways: it counts frames, and ignores their times."""
+    file.seek(0)
+    try:
+        read = sampling.vision_process._read_video_decord({**options["request"], "video": file})
+    except ImportError:
+        raise
+    except Exception as error:  # decord's own class, or RuntimeError
+        raise Unreadable(f"decord cannot read it: {error}") from error
+    frames, fps = sampling.fetch("", options["request"], options["patch_size"], lambda _: read)
+    return frames.byte().numpy(), fps
+
+
+def _clip(frames: np.ndarray, fps: float, sound: np.ndarray | None, seconds: float, options: dict[str, Any]) -> Clip:
+    if sound is not None or not options["rate"]:
+        return Clip(frames, fps, sound)
+    silence = np.zeros(round(max(seconds, _SHORTEST_SOUND) * options["rate"]), dtype=np.float32)
+    return Clip(frames, fps, silence, made_up_sound=True)
+
+
+def _finite(sound: np.ndarray) -> np.ndarray:
+    if not np.isfinite(sound).all():
+        raise Unreadable("its sound holds NaN or infinite samples")
+    return sound

@@ -1,0 +1,107 @@
+"""Reads media: from this process's memory, else from the machine's cache, else by a worker."""
+
+import functools
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+
+from safetensors import SafetensorError
+
+from swift_omni_grpo.errors import DeadlineExceeded, MediaError
+from swift_omni_grpo.media.cache import Cache, default_folder
+from swift_omni_grpo.media.job import Clip, Job, from_bytes
+from swift_omni_grpo.media.memo import Memo
+from swift_omni_grpo.media.pool import Pool, cores_per_rank
+from swift_omni_grpo.rollout.deadline import in_background, within
+from swift_omni_grpo.settings import Settings
+
+logger = logging.getLogger("swift")
+_FAILURE_LIFE = 60  # seconds: long enough that other ranks do not each wait out the same deadline
+_URL_LIFE = 3600  # nothing tells us when its content changes
+_MOST_WORKERS = 16
+
+Result = Clip | MediaError
+
+
+class MediaEngine:
+    def __init__(self, settings: Settings) -> None:
+        workers = settings.decode_workers or min(cores_per_rank(), _MOST_WORKERS)
+        self.pool = Pool()
+        self.timeout = settings.decode_timeout
+        size = int(settings.cache_gb * 1e9)
+        self._cache = Cache(settings.cache_dir or default_folder(), size) if size else None
+        self._memo: Memo[tuple[Result, float]] = Memo(lambda entry: getattr(entry[0], "nbytes", 0))
+        # Taken before a key's lock, so that whoever holds a lock is decoding, not queueing.
+        self._slots = threading.Semaphore(workers)
+        self._counts: Counter[str] = Counter()
+
+    def take_counts(self) -> Counter[str]:
+        """`decodes` and `cache_hits` since the last call."""
+        counts, self._counts = self._counts, Counter()
+        return counts
+
+    def read(self, jobs: Sequence[Job], waiting: Callable[[], None] = lambda: None) -> list[Result]:
+        """All at once, as far as there are workers. Every wait in here has a deadline."""
+        futures = self.start(jobs)
+        while wait(futures, 0.5).not_done:
+            waiting()
+        return [future.result() for future in futures]
+
+    def start(self, jobs: Sequence[Job]) -> "list[Future[Result]]":
+        return [in_background(functools.partial(self._read, job), "media") for job in jobs]
+
+    def _read(self, job: Job) -> Result:
+        try:
+            key = within(self.timeout, "stat", job.key)
+        except DeadlineExceeded:
+            return MediaError(
+                job.name, f"its file system did not answer within {self.timeout:g} s (OMNI_GRPO_DECODE_TIMEOUT)"
+            )
+        result, expires = self._memo.get(key, lambda: self._load(job, key))
+        if time.time() > expires:
+            self._memo.forget(key)
+            result, _ = self._memo.get(key, lambda: self._load(job, key))
+        return result
+
+    def _load(self, job: Job, key: str) -> tuple[Result, float]:
+        if found := self._cached(job, key):
+            return found
+        with self._slots:
+            if self._cache is None:
+                return self._decode(job, key)
+            with self._cache.turn(key, 2 * self.timeout):
+                return self._cached(job, key) or self._decode(job, key)
+
+    def _cached(self, job: Job, key: str) -> tuple[Result, float] | None:
+        entry = self._cache.get(key) if self._cache else None
+        if entry is None:
+            return None
+        try:
+            result = from_bytes(entry[0])
+        except (SafetensorError, KeyError, ValueError) as error:
+            logger.warning(f"The cached copy of {job.name} is damaged ({error}); decoding it again.")
+            return None
+        remaining = _life(job, result) - entry[1]
+        if remaining < 0:
+            return None
+        self._counts["cache_hits"] += 1
+        return result, time.time() + remaining
+
+    def _decode(self, job: Job, key: str) -> tuple[Result, float]:
+        data = self.pool.run(job, self.timeout)
+        self._counts["decodes"] += 1
+        result = from_bytes(data)
+        if isinstance(result, Clip) and job.key() != key:
+            return MediaError(job.name, "it changed while it was being read"), 0
+        if self._cache:
+            self._cache.put(key, data)
+        return result, time.time() + _life(job, result)
+
+
+def _life(job: Job, result: Result) -> float:
+    if isinstance(result, MediaError):
+        return _FAILURE_LIFE
+    return _URL_LIFE if any(source.is_url for source in job.sources) else float("inf")

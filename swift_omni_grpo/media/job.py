@@ -1,0 +1,85 @@
+"""One piece of media to read, everything that decides the result, and the result."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import safetensors.numpy
+
+from swift_omni_grpo.errors import MediaError
+
+VERSION = 1  # of the decoder's output; raising it retires every cached result
+
+
+@dataclass(frozen=True)
+class Source:
+    """A path, a URL, or the content itself."""
+
+    location: str | None = None
+    content: bytes | None = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.location or f"<inline data {self.identity()[:12]}>"
+
+    @property
+    def is_url(self) -> bool:
+        return self.location is not None and self.location.startswith(("http://", "https://"))
+
+    def identity(self) -> str:
+        """Changes whenever the file does, even if its size and modification time are put back."""
+        if self.location is None:
+            return hashlib.sha256(self.content or b"").hexdigest()
+        if self.is_url:
+            return self.location
+        try:
+            info = os.stat(self.location)
+        except (OSError, ValueError):  # the worker reports why
+            return f"unreadable {self.location}"
+        return f"{os.path.realpath(self.location)} {info.st_ino} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Literal["video", "audio", "image", "frames"]
+    sources: tuple[Source, ...]  # several for "frames" only
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.sources[0].name if self.sources else "an empty list of frames"
+
+    def key(self) -> str:
+        parts = [VERSION, self.kind, [source.identity() for source in self.sources], self.options]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Clip:
+    frames: np.ndarray | None = None  # uint8: (time, RGB, height, width), or (height, width, RGB) for an image
+    fps: float = 0.0  # of the sampled frames
+    sound: np.ndarray | None = None  # float32, mono
+    made_up_sound: bool = False  # silence, because the file has none
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.frames, self.sound) if array is not None)
+
+
+def to_bytes(result: Clip | MediaError) -> bytes:
+    """safetensors, so that reading a result never runs code."""
+    if isinstance(result, MediaError):
+        text = json.dumps([result.file, result.reason]).encode()
+        return safetensors.numpy.save({"error": np.frombuffer(text, np.uint8)})
+    fields = {name: np.ascontiguousarray(value) for name, value in vars(result).items() if value is not None}
+    return safetensors.numpy.save(fields)
+
+
+def from_bytes(data: bytes) -> Clip | MediaError:
+    fields = safetensors.numpy.load(data)
+    if "error" in fields:
+        return MediaError(*json.loads(fields["error"].tobytes()))
+    return Clip(fields.get("frames"), fields["fps"].item(), fields.get("sound"), fields["made_up_sound"].item())

@@ -1,0 +1,32 @@
+"""Sees a sampler's next batch coming, without changing what it yields."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+Pairs = deque[tuple[list[int], list[int]]]
+
+
+class Lookahead:
+    """Appends to `pairs` each batch of `sampler` with the one after it. A batch comes `repeats` times in a row."""
+
+    def __init__(self, sampler: Any, batch_size: int, repeats: int, pairs: Pairs) -> None:
+        self._sampler, self._size, self._repeats, self._pairs = sampler, batch_size, repeats, pairs
+
+    def __iter__(self) -> Iterator[int]:
+        indices = iter(self._sampler)
+        block = list(itertools.islice(indices, self._size * self._repeats))
+        while block:
+            following = list(itertools.islice(indices, self._size * self._repeats))
+            self._pairs.append((block[: self._size], following[: self._size]))
+            yield from block
+            block = following
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._sampler, name)  # accelerate looks for its generator and set_epoch

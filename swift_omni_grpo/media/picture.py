@@ -1,0 +1,70 @@
+"""Decodes chosen frames, and as few others as the codec allows."""
+
+import bisect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from swift_omni_grpo.media.timeline import Index
+
+_SKIPS_SAFELY = ("h264", "hevc")  # an unreferenced frame of these can be left out with no effect on the others
+
+
+class FramePicker:
+    """Feed it the picture's packets in order. `frames` maps each wanted rank to its converted frame."""
+
+    def __init__(
+        self, stream: Any, index: Index, ranks: set[int], convert: Callable[[np.ndarray], np.ndarray], *, skip: bool
+    ) -> None:
+        self.frames: dict[int, np.ndarray] = {}
+        self._codec, self._convert, self._wanted = stream.codec_context, convert, ranks
+        self._position = self._count = 0
+        self._decoding = False
+        self._rank_of: dict[int | None, int] | None = None
+        self._needed = np.ones(len(index.pts), dtype=bool)
+        self._may_skip = skip and index.timed and self._codec.name in _SKIPS_SAFELY
+        if index.timed:
+            order = sorted(index.shown, key=lambda at: index.pts[at] or 0)
+            self._rank_of = {index.pts[order[rank]]: rank for rank in ranks}
+            if skip:
+                self._needed[:] = False
+                for rank in ranks:
+                    self._needed[_key_frame_of(order[rank], index) : order[rank] + 1] = True
+
+    @property
+    def complete(self) -> bool:
+        return len(self.frames) == len(self._wanted)
+
+    def feed(self, packet: Any) -> None:
+        needed = self._needed[self._position]
+        self._position += 1
+        if needed:
+            if self._may_skip:
+                self._codec.skip_frame = "DEFAULT" if packet.pts in (self._rank_of or ()) else "NONREF"
+            self._decoding = True
+            self._take(self._codec.decode(packet))
+        else:
+            self.drain()
+
+    def drain(self) -> None:
+        if self._decoding:
+            self._decoding = False
+            self._take(self._codec.decode(None))
+            self._codec.flush_buffers()
+
+    def _take(self, frames: list[Any]) -> None:
+        for frame in frames:
+            rank = self._count if self._rank_of is None else self._rank_of.get(frame.pts)
+            self._count += 1
+            if rank in self._wanted:
+                upright = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                self.frames[rank] = self._convert(upright)
+
+
+def _key_frame_of(position: int, index: Index) -> int:
+    """In an open group of pictures, a frame shown before its key frame depends on the group before."""
+    key = bisect.bisect_right(index.keys, position) - 1
+    while key >= 0 and (index.pts[index.keys[key]] or 0) > (index.pts[position] or 0):
+        key -= 1
+    return index.keys[key] if key >= 0 else 0

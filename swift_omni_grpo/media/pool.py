@@ -1,0 +1,87 @@
+"""Runs each decode in a process that can be killed: a stuck decoder may hold the GIL and ignore SIGTERM."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+from swift_omni_grpo.errors import HostError, MediaError
+from swift_omni_grpo.media.job import Job, to_bytes
+
+_START_TIMEOUT = 300  # importing torch from a network file system can be slow
+_MOST_THREADS = 4
+
+
+def cores_per_rank() -> int:
+    return max(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._parent: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> socket.socket:
+        """Start the workers' parent unless it runs. Returns at once."""
+        with self._lock:
+            if self._parent is None or self._parent.poll() is not None:
+                self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                command = [sys.executable, "-m", "swift_omni_grpo.media.worker", str(theirs.fileno()), str(os.getpid())]
+                # No device, no library threads before the fork, and no Ctrl-C of its own.
+                env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+                with theirs:
+                    self._parent = subprocess.Popen(
+                        command, pass_fds=[theirs.fileno()], env=env, stdin=subprocess.DEVNULL, start_new_session=True
+                    )
+            return self._control
+
+    def close(self) -> None:
+        if self._parent is not None:
+            self._parent.kill()
+            self._parent.wait()
+            self._control.close()
+
+    def run(self, job: Job, timeout: float) -> bytes:
+        """A clip or a MediaError, as bytes. The deadline starts when a worker does."""
+        order = {
+            "kind": job.kind,
+            "options": job.options,
+            "sources": [(source.location, len(source.content or b"")) for source in job.sources],
+            "threads": min(cores_per_rank(), _MOST_THREADS),
+        }
+        # Anonymous shared memory: the size of /dev/shm does not limit it, and a crash leaves nothing behind.
+        with open(os.memfd_create("omni-grpo-clip"), "r+b") as memory:
+            memory.writelines([json.dumps(order).encode() + b"\n", *(source.content or b"" for source in job.sources)])
+            memory.flush()
+            if reason := self._supervise(memory.fileno(), job, timeout):
+                return to_bytes(MediaError(job.name, reason))
+            memory.seek(0)
+            return memory.read()
+
+    def _supervise(self, memory: int, job: Job, timeout: float) -> str | None:
+        line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with line:
+            try:
+                with theirs:
+                    socket.send_fds(self.start(), [b"j"], [theirs.fileno(), memory])
+                line.settimeout(_START_TIMEOUT)
+                pid = int(line.recv(32))
+            except (OSError, ValueError) as error:
+                raise HostError(
+                    f"No media worker started ({error!r}); its own error, if any, is above. "
+                    "OMNI_GRPO_MEDIA_ENGINE=false reads media as stock ms-swift does."
+                ) from error
+            line.settimeout(timeout)
+            try:
+                verdict = line.recv(8192)
+            except TimeoutError:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+                return f"it was not read within {timeout:g} s (OMNI_GRPO_DECODE_TIMEOUT)"
+        if verdict not in (b"done", b""):
+            raise HostError(f"A media worker failed on {job.name}:\n{verdict.decode(errors='replace')}")
+        return None if verdict else "the decoder crashed on it, or ran out of memory"

@@ -1,0 +1,87 @@
+"""`quarantine.jsonl`: the files that could not be read, and the budget on them."""
+
+import json
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from swift_omni_grpo.errors import ConfigError, DataError, MediaError
+from swift_omni_grpo.events import append_record
+from swift_omni_grpo.media.job import Source
+
+FILE = "quarantine.jsonl"
+FORMAT = 1
+WINDOW = 100
+_WRONG_ROOT = 8  # this many bad files and not one good: it is not the files
+
+
+class Quarantine:
+    def __init__(self, folder: Path, budget: int, *, writes: bool = True) -> None:
+        self._path, self._budget, self._writes = folder / FILE, budget, writes
+        self._records: dict[str, dict[str, Any]] = {}
+        self._recent: deque[bool] = deque(maxlen=WINDOW)
+        self._any_good = False
+
+    def resume(self, folder: Path) -> None:
+        """Take over an earlier run's records. A URL gets another try: nothing can tell whether it has changed."""
+        path = folder / FILE
+        if not path.exists():
+            return
+        self._any_good = True  # it trained as far as a checkpoint
+        # A last line without its newline was cut off by a crash; that file is just tried again.
+        for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n")[:-1], 1):
+            record = _parse(line, f"{path}, line {number}") if line.strip() else None
+            if record and not Source(record["file"]).is_url:
+                self._records[record["file"]] = record
+                if self._writes and path.resolve() != self._path.resolve():
+                    append_record(self._path, record)
+
+    def verdict(self, source: Source) -> MediaError | None:
+        """The recorded error, unless the file has changed since."""
+        record = self._records.get(source.name)
+        return MediaError(source.name, record["reason"]) if record and record["identity"] == source.identity() else None
+
+    def passed(self) -> None:
+        """A row's media were read."""
+        self._any_good = True
+        self._recent.append(False)
+
+    def add(self, error: MediaError, identity: str, row: str, step: int, *, counts: bool = True) -> bool:
+        """Record a file once, and return whether it is new."""
+        known = self._records.get(error.file)
+        if known and known["identity"] == identity:
+            return False
+        record = {"format": FORMAT, "step": step, "file": error.file, "identity": identity, "row": row}
+        self._records[error.file] = record = record | {"reason": error.reason}
+        if self._writes:
+            append_record(self._path, record)
+        if counts:
+            self._recent.append(True)
+        return True
+
+    def enforce_budget(self) -> None:
+        bad = sum(self._recent)
+        if bad <= self._budget and (self._any_good or bad < _WRONG_ROOT):
+            return
+        last = next(reversed(self._records.values()))
+        problem = (
+            f"{bad} of the last {len(self._recent)} rows with media could not be read, more than "
+            f"OMNI_GRPO_MAX_QUARANTINED={self._budget} allows"
+            if bad > self._budget
+            else f"None of the first {bad} rows with media could be read"
+        )
+        raise DataError(
+            f"{problem}. The last was {last['file']}: {last['reason']}. "
+            f"Check the media root (the working folder, or ROOT_IMAGE_DIR). All are listed in {self._path}."
+        )
+
+
+def _parse(line: str, place: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+        version, *_ = (record[name] for name in ("format", "file", "identity", "reason"))
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"{place} is not a quarantine record ({error!r}). Mend the line, or delete it.") from error
+    if version != FORMAT:
+        raise ConfigError(f"{place} has format {version}, and this release reads {FORMAT}. Upgrade swift-omni-grpo.")
+    return record

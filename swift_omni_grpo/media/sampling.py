@@ -1,0 +1,60 @@
+"""How many frames, which, and at what size: asked of qwen-omni-utils, so that the answers are stock's."""
+
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from qwen_omni_utils import vision_process
+from torchvision.transforms import InterpolationMode, functional
+
+from swift_omni_grpo.media.timeline import Timeline, Unreadable
+
+
+def use_constants(constants: dict[str, Any]) -> None:
+    """FPS, token limits and the like. A worker serves one job, so it may set them for the whole module."""
+    vars(vision_process).update(constants)
+
+
+def choose(timeline: Timeline, request: dict[str, Any]) -> tuple[list[int], float]:
+    """The ranks of the frames to sample, and their rate."""
+    instants = len(timeline.frames)
+    if instants < vision_process.FRAME_FACTOR:
+        return [int(timeline.frames[0])] * vision_process.FRAME_FACTOR, request.get("fps", vision_process.FPS)
+    try:
+        first, last, span = vision_process.calculate_video_frame_range(request, instants, timeline.rate)
+        count = vision_process.smart_nframes(request, total_frames=span, video_fps=timeline.rate)
+    except (ValueError, AssertionError) as error:
+        raise Unreadable(f"its frames cannot be sampled: {error}") from error
+    chosen = torch.linspace(first, last, count).round().long().tolist()
+    return timeline.frames[chosen].tolist(), count / span * timeline.rate
+
+
+def fetch(video: Any, request: dict[str, Any], patch_size: int, reader: Any = None) -> tuple[Any, float]:
+    """Stock's `fetch_video`, with `reader` in the place of its backends and of their fallback."""
+    backends = dict.fromkeys(vision_process.VIDEO_READER_BACKENDS, reader)
+    with (
+        mock.patch.dict(vision_process.VIDEO_READER_BACKENDS, backends),
+        mock.patch.object(vision_process, "get_video_reader_backend", lambda: "decord"),
+    ):
+        return vision_process.fetch_video({**request, "video": video}, patch_size, return_video_sample_fps=True)
+
+
+class Resizer:
+    """Stock's resize, a frame at a time, so that only small frames are ever held."""
+
+    def __init__(self, count: int, request: dict[str, Any], patch_size: int) -> None:
+        self._count, self._request, self._patch_size = count, request, patch_size
+        self._size: list[int] | None = None
+
+    def __call__(self, frame: np.ndarray) -> np.ndarray:
+        self._size = self._size or self._size_for(*frame.shape[:2])
+        pixels = torch.from_numpy(np.ascontiguousarray(frame))[None].permute(0, 3, 1, 2)
+        return functional.resize(pixels, self._size, InterpolationMode.BICUBIC, antialias=True)[0].numpy()
+
+    def _size_for(self, height: int, width: int) -> list[int]:
+        """The pixel budget is inside `fetch_video`, so run that on a video without pixels, and see what it asks for."""
+        shape_only = torch.empty(1).expand(self._count, 3, height, width)
+        with mock.patch.object(functional, "resize", lambda video, size, **_: torch.tensor(size)):
+            size, _ = fetch("", self._request, self._patch_size, lambda _: (shape_only, None, 0))
+        return size.long().tolist()

@@ -1,0 +1,93 @@
+"""When each frame of a file is shown, from its packets alone, and which frames to sample."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+_FINEST_GRID = 30.0  # frames a second, on which a variable rate is sampled
+_LEAD = 0.25  # sound that starts earlier than this before the picture is content, not an encoder's delay
+_SHORTFALL = 1.0  # seconds by which a whole file may fall short of its header
+
+
+class Unreadable(Exception):
+    """Why a file cannot be used, in words for the user."""
+
+
+@dataclass
+class Index:
+    """The picture's packets, in decoding order."""
+
+    pts: list[int | None] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)  # positions of key frames
+    shown: list[int] = field(default_factory=list)  # positions that an edit list does not cut
+    last_duration: float = 0.0
+    sound_start: float | None = None
+
+    @property
+    def timed(self) -> bool:
+        return None not in self.pts and len(set(self.pts)) == len(self.pts)
+
+
+def scan(container: Any, picture: Any, sound: Any, longest: float) -> Index:
+    """Read every packet, and decode none."""
+    index, first, end, picture_end = Index(), float("inf"), float("-inf"), float("-inf")
+    for packet in container.demux():
+        if not packet.size:
+            continue
+        if packet.is_corrupt and packet.stream is picture and container.format.name != "mpegts":
+            raise Unreadable("it is truncated: its last packet is incomplete")
+        if packet.pts is not None and not packet.is_discard:
+            start, duration = float(packet.pts * packet.time_base), float((packet.duration or 0) * packet.time_base)
+            first, end = min(first, start), max(end, start + duration)
+            if packet.stream is sound and index.sound_start is None:
+                index.sound_start = start
+            if packet.stream is picture and start > picture_end:
+                picture_end, index.last_duration = start, duration
+        if packet.stream is picture:
+            if packet.is_keyframe:
+                index.keys.append(len(index.pts))
+            if not packet.is_discard:
+                index.shown.append(len(index.pts))
+            index.pts.append(packet.pts)
+    if not index.shown:
+        raise Unreadable("it has no frames; it may be truncated")
+    refuse_if_longer(end - first, longest)
+    promised = (container.duration or 0) / 1e6
+    # Some formats count their duration from zero, others from their first packet.
+    if index.timed and max(end, end - first) < promised - max(_SHORTFALL, 0.02 * promised):
+        raise Unreadable(f"it is truncated: its header promises {promised:.1f} s, and it holds {end - first:.1f} s")
+    return index
+
+
+def refuse_if_longer(seconds: float, longest: float) -> None:
+    if seconds > longest:
+        raise Unreadable(f"it lasts {seconds:.0f} s, and OMNI_GRPO_MAX_MEDIA_SECONDS is {longest:g}")
+
+
+@dataclass
+class Timeline:
+    """An even grid of instants, and the frame on screen at each. At a constant rate the grid is the frames."""
+
+    origin: float  # the file's time of instant 0
+    rate: float
+    frames: np.ndarray  # for each instant, the frame's rank in the order of showing
+
+    @classmethod
+    def of(cls, index: Index, picture: Any) -> "Timeline":
+        count = len(index.shown)
+        stated = float(picture.average_rate or picture.guessed_rate or _FINEST_GRID)
+        if not index.timed:  # a raw stream, or AVI with reordered frames: the header's rate is all there is
+            return cls(index.sound_start or 0.0, stated, np.arange(count))
+        times = np.sort(np.array([index.pts[at] for at in index.shown], dtype=float)) * float(picture.time_base)
+        origin = times[0]
+        if index.sound_start is not None and index.sound_start < origin - _LEAD:
+            origin = index.sound_start
+        times -= origin
+        end = times[-1] + (index.last_duration or 1 / stated)
+        for rate in (stated, count / end):
+            if np.abs(times * rate - np.arange(count)).max() < 0.5 and end * rate < count + 1.5:
+                return cls(origin, rate, np.arange(count))
+        rate = max(count / end, _FINEST_GRID)
+        instants = (np.arange(max(round(end * rate), 1)) + 0.25) / rate  # a little late, since timestamps are rounded
+        return cls(origin, rate, (np.searchsorted(times, instants, side="right") - 1).clip(min=0))

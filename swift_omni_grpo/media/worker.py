@@ -1,0 +1,65 @@
+"""The process that decode workers are forked from. It imports once; each job then gets a fresh, killable child.
+
+multiprocessing's fork server would do, but it is one per program, imports the user's main script again, and is closed
+to daemonic processes such as a data loader's workers.
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+
+import torch
+
+from swift_omni_grpo.errors import MediaError
+from swift_omni_grpo.media.decode import decode
+from swift_omni_grpo.media.job import Job, Source, to_bytes
+from swift_omni_grpo.processes import die_with_parent
+
+
+def serve(control: socket.socket, owner: int) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while os.getppid() == owner:
+        if not select.select([control], [], [], 0.5)[0]:
+            continue
+        message, descriptors, _, _ = socket.recv_fds(control, 1, 2)
+        if not message:
+            return
+        if os.fork() == 0:
+            try:
+                control.close()
+                _work(*descriptors)
+            finally:
+                os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _work(line_descriptor: int, memory_descriptor: int) -> None:
+    """The result takes the job's place in the shared memory. The line carries our pid, then our verdict."""
+    die_with_parent()
+    line = socket.socket(fileno=line_descriptor)
+    line.send(str(os.getpid()).encode())
+    try:
+        with open(memory_descriptor, "r+b") as memory:
+            memory.seek(0)
+            order = json.loads(memory.readline())
+            sources = tuple(Source(place, None if place else memory.read(size)) for place, size in order["sources"])
+            torch.set_num_threads(order["threads"])
+            try:
+                result = to_bytes(decode(Job(order["kind"], sources, order["options"]), order["threads"]))
+            except MediaError as error:
+                result = to_bytes(error)
+            memory.seek(0)
+            memory.truncate()
+            memory.write(result)
+        line.send(b"done")
+    except Exception:
+        line.send(traceback.format_exc().encode()[-8000:])
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
