@@ -1,5 +1,6 @@
 """Mends the Omni templates on transformers' side."""
 
+import inspect
 from typing import Any
 
 from swift_omni_grpo.host.families import QWEN2_5, family_of
@@ -20,11 +21,9 @@ def whole_positions_in_generate() -> None:
         thinker = template.get_base_model(model).thinker
         reference = thinker.get_rope_index
 
-        def get_rope_index(
-            input_ids: Any, images: Any, videos: Any, attention_mask: Any, *rest: Any, **named: Any
-        ) -> Any:
-            positions, _ = reference(input_ids, images, videos, attention_mask, *rest, **named)
-            return whole_positions(positions, attention_mask)
+        def get_rope_index(*given: Any, **named: Any) -> Any:
+            attention_mask = inspect.signature(reference).bind(*given, **named).arguments["attention_mask"]
+            return whole_positions(reference(*given, **named)[0], attention_mask)
 
         thinker.get_rope_index = get_rope_index
         try:

@@ -1,6 +1,7 @@
 """Asks the unpatched hosts the questions that tests/contract asks the patched ones."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -84,7 +85,6 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    import os
-
-    os.environ["SWIFT_AUDIO_LOAD_BACKEND"] = "soundfile_pyav"
+    # The two readers that need no FFmpeg on the machine.
+    os.environ.update(SWIFT_AUDIO_LOAD_BACKEND="soundfile_pyav", FORCE_QWENVL_VIDEO_READER="decord")
     main(Path(sys.argv[1]))
