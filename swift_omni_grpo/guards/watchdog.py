@@ -68,10 +68,11 @@ class Watchdog:
         judge = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         assert judge.stdin is not None
         judge.stdin.write(json.dumps(asdict(orders)).encode() + b"\n")
-        # Clients of their own: a store serves one caller at a time.
-        self._judge, self._store = judge, store and store.clone()
+        # Clients of their own, where torch can make them: a store serves one caller at a time.
+        connect = getattr(store, "clone", lambda: store)
+        self._judge, self._store = judge, connect()
         done = threading.Event()
-        arguments = (orders, store and store.clone(), collectives, done)
+        arguments = (orders, connect(), collectives, done)
         self.enter("setup")
         threading.Thread(target=self._beat, args=arguments, name="watchdog", daemon=True).start()
         try:

@@ -10,7 +10,7 @@ from swift_omni_grpo.host.patching import patch, replace, seam, wrap
 
 
 def on_cpu() -> bool:
-    return torch.accelerator.current_accelerator(check_available=True) is None
+    return seam("swift.utils:get_device_count")() == 0
 
 
 def adapt_arguments_to_cpu(args: Any) -> None:

@@ -9,7 +9,7 @@ import requests
 from swift_omni_grpo.processes import is_alive
 from tests.support import media
 from tests.support.proxy import Proxy
-from tests.support.runs import GAP, LORA, Server, Trainer, wait_for
+from tests.support.runs import GAP, LORA, Server, Trainer, read_lines, wait_for
 
 on_qwen3 = pytest.mark.xdist_group("qwen3")
 SHORT = {"OMNI_GRPO_STALL_TIMEOUT": 6, "OMNI_GRPO_SYNC_TIMEOUT": 6, "OMNI_GRPO_WATCHDOG_TIMEOUT": 60}
@@ -98,9 +98,15 @@ def test_a_new_trainer_attaches_after_one_died_in_mid_sync(qwen3_server, videos,
     first.inject("mid-sync", "kill")
     first.fail()
     assert not first.armed("mid-sync")
-    flags = {"async_generate": True, "learning_rate": 1e-5}
-    second = Trainer.on(qwen3_server, tmp_path / "second", videos, **flags).finish()
+
+    # This one generates asynchronously, and its very first batch has a bad file and an overlong prompt.
+    bad = [media.row("<video>?", videos=["gone.mp4"]), media.row("Long " * 500)]
+    rows = media.write_rows(tmp_path / "rows.jsonl", [*bad, *read_lines(videos)])
+    flags = {"async_generate": True, "dataset_shuffle": False, "train_dataloader_shuffle": False}
+    second = Trainer.on(qwen3_server, tmp_path / "second", rows, **flags).finish()
     assert len(second.steps) == 3 and second.column("omni/logprob_gap")[0] < 1e-4
+    assert len(second.quarantined) == len(second.events("replaced")) == 1
+    assert {prompt[0] for rollout in second.rewarded() for prompt in rollout["prompts"]} == {"<video>Which?"}
 
 
 def test_a_plain_server_restarted_by_hand_and_then_lost_for_good(miniature, videos, tmp_path):

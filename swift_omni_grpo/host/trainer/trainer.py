@@ -83,10 +83,8 @@ class OmniGRPOTrainer(GRPOTrainer):
         with self.watchdog.phase("decode"):
             samples = self.rollouts.groups.with_readable_media(samples)
         self.media.prefetch()
-        with self.watchdog.phase("rollout"), contextlib.ExitStack() as hooks:
-            if not self.use_fast_infer:
-                hooks.enter_context(self.placeholders.barred_in(self.model))
-                hooks.enter_context(on_output(self.model.get_input_embeddings(), lambda _: self.watchdog.tick()))
+        bar = contextlib.nullcontext() if self.use_fast_infer else self.placeholders.barred_in(self.model)
+        with self.watchdog.phase("rollout"), bar:
             samples = super()._generate_completions(samples)
         return self.rollouts.groups.finish(samples)
 
@@ -239,5 +237,7 @@ class OmniGRPOTrainer(GRPOTrainer):
         store = dist.distributed_c10d._get_default_store() if several else None
         world: Any = dist.group.WORLD
         collectives = world._get_sequence_number_for_group if several else int
-        with self.watchdog.watching(orders, store, collectives):
+        # Any pass is progress: a token of transformers' generate, say, or of an evaluation by EvalScope.
+        passes = on_output(self.model.get_input_embeddings(), lambda _: self.watchdog.tick())
+        with passes, self.watchdog.watching(orders, store, collectives):
             yield
