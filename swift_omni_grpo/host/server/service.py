@@ -34,7 +34,7 @@ class EngineService:
         self._unfit = "it was restarted, and has not been synced since" if os.environ.get(RESTARTED) else None
         self._updating = False
         self._reads_media = media.reads_for(engine.template)
-        self._call_id, self._last_beat = -1, 0.0
+        self._call_id, self._phase, self._last_beat = -1, "", 0.0
         self._loop = None if engine.use_async_engine else asyncio.new_event_loop()
 
     def omni_call(self, call_id: int, name: str, payload: dict[str, Any]) -> Any:
@@ -142,8 +142,8 @@ class EngineService:
         return generation.run() if self._loop else await generation.run_async(self._scheduler)
 
     def _beat(self, phase: str, unfinished: list[int], tokens: int) -> None:
-        if time.monotonic() - self._last_beat > _BEAT:
-            self._last_beat = time.monotonic()
+        if phase != self._phase or time.monotonic() - self._last_beat > _BEAT:
+            self._phase, self._last_beat = phase, time.monotonic()
             progress = {"phase": phase, "unfinished": unfinished, "tokens": tokens}
             self._connection.send({"id": self._call_id, "progress": progress})
 
