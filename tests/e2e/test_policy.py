@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from swift_omni_grpo.demo import recipes
 from swift_omni_grpo.demo.miniature import END
 from swift_omni_grpo.processes import swift_command
+from tests.support import media
 from tests.support.runs import COLOCATE, GAP, LORA, ONE_PASS_OVER_ALL_KINDS, PLUGIN, Process, Trainer, read_lines
 
 QWEN3, QWEN2_5 = "qwen3_omni_moe", "qwen2_5_omni"
@@ -118,3 +119,19 @@ def test_without_vllm_and_then_swift_infer(family, flags, miniature, videos, tmp
         assert infer.child.process.wait(300) == 0, infer.log[-4000:]
     assert "Setting use_audio_in_video: True" in infer.log and "Setting fps: 4.0" in infer.log
     assert len(read_lines(tmp_path / "answers.jsonl")) == 1
+
+
+def test_a_text_model_of_another_family_keeps_the_guards(miniature, tmp_path):
+    """With tied embeddings, and with dynamic sampling, which rolls out again within a step."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(miniature(QWEN2_5))
+    shape = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Qwen2Config(
+        vocab_size=len(tokenizer), num_key_value_heads=2, tie_word_embeddings=True, **shape
+    )
+    for part in (tokenizer, transformers.Qwen2ForCausalLM(config)):
+        part.save_pretrained(tmp_path / "model")
+    rows = media.write_rows(tmp_path / "rows.jsonl", [media.row("Which? " * count) for count in range(1, 9)])
+    flags = COLOCATE | {"vllm_engine_kwargs": None, "template": "qwen2_5", "dynamic_sample": True}
+    Trainer(tmp_path, tmp_path / "model", "qwen2", rows, **flags).finish().assert_on_policy([1, 2, 3])

@@ -17,12 +17,12 @@ from swift_omni_grpo.settings import Settings
 
 
 class MediaGate:
-    def __init__(self, trainer: Any, settings: Settings) -> None:
+    def __init__(self, trainer: Any, args: Any, template: Any, settings: Settings) -> None:
         self._trainer, self._settings = trainer, settings
-        self._active = media.reads_for(trainer.template)
-        folder, writes = Path(trainer.args.output_dir, "omni_grpo"), trainer.accelerator.is_main_process
+        self._active = media.reads_for(template)
+        folder, writes = Path(args.output_dir, "omni_grpo"), args.process_index == 0
         self.quarantine = Quarantine(folder, settings.max_quarantined, writes=writes)
-        if isinstance(checkpoint := trainer.args.resume_from_checkpoint, str):
+        if isinstance(checkpoint := args.resume_from_checkpoint, str):
             self.quarantine.resume(Path(checkpoint).resolve().parent / "omni_grpo")
         self._pairs: Pairs = deque(maxlen=64)  # the data loader runs some batches ahead of the trainer
         self._next_rows: list[Any] = []

@@ -41,8 +41,8 @@ class OmniGRPOTrainer(GRPOTrainer):
         self.settings = Settings.load()
         self.watchdog = Watchdog(kwargs["args"].process_index)
         self._logged_step: int | None = None
+        self.media = MediaGate(self, kwargs["args"], kwargs["template"], self.settings)  # its loaders come early
         super().__init__(*args, **kwargs)
-        self.media = MediaGate(self, self.settings)
         self.events = EventLog(Path(self.args.output_dir, "omni_grpo"), writes=self.accelerator.is_main_process)
         self.placeholders = Placeholders(self, self.settings)
         self.rollouts = Rollouts(self, self.settings, self.events)
