@@ -28,13 +28,18 @@ class Quarantine:
         if not path.exists():
             return
         self._any_good = True  # it trained as far as a checkpoint
-        # A last line without its newline was cut off by a crash; that file is just tried again.
-        for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n")[:-1], 1):
-            record = _parse(line, f"{path}, line {number}") if line.strip() else None
-            if record and not Source(record["file"]).is_url:
-                self._records[record["file"]] = record
-                if self._writes and path.resolve() != self._path.resolve():
-                    append_record(self._path, record)
+        *lines, last = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+        if last.rstrip().endswith("}"):  # else a crash cut it off, and its file is just tried again
+            lines.append(last)
+        records = [_parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
+        self._records = {record["file"]: record for record in records if not Source(record["file"]).is_url}
+        if self._writes:
+            draft = self._path.with_suffix(".draft")  # the other ranks may be reading this very file
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text("")
+            for record in self._records.values():
+                append_record(draft, record)
+            draft.replace(self._path)
 
     def verdict(self, source: Source) -> MediaError | None:
         """The recorded error, unless the file has changed since."""
@@ -83,5 +88,5 @@ def _parse(line: str, place: str) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError) as error:
         raise ConfigError(f"{place} is not a quarantine record ({error!r}). Mend the line, or delete it.") from error
     if version != FORMAT:
-        raise ConfigError(f"{place} has format {version}, and this release reads {FORMAT}. Upgrade swift-omni-grpo.")
+        raise ConfigError(f"{place} has format {version!r}, and this release reads {FORMAT}. Upgrade swift-omni-grpo.")
     return record

@@ -111,7 +111,8 @@ class EngineProcess:
     def _answer(self, call: _Call, reply: dict[str, Any]) -> None:
         error = reply.get("error")
         if error and (error["fatal"] or call.name == "ping"):
-            self._end(f"failed: {error['message']}")
+            # vLLM's account of a worker's death is a bare traceback, so the death goes first.
+            self._end(f"{self._death()}\n{error['message']}" if self._death() else f"failed: {error['message']}")
         self.progress, self.payload = {"phase": "idle"}, {}
         with self._lock:
             if call.future.done():
@@ -133,13 +134,16 @@ class EngineProcess:
     def _watch(self) -> None:
         while not self.failure:
             time.sleep(0.1)
-            # Innermost first: its death takes the others with it.
-            dead = next((p for p in sorted(self._vital, key=lambda p: -p.create_time()) if not is_alive(p)), None)
-            if dead is not None:
+            if death := self._death():
                 time.sleep(0 if self.ready else 1)  # its own account of a failed start says more
-                self._end(f"is dead: {self._vital[dead]} (pid {dead.pid}) has exited")
+                self._end(death)
             elif self.silence > self.deadline:
                 self._end(f"is stuck: it has not answered for {self.deadline:g} s")
+
+    def _death(self) -> str | None:
+        """Names the innermost process that has died, since its death takes the others with it."""
+        dead = next((p for p in sorted(self._vital, key=lambda p: -p.create_time()) if not is_alive(p)), None)
+        return f"is dead: {self._vital[dead]} (pid {dead.pid}) has exited" if dead else None
 
     def _end(self, what: str, *, quietly: bool = False) -> None:
         with self._ending:

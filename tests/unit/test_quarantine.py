@@ -50,6 +50,10 @@ def test_a_file_edited_by_hand_or_cut_by_a_crash_still_reads(tmp_path):
     quarantine = Quarantine(tmp_path, budget=1)
     quarantine.resume(tmp_path)
     assert quarantine.verdict(Source("/gone"))
+    (tmp_path / FILE).write_text(record)
+    quarantine.resume(tmp_path)
+    fail(quarantine, "/also gone")
+    assert len([json.loads(line) for line in (tmp_path / FILE).read_text().splitlines()]) == 2
     (tmp_path / FILE).write_text(f"{record}\nnonsense\n")
     with pytest.raises(ConfigError, match="line 2"):
         quarantine.resume(tmp_path)
