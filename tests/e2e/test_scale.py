@@ -65,5 +65,5 @@ def test_two_servers_one_tensor_parallel_and_one_asynchronous(miniature, kinds, 
             assert sharded.status()["workers"] == 2
             sharded.inject("load-rank-1", "raise")
         run.fail().assert_on_policy([1, 2, 3])
-    assert "worker 1: Traceback" in run.log and "injected failure" in run.log
+    assert "worker 1: vLLM's weight load raised" in run.log and "injected failure" in run.log
     assert [event["kind"] for event in run.events("replaced")] == ["overlong"]

@@ -10,7 +10,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from swift.rlhf_trainers import rollout_mixin
 from swift.rlhf_trainers.utils import add_base_layer_suffix_by_param_names
 
-from swift_omni_grpo.errors import OmniGRPOError, SyncError
+from swift_omni_grpo.errors import OmniGRPOError
 from swift_omni_grpo.host.families import family_of
 from swift_omni_grpo.host.trainer.ranks import raise_together
 from swift_omni_grpo.host.vllm.loading import ModelUpdate
@@ -37,12 +37,7 @@ class _ColocatedEngine:
         self._update = ModelUpdate(engine.inner_model, engine.engine.vllm_config, device, full=full, receipts=receipts)
 
     def send(self, tensors: list[Named], adapter: None = None) -> None:
-        try:
-            self._update.load(tensors)
-        except OmniGRPOError:
-            raise
-        except Exception as error:
-            raise SyncError(f"A weight load raised in vLLM: {error!r}") from error
+        self._update.load(tensors)
 
     def commit(self, step: int) -> None:
         self._update.finish()

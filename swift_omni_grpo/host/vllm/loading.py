@@ -1,6 +1,7 @@
 """Loads an update into a vLLM model, and accounts for every tensor. Serves server workers and colocate mode alike."""
 
 import re
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,8 +58,19 @@ class ModelUpdate:
 
     def _load(self, tensors: list[Named]) -> list[Named]:
         """Load, and return what was skipped."""
-        with torch.no_grad(), LoadTracer(self._model, tensors) as tracer:
-            self._model.load_weights(tensors)
+        taken: list[str] = []
+
+        def feed() -> Iterator[Named]:
+            for name, tensor in tensors:
+                taken.append(name)
+                yield name, tensor
+
+        try:
+            with torch.no_grad(), LoadTracer(self._model, tensors) as tracer:
+                self._model.load_weights(feed())
+        except Exception as error:
+            where = f" at or just before {taken[-1]}" if taken else ""
+            raise SyncError(f"vLLM's weight load raised{where}:\n{traceback.format_exc()}") from error
         self._written |= tracer.written
         return [item for item in tensors if item[0] not in tracer.loaded]
 
