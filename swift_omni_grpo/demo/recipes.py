@@ -19,6 +19,8 @@ LOCAL = {
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_CPU_KVCACHE_SPACE": 1,
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # vLLM compiles a few functions even when told to be eager, which takes time and a C++ compiler.
+    "TORCHDYNAMO_DISABLE": 1,
     # One process in place of three: each would spend a quarter of a minute on imports.
     "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
     # Trainer and server take turns on the same cores, so idle threads must not spin.

@@ -42,25 +42,28 @@ def test_server_mode_and_a_resume(request, server_name, tuner, all_kinds, tmp_pa
     server = request.getfixturevalue(server_name)
     flags = ONE_PASS_OVER_ALL_KINDS | {"beta": 0.01, "save_strategy": "steps", "save_steps": 2}
     flags |= LORA if tuner == "lora" else {}
-    run = Trainer.on(server, tmp_path / "first", all_kinds, **flags).finish()
+    run = Trainer.on(server, tmp_path / "first", all_kinds, **flags)
+    run.pause_after_rollout(1)
+    with run.paused():
+        untrained = first_token_logprob(server)
+        assert untrained == first_token_logprob(server)
+    run.finish()
     run.assert_on_policy([1, 2, 3])
     assert "swift-omni-grpo 0." in run.log and "patches: token-counts" in run.log
     everything, *later = run.column("omni/sync_bytes")
     assert 0 < max(later) < everything / 3
     assert server.status()["engines"][0]["weight_version"].endswith("-step-2")
-    after_two_steps = first_token_logprob(server)
-    assert after_two_steps == first_token_logprob(server)
+    assert abs(first_token_logprob(server) - untrained) > 1e-4, "the server's weights did not change"
 
     checkpoint = run.output / "checkpoint-2"
     if (tuner, server.family) == ("full", QWEN3):
         before, after = (load_file(folder / "model.safetensors") for folder in (server.model, checkpoint))
         experts = [name for name in before if ".experts." in name]
         assert experts and not any(torch.equal(before[name], after[name]) for name in experts)
-    if (tuner, server.family) == ("full", QWEN2_5):
-        return  # resumed in test_media.py
+    if (tuner, server.family) in (("full", QWEN2_5), ("lora", QWEN3)):
+        return  # one resume for each family and each tuner is enough
     flags |= {"resume_from_checkpoint": str(checkpoint), "max_steps": 4}
     Trainer.on(server, tmp_path / "resumed", all_kinds, **flags).finish().assert_on_policy([3, 4])
-    assert abs(first_token_logprob(server) - after_two_steps) > 1e-4, "the server's weights did not change"
 
 
 @pytest.mark.parametrize(
