@@ -30,15 +30,15 @@ PHASES = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimiz
 
 
 def film(path, seed):
-    """20 s of a panning, grainy picture: 720p H.264 at 30 frames a second with B-frames, and AAC sound."""
+    """20 s of a panning picture: 720p H.264 at 30 frames and 3 Mbit a second with B-frames, and AAC sound."""
     with av.open(str(path), "w") as container:
-        picture = container.add_stream("libx264", rate=30, options={"preset": "veryfast"})
+        picture = container.add_stream("libx264", rate=30, options={"preset": "superfast", "b": "3M"})
         picture.width, picture.height = 1280, 720
         track = container.add_stream("aac", rate=44100, layout="mono")
         sound = av.AudioFrame.from_ndarray(media.sweep(20, 44100, seed)[None], format="fltp", layout="mono")
         sound.sample_rate, sound.pts = 44100, 0
         packets = [*track.encode(sound), *track.encode(None)]
-        scene = media.noise(seed, 68, 160).repeat(16, 0).repeat(16, 1)[:1080] // 2 + media.noise(seed, 1080, 2560) // 8
+        scene = media.noise(seed, 90, 214).repeat(12, 0).repeat(12, 1)
         for step in range(600):
             packets += picture.encode(
                 av.VideoFrame.from_ndarray(scene[:, 2 * step :][:, :1280].copy(), format="yuv420p")
@@ -138,9 +138,13 @@ def memory(engine, folder, short):
 
 def main(parts):
     folder = workspace("media")
-    films = [
-        film(folder / f"{seed}.mp4", seed) for seed in range(STEPS + 1)
-    ]  # one more, so the last step prefetches too
+    # Kept between runs, since they take a minute to encode. One more than the steps, so that the last prefetches too.
+    (shelf := folder.with_name(f"omni-grpo-films-{os.getuid()}")).mkdir(exist_ok=True)
+    paths = [shelf / f"{seed}.mp4" for seed in range(STEPS + 1)]
+    for seed, path in enumerate(paths):
+        if not path.exists():
+            shutil.move(film(folder / path.name, seed), path)
+    films = list(map(str, paths))
     engine = MediaEngine(Settings(cache_dir=folder / "cache"))
     if "decode" in parts:
         decode(engine, films)

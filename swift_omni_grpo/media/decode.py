@@ -170,7 +170,9 @@ def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
             picker.drain()
             samples = _finite(track.samples(at_least=max(seconds, _SHORTEST_SOUND))) if track else None
         if picker.complete:
-            frames, fps = _by_decord(file, options) if by_decord else (np.stack([picker.frames[r] for r in ranks]), fps)
+            frames, fps = (
+                _by_decord(file, options) if by_decord else (np.stack([picker.frames[r].result() for r in ranks]), fps)
+            )
             return _clip(frames, fps, samples, seconds, options)
     raise Unreadable(f"it is damaged: {len(set(ranks)) - len(picker.frames)} of the frames to sample do not decode")
 

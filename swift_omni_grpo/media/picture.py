@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ class FramePicker:
     def __init__(
         self, stream: Any, index: Index, ranks: set[int], convert: Callable[[np.ndarray], np.ndarray], *, skip: bool
     ) -> None:
-        self.frames: dict[int, np.ndarray] = {}
+        self.frames: dict[int, Future[np.ndarray]] = {}
+        self._helper = ThreadPoolExecutor(1)  # converts one frame while the next ones decode
+        self._converting: list[Future[np.ndarray]] = []
         self._codec, self._convert, self._wanted = stream.codec_context, convert, ranks
         self._position = self._count = 0
         self._decoding = False
@@ -59,7 +62,9 @@ class FramePicker:
             self._count += 1
             if rank in self._wanted:
                 upright = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                self.frames[rank] = self._convert(upright)
+                wait(self._converting)  # or full-size frames would pile up
+                self.frames[rank] = self._helper.submit(self._convert, upright)
+                self._converting = [self.frames[rank]]
 
 
 def _key_frame_of(position: int, index: Index) -> int:

@@ -33,6 +33,8 @@ class Pool:
                 command = [sys.executable, "-m", "swift_omni_grpo.media.worker", str(theirs.fileno()), str(os.getpid())]
                 # No device, no library threads before the fork, and no Ctrl-C of its own.
                 env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+                # Each frame needs the same few large buffers; glibc would map and fault them in anew every time.
+                env |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
                 with theirs:
                     self._parent = subprocess.Popen(
                         command, pass_fds=[theirs.fileno()], env=env, stdin=subprocess.DEVNULL, start_new_session=True

@@ -48,7 +48,7 @@ def _work(line_descriptor: int, memory_descriptor: int) -> None:
             memory.seek(0)
             order = json.loads(memory.readline())
             sources = tuple(Source(place, None if place else memory.read(size)) for place, size in order["sources"])
-            torch.set_num_threads(order["threads"])
+            torch.set_num_threads(max(order["threads"] // 2, 1))  # the decoder runs beside it
             try:
                 result = to_bytes(decode(Job(order["kind"], sources, order["options"]), order["threads"]))
             except MediaError as error:
