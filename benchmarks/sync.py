@@ -10,7 +10,8 @@ from tests.support.runs import GAP, LORA, read_lines
 
 # Like the released model, nearly all of it is experts.
 WIDER = {"num_hidden_layers": 6, "num_experts": 32, "moe_intermediate_size": 256}
-STEPS = 7
+STEPS = 6
+SLOW = {"learning_rate": 1e-5}  # any faster, and stock soon samples a placeholder and crashes
 TIMERS = [str(PLUGINS / "timers.py")]
 CHECKS = ("tokens and drift", "checksums", "traced load")
 
@@ -38,7 +39,7 @@ def main():
         with start_server(folder / side, folder / "model", stock=side == "stock", extra=TIMERS) as server:
             for tuner, options in (("full", {}), ("LoRA", LORA)):
                 run = start_trainer(
-                    server, folder / side / tuner, rows, stock=side == "stock", extra=TIMERS, **flags | options
+                    server, folder / side / tuner, rows, stock=side == "stock", extra=TIMERS, **flags | options | SLOW
                 )
                 found[side, tuner] = per_step(run.finish(), server) | {"gap": max(run.column(GAP))}
     table = []
