@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from swift_omni_grpo.rollout.buckets import Named
 
 _Key = tuple[torch.device, int]
+# Most of a load's operations, and none of them ever copies.
+_VIEWS = {getattr(torch.ops.aten, name) for name in ("alias", "detach", "narrow", "select", "slice", "split", "unbind")}
 
 
 def _key(tensor: torch.Tensor) -> _Key:
@@ -52,6 +54,8 @@ class LoadTracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func.overloadpacket in _VIEWS:
+            return result
         inputs = list(_tensors(args))
         outputs = list(_tensors(result))
         mutates = func._schema.is_mutable
