@@ -13,20 +13,21 @@ WIDER = {"num_hidden_layers": 6, "num_experts": 32, "moe_intermediate_size": 256
 STEPS = 6
 SLOW = {"learning_rate": 1e-5}  # any faster, and stock soon samples a placeholder and crashes
 TIMERS = [str(PLUGINS / "timers.py")]
-CHECKS = ("tokens and drift", "checksums", "traced load")
+CHECKS = ("tokens and drift", "checksums", "load tracing")
 
 
 def per_step(run, server):
     """The median of each timing over the steps after the first, which sends everything on both sides."""
     lines = read_lines(run.folder / "timings.jsonl") + read_lines(server.folder / "timings.jsonl")
     ends = [line["at"] for line in lines if line["name"] == "step"]
-    return {
+    medians = {
         name: statistics.median(
             sum(line["value"] for line in lines if line["name"] == name and start < line["at"] <= end)
             for start, end in itertools.pairwise(ends)
         )
-        for name in ("bytes", "sync", "step", *CHECKS)
+        for name in ("bytes", "sync", "step", "repeated load", *CHECKS)
     }
+    return medians | {name: medians[name] - medians["repeated load"] for name in ("sync", "step")}
 
 
 def main():

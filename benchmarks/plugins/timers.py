@@ -4,6 +4,7 @@ import json
 import sys
 import time
 
+import torch
 from triggers import FAULTS
 
 from swift_omni_grpo.host.patching import wrap
@@ -26,7 +27,20 @@ def timed(name, path):
 OURS = "swift_omni_grpo.host.trainer"
 timed("checksums", "swift_omni_grpo.rollout.buckets:_checksums")
 if "rollout" in sys.argv[0]:
-    timed("traced load", "swift_omni_grpo.host.vllm.loading:ModelUpdate._load")
+
+    @wrap("swift_omni_grpo.host.vllm.loading:ModelUpdate._load")
+    def _(original, update, tensors):
+        """The load itself is no check, so repeat it untraced and take the difference."""
+        started = time.perf_counter()
+        skipped = original(update, tensors)
+        traced = time.perf_counter()
+        with torch.no_grad():
+            update._model.load_weights(iter(tensors))
+        plain = time.perf_counter() - traced
+        record("repeated load", plain)
+        record("load tracing", traced - started - plain)
+        return skipped
+
 else:
     trainer = "swift.rlhf_trainers:GRPOTrainer" if "stock" in sys.argv[0] else f"{OURS}.trainer:OmniGRPOTrainer"
     timed("sync", f"{trainer}._move_model_to_vllm")
