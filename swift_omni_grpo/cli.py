@@ -1,15 +1,12 @@
 """`omni-grpo`. Heavy imports wait inside the commands, so that --help is quick."""
 
-import contextlib
-import signal
-from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from swift_omni_grpo.errors import OmniGRPOError
+from swift_omni_grpo.commands.endings import plain_endings
 from swift_omni_grpo.plugins import PLUGIN_PATH
 
 app = typer.Typer(
@@ -25,21 +22,6 @@ class Family(str, Enum):
     qwen2_5_omni = "qwen2_5_omni"
 
 
-@contextlib.contextmanager
-def _plain_endings() -> Iterator[None]:
-    """Our errors end in their message, and a signal unwinds like Ctrl-C, so that children are stopped."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    except OmniGRPOError as error:
-        typer.echo(f"omni-grpo: {error}", err=True)
-        raise typer.Exit(1) from None
-    except KeyboardInterrupt:
-        typer.echo("omni-grpo: interrupted; all its processes have been stopped.", err=True)
-        raise typer.Exit(130) from None
-
-
 @app.command()
 def demo(
     output: Annotated[Path, typer.Option(help="Folder for the model, clips, recipes, logs and result.")] = Path(
@@ -52,7 +34,7 @@ def demo(
     """Train a miniature with GRPO through real ms-swift and vLLM, and print held-out accuracy before and after."""
     from swift_omni_grpo.demo.run import run_demo
 
-    with _plain_endings():
+    with plain_endings():
         run_demo(output.expanduser().resolve(), family.value)
 
 
@@ -69,6 +51,6 @@ def serve(context: typer.Context) -> None:
     from swift_omni_grpo.rollout.supervisor import supervise
     from swift_omni_grpo.settings import Settings
 
-    with _plain_endings():
+    with plain_endings():
         command, url = server_command(context.args)
         supervise(command, url, Settings.load(), lambda line: typer.echo(f"omni-grpo: {line}", err=True))

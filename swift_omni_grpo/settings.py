@@ -31,6 +31,15 @@ class Settings(BaseSettings):
     watchdog: bool = True
     media_engine: bool = True
     prefetch: bool = True
+    tower_reuse: bool = True
+    shared_prefix: bool = True
+    completion_logits: bool = True
+    skip_old_pass: bool = True
+    reward_guard: bool = True
+    gradient_guard: bool = True
+    signal_warnings: bool = True
+    startup_checks: bool = True
+    keep_samples: bool = True
 
     video_backend: Literal["pyav", "decord"] | None = None
     decode_workers: PositiveInt | None = None
@@ -46,6 +55,7 @@ class Settings(BaseSettings):
     stall_timeout: PositiveFloat = 300
     sync_timeout: PositiveFloat = 300
     decode_timeout: PositiveFloat = 120
+    reward_timeout: PositiveFloat = 120
     recovery_timeout: PositiveFloat = 1800
     watchdog_timeout: PositiveFloat | None = None
     save_timeout: PositiveFloat = 540
@@ -54,6 +64,17 @@ class Settings(BaseSettings):
     max_restarts: NonNegativeInt = 5
     max_replaced: NonNegativeInt = 16
     max_quarantined: NonNegativeInt = 25
+    max_reward_failures: NonNegativeInt = 3
+    max_skipped_steps: NonNegativeInt = 5
+    spike_factor: PositiveFloat = 100
+
+    format_tags: str = "think,answer"
+    judge_url: str | None = None
+    judge_model: str | None = None
+    judge_api_key: SecretStr | None = None
+    judge_prompt: Path | None = None
+    judge_concurrency: PositiveInt = 16
+    judge_timeout: PositiveFloat = 30
 
     api_key: SecretStr | None = None
 

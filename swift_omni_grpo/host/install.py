@@ -11,18 +11,12 @@ from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.host.processor import install_proxy
 from swift_omni_grpo.host.rewards import rewards
 from swift_omni_grpo.host.short_audio import short_audio
+from swift_omni_grpo.host.trainer.seams import OVERRIDDEN
 from swift_omni_grpo.host.vllm import engine
 from swift_omni_grpo.media.settings import FILE
 from swift_omni_grpo.settings import Settings
 
 _TRAINER = "swift_omni_grpo.host.trainer.trainer.OmniGRPOTrainer"
-# The trainer overrides these. Were one renamed, its guard would silently never run.
-_TRAINER_SEAMS = (
-    "_prepare_vllm", "_move_model_to_vllm", "_load_state_dict_to_vllm", "_generate_completions", "_fast_infer",
-    "_infer_single_or_multi_turn", "_server_rollout", "_rollout", "_engine_infer", "resample_encode_failed_inputs",
-    "_prepare_batch_inputs", "split_by_mini_batches", "_get_per_token_logps_and_entropies",
-    "_compute_rewards_per_func", "_save_checkpoint", "_rollout_samples", "_log_rollout", "sample_cls",
-)  # fmt: skip
 
 
 def install() -> None:
@@ -86,7 +80,7 @@ def configure(args: Any) -> list[str]:
 
         guarded_server()
     if isinstance(args, seam("swift.arguments:RLHFArguments")) and args.rlhf_type == "grpo":
-        for name in _TRAINER_SEAMS:
+        for name in OVERRIDDEN:
             seam(f"swift.rlhf_trainers:GRPOTrainer.{name}")
         if settings.watchdog and not cpu.on_cpu():
             flight_recorder.enable()
