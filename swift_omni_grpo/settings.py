@@ -76,6 +76,8 @@ class Settings(BaseSettings):
     judge_concurrency: PositiveInt = 16
     judge_timeout: PositiveFloat = 30
 
+    server_devices: str | None = None
+    server_flags: str = ""
     api_key: SecretStr | None = None
 
     @classmethod
