@@ -1,6 +1,8 @@
 """Turns a function of one completion into a reward that `--reward_funcs` can name."""
 
 import asyncio
+import contextlib
+import difflib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,24 +24,44 @@ class Reward:
     def is_async(self) -> bool:
         return inspect.iscoroutinefunction(self.function)
 
+    @property
+    def required_columns(self) -> tuple[str, ...]:
+        return tuple(p.name for p in self._named() if p.default is p.empty)
+
     def score(self, completions: Sequence[str], columns: Mapping[str, Any]) -> list[float | None]:
-        return [self._number(self.function(text, **row)) for text, row in self._rows(completions, columns)]
+        """One score a completion. An exception from a row carries its position as `omni_row_index`."""
+        scores = []
+        for index, (text, row) in enumerate(self._rows(completions, columns)):
+            with _blaming(index):
+                scores.append(self._number(self.function(text, **row)))
+        return scores
 
     async def score_async(self, completions: Sequence[str], columns: Mapping[str, Any]) -> list[float | None]:
-        calls = [self.function(text, **row) for text, row in self._rows(completions, columns)]
-        return [self._number(value) for value in await asyncio.gather(*calls)]
+        async def one(index: int, text: str, row: Mapping[str, Any]) -> float | None:
+            with _blaming(index):
+                return self._number(await self.function(text, **row))
+
+        tasks = [asyncio.create_task(one(index, *row)) for index, row in enumerate(self._rows(completions, columns))]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            # After one row's failure, the rest would run on in a loop that outlives this batch.
+            for task in tasks:
+                task.cancel()
+
+    def _named(self) -> list[inspect.Parameter]:
+        parameters = list(inspect.signature(self.function).parameters.values())[1:]
+        return [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
     def _rows(self, completions: Sequence[str], columns: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-        parameters = list(inspect.signature(self.function).parameters.values())[1:]
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        for parameter in named:
-            if parameter.default is parameter.empty and parameter.name not in columns:
+        for name in self.required_columns:
+            if name not in columns:
                 raise ConfigError(
-                    f"The reward {self.name} needs the column {parameter.name!r}, but the rows have only "
+                    f"The reward {self.name} needs the column {name!r}, but the rows have only "
                     f"{', '.join(sorted(columns))}. Add that column, or rename one with --columns."
                 )
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        wanted = list(columns) if takes_all else [p.name for p in named if p.name in columns]
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
+        wanted = list(columns) if takes_all else [p.name for p in self._named() if p.name in columns]
         for index, text in enumerate(completions):
             # Columns are lists; anything else, such as trainer_state, belongs to the whole batch.
             yield text, {k: columns[k][index] if isinstance(columns[k], list) else columns[k] for k in wanted}
@@ -53,6 +75,15 @@ class Reward:
                 "return one number, or None for no score."
             )
         return float(value)
+
+
+@contextlib.contextmanager
+def _blaming(index: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        vars(error)["omni_row_index"] = index
+        raise
 
 
 _rewards: dict[str, Reward] = {}
@@ -88,3 +119,16 @@ def subscribe(subscriber: Callable[[Reward], None]) -> None:
     _subscribers.append(subscriber)
     for entry in _rewards.values():
         subscriber(entry)
+
+
+def names() -> list[str]:
+    """The built-in rewards, and every `@reward` function defined so far."""
+    return sorted(_rewards)
+
+
+def lookup(name: str) -> Reward:
+    if name in _rewards:
+        return _rewards[name]
+    nearest = difflib.get_close_matches(name, _rewards, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"The rewards are {', '.join(names())}."
+    raise ConfigError(f"There is no reward named {name!r}. {hint} For one of your own, load the file that defines it.")

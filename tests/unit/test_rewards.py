@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from swift_omni_grpo import reward
 from swift_omni_grpo.errors import ConfigError, DataError
-from swift_omni_grpo.rewards import Reward, omni_choice, subscribe
+from swift_omni_grpo.rewards import Reward, lookup, names, omni_choice, subscribe
 from swift_omni_grpo.rewards.choice import read_choice
 
 
@@ -116,3 +116,24 @@ def test_a_missing_column_is_named():
 def test_a_batch_style_reward_is_told_so():
     with pytest.raises(ConfigError, match="one completion at a time"):
         Reward("batch", lambda completions: [1.0]).score(["A"], {})
+
+
+def test_rewards_are_found_by_name_and_a_near_miss_gets_a_suggestion():
+    assert "omni_choice" in names()
+    assert lookup("omni_choice").required_columns == ("solution",)
+    with pytest.raises(ConfigError, match="Did you mean omni_choice"):
+        lookup("omni_choise")
+
+
+def test_an_exception_says_which_row_raised_it():
+    def invert(completion):
+        return 1 / len(completion)
+
+    async def invert_later(completion):
+        return invert(completion)
+
+    with pytest.raises(ZeroDivisionError) as plain:
+        Reward("invert", invert).score(["a", "", "b"], {})
+    with pytest.raises(ZeroDivisionError) as awaited:
+        asyncio.run(Reward("invert", invert_later).score_async(["a", "b", ""], {}))
+    assert (plain.value.omni_row_index, awaited.value.omni_row_index) == (1, 2)
