@@ -1,0 +1,1 @@
+"""Reads data set files, and converts published formats into ms-swift rows."""
