@@ -1,6 +1,9 @@
 """Reads an ms-swift recipe, with errors that name the file and the place."""
 
 import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,3 +29,59 @@ def read_recipe(path: Path) -> dict[str, Any]:
     if not isinstance(recipe, dict) or not isinstance(recipe.get("ENV") or {}, dict):
         raise ConfigError(f"The recipe {path} must hold `flag: value` lines, and `NAME: value` lines under ENV.")
     return recipe
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A recipe with a command line's flags laid over it."""
+
+    path: Path
+    flags: tuple[str, ...]
+    values: dict[str, Any]  # by flag name, without ENV; a flag with one word gives no list
+    env: dict[str, str]
+
+    @classmethod
+    def load(cls, path: str | Path, flags: Sequence[str] = ()) -> "Recipe":
+        path = Path(path).expanduser()
+        written = read_recipe(path)
+        env = {str(name): str(value) for name, value in (written.pop("ENV", None) or {}).items()}
+        values = {str(key).replace("-", "_"): value for key, value in written.items()}
+        return cls(path, tuple(flags), values | read_flags(flags), env)
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """The variables that a run would see: the shell's beat the recipe's."""
+        return self.env | dict(os.environ)
+
+
+def read_flags(flags: Sequence[str]) -> dict[str, Any]:
+    """`--name word ...` as a recipe would hold it. The last mention of a name wins."""
+    found: dict[str, list[str]] = {}
+    words = None
+    for flag in flags:
+        if flag.startswith("--"):
+            name, equals, word = flag[2:].partition("=")
+            words = found[name.replace("-", "_")] = [word] if equals else []
+        elif words is None:
+            raise ConfigError(f"{flag!r} follows no flag. Give one recipe, then flags such as --dataset rows.jsonl.")
+        else:
+            words.append(flag)
+    return {name: _value(words) for name, words in found.items()}
+
+
+def as_flags(values: dict[str, Any]) -> list[str]:
+    """The command line that ms-swift makes of a recipe's values."""
+    flags = []
+    for name, value in values.items():
+        text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict) else str(value)
+        flags += [f"--{name}", *(map(str, value) if isinstance(value, list) else [text])]
+    return flags
+
+
+def _value(words: list[str]) -> Any:
+    if len(words) != 1:
+        return words or True
+    word = words[0]
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    return int(word) if word.removeprefix("-").isdecimal() and str(int(word)) == word else word
