@@ -3,7 +3,7 @@
 import bisect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,17 @@ DECODER = json.JSONDecoder()
 class Row:
     line: int
     values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Problem:
+    line: int
+    cause: str
+
+
+def listing(problems: Sequence[Problem], most: int = 5) -> str:
+    lines = [f"  line {problem.line}: {problem.cause}" for problem in problems[:most]]
+    return "\n".join(lines + ([f"  and {len(problems) - most} more"] if len(problems) > most else []))
 
 
 def read_rows(path: Path) -> list[Row]:

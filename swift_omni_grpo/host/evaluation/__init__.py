@@ -1,0 +1,1 @@
+"""What `omni-grpo eval` needs from ms-swift."""

@@ -1,0 +1,77 @@
+"""Takes the sound or the picture out of a prompt between its decoding and the processor.
+
+The blanks are new arrays of the same shape: token counts stay, the media caches keep the originals, and whatever is
+keyed on content (the processor memo, vLLM's caches) sees other content.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from swift_omni_grpo.host.patching import patch, wrap
+
+TICKET = "omni_grpo_ticket"  # a request's key, which the template passes along, for its number in the batch
+_LISTS = {"images": "picture", "videos": "picture", "audios": "sound"}
+
+
+@dataclass
+class Senses:
+    """Set on a template for one batch, as `omni_senses`."""
+
+    hidden: str | None
+    found: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
+    unreachable: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+
+@patch
+def hidden_senses() -> None:
+    """Mends nothing. The base template's `_encode` calls the readers; a model's template then calls its processor."""
+
+    @wrap("swift.template:Template._preprocess_inputs")
+    def _images(original: Any, template: Any, inputs: Any) -> None:
+        original(template, inputs)
+        _visit(template, inputs, "images")  # some templates process these before that call
+
+    @wrap("swift.template:Template._encode")
+    def _all(original: Any, template: Any, inputs: Any) -> Any:
+        encoded = original(template, inputs)
+        for name in _LISTS:
+            _visit(template, inputs, name, last_chance=True)
+        return encoded
+
+
+def _visit(template: Any, inputs: Any, name: str, last_chance: bool = False) -> None:
+    senses, ticket = getattr(template, "omni_senses", None), inputs.extra_kwargs.get(TICKET)
+    if senses is None or ticket is None:
+        return
+    items, sense = getattr(inputs, name), _LISTS[name]
+    for index, item in enumerate(items):
+        parts = _decoded_parts(item)
+        if not parts and last_chance:
+            senses.unreachable[ticket].add(sense)
+        # Silence stands in for a video's missing track.
+        if any(sense == "picture" or part.any() for part in parts):
+            senses.found[ticket].add(sense)
+        if sense == senses.hidden:
+            items[index] = _blank(item)
+
+
+def _decoded_parts(item: Any) -> list[Any]:
+    """Media come bare, as a list of frames, or in a tuple with their rate or metadata."""
+    if isinstance(item, list | tuple):
+        return [part for inner in item for part in _decoded_parts(inner)]
+    return [item] if isinstance(item, Image.Image | np.ndarray | torch.Tensor) else []
+
+
+def _blank(item: Any) -> Any:
+    if isinstance(item, list | tuple):
+        return type(item)(map(_blank, item))
+    if isinstance(item, Image.Image):
+        return Image.new("RGB", item.size)
+    if isinstance(item, np.ndarray):
+        return np.zeros(item.shape, item.dtype)
+    return torch.zeros_like(item) if isinstance(item, torch.Tensor) else item
