@@ -4,20 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from swift_omni_grpo.checks import doctor
     from swift_omni_grpo.host.install import install
     from swift_omni_grpo.host.trainer.trainer import OmniGRPOTrainer
+    from swift_omni_grpo.launcher import train
+    from swift_omni_grpo.launcher.previews import preview
     from swift_omni_grpo.rewards import reward
     from swift_omni_grpo.settings import Settings
 
 __version__ = "0.1.0"
-__all__ = ["OmniGRPOTrainer", "Settings", "install", "reward"]
+__all__ = ["OmniGRPOTrainer", "Settings", "doctor", "install", "preview", "reward", "train"]
 
 # Resolved on first use, because the trainer alone takes many seconds to import.
 _HOMES = {
     "OmniGRPOTrainer": "host.trainer.trainer",
     "Settings": "settings",
+    "doctor": "checks",
     "install": "host.install",
+    "preview": "launcher.previews",
     "reward": "rewards",
+    "train": "launcher",
 }
 
 

@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+from swift_omni_grpo.commands.doctor import doctor
 from swift_omni_grpo.commands.endings import plain_endings
+from swift_omni_grpo.commands.train import train
 from swift_omni_grpo.plugins import PLUGIN_PATH
 
 app = typer.Typer(
@@ -15,6 +17,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+_TAKES_SWIFT_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+app.command(context_settings=_TAKES_SWIFT_FLAGS)(doctor)
+app.command(context_settings=_TAKES_SWIFT_FLAGS)(train)
 
 
 class Family(str, Enum):
@@ -44,9 +50,9 @@ def plugin_path() -> None:
     typer.echo(PLUGIN_PATH)
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@app.command(context_settings=_TAKES_SWIFT_FLAGS)
 def serve(context: typer.Context) -> None:
-    """Run `swift rollout` with the plugin, and restart it when it fails. Takes its recipe and its flags."""
+    """Run `swift rollout` with the plugin, and restart it on failure. Takes a recipe, a trainer's too, and flags."""
     from swift_omni_grpo.rollout.launch import server_command
     from swift_omni_grpo.rollout.supervisor import supervise
     from swift_omni_grpo.settings import Settings

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -31,6 +32,14 @@ def swift_command(*arguments: str | Path) -> list[str]:
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def log_tail(log: Path, lines: int = 12) -> str:
+    """The end of a log, without the frames of its tracebacks."""
+    text = re.sub(
+        r'Traceback \(most recent call last\):\n|  File ".*\n(    .*\n)*', "", log.read_text(errors="replace")
+    )
+    return "\n".join([line for line in text.splitlines() if line.strip()][-lines:])
 
 
 def kill_all(processes: Iterable[psutil.Process], grace: float = 0) -> None:

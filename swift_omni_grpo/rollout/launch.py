@@ -9,7 +9,8 @@ from typing import Any
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.plugins import PLUGIN_PATH
 from swift_omni_grpo.processes import swift_command
-from swift_omni_grpo.recipe import read_recipe
+from swift_omni_grpo.recipe import Recipe, as_flags, read_flags, read_recipe
+from swift_omni_grpo.rollout import described
 
 
 def server_command(arguments: Sequence[str]) -> tuple[list[str], str]:
@@ -20,6 +21,8 @@ def server_command(arguments: Sequence[str]) -> tuple[list[str], str]:
     if not arguments:
         raise ConfigError("Give a recipe, or the flags of `swift rollout`, such as: omni-grpo serve --model MODEL")
     recipe: dict[str, Any] = {} if arguments[0].startswith("-") else read_recipe(Path(arguments[0]))
+    if "rlhf_type" in recipe:
+        return server_command(_from_training_recipe(Recipe.load(arguments[0], arguments[1:])))
     for name, value in (recipe.get("ENV") or {}).items():
         os.environ.setdefault(name, str(value))
     parser = argparse.ArgumentParser(prog="omni-grpo serve", allow_abbrev=False, add_help=False)
@@ -31,3 +34,15 @@ def server_command(arguments: Sequence[str]) -> tuple[list[str], str]:
     flags = ["--host", ours.host, "--port", str(ours.port), "--external_plugins", PLUGIN_PATH, *plugins]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ours.host, ours.host)
     return swift_command("rollout", *rest, *flags), f"http://{f'[{host}]' if ':' in host else host}:{ours.port}"
+
+
+def _from_training_recipe(recipe: Recipe) -> list[str]:
+    server = described.local_server(recipe)
+    if server is None:
+        raise ConfigError(
+            f"vllm_server_host in {recipe.path} is not an address of this machine. Run this there, or give this "
+            "machine's address with --vllm_server_host."
+        )
+    os.environ.update(server.environ(recipe.environ))
+    given = {name: value for name, value in read_flags(recipe.flags).items() if not name.startswith("vllm_server_")}
+    return as_flags(server.values | given)

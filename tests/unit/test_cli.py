@@ -1,4 +1,7 @@
 import os
+import resource
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +24,26 @@ def invoke(*arguments):
 def test_plugin_path_prints_the_same_file_as_the_checkouts():
     (line,) = invoke("plugin-path").output.splitlines()
     assert Path(line).read_text() == Path(PLUGIN).read_text()
+
+
+def test_help_takes_less_than_a_second():
+    """Of CPU time, since the machine may be busy; the best of three, since the first may compile."""
+
+    def seconds():
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        assert "doctor" in subprocess.check_output([sys.executable, "-m", "swift_omni_grpo", "--help"], text=True)
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+    assert any(seconds() < 1 for _ in range(3))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["absent.yaml"], "cannot be read"), ([ROOT / "examples" / "train.yaml", "rows.jsonl"], "follows no flag")],
+)
+def test_train_ends_a_mistake_in_a_message(arguments, message):
+    result = invoke("train", *arguments)
+    assert result.exit_code == 1 and message in result.output
 
 
 def test_the_demo_leaves_a_strangers_folder_alone(tmp_path):

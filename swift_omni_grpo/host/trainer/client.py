@@ -21,7 +21,7 @@ from swift_omni_grpo.host import media_settings
 from swift_omni_grpo.host.link import CollectiveStuck, Link, abort_communicator
 from swift_omni_grpo.host.vllm.failure import failed_output
 from swift_omni_grpo.media.settings import require_same
-from swift_omni_grpo.rollout import buckets
+from swift_omni_grpo.rollout import buckets, notes
 from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.rollout.deadline import in_background
 from swift_omni_grpo.rollout.faults import RemoteError
@@ -124,6 +124,8 @@ class GuardedClient:
                     server.http.status(patience=min(5, seconds))
                 return self.connect()
             except ServerFault as fault:
+                if reason := notes.Notes.of_launcher().read(notes.SERVER_GONE):
+                    raise RecoveryFailed(f"{reason}: {fault}") from fault
                 if time.monotonic() > give_up:
                     raise RecoveryFailed(
                         f"It was not back within {seconds:g} s (OMNI_GRPO_RECOVERY_TIMEOUT): {fault}"

@@ -1,0 +1,46 @@
+# Qwen3-Omni on video questions: LoRA, ZeRO-3 and a rollout server.
+#   omni-grpo train examples/qwen3_omni_video.yaml --dataset rows.jsonl
+# A row: {"messages": [{"role": "user", "content": "<video>What barks? A. ..."}], "videos": ["a.mp4"], "solution": "B"}
+# Meant for: one node of eight 80 GB GPUs; four serve and four train.
+# Run on: a miniature on a CPU, for one step. Never on a GPU or with released weights.
+ENV:
+  OMNI_GRPO_SERVER_DEVICES: "4,5,6,7"
+  CUDA_VISIBLE_DEVICES: "0,1,2,3"
+  NPROC_PER_NODE: 4
+  USE_AUDIO_IN_VIDEO: true
+  FPS_MAX_FRAMES: 32
+  VIDEO_MAX_TOKEN_NUM: 128
+  ENABLE_AUDIO_OUTPUT: false
+rlhf_type: grpo
+model: Qwen/Qwen3-Omni-30B-A3B-Instruct
+torch_dtype: bfloat16
+external_plugins: [plugins/omni_grpo.py]
+dataset: [rows.jsonl]
+system: Reason inside <think> </think> tags, then give only the letter of your option inside <answer> </answer> tags.
+reward_funcs: [omni_choice, omni_format]
+reward_weights: [1.0, 0.2]
+
+tuner_type: lora
+lora_rank: 16
+lora_alpha: 32
+deepspeed: zero3
+move_model_batches: 8  # a sync gathers an eighth of the layers at a time
+
+use_vllm: true
+vllm_mode: server
+vllm_server_host: 127.0.0.1
+vllm_server_port: 8000
+vllm_tensor_parallel_size: 4  # 8 does not divide the audio tower's 20 heads
+vllm_max_model_len: 8192
+
+num_generations: 8
+per_device_train_batch_size: 8  # a whole group, so that its prompt is computed once
+gradient_accumulation_steps: 2
+max_completion_length: 512
+temperature: 1.0
+beta: 0.001
+learning_rate: 1.0e-5
+num_train_epochs: 1
+logging_steps: 1
+save_steps: 50
+output_dir: output/qwen3_omni_video

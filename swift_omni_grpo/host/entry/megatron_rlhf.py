@@ -1,0 +1,10 @@
+"""One rank of `megatron rlhf`, as `omni-grpo train` starts it."""
+
+import os
+
+if __name__ == "__main__":
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron needs it before CUDA starts
+
+    from swift_omni_grpo.host.trainer.launched import run_rank
+
+    run_rank("swift.megatron:megatron_rlhf_main")

@@ -1,0 +1,10 @@
+"""One rank of `swift rlhf`, as `omni-grpo train` starts it."""
+
+if __name__ == "__main__":
+    from swift.cli.utils import try_use_single_device_mode
+
+    try_use_single_device_mode()  # before anything imports torch
+
+    from swift_omni_grpo.host.trainer.launched import run_rank
+
+    run_rank("swift.pipelines:rlhf_main")

@@ -1,0 +1,43 @@
+"""Carries rewards that were defined in this process, as in a notebook's cell, to the trainer's."""
+
+import sys
+from pathlib import Path
+
+import cloudpickle
+
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.rewards import registry
+
+# Built in, or from a file in --external_plugins: the trainer loads those itself, as they are now.
+_NOT_CARRIED = ("swift_omni_grpo.", "_swift_external_")
+_PLUGIN = '''"""Written by swift_omni_grpo.train(): the rewards that its caller had defined."""
+
+import pickle
+import sys
+
+from swift_omni_grpo import reward
+
+sys.path += [folder for folder in {path!r} if folder not in sys.path]
+for name, function in {rewards!r}.items():
+    reward(name=name)(pickle.loads(function))
+'''
+
+
+def write_plugin(names: list[str], folder: Path) -> list[Path]:
+    """A plugin file with the newest definition of each named reward, if any needs one."""
+    functions = {name: registry.lookup(name).function for name in names if name in registry.names()}
+    rewards = {}
+    for name, function in functions.items():
+        if not (function.__module__ or "").startswith(_NOT_CARRIED):
+            try:
+                rewards[name] = cloudpickle.dumps(function)
+            except Exception as error:  # pickling runs the objects' own code, which may raise anything
+                raise ConfigError(
+                    f"The reward {name} cannot be sent to the trainer's process: {error}. Create locks, connections "
+                    "and open files inside the function, or move it to a file in external_plugins."
+                ) from error
+    if not rewards:
+        return []
+    path = folder / "session_rewards.py"
+    path.write_text(_PLUGIN.format(path=[str(entry) for entry in sys.path], rewards=rewards), encoding="utf-8")
+    return [path]

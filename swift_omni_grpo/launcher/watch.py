@@ -1,0 +1,83 @@
+"""Runs a plan's processes. Whatever ends the run, none of them outlives it."""
+
+import contextlib
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from swift_omni_grpo.errors import ConfigError, OmniGRPOError, RecoveryFailed
+from swift_omni_grpo.launcher.plan import Command, Plan
+from swift_omni_grpo.launcher.progress import Progress, Result
+from swift_omni_grpo.processes import Child, log_tail
+from swift_omni_grpo.rollout import notes
+
+Say = Callable[[str], None]
+_POLL = 0.2
+
+
+class TrainingFailed(OmniGRPOError):
+    """The trainer ended with an error."""
+
+
+def examine(doctor: Command, logs: Path, say: Say) -> None:
+    log = None if sys.stdout.isatty() else logs / "doctor.log"  # a terminal gets its progress bar
+    with Child(doctor.words, env=doctor.environ, log=log) as child:
+        code = child.process.wait()
+    if log:
+        say(log.read_text(errors="replace").strip())
+    if code:
+        raise ConfigError("The doctor found errors, so nothing was started. To train all the same: --no-doctor")
+
+
+def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result:
+    log, server_log = logs / "train.log", logs / "rollout.log"
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="omni-grpo-"))
+        told, server = notes.Notes(folder), None
+        if plan.server and plan.address:
+            _require_free(*plan.address)
+            say(f"Starting the server on {plan.address[0]}:{plan.address[1]}. Its log is {server_log}")
+            server = stack.enter_context(_start(plan.server, server_log))
+        # At once: the trainer waits for the server by itself, and their imports overlap.
+        say(f"Starting the trainer. Its log is {log}")
+        trainer = stack.enter_context(_start(plan.trainer, log, **{notes.FOLDER: folder}))
+        progress, give_up = Progress(log, told, say, verbose), float("inf")
+        while (code := trainer.process.poll()) is None and time.monotonic() < give_up:
+            progress.show()
+            if server and server.process.poll() is not None and not told.read(notes.SERVER_GONE):
+                told.write(notes.SERVER_GONE, "Its supervisor has given up")
+                # A trainer at work finds the note at its next rollout, and saves a checkpoint.
+                grace = plan.settings.watchdog_deadline + plan.settings.save_timeout if progress.output_dir else 0
+                give_up = time.monotonic() + grace
+            time.sleep(_POLL)
+        progress.show()
+        if code == 0:
+            return progress.result()
+        error = progress.stall() or told.read(notes.ERROR)
+        if told.read(notes.SERVER_GONE):
+            ended = f"The server is gone, so the trainer was ended. The end of {server_log}:\n{log_tail(server_log)}"
+            raise RecoveryFailed(f"{ended}\n\n{error}" if error else ended)
+        if error:
+            raise TrainingFailed(f"The trainer failed. {error}\nIts whole log is {log}")
+        raise TrainingFailed(f"The trainer ended with code {code}. The end of {log}:\n{log_tail(log)}")
+
+
+def _start(command: Command, log: Path, **variables: str) -> Child:
+    log.write_bytes(b"")
+    return Child(command.words, env=command.environ | variables | {"PYTHONUNBUFFERED": "1"}, log=log)
+
+
+def _require_free(host: str, port: int) -> None:
+    """Else the trainer would attach to whichever server holds the port, and overwrite its weights."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+        raise ConfigError(
+            f"The server cannot listen on {host}:{port} ({reason}). Choose another vllm_server_port; or, to use a "
+            "server that is running there, set OMNI_GRPO_SERVER_DEVICES to nothing."
+        ) from error

@@ -1,0 +1,31 @@
+"""The files through which `omni-grpo train` and its trainer tell each other things."""
+
+import os
+from pathlib import Path
+
+FOLDER = "SWIFT_OMNI_GRPO_NOTES"
+OUTPUT_DIR, ERROR, SERVER_GONE = "output-dir", "error", "server-gone"
+FOLLOWED = ("logging.jsonl", "omni_grpo/events.jsonl")  # in the output_dir
+
+
+class Notes:
+    """Without a folder, as under a plain `swift rlhf`, it holds nothing."""
+
+    def __init__(self, folder: str | Path | None) -> None:
+        self._folder = Path(folder) if folder else None
+
+    @classmethod
+    def of_launcher(cls) -> "Notes":
+        return cls(os.environ.get(FOLDER))
+
+    def write(self, name: str, text: str) -> None:
+        """The first writer wins: of several ranks' errors, the first is the cause."""
+        if self._folder and not (self._folder / name).exists():
+            draft = self._folder / f"{name}.{os.getpid()}"
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            draft.replace(self._folder / name)
+
+    def read(self, name: str) -> str | None:
+        if self._folder and (self._folder / name).exists():
+            return (self._folder / name).read_text(encoding="utf-8")
+        return None
