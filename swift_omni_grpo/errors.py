@@ -50,3 +50,11 @@ class MediaError(DataError):
 
     def __str__(self) -> str:
         return f"{self.file}: {self.reason}"
+
+
+class RewardError(OmniGRPOError):
+    """A reward keeps raising, or keeps running past its deadline."""
+
+
+class GradientError(OmniGRPOError):
+    """Step after step had to be skipped."""

@@ -18,7 +18,7 @@ def rewards() -> None:
         async def call_async(self: Any, completions: list[str], **columns: Any) -> list[float | None]:
             return await reward.score_async(completions, columns)
 
-        # ms-swift names a reward's metrics after its class.
-        orms[reward.name] = type(reward.name, (base,), {"__call__": call_async if reward.is_async else call})
+        members = {"__call__": call_async if reward.is_async else call, "omni_reward": reward}
+        orms[reward.name] = type(reward.name, (base,), members)  # ms-swift names a reward's metrics after its class
 
     subscribe(publish)

@@ -21,11 +21,14 @@ from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.host import media_settings
 from swift_omni_grpo.host.families import family_of
 from swift_omni_grpo.host.trainer.client import GuardedClient
+from swift_omni_grpo.host.trainer.gradients import GradientGuard
 from swift_omni_grpo.host.trainer.media import MediaGate
 from swift_omni_grpo.host.trainer.parity import Placeholders, on_output
 from swift_omni_grpo.host.trainer.ranks import together
 from swift_omni_grpo.host.trainer.rollouts import Rollouts
 from swift_omni_grpo.host.trainer.sample import OmniSample
+from swift_omni_grpo.host.trainer.scoring import Scoring
+from swift_omni_grpo.host.trainer.signals import Signals
 from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.rollout.prompts import media_of
 from swift_omni_grpo.settings import Settings
@@ -46,6 +49,9 @@ class OmniGRPOTrainer(GRPOTrainer):
         self.events = EventLog(Path(self.args.output_dir, "omni_grpo"), writes=self.accelerator.is_main_process)
         self.placeholders = Placeholders(self, self.settings)
         self.rollouts = Rollouts(self, self.settings, self.events)
+        self.scoring = Scoring(self, self.settings, self.events)
+        self.signals = Signals(self, self.settings, self.events)
+        self.gradients = GradientGuard(self, self.settings, self.events)
 
     def record_metrics(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -137,7 +143,7 @@ class OmniGRPOTrainer(GRPOTrainer):
 
     def _compute_rewards_per_func(self, samples: list[OmniSample]) -> Any:
         with self.watchdog.phase("reward"):
-            return super()._compute_rewards_per_func(samples)
+            return self.scoring.score(samples, super()._compute_rewards_per_func)
 
     def split_by_mini_batches(self, samples: list[OmniSample]) -> list[list[OmniSample]]:
         self._chunks = super().split_by_mini_batches(samples)  # under sequence parallelism, other ranks' samples too
@@ -152,6 +158,8 @@ class OmniGRPOTrainer(GRPOTrainer):
 
     def _postprocess_batch(self, samples: list[OmniSample], batch_encoded_inputs: list[dict[str, Any]]) -> None:
         super()._postprocess_batch(samples, batch_encoded_inputs)
+        self.signals.check()
+        self.gradients.expect(self._chunks)
         self._chunks = []  # they hold a second copy of the pixels
         self.record_metrics(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
 
@@ -181,7 +189,8 @@ class OmniGRPOTrainer(GRPOTrainer):
             self._logged_step, _ = self.state.global_step, self.watchdog.take_seconds()
         self.rollouts.weights.note_trainable()
         with self.watchdog.phase("backward"):
-            return super().training_step(model, inputs, num_items_in_batch)
+            stock = functools.partial(super().training_step, model, inputs, num_items_in_batch)
+            return self.gradients.micro_step(model, stock)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._logged_step is not None:
@@ -196,6 +205,7 @@ class OmniGRPOTrainer(GRPOTrainer):
             result = super()._save_checkpoint(*args, **kwargs)
             if self.settings.remember_media and family_of(self.template) and self.args.should_save:
                 stored_media.save(media_settings.current(self.template), self._checkpoint_folder)
+            self.gradients.saved(self._checkpoint_folder)
             self.accelerator.wait_for_everyone()  # so that the other ranks wait under the deadline of a save
         return result
 

@@ -1,0 +1,41 @@
+"""Warns when the rollouts carry nothing to learn from."""
+
+from collections import deque
+
+FLAT_ROLLOUTS = 20
+CUT_OFF_ROLLOUTS = 5
+
+
+class SignalWatch:
+    """Each method takes one rollout's figure. It returns a warning when the trouble begins, and again after a lull."""
+
+    def __init__(self, max_completion_length: int) -> None:
+        self._length = max_completion_length
+        self._flat = 0
+        self._cut_off: deque[float] = deque(maxlen=CUT_OFF_ROLLOUTS)
+        self._warned_of_cuts = False
+
+    def flat_groups(self, share: float, mean_reward: float) -> str | None:
+        self._flat = self._flat + 1 if share == 1 else 0
+        if self._flat != FLAT_ROLLOUTS:
+            return None
+        return (
+            f"For {FLAT_ROLLOUTS} rollouts, all completions of every group have had the same reward (now "
+            f"{mean_reward:.3g} on average), so the rewards teach nothing. Read some completions (--log_completions "
+            "true): the task may be solved or too hard, or the reward may not find the answer."
+        )
+
+    def cut_off(self, share: float) -> str | None:
+        self._cut_off.append(share)
+        if len(self._cut_off) < CUT_OFF_ROLLOUTS or self._length == 1:  # one token is an answer by design
+            return None
+        mean = sum(self._cut_off) / CUT_OFF_ROLLOUTS
+        if mean < 0.25:
+            self._warned_of_cuts = False
+        if mean <= 0.5 or self._warned_of_cuts:
+            return None
+        self._warned_of_cuts = True
+        return (
+            f"In the last {CUT_OFF_ROLLOUTS} rollouts, {mean:.0%} of the completions were cut off, so the rewards may "
+            f"never see their answers. Raise --max_completion_length (now {self._length}), or ask for shorter answers."
+        )

@@ -1,0 +1,114 @@
+"""Calls batch rewards, plain or async, so that a failure costs one batch of scores and is reported."""
+
+import asyncio
+import functools
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.rewards import loop
+from swift_omni_grpo.rewards.guard_deadline import Overdue, release_stuck_workers, within
+
+BatchReward = Callable[..., Any]
+Scores = list[float | None]
+_GRACE = 1.0  # for coroutines to unwind once cancelled
+
+
+@dataclass(frozen=True)
+class Failure:
+    reward: int  # its position: two rewards may share a name
+    kind: Literal["raised", "timeout", "misconfigured"]
+    cause: str
+    traceback: str
+    rows: tuple[int, ...]  # the positions in the batch that it may have been scoring
+
+
+def is_async(reward: BatchReward) -> bool:
+    return inspect.iscoroutinefunction(reward) or inspect.iscoroutinefunction(type(reward).__call__)
+
+
+class GuardedBatch:
+    """One batch's calls. With no `timeout` nothing is checked, but async rewards still share the loop."""
+
+    def __init__(
+        self, rewards: Sequence[BatchReward], timeout: float | None, alive: Callable[[], object] = object
+    ) -> None:
+        self._rewards, self._timeout, self._alive = rewards, timeout, alive
+        self._awaited: dict[int, Any] = {}
+        self.failures: list[Failure] = []
+
+    def score(self, index: int, completions: Sequence[str], /, **columns: Any) -> Scores:
+        """Reward `index`'s scores. None is no score; every non-finite value comes back as infinity."""
+        call = functools.partial(self._rewards[index], completions, **columns)
+        if is_async(self._rewards[index]):
+            call = functools.partial(self._await, index, completions, columns)
+        elif self._timeout:
+            call = functools.partial(within, self._timeout, call, self._alive)
+        if not self._timeout:
+            return call()
+        try:
+            return _numbers(call(), len(completions))
+        except (Exception, Overdue) as error:
+            self.failures.append(self._failure(index, error, completions))
+            return [None] * len(completions)
+
+    def _await(self, index: int, completions: Sequence[str], columns: Mapping[str, Any]) -> Any:
+        """The first async reward to be asked runs them all, side by side."""
+        if not self._awaited:
+            self._awaited = {i: Overdue() for i, reward in enumerate(self._rewards) if is_async(reward)}
+            everything = functools.partial(loop.run, self._await_all(completions, columns))
+            # The loop cannot keep a deadline while a coroutine blocks it.
+            within(self._timeout + _GRACE, everything, self._alive) if self._timeout else everything()
+        if isinstance(outcome := self._awaited[index], BaseException):
+            raise outcome
+        return outcome
+
+    async def _await_all(self, completions: Sequence[str], columns: Mapping[str, Any]) -> None:
+        async def one(index: int) -> None:
+            try:
+                self._awaited[index] = await self._rewards[index](completions, **columns)
+            except asyncio.CancelledError as cancelled:  # its traceback shows where the reward was waiting
+                self._awaited[index] = Overdue().with_traceback(cancelled.__traceback__)
+            except (Exception, Overdue) as error:
+                self._awaited[index] = error
+
+        tasks = [asyncio.create_task(one(index)) for index in self._awaited]
+        try:
+            await asyncio.wait(tasks, timeout=self._timeout)
+        finally:
+            if [task for task in tasks if task.cancel()]:
+                release_stuck_workers()
+        await asyncio.wait(tasks, timeout=_GRACE / 2)
+
+    def _failure(self, index: int, error: BaseException, completions: Sequence[str]) -> Failure:
+        trace, rows = "".join(traceback.format_exception(error)), _rows_of(error, completions)
+        if isinstance(error, Overdue):
+            cause = f"did not return within {self._timeout:g} s (OMNI_GRPO_REWARD_TIMEOUT)"
+            return Failure(index, "timeout", cause, trace, rows)
+        if isinstance(error, ConfigError):
+            return Failure(index, "misconfigured", str(error), trace, rows)
+        return Failure(index, "raised", f"raised {type(error).__name__}: {error}", trace, rows)
+
+
+def _numbers(output: Any, count: int) -> Scores:
+    values = list(output) if hasattr(output, "__iter__") and not isinstance(output, str | Mapping) else []
+    if len(values) != count or not all(value is None or hasattr(value, "__float__") for value in values):
+        raise ConfigError(
+            f"It returned {output!r:.200} for {count} completions. Return a list with a number, or None, for each."
+        )
+    return [None if value is None else float(value) if math.isfinite(value) else math.inf for value in values]
+
+
+def _rows_of(error: BaseException, completions: Sequence[str]) -> tuple[int, ...]:
+    """A batch function does not say which row it was at, but its innermost frame that holds a completion does."""
+    if (index := getattr(error, "omni_row_index", None)) is not None:
+        return (index,)
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        held = {id(value) for value in frame.f_locals.values()}
+        if rows := tuple(index for index, text in enumerate(completions) if id(text) in held):
+            return rows
+    return tuple(range(len(completions)))

@@ -1,0 +1,86 @@
+"""A deadline for code that is not ours. It stays on the main thread, where its own signal timeouts work."""
+
+import concurrent.futures.thread
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+from unittest import mock
+
+Result = TypeVar("Result")
+_SIGNAL = signal.SIGVTALRM  # SIGALRM is taken by math-verify and its like
+_AGAIN = 0.5  # seconds between interruptions, for code that catches one or blocks while it cleans up
+
+
+class Overdue(BaseException):
+    """Not an Exception, so that a reward's own `except Exception` does not turn it into a score."""
+
+
+def within(seconds: float, action: Callable[[], Result], alive: Callable[[], object] = object) -> Result:
+    """Run `action`, or raise Overdue. `alive` is called now and then until the deadline."""
+    main = threading.current_thread() is threading.main_thread()
+    try:
+        return (_interrupted if main else _abandoned)(time.monotonic() + seconds, action, alive)
+    except Overdue:
+        release_stuck_workers()
+        raise
+
+
+def release_stuck_workers() -> None:
+    """Python joins every thread pool's workers at exit, even daemons, and one of a reward's may never end."""
+    workers: Any = concurrent.futures.thread._threads_queues
+    for worker in [worker for worker in workers if worker.daemon]:
+        del workers[worker]
+
+
+def _interrupted(deadline: float, action: Callable[[], Result], alive: Callable[[], object]) -> Result:
+    done, armed, main = threading.Event(), False, threading.current_thread()
+
+    def interrupt(*_: object) -> None:
+        if armed and time.monotonic() >= deadline:
+            raise Overdue
+
+    def ring() -> None:
+        while not done.wait(_AGAIN if (left := deadline - time.monotonic()) < 0 else min(left, _AGAIN)):
+            if time.monotonic() < deadline:
+                alive()
+            else:
+                signal.pthread_kill(main.ident or 0, _SIGNAL)
+
+    signal.signal(_SIGNAL, interrupt)  # it stays, disarmed: by default a late signal would end the process
+    threading.Thread(target=ring, name="reward-deadline", daemon=True).start()
+    # A runaway regular expression holds the GIL, so the kernel rings too, by CPU time.
+    signal.setitimer(signal.ITIMER_VIRTUAL, max(deadline - time.monotonic(), _AGAIN), _AGAIN)
+    try:
+        # Threads inherit this flag, so none that the action starts can keep the process from ending.
+        with mock.patch.object(main, "_daemonic", True):
+            try:
+                armed = True
+                return action()
+            finally:
+                armed = False
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        done.set()
+
+
+def _abandoned(deadline: float, action: Callable[[], Result], alive: Callable[[], object]) -> Result:
+    """Signals reach only the main thread. Elsewhere the action gets a thread of its own, which can be left behind."""
+    outcome: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(action())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    worker = threading.Thread(target=work, name="reward", daemon=True)
+    worker.start()
+    while not outcome.done():
+        if (left := deadline - time.monotonic()) <= 0:
+            raise Overdue
+        alive()
+        worker.join(min(left, _AGAIN))
+    return outcome.result()
