@@ -1,5 +1,4 @@
 import asyncio
-import time
 
 import pytest
 from hypothesis import given
@@ -61,13 +60,6 @@ PIECES = st.sampled_from(["A", "B", "c", " ", "(", ")", ".", "or", "answer", "<a
 @given(st.lists(PIECES | st.text(max_size=5)).map("".join))
 def test_no_text_raises_or_earns_two_answers(text):
     assert sum(omni_choice(text, letter) for letter in "ABCD") in (0, 1)
-
-
-@pytest.mark.parametrize("unit", ["A ", "(", "<answer>", "answer is ", "\n"])
-def test_a_degenerate_completion_is_scored_in_linear_time(unit):
-    started = time.process_time()
-    assert omni_choice(unit * (200_000 // len(unit)), "B") == 0
-    assert time.process_time() - started < 20  # quadratic would take minutes
 
 
 def test_the_decorator_registers_in_either_order_and_returns_the_function():

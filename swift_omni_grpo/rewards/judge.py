@@ -1,0 +1,24 @@
+"""`omni_judge`: a model behind an OpenAI-compatible endpoint grades the answer."""
+
+from swift_omni_grpo.rewards.answers import LONGEST_ANSWER, agreed, answer_blocks, references
+from swift_omni_grpo.rewards.options import question
+from swift_omni_grpo.rewards.registry import reward
+from swift_omni_grpo.rewards.verdicts import Case
+
+
+def _only_answer(text: str) -> str | None:
+    return agreed(answer_blocks(text))
+
+
+@reward
+async def omni_judge(completion: str, solution: object, messages: object = None) -> float | None:
+    """The judge's grade over 5. None, which is no score, if the judge gives no verdict in time."""
+    from swift_omni_grpo.rewards.judge_client import Judge
+
+    judge = Judge.configured()
+    reference = "\nor\n".join(references("omni_judge", solution, _only_answer, "a model answer, or a rubric"))
+    answer = _only_answer(completion)
+    # The policy is at fault here, not the judge. An answer that overflows the judge's context must not escape a 0.
+    if not answer or len(answer) > 2 * LONGEST_ANSWER + len(reference):
+        return 0.0
+    return await judge.grade(Case(question(messages), reference, answer))

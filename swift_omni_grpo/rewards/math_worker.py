@@ -1,0 +1,70 @@
+"""The process in which math-verify runs. It reads [gold, answer] on a line, and replies with one word.
+
+`9^9^9^9` holds the GIL, so no handler in Python can end it. The kernel ends a forked child when its CPU time is spent,
+and the parent, which has the imports, forks another.
+"""
+
+import json
+import logging
+import os
+import resource
+import signal
+import sys
+from typing import Any
+
+import psutil
+
+_SPARE_MEMORY = 1 << 30
+_SOLUTION_SECONDS = 10
+# The parser builds its tables, and SymPy imports its modules, on first use. Children inherit both.
+_WARM_UP = [
+    (r"\frac{\sqrt{2}}{2}+\sin(x)^2", r"2^{-1/2}+1-\cos^2 x"),
+    (r"(-\infty, 3] \cup \{4, 5\}", r"1 < x \le 2\pi"),
+    (r"\begin{pmatrix}1&2\\3&4\end{pmatrix}", r"y=3x^{2}-\log_2 8+|x|"),
+]
+
+
+def _parse(expression: str) -> Any:
+    from math_verify import LatexExtractionConfig, parse
+
+    return parse(f"\\boxed{{{expression}}}", [LatexExtractionConfig()], parsing_timeout=None)
+
+
+def _equal(gold: Any, answer: str) -> bool:
+    from math_verify import verify
+
+    return verify(gold, _parse(answer), timeout_seconds=None)
+
+
+def _serve(replies: int, seconds: float) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_AS)
+    wanted = psutil.Process().memory_info().vms + _SPARE_MEMORY
+    resource.setrlimit(resource.RLIMIT_AS, (wanted if most == resource.RLIM_INFINITY else min(wanted, most), most))
+    for line in sys.stdin:
+        solution, answer = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, _SOLUTION_SECONDS)
+        gold = _parse(solution)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        equal = _equal(gold, answer)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        os.write(replies, b"equal" if equal else b"unequal")
+
+
+def main(seconds: float) -> int:
+    replies = os.dup(1)
+    os.dup2(2, 1)  # whatever a library prints is no reply
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off
+    for gold, answer in _WARM_UP:
+        _equal(_parse(gold), answer)
+    while child := os.fork():
+        status = os.waitpid(child, 0)[1]
+        if not os.WIFSIGNALED(status):
+            return os.WEXITSTATUS(status)
+        os.write(replies, b"killed")
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    _serve(replies, seconds)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(float(sys.argv[1])))

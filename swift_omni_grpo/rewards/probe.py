@@ -1,0 +1,50 @@
+"""Checks of a built-in reward that need no model: are its settings usable, and can it tell right from wrong?"""
+
+import contextlib
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.rewards.answers import answer_blocks, listed
+from swift_omni_grpo.rewards.auto import route
+from swift_omni_grpo.rewards.labels import gold_yes_no
+from swift_omni_grpo.rewards.layout import format_tags
+from swift_omni_grpo.rewards.temporal import gold_spans
+
+_WRONG = {
+    **dict.fromkeys(["omni_choice", "omni_multi_choice"], "Z"),
+    **dict.fromkeys(["omni_label", "omni_yes_no", "omni_wer", "omni_cer", "omni_rouge", "omni_auto"], "qwfp"),
+    **dict.fromkeys(["omni_number", "omni_relative_error", "omni_math"], "-987654321"),
+    **dict.fromkeys(["omni_temporal_iou", "omni_temporal_iou_r1"], "987654 to 987655"),
+}
+
+
+def check_setup(name: str) -> None:
+    """Raise ConfigError if the settings of the reward `name` are unusable. Contacts nothing."""
+    if name == "omni_format":
+        format_tags()
+    elif name == "omni_judge":
+        from swift_omni_grpo.rewards.judge_client import Judge
+
+        Judge.configured()
+
+
+def probe_answers(name: str, row: Mapping[str, Any]) -> tuple[str, str] | None:
+    """A right and a wrong completion for `row`; None unless `name` is a built-in accuracy reward.
+
+    An unusable row gets a pair too. Scoring it raises the error that training would.
+    """
+    if name == "omni_auto":
+        with contextlib.suppress(DataError):
+            name = route(row.get("problem_type")).name
+    if name not in _WRONG:
+        return None
+    solution, wrong = row.get("solution"), _WRONG[name]
+    items = ["".join(answer_blocks(str(item))[:1]) for item in listed(solution)]
+    right = ", ".join(items if name == "omni_multi_choice" else items[:1])
+    if name == "omni_yes_no":
+        right, wrong = ("yes", "no") if gold_yes_no(right) else ("no", "yes")
+    elif name.startswith("omni_temporal_iou"):
+        right = "; ".join(f"{Decimal(repr(a)):f} to {Decimal(repr(b)):f}" for a, b in gold_spans(solution) or ())
+    return f"<answer>{right}</answer>", f"<answer>{wrong}</answer>"

@@ -1,0 +1,116 @@
+"""`omni_math`: the same expression as the solution, by math-verify."""
+
+import atexit
+import contextlib
+import json
+import logging
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.rewards.answers import OR, agreed, final_answers, references, statements
+from swift_omni_grpo.rewards.number import read_number
+from swift_omni_grpo.rewards.numerals import improper
+from swift_omni_grpo.rewards.registry import reward
+from swift_omni_grpo.rewards.words import UNSPACED
+
+logger = logging.getLogger("swift")
+
+CPU_SECONDS = 0.8
+_REPLY_TIMEOUT = 100  # of the clock, and so with room for imports from a network file system
+_LONGEST_EXPRESSION = 1000
+_DELIMITED = re.compile(r"\$\$?([^$]{1,1000})\$|\\[(\[]((?:[^\\]|\\[^()\[\]]){1,1000})\\[)\]]")
+_CONJUNCTION = re.compile(rf",?\s?(?:\\text\{{\s?(?:or|and|或|和)\s?\}}|\band\b|和|{OR})", re.I)
+_COMMAND = re.compile(r"\\(?:text\w{0,2}|mathrm|begin|end|operatorname)\{[^{}]{0,40}\}|\\[a-zA-Z]+")
+_FUNCTION = re.compile(r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])")
+_RADICAND = re.compile(r"\\sqrt\s?(?:\(([^()]{1,100})\)|(\d+))")
+_PROSE = re.compile(rf"[a-zA-Z]{{4}}|\b(?:is|it|so|the|not)\b|\d [a-z]{{3}}|[{UNSPACED}]", re.I)
+_SYMBOLS = str.maketrans({"√": " sqrt", "π": " pi ", "\u00d7": r"\times ", "÷": r"\div ", "∞": r"\infty ", "、": ","})
+
+
+class Verifier:
+    """math-verify in a process of its own: its timeouts are signals, which only a main thread receives."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        atexit.register(self.close)
+
+    def equal(self, gold: str, answer: str) -> bool:
+        with self._lock:
+            try:
+                reply = self._ask(json.dumps([gold, answer]).encode() + b"\n")
+            except BaseException as error:
+                self.close()  # or its late reply would answer the next question
+                if not isinstance(error, OSError):
+                    raise
+                raise HostError(
+                    f"omni_math's worker gave no reply ({error}); its own error, if any, is above. "
+                    'Check that `python -c "import math_verify"` works.'
+                ) from error
+        if reply == b"killed":
+            logger.warning(f"omni_math: {answer!r:.80} scores 0: it was not evaluated in {CPU_SECONDS} CPU seconds.")
+        return reply == b"equal"
+
+    def _ask(self, request: bytes) -> bytes:
+        if self._process is None or self._process.poll() is not None:
+            self.close()
+            self._line, theirs = socket.socketpair()
+            self._line.settimeout(_REPLY_TIMEOUT)
+            command = [sys.executable, "-m", "swift_omni_grpo.rewards.math_worker", str(CPU_SECONDS)]
+            env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+            with theirs:  # the worker ends when our side closes, however we die
+                ends = theirs.fileno()
+                self._process = subprocess.Popen(command, stdin=ends, stdout=ends, env=env, start_new_session=True)
+        self._line.sendall(request)
+        if not (reply := self._line.recv(16)):
+            raise ConnectionError("it ended")
+        return reply
+
+    def close(self) -> None:
+        if self._process is not None:
+            if self._process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._line.close()
+            self._process = None
+
+
+_verifier = Verifier()
+
+
+def _expression(statement: str) -> str:
+    """The statement as LaTeX. Several results become a set, which equals no single one of them."""
+    marked = dict.fromkeys(dollars or brackets for dollars, brackets in _DELIMITED.findall(statement))
+    text = re.sub(r"(?<=[\w)])\*\*(?=[\w(])", "^", ", ".join(marked) or statement).replace("**", "")
+    text = _FUNCTION.sub(r"\\\1", _CONJUNCTION.sub(",", text.translate(_SYMBOLS))).strip("`.。 \n")
+    text = _RADICAND.sub(lambda match: f"\\sqrt{{{match[1] or match[2]}}}", text)
+    text = re.sub(r"(?<=\d)\s+(?=\d)", ", ", improper(text))  # math-verify would add them
+    if not _PROSE.search(_COMMAND.sub(" ", text)):
+        return text
+    # math-verify would take the last number of a sentence, whatever else that offers.
+    if number := read_number(text):
+        return f"{number.value}\\%" if number.is_percent else str(number.value)
+    return f"\\text{{{text.casefold()}}}"
+
+
+def read_expression(text: str) -> str | None:
+    return agreed(", ".join(dict.fromkeys(map(_expression, statements(answer)))) for answer in final_answers(text))
+
+
+@reward
+def omni_math(completion: str, solution: object) -> float:
+    """1 if the completion's result is mathematically equal to the solution, else 0."""
+    golds = references("omni_math", solution, read_expression, r"'\frac{1}{2}'")
+    answer = read_expression(completion)
+    if answer in golds:
+        return 1.0
+    if not answer or len(answer) > _LONGEST_EXPRESSION:
+        return 0.0
+    return float(any(_verifier.equal(gold, answer) for gold in golds))
