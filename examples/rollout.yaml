@@ -1,5 +1,6 @@
 # The server for train.yaml:  CUDA_VISIBLE_DEVICES=0 omni-grpo serve examples/rollout.yaml
-# Meant for one 80 GB GPU. Never run on a GPU or with released weights.
+# Meant for: one 80 GB GPU.
+# Run on: nothing as it stands; the same kind of server runs a miniature on a CPU. Never on a GPU.
 ENV:  # the same media settings as in train.yaml
   USE_AUDIO_IN_VIDEO: true
   FPS_MAX_FRAMES: 32

@@ -1,6 +1,7 @@
 # Video questions with LoRA:  CUDA_VISIBLE_DEVICES=1 swift rlhf examples/train.yaml --dataset rows.jsonl
 # A row: {"messages": [{"role": "user", "content": "<video>What barks? A. ..."}], "videos": ["a.mp4"], "solution": "B"}
-# Meant for one 80 GB GPU beside the server's. Never run on a GPU or with released weights.
+# Meant for: one 80 GB GPU beside the server's.
+# Run on: a miniature on a CPU, for one step. Never on a GPU or with released weights.
 ENV:
   USE_AUDIO_IN_VIDEO: true
   FPS_MAX_FRAMES: 32
@@ -17,7 +18,7 @@ vllm_mode: server
 vllm_server_host: 127.0.0.1
 vllm_server_port: 8000
 num_generations: 8
-per_device_train_batch_size: 2
-gradient_accumulation_steps: 8
+per_device_train_batch_size: 8
+gradient_accumulation_steps: 2
 max_completion_length: 256
 learning_rate: 1.0e-5

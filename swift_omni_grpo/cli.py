@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
+from swift_omni_grpo.commands.convert import convert
 from swift_omni_grpo.commands.doctor import doctor
 from swift_omni_grpo.commands.endings import plain_endings
+from swift_omni_grpo.commands.evaluate import evaluate
 from swift_omni_grpo.commands.train import train
 from swift_omni_grpo.plugins import PLUGIN_PATH
 
@@ -19,8 +21,10 @@ app = typer.Typer(
 )
 _TAKES_SWIFT_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
+app.command()(convert)
 app.command(context_settings=_TAKES_SWIFT_FLAGS)(doctor)
 app.command(context_settings=_TAKES_SWIFT_FLAGS)(train)
+app.command("eval", context_settings=_TAKES_SWIFT_FLAGS)(evaluate)
 
 
 class Family(str, Enum):

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from swift_omni_grpo.plugins import PLUGIN_PATH
+from swift_omni_grpo.rollout.described import DEVICES, FLAGS, TORCHRUN
 
 STEPS = 25
 MEDIA = {"USE_AUDIO_IN_VIDEO": "true", "VIDEO_MIN_TOKEN_NUM": 4, "VIDEO_MAX_TOKEN_NUM": 16}
@@ -90,6 +91,11 @@ def attached(port: int, sync_port: int) -> dict[str, Any]:
     }
 
 
+def with_server(recipe: dict[str, Any], port: int, sync_port: int) -> dict[str, Any]:
+    """A trainer's recipe that also describes its server, for `omni-grpo train` to start."""
+    return recipe | VLLM | attached(port, sync_port) | {"ENV": recipe["ENV"] | {DEVICES: "cpu"}}
+
+
 def write(path: Path, recipe: dict[str, Any], usage: str = "") -> Path:
     path.write_text((f"# {usage}\n" if usage else "") + yaml.safe_dump(recipe, sort_keys=False))
     return path
@@ -97,6 +103,6 @@ def write(path: Path, recipe: dict[str, Any], usage: str = "") -> Path:
 
 def clean_environment() -> dict[str, str]:
     """The shell's variables beat a recipe's, so those that would change the demo are left out."""
-    theirs = {*MEDIA, *LOCAL, "NPROC_PER_NODE", "NNODES", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE"}
+    theirs = {*MEDIA, *LOCAL, *TORCHRUN, DEVICES, FLAGS}
     kept = {name: value for name, value in os.environ.items() if name not in theirs}
     return kept | {"no_proxy": "127.0.0.1"}

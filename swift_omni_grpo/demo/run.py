@@ -1,37 +1,40 @@
-"""Runs the demo: real `swift` commands in child processes, with their output kept in log files."""
+"""Runs the demo: `train()` and `omni-grpo eval` on a miniature, with their output kept in log files."""
 
 import importlib.util
 import json
+import os
 import shutil
+import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from rich.console import Console
 
 from swift_omni_grpo.demo import recipes
 from swift_omni_grpo.demo.task import write_split
-from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, HostError, OmniGRPOError, ServerFault
-from swift_omni_grpo.processes import Child, free_port, swift_command
-from swift_omni_grpo.rewards import omni_choice
-from swift_omni_grpo.rollout.connection import Connection
+from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, HostError, OmniGRPOError
+from swift_omni_grpo.launcher import train
+from swift_omni_grpo.processes import Child, free_port, log_tail
+from swift_omni_grpo.recipe import as_flags
 from swift_omni_grpo.settings import Settings
 
 ROWS = 64
 _MARK = ".omni-grpo-demo"
 _MADE = ("model", "data", "run", "logs", "result.json")
 _PATIENCE = 900  # for one stage
+_PROMPT_KEYS = ("model_type", "torch_dtype", "system")
 _TITLES = {"qwen3_omni_moe": "Qwen3-Omni", "qwen2_5_omni": "Qwen2.5-Omni"}
 
 
 def run_demo(folder: Path, family: str) -> None:
     if importlib.util.find_spec("vllm") is None:
         raise HostError("The demo needs vLLM's CPU build. `make demo` installs it; docs/install.md has the steps.")
-    settings = Settings.load()
+    Settings.load()
     _claim(folder)
-    Demo(folder, family, settings).run()
+    Demo(folder, family).run()
 
 
 def _claim(folder: Path) -> None:
@@ -49,11 +52,10 @@ def _claim(folder: Path) -> None:
 
 
 class Demo:
-    def __init__(self, folder: Path, family: str, settings: Settings) -> None:
-        self._folder, self._family, self._settings = folder, family, settings
+    def __init__(self, folder: Path, family: str) -> None:
+        self._folder, self._family = folder, family
         self._console = Console(highlight=False, soft_wrap=True, markup=False)
         self._started = time.monotonic()
-        self._steps_shown = 0
 
     def run(self) -> None:
         folder, family = self._folder, self._family
@@ -63,33 +65,42 @@ class Demo:
             "the answer, A to D, needs both."
         )
         model, port = folder / "model", free_port()
-        self._stage(
-            "Building the miniature and its clips", "build", [sys.executable, "-m", __name__, family, str(model)]
-        )
-        train_rows = write_split(folder / "data", "train", ROWS, seed=1)
-        held_out = write_split(folder / "data", "held_out", ROWS, seed=2)
-        serve = self._write("rollout.yaml", recipes.server(model, family, port), "swift rollout")
+        self._say("Building the miniature and its clips")
+        with self._start("build", ["-m", __name__, family, str(model)]) as build:
+            train_rows = write_split(folder / "data", "train", ROWS, seed=1)
+            write_split(folder / "data", "held_out", ROWS, seed=2)
+            self._finish("build", build)
         training = recipes.trainer(model, family, train_rows, folder / "run", free_port())
-        train = self._write("train.yaml", training | recipes.attached(port, free_port()), "swift rlhf")
+        serve = self._write("rollout.yaml", recipes.server(model, family, port), "swift rollout")
+        recipe = self._write("train.yaml", recipes.with_server(training, port, free_port()), "omni-grpo train")
 
-        with self._start("rollout", swift_command("rollout", serve)) as server:
-            before = self._accuracy("before", model, held_out)
-            url = f"http://127.0.0.1:{port}"
-            self._wait("Starting `swift rollout`", "rollout", server, lambda: self._is_ready(url))
-            self._stage("Training with `swift rlhf`", "train", swift_command("rlhf", train), self._show_steps)
-        checkpoint = folder / "run" / f"checkpoint-{recipes.STEPS}"
-        after = self._accuracy("after", checkpoint, held_out)
+        self._say(f"Scoring {ROWS} held-out clips before training")
+        with self._start_scoring("before", model) as scoring:
+            with mock.patch.dict(os.environ, recipes.clean_environment(), clear=True):
+                checkpoint = train(recipe, logs=folder / "logs", say=self._say).checkpoint
+            before = self._scores("before", scoring)["whole"]
+        assert checkpoint is not None
+        self._say("Scoring them after training: whole, muted and blanked")
+        with self._start_scoring("after", checkpoint) as scoring:
+            scores = self._scores("after", scoring)
+        after = scores["whole"]
 
         seconds = round(time.monotonic() - self._started)
         result = {"format": 1, "family": family, "accuracy_before": before, "accuracy_after": after, "seconds": seconds}
+        result |= {"accuracy_muted": scores["muted"], "accuracy_blanked": scores["blanked"]}
         (folder / "result.json").write_text(json.dumps(result | {"checkpoint": str(checkpoint)}, indent=2) + "\n")
         self._console.print(
             f"\nHeld-out accuracy: {before:.0%} before, {after:.0%} after (chance is 25%).", style="bold"
         )
         self._console.print(
-            f"Logs, result.json and the recipes are in {folder}. Edit the recipes and run them yourself:\n"
-            f"  swift rollout {serve}\n  swift rlhf {train}"
+            f"Muted it scores {scores['muted']:.0%}, and with the picture blanked {scores['blanked']:.0%}.\n"
+            f"Logs, result.json and the recipes are in {folder}. Next, see the run, or edit its recipe and train:\n"
+            f"  omni-grpo report {folder / 'run'}\n  omni-grpo train {recipe}\n"
+            f"With ms-swift's own commands:\n  swift rollout {serve}\n  swift rlhf {recipe}"
         )
+
+    def _say(self, line: str) -> None:
+        self._console.print(f"[{time.monotonic() - self._started:3.0f} s] {line}")
 
     def _write(self, name: str, recipe: dict[str, Any], command: str) -> Path:
         path = self._folder / name
@@ -97,67 +108,35 @@ class Demo:
             path.replace(path.with_suffix(".previous.yaml"))
         return recipes.write(path, recipe, f"{command} {name}")
 
-    def _accuracy(self, when: str, model: Path, rows: Path) -> float:
-        answers = self._folder / "logs" / f"answers-{when}.jsonl"
-        recipe = recipes.common(model, self._family) | {
-            "val_dataset": [str(rows)],
-            "infer_backend": "transformers",
+    def _start_scoring(self, when: str, model: Path) -> Child:
+        values = {
+            "dataset": self._folder / "data" / "held_out.jsonl",
+            "output": self._folder / "logs" / f"eval-{when}.json",
+            "reward_funcs": "omni_choice",
             "device_map": "cpu",
             "max_batch_size": ROWS,
             "max_new_tokens": 1,
-            "temperature": 0,
-            "result_path": str(answers),
         }
-        path = recipes.write(answers.with_name(f"infer-{when}.yaml"), recipe)
-        self._stage(f"Scoring {ROWS} held-out clips {when} training", f"infer-{when}", swift_command("infer", path))
-        responses = {row["videos"][0]: row["response"] for row in _read_lines(answers)}
-        scores = [omni_choice(responses[row["videos"][0]], row["solution"]) for row in _read_lines(rows)]
-        return sum(scores) / len(scores)
+        values |= {key: value for key, value in recipes.common(model, self._family).items() if key in _PROMPT_KEYS}
+        return self._start(f"scoring-{when}", ["-m", "swift_omni_grpo", "eval", str(model), *as_flags(values)])
 
-    def _start(self, log: str, command: list[str]) -> Child:
-        return Child(command, env=recipes.clean_environment(), log=self._folder / "logs" / f"{log}.log")
+    def _scores(self, when: str, scoring: Child) -> dict[str, float]:
+        self._finish(f"scoring-{when}", scoring)
+        record = json.loads((self._folder / "logs" / f"eval-{when}.json").read_text())
+        return {condition: score["mean"] for condition, score in record["scores"]["omni_choice"].items()}
 
-    def _stage(self, title: str, log: str, command: list[str], show: Callable[[], None] = lambda: None) -> None:
-        with self._start(log, command) as child:
+    def _start(self, stage: str, arguments: list[str]) -> Child:
+        env = recipes.clean_environment() | {name: str(v) for name, v in (recipes.MEDIA | recipes.LOCAL).items()}
+        return Child([sys.executable, *arguments], env=env, log=self._folder / "logs" / f"{stage}.log")
 
-            def done() -> bool:
-                code = child.process.poll()
-                show()
-                return code == 0
-
-            self._wait(title, log, child, done)
-
-    def _wait(self, title: str, log: str, child: Child, done: Callable[[], bool]) -> None:
-        path, give_up = self._folder / "logs" / f"{log}.log", time.monotonic() + _PATIENCE
-        self._console.print(f"[{time.monotonic() - self._started:3.0f} s] {title}")
-        with self._console.status(""):
-            while True:
-                ended = child.process.poll() is not None
-                if done():
-                    return
-                if ended:
-                    tail = "\n".join(path.read_text(errors="replace").splitlines()[-12:])
-                    raise OmniGRPOError(f"{title} failed. The end of {path}:\n{tail}")
-                if time.monotonic() > give_up:
-                    raise DeadlineExceeded(f"{title} took more than {_PATIENCE} s. See {path}.")
-                time.sleep(0.25)
-
-    def _is_ready(self, url: str) -> bool:
+    def _finish(self, stage: str, child: Child) -> None:
+        log = self._folder / "logs" / f"{stage}.log"
         try:
-            return Connection(url, self._settings).status(patience=2)["status"] == "ok"
-        except ServerFault:  # not listening yet
-            return False
-
-    def _show_steps(self) -> None:
-        steps = [row for row in _read_lines(self._folder / "run" / "logging.jsonl") if "reward" in row]
-        for number, row in enumerate(steps[self._steps_shown :], self._steps_shown + 1):
-            self._console.print(f"        step {number:2}/{recipes.STEPS}  reward {row['reward']:.2f}")
-        self._steps_shown = len(steps)
-
-
-def _read_lines(path: Path) -> list[dict[str, Any]]:
-    """Whole lines only: the trainer may be writing the last."""
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+            code = child.process.wait(_PATIENCE)
+        except subprocess.TimeoutExpired:
+            raise DeadlineExceeded(f"The stage {stage} took more than {_PATIENCE} s. See {log}.") from None
+        if code:
+            raise OmniGRPOError(f"The stage {stage} failed. The end of {log}:\n{log_tail(log)}")
 
 
 if __name__ == "__main__":  # in a child, so that transformers' messages go to a log

@@ -9,8 +9,9 @@ from typing import Any
 
 from swift_omni_grpo.rollout import notes
 
-_WARNING = re.compile(r"\[(?:WARNING|ERROR):swift\] (.*)")
-_SHOWN = {"reward": "reward", "eval_reward": "eval reward", "loss": "loss", "grad_norm": "grad norm"}
+# ms-swift warns of trust_remote_code for every model, whether or not it has any code.
+_WARNING = re.compile(r"\[(?:WARNING|ERROR):swift\] (?!Loading .* trust_remote_code=True)(.*)")
+_SHOWN = {"reward": "reward", "eval_reward": "eval reward", "kl": "KL", "grad_norm": "grad norm"}
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from swift_omni_grpo.demo.recipes import STEPS
 from swift_omni_grpo.processes import is_alive
-from tests.support.runs import ROOT, wait_for
+from tests.support.runs import ROOT, read_lines, wait_for
 
 
 def install_elsewhere(folder, source):
@@ -53,7 +54,13 @@ def test_the_demo_learns_from_a_wheel_with_no_ffmpeg(sources, tmp_path):
     scores = json.loads((tmp_path / "omni-grpo-demo" / "result.json").read_text())
     assert scores["accuracy_before"] <= 0.5 and scores["accuracy_after"] >= 0.9
     assert "random weights" in result.stdout and "INFO" not in result.stdout + result.stderr
-    assert {"train.yaml", "rollout.yaml"} <= set(os.listdir(tmp_path / "omni-grpo-demo"))
+    folder = tmp_path / "omni-grpo-demo"
+    assert {"train.yaml", "rollout.yaml"} <= set(os.listdir(folder))
+    assert "no problem found" in result.stdout and result.stdout.count("] step ") == STEPS
+    assert 0.35 <= scores["accuracy_muted"] <= 0.65 and 0.35 <= scores["accuracy_blanked"] <= 0.65
+    assert "skipped_step" not in [line["event"] for line in read_lines(folder / "run" / "omni_grpo" / "events.jsonl")]
+    steps = [line for line in read_lines(folder / "run" / "logging.jsonl") if "grad_norm" in line]
+    assert [line["omni/skipped_steps"] for line in steps] == [0] * STEPS  # so the guard was looking
 
 
 def test_from_a_git_url_the_demo_starts_and_ctrl_c_stops_all_of_it(sources, tmp_path):
