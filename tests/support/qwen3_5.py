@@ -30,6 +30,7 @@ def build_qwen3_5(folder):
         "linear_value_head_dim": 32,
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
+        "mamba_ssm_dtype": "float32",
         "tie_word_embeddings": True,
         "eos_token_id": SPECIAL[END],
         "rope_parameters": {

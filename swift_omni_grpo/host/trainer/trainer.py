@@ -29,6 +29,7 @@ from swift_omni_grpo.host.trainer.rollouts import Rollouts
 from swift_omni_grpo.host.trainer.sample import OmniSample
 from swift_omni_grpo.host.trainer.scoring import Scoring
 from swift_omni_grpo.host.trainer.signals import Signals
+from swift_omni_grpo.host.trainer.zero_trace import zero3_trace_before_generation
 from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.rollout.prompts import media_of
 from swift_omni_grpo.settings import Settings
@@ -52,6 +53,8 @@ class OmniGRPOTrainer(GRPOTrainer):
         self.scoring = Scoring(self, self.settings, self.events)
         self.signals = Signals(self, self.settings, self.events)
         self.gradients = GradientGuard(self, self.settings, self.events)
+        if self.is_deepspeed_enabled and not self.use_fast_infer:
+            zero3_trace_before_generation()
 
     def record_metrics(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
