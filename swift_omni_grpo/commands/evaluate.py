@@ -1,4 +1,4 @@
-"""`omni-grpo eval`. Register it with `context_settings=PASSES_FLAGS_ON`."""
+"""`omni-grpo eval`."""
 
 import json
 import time
@@ -8,8 +8,6 @@ from typing import Annotated
 import typer
 
 from swift_omni_grpo.commands.endings import plain_endings
-
-PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def evaluate(

@@ -7,8 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
-from swift_omni_grpo.rewards.answers import final_answers
-
 CHOICE, LABEL, SPAN = "multiple choice", "label", "temporal grounding"
 
 Text = Annotated[str, StringConstraints(min_length=1)]
@@ -17,6 +15,7 @@ OptionalSeconds = Annotated[Seconds | None, BeforeValidator(lambda value: None i
 Kind = Literal["image", "video", "audio"]
 
 _MEDIA_TAG = re.compile(r"<(?:image|video|audio)>\s*")
+_ANSWER_BLOCK = re.compile(r"<answer>(.*?)</answer>", re.I | re.S)
 _REASON = "Reason inside <think> </think> tags, then give {} inside <answer> </answer> tags."
 _ANSWERS = {
     CHOICE: "only the letter of your option",
@@ -182,7 +181,9 @@ def _question(text: str) -> str:
 
 
 def _answer_in(text: str) -> str:
-    answers = set(final_answers(text))
+    """As it is spelt: the rewards' own reader would also normalise it."""
+    final = text.rpartition("</think>")[2]
+    answers = {answer.strip() for answer in _ANSWER_BLOCK.findall(final) or [final]}
     if len(answers) != 1 or answers == {""}:
         raise ValueError(f"no single answer can be read from {text[-60:]!r}")
     return answers.pop()

@@ -62,5 +62,7 @@ def _evaluate(plan: Plan, results: Results, record: dict[str, Any], progress: Pr
     scorer = Scorer(plan.rewards, rows, vars(args) | plan.training)
     progress.update(task, description="Loading the model")
     model = SwiftModel(args)
+    if model.is_deaf_to_videos and any(row.values.get("videos") for row in rows):
+        record["notes"].append("The model did not hear the videos. Set USE_AUDIO_IN_VIDEO=true if it should.")
     progress.reset(task, description="Answering", total=len(rows))
     run(model, scorer, rows, results, lambda count: progress.advance(task, count))

@@ -68,7 +68,7 @@ def _remarks(record: Mapping[str, Any]) -> Iterator[str]:
         if name in record["left_out"]:
             yield f"Not {name}: {record['left_out'][name]}."
         elif conditions[name]["rows"] < rows:
-            yield f"{conditions[name]['rows']} of them have a {sense} to be {name}; the others keep their answer."
+            yield f"{conditions[name]['rows']} of them were {name}; the others have no {sense}, and keep their answer."
     if (cut := conditions[WHOLE]["cut_off"]) and record["max_new_tokens"] > 1:
         yield f"{cut} answers were cut off at --max_new_tokens {record['max_new_tokens']}."
     for title, key in (("Rows that could not be answered", "bad_rows"), ("Rewards that failed", "reward_failures")):

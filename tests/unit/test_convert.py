@@ -3,16 +3,12 @@ import os
 from unittest import mock
 
 import pytest
-import typer
-from typer.testing import CliRunner
 
-from swift_omni_grpo.commands.convert import FormatName, convert
+from swift_omni_grpo.commands.convert import FormatName
 from swift_omni_grpo.datasets.formats import FORMATS
 from tests.support.media import write_rows
 from tests.support.published import SAMPLES, WINDOW, aqa, avqa, omni, time_r1, write_media
-
-app = typer.Typer()
-app.command()(convert)
+from tests.unit.test_cli import invoke
 
 
 @pytest.fixture(scope="module")
@@ -24,16 +20,15 @@ def root(tmp_path_factory):
 def run(root, tmp_path):
     """run(rows or bytes, flags...) gives the command's result, with the written rows as `.rows`."""
 
-    def invoke(content, *flags):
+    def convert(content, *flags):
         source, output = tmp_path / "in.json", tmp_path / "in.swift.jsonl"
         source.write_bytes(content) if isinstance(content, bytes) else write_rows(source, content)
-        with mock.patch("signal.signal"):
-            result = CliRunner().invoke(app, list(map(str, [source, "--media-root", root, *flags])))
+        result = invoke("convert", source, "--media-root", root, *flags)
         assert result.exception is None or isinstance(result.exception, SystemExit)
         result.rows = list(map(json.loads, output.read_bytes().splitlines())) if output.exists() else None
         return result
 
-    return invoke
+    return convert
 
 
 def prompt(row):

@@ -49,6 +49,7 @@ class SwiftModel:
         self._config = dataclasses.replace(args.get_request_config(), return_details=True, stream=False)
         is_plain = args.infer_backend == "transformers" and args.max_batch_size > 0
         self.batch_size = args.max_batch_size if is_plain else _ENGINE_BATCH
+        self.is_deaf_to_videos = not getattr(self._engine.template, "use_audio_in_video", True)
 
     def answer(self, rows: Sequence[Row], hidden: str | None) -> list[Answer | Problem]:
         senses = self._engine.template.omni_senses = Senses(hidden)

@@ -1,0 +1,57 @@
+"""What `omni-grpo convert` writes, through ms-swift's loader, its template and the rewards that it suggests."""
+
+import pytest
+
+from swift_omni_grpo.datasets import convert
+from swift_omni_grpo.rewards import lookup
+from tests.support.media import write_rows
+from tests.support.published import SAMPLES, WINDOW, avqa, time_r1, write_media
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return write_media(tmp_path_factory.mktemp("root"))
+
+
+@pytest.fixture
+def load(root, tmp_path, monkeypatch):
+    from swift.dataset import load_dataset
+
+    monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path))
+
+    def convert_and_load(rows):
+        result = convert.convert_file(write_rows(tmp_path / "in.jsonl", rows), root)
+        path = write_rows(tmp_path / "out.jsonl", result.rows)
+        dataset, _ = load_dataset(str(path), strict=True, remove_unused_columns=False)  # as GRPO does
+        assert len(dataset) == len(rows)
+        return result, dataset
+
+    return convert_and_load
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_rows_load_encode_and_score(load, configured, name):
+    result, dataset = load(SAMPLES[name])
+    template, columns = configured("qwen3_omni_moe").get_template(), dataset[:]
+    encoded = [template.encode(row) for row in dataset]
+    assert all("input_features" in inputs for inputs in encoded)
+    if name == "time-r1":  # the window of the long file is as long as the cut file
+        whole, window, cut = (int(inputs["feature_attention_mask"].sum()) for inputs in encoded)
+        assert abs(window - cut) < 10 and abs(whole - 4 * window) < 10
+    for reward in map(lookup, (result.rewards.split()[0], "omni_auto")):
+        right = [f"<think>Hm.</think><answer>{solution}</answer>" for solution in columns["solution"]]
+        assert reward.score(right, columns) == [1] * len(dataset)
+        assert reward.score(["<answer>A</answer>"] * len(dataset), columns) == [0] * len(dataset)
+
+
+@pytest.mark.parametrize(
+    ("usual", "late", "column"),
+    [
+        (avqa(), avqa(path="videos/cut.mp4", data_type="video"), "videos"),
+        (time_r1(), time_r1(**WINDOW), "chat_template_kwargs"),
+    ],
+)
+def test_a_column_that_first_appears_after_ten_megabytes_loads(load, usual, late, column):
+    wordy = usual | {"problem" if "problem" in usual else "sentence": "Why? " * 1800}
+    _, dataset = load([wordy] * 1300 + [late])
+    assert sum(map(bool, dataset[column])) == 1

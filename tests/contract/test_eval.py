@@ -1,0 +1,176 @@
+"""`omni-grpo eval` on real miniatures, in this process. tests/support/eval_checks.py shows it on a trained one."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from PIL import Image
+
+from swift_omni_grpo.host.evaluation.model import SwiftModel
+from swift_omni_grpo.host.evaluation.senses import TICKET, Senses, hidden_senses
+from tests.support import media
+from tests.support.media import row
+from tests.unit.test_cli import invoke
+
+REWARDS = Path(__file__).parents[1] / "support" / "plugins" / "eval_rewards.py"
+PICTURES = {"pixel_values", "pixel_values_videos"}
+
+
+@pytest.fixture
+def run(tmp_path):
+    """run(checkpoint, rows, flags) gives the command's result, with the result file as `.record`."""
+
+    def evaluate(checkpoint, rows, flags=""):
+        output, dataset = tmp_path / "out.json", media.write_rows(tmp_path / "rows.jsonl", rows)
+        output.unlink(missing_ok=True)
+        result = invoke("eval", checkpoint, "--dataset", dataset, "--output", output, *flags.split())
+        result.record = json.loads(output.read_text()) if output.exists() else None
+        return result
+
+    return evaluate
+
+
+@pytest.fixture
+def omni(run, miniature):
+    common = f"--model_type qwen3_omni_moe --torch_dtype float32 --max_new_tokens 2 --external_plugins {REWARDS}"
+    return lambda rows, flags: run(miniature("qwen3_omni_moe"), rows, f"{common} {flags}")
+
+
+def encode(template, values, hidden=None):
+    hidden_senses()
+    template.set_mode("transformers")
+    with mock.patch.object(template, "omni_senses", Senses(hidden), create=True):
+        return template.encode(values | {TICKET: 0})
+
+
+def differing(first, second):
+    assert first["input_ids"] == second["input_ids"] and first.keys() == second.keys()
+    return {name for name, value in first.items() if torch.is_tensor(value) and not torch.equal(value, second[name])}
+
+
+def test_one_sense_goes_while_the_other_and_the_caches_stay(template, kinds):
+    whole = encode(template, kinds["all three"])
+    assert differing(whole, encode(template, kinds["all three"], "sound")) == {"input_features"}
+    blanked = encode(template, kinds["all three"], "picture")
+    assert differing(whole, blanked) == PICTURES
+    assert all(len(blanked[name].unique(dim=0)) == 1 for name in PICTURES)
+    assert not differing(whole, encode(template, kinds["all three"]))
+
+
+def test_hiding_gives_what_silent_and_black_files_give(template, tmp_path):
+    text, picture = "<image><audio><video>?", media.picture(tmp_path / "a.png", 64, 96)
+    soundfile.write(silence := str(tmp_path / "silence.wav"), np.zeros(8000), 16000)
+    Image.new("RGB", (96, 64)).save(black := str(tmp_path / "black.png"))
+    loud = row(text, images=[picture], audios=[media.wave(tmp_path / "a.wav", 0.5)])
+    loud["videos"] = [media.clip(tmp_path / "a.mp4")]
+    muted = encode(template, loud, "sound")["input_features"]
+    assert torch.equal(muted[0], encode(template, loud | {"audios": [silence]})["input_features"][0])
+    assert len(muted[1].unique()) == 1  # the video's
+    blanked = encode(template, loud, "picture")["pixel_values"]
+    assert torch.equal(blanked, encode(template, loud | {"images": [black]})["pixel_values"])
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+def test_a_mixed_file_with_bad_rows_and_moody_rewards(omni, kinds, tmp_path, batch):
+    rows = [
+        kinds["video"],
+        row("<video>?", videos=[str(tmp_path / "gone.mp4")]),
+        kinds["audio"] | {"solution": "B"},
+        {"messages": [{"role": "nobody", "content": "?"}], "solution": "A"},
+        {"query": "<image>Which?", "image": kinds["image"]["images"][0], "solution": "C"},
+        row("long " * 300),
+        row("<video>?", videos=[media.clip(tmp_path / "silent.mp4", sound=None)]),
+    ]
+    result = omni(rows, f"--reward_funcs eval_later eval_touchy repetition --max_batch_size {batch} --max_length 900")
+    assert result.exit_code == 0, result.output
+    record = result.record
+    assert record["format"] == 1 and record["complete"] and record["rows_in_file"] == 7
+    tried = {answers["line"]: [name for name in ("muted", "blanked") if name in answers] for answers in record["rows"]}
+    assert tried == {1: ["muted", "blanked"], 3: ["muted"], 5: ["blanked"], 7: ["blanked"]}
+    causes = {problem["line"]: problem["cause"] for problem in record["bad_rows"]}
+    assert list(causes) == [2, 4, 6]
+    assert "gone.mp4: it does not exist" in causes[2] and "nobody" in causes[4] and "max_length(900)" in causes[6]
+    for condition in ("whole", "muted", "blanked"):
+        assert record["scores"]["eval_later"][condition] == {"mean": 1.0, "scored": 2, "missing": 2}
+        assert record["scores"]["eval_touchy"][condition] == {"mean": 1.0, "scored": 3, "missing": 1}
+        assert record["scores"]["repetition"][condition]["scored"] == 4
+    for said in ("1.000 (2 missing)", "4 of the file's 7 rows", "line 2: ", "line 3: eval_touchy raised ZeroDivision"):
+        assert said in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--reward_funcs omni_choise", "Did you mean omni_choice?"),
+        ("--reward_funcs eval_needy", "needs the column 'transcript'"),
+        ("--reward_funcs omni_choice --max_new_token_ 1", "Did you mean --max_new_tokens?"),
+        ("--reward_funcs omni_choice --max_batch_size many", "--max_batch_size/--max-batch-size: invalid int value"),
+    ],
+)
+def test_mistakes_are_named_before_the_weights_load(omni, flags, message):
+    with mock.patch.object(SwiftModel, "__init__", side_effect=AssertionError("loaded")):
+        result = omni([row("Which?")], flags)
+    assert result.exit_code == 1 and message in result.output
+
+
+def test_a_reward_that_keeps_failing_ends_it_and_the_scored_rows_are_kept(omni):
+    result = omni([row("Which?")] + [row("Which?", "B")] * 9, "--reward_funcs eval_touchy")
+    assert result.exit_code == 1 and "On line 5, the reward eval_touchy raised ZeroDivisionError" in result.output
+    assert not result.record["complete"] and len(result.record["rows"]) == 4
+
+
+def test_videos_that_go_unheard_are_pointed_out_in_a_sample(omni, kinds, monkeypatch):
+    monkeypatch.setenv("USE_AUDIO_IN_VIDEO", "false")
+    said = omni([kinds["video"]] * 5, "--reward_funcs omni_choice --val_dataset_sample 1").stdout
+    assert "Not muted" in said and "USE_AUDIO_IN_VIDEO=true" in said and "1 of the file's 5 rows" in said
+
+
+def test_a_wrong_media_root_is_an_error(omni):
+    result = omni([row("<audio>?", audios=["/nowhere/a.wav"])] * 99, "--reward_funcs omni_choice")
+    assert result.exit_code == 1 and "None of the 32 rows tried" in result.output and "/nowhere/a.wav" in result.output
+
+
+def test_an_adapter_is_applied_with_what_it_was_trained_with(run, miniature, tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import Qwen2_5OmniForConditionalGeneration
+
+    base, adapter = miniature("qwen2_5_omni"), tmp_path / "adapter"
+    torch.manual_seed(0)
+    config = LoraConfig(target_modules=r"thinker\.model\..*[vo]_proj", init_lora_weights=False, lora_alpha=800)
+    get_peft_model(Qwen2_5OmniForConditionalGeneration.from_pretrained(base), config).save_pretrained(adapter)
+    trained = {"swift_version": "4.6.0", "model": str(base), "model_type": "qwen2_5_omni", "torch_dtype": "float32"}
+    trained |= {"system": "Be brief.", "reward_funcs": ["eval_later"], "max_completion_length": 4}
+    trained |= {"external_plugins": ["/gone/omni_grpo.py", str(REWARDS)], "columns": {"gold": "solution"}}
+    (adapter / "args.json").write_text(json.dumps(trained))
+    rows = [{"messages": [{"role": "user", "content": f"{number}?"}], "gold": "A"} for number in range(4)]
+
+    result = run(adapter, rows, "--json")
+    printed = json.loads(result.stdout)
+    assert printed["scores"] == {"eval_later": {"whole": {"mean": 1.0, "scored": 4, "missing": 0}}}
+    assert printed["max_new_tokens"] == 4 and list(printed["left_out"]) == ["muted", "blanked"]
+    flags = "--model_type qwen2_5_omni --torch_dtype float32 --system Be_brief. --max_new_tokens 4"
+    plain = run(base, [row(f"{number}?") for number in range(4)], f"{flags} --reward_funcs omni_choice")
+    ours, theirs = ([answers["whole"] for answers in each.record["rows"]] for each in (result, plain))
+    assert ours[0]["prompt_tokens"] == theirs[0]["prompt_tokens"]
+    assert [answer["completion"] for answer in ours] != [answer["completion"] for answer in theirs]
+
+
+def test_qwen3_5_is_blanked_and_has_no_sound_to_mute(run, kinds, tmp_path):
+    from swift.template import Template
+
+    from tests.support.qwen3_5 import build_qwen3_5
+
+    build_qwen3_5(tmp_path / "model")
+    flags = (
+        "--model_type qwen3_5 --template qwen3_5 --torch_dtype float32 --max_new_tokens 1 --reward_funcs omni_choice"
+    )
+    with mock.patch.object(Template, "data_collator", autospec=True, side_effect=Template.data_collator) as collate:
+        both = row("<image><video>?", images=kinds["image"]["images"], videos=kinds["video"]["videos"])
+        result = run(tmp_path / "model", [both], flags)
+    assert "Not muted: the model gets no sound from any row." in result.stdout, result.output
+    whole, blanked = (call.args[1][0] for call in collate.call_args_list)
+    assert differing(whole, blanked) == PICTURES and all(len(blanked[name].unique(dim=0)) == 1 for name in PICTURES)
