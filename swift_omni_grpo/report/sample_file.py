@@ -1,0 +1,65 @@
+"""`samples.jsonl`: a bounded few groups from across a run, and always its latest."""
+
+import os
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from swift_omni_grpo.events import append_record
+from swift_omni_grpo.processes import is_alive
+
+FILE = "samples.jsonl"
+FORMAT = 1
+_PARTS = 24
+
+
+class SampleFile:
+    """Each group takes the place of the one before it, unless that one was due to stay."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE
+        self._kept: int | None = None  # bytes that stay
+        self._due = 0
+        self._writer = {"machine": _machine(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+
+    def write(self, step: int, max_steps: int, group: Mapping[str, Any]) -> None:
+        if self._kept is None:  # an earlier run's lines stay, but for one that a crash cut off
+            self._kept = self.path.read_bytes().rfind(b"\n") + 1 if self.path.exists() else 0
+        if self.path.exists() and self.path.stat().st_size > self._kept:
+            os.truncate(self.path, self._kept)
+        append_record(self.path, {"format": FORMAT, "step": step, **group, "writer": self._writer})
+        if step >= self._due:
+            self._kept = self.path.stat().st_size
+            # Doubling at first, so that a long run has something to compare soon.
+            self._due = step + min(step, max(-(-max_steps // _PARTS), 1))
+
+
+def writer_is_alive(record: Mapping[str, Any]) -> bool | None:
+    """Whether the trainer that wrote `record` still runs. None where this machine cannot tell."""
+    try:
+        writer = record["writer"]
+        if writer["machine"] != _machine():
+            return None
+        process = psutil.Process(writer["pid"])
+        return is_alive(process) and abs(process.create_time() - writer["started"]) < 60  # the clock may be adjusted
+    except psutil.NoSuchProcess:
+        return False
+    except (KeyError, TypeError, ValueError, psutil.AccessDenied):
+        return None
+
+
+def _machine() -> str:
+    """Containers may share a host name without seeing each other's processes."""
+    namespace = Path("/proc/self/ns/pid")
+    return f"{socket.gethostname()} {namespace.stat().st_ino if namespace.exists() else ''}"
+
+
+def shorten(value: object, most: int) -> str:
+    """Without its middle, if need be: a completion's answer is at its end."""
+    text = str(value)
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-(most // 2) :]}"
