@@ -28,9 +28,11 @@ _DECORATION = re.compile(r"\\(?:boxed|text(?:bf|it)?|math(?:rm|bf)|[()\[\]])|[*_
 VERB = r"(?:\s{0,3}(?:is\b|are\b|(?:would|should|must) be\b|(?:应该|应当|应|就)?[是为]))?(?:\s{0,3}:)?"
 OR = r"(?<![a-z])(?:or|maybe|perhaps|possibly)(?![a-z])|或者|或|还是"
 _CUE = re.compile(rf"(?:\banswers?\b|答案)[*_]{{0,2}}(?=\s{{0,3}}(?:[:是为应就]|is\b|are\b|\w+ be\b)){VERB}", re.I)
-# An option's label ("A.") ends no sentence, and nor does a stop that "or" follows.
+# A result ends with its sentence, or where its reason starts. An option's label ("A.") ends no sentence, and nor does a
+# stop that "or" follows.
 _SENTENCE_END = re.compile(
     rf"(?:\n(?![-*( ]{{0,3}}[A-J][.)])|。|(?:(?<!\b[A-J])|(?<=\d .))[.!](?=\s|$))(?![\s(]{{0,3}}(?i:{OR}))"
+    r"|,? (?:because|since) |,因为"
 )
 _NOT = re.compile(
     r"(?:(?:\bnot|n't|\bno|\bneither|\bnor|\bexcept|rather than|instead of)(?: (?:be|an?|the|option))?"

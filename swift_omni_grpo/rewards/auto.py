@@ -45,7 +45,7 @@ def route(problem_type: object) -> Reward:
 
 
 @reward
-def omni_auto(completion: str, solution: object, problem_type: object, **columns: Any) -> float | None:
+def omni_auto(completion: str, /, solution: object, problem_type: object, **columns: Any) -> float | None:
     """The score of the reward that the row's `problem_type` names."""
     row = {"solution": solution, "problem_type": problem_type, **columns}
     return route(problem_type).score([completion], {name: [value] for name, value in row.items()})[0]

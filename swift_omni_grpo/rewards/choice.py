@@ -18,26 +18,34 @@ from swift_omni_grpo.rewards.answers import (
 from swift_omni_grpo.rewards.labels import read_label
 from swift_omni_grpo.rewards.options import MASK, Options, mentions, read_options, spelling
 from swift_omni_grpo.rewards.registry import reward
-from swift_omni_grpo.rewards.words import words
+from swift_omni_grpo.rewards.words import UNSPACED, words
 
 _LETTER = r"(?<![A-Za-zÀ-ɏ0-9'-])([A-Za-z])(?![A-Za-zÀ-ɏ0-9'-])"
-_ALONE = re.compile(r"\W*([A-Za-z])\W*")
+_ALONE = re.compile(r"\W*([A-Za-z])(?![#♯♭+])\W*")
 _LABELLED = re.compile(r"[(\[【]?([A-Za-z])[.):\]】、]\s*(.+)", re.S)
-# From the firmest way to name an option to the loosest: "Option A is tempting, but the answer is B" names B.
+_NOUN = r"(?:\s{0,3}(?:option|choice|选项))?"
+# The firmer cue first. Either beats a mere mention: "Option A is tempting, but the answer is B" names B.
 _CUES = [
-    re.compile(rf"(?:answer|答案){VERB}(?:\s{{0,3}}(?:option|choice|选项))?", re.I),
-    re.compile(rf"(?:option|choice|choose|select|pick|选项|选择|选){VERB}", re.I),
+    re.compile(rf"(?:answer|答案){VERB}{_NOUN}", re.I),
+    re.compile(rf"(?:choose|select|pick|选择|选(?!项)|(?:option|choice|选项)(?= ?(?:is|[:是为]))){VERB}{_NOUN}", re.I),
 ]
-_CLOSING = re.compile(rf"(?:\bis|\bbe|'s|是|为)\s{{0,3}}(?=[A-Z](?:$|[。,]|选项|\s(?:{OR})))")
+_MENTION = re.compile(
+    rf"(?i:option|choice|选项)|(?:\bis|\bbe|'s|是|为)(?=\s{{0,3}}[A-Z](?:$|[。,]|选项|\s(?:{OR})))|[,.。\n](?=\s{{0,3}}[A-Z]$)"
+)
+_QUOTE = re.compile(r"(?<![A-Za-z])'|'(?![A-Za-z])")
 _OPENING = re.compile(rf"[\s(\[【]*{_LETTER}")
-_ENDS_LABEL = re.compile(rf"[ \t]*(?:[.):\]】,、。;/!&\n{MASK}选项是和与或正对更最-]|(?:and|or|is)\b|$)")
+_ENDS_LABEL = re.compile(
+    rf"[ \t]*(?:[.):\]】,、。;/!&\n{MASK}选项是和与或正对更最-]|(?:and|or|is (?:correct|right))\b|$)"
+)
 _ALTERNATIVE = re.compile(
-    rf"[\s.)\]】{MASK}]{{0,6}}(?:(?:[,/、&(]|and|but|和|{OR}|option|选项)\s{{0,2}}){{0,4}}[(\[【]?{_LETTER}", re.I
+    rf"[\s.)\]】{MASK}]{{0,6}}(?:(?:[,/、&(]|and|but(?= maybe)|和|{OR}|option|选项)\s{{0,2}}){{0,4}}[(\[【]?{_LETTER}",
+    re.I,
 )
 _LABEL = re.compile(r"(?<![A-Za-z0-9])([A-Z])[.)\]】]")
 _REJECTED = re.compile(
     rf"[\s.)\]】{MASK}]{{0,5}}(?:is (?:wrong|incorrect|not\b)|isn't|(?:选项)?(?:是?错|不对|不正确))", re.I
 )
+_OPENS_LIKE_A_LETTER = re.compile(rf"[A-Z](?: (?!is\b)[a-z]|[#♯♭+]|(?!选项)[{UNSPACED}])")  # C major, C#, T恤
 _RUN = re.compile(r"(?<![A-Za-z0-9])[A-J]{2,10}(?![A-Za-z0-9])")
 _LETTERED = re.compile(r"\W*(?:[A-J]+|[A-Za-z])(?:$|[^\w -]|和| (?:and|[A-Z])\b)")
 _SEPARATOR = re.compile(r"[,;、/&\n]|\band\b", re.I)
@@ -70,13 +78,13 @@ def _letters(text: str) -> set[str]:
     for cue in _CUES:
         if cued := {letter for match in cue.finditer(text) for letter in _letters_from(text, match.end())}:
             return cued
-    starts = [0, *(match.end() for match in _CLOSING.finditer(text))]
+    starts = [0, *(match.end() for match in _MENTION.finditer(text))]
     labels = {match.group(1) for match in _LABEL.finditer(text) if not _is_rejected(text, match)}
     return labels.union(*(_letters_from(text, start) for start in starts))
 
 
 def _chosen(answer: str, options: Options) -> set[str]:
-    text = undecorated(answer)
+    text = _QUOTE.sub("", undecorated(answer))
     if alone := _ALONE.fullmatch(text):
         letter = alone.group(1).upper()
         return {letter} if letter in options else spelling(text, options) or {letter}
@@ -98,7 +106,12 @@ def read_choice(text: str, options: Options | None = None) -> str | None:
 def omni_choice(completion: str, solution: object, options: object = None, messages: object = None) -> float:
     """1 if the completion commits to the solution's option (or, where that is none, to its text), else 0."""
     known = read_options(options, messages)
-    golds = references("omni_choice", solution, lambda text: read_choice(text, known) or read_label(text), "'B'")
+
+    def read_gold(text: str) -> object:
+        is_text = not known and _OPENS_LIKE_A_LETTER.match("".join(final_answers(text)))
+        return (None if is_text else read_choice(text, known)) or read_label(text)
+
+    golds = references("omni_choice", solution, read_gold, "'B'")
     return float(read_choice(completion, known) in golds or read_label(completion) in golds)
 
 
@@ -109,7 +122,7 @@ def _all_chosen(statement: str, options: Options) -> set[str]:
     named, text = mentions(text, options)
     if is_hedged(text):
         return set()
-    text = _RUN.sub(lambda run: ",".join(run.group()), re.sub(r"(?<![A-Za-z])'|'(?![A-Za-z])", "", text))
+    text = _RUN.sub(lambda run: ",".join(run.group()), _QUOTE.sub("", text))
     if all(len(word) == 1 for word in words(text)):
         text = re.sub(r"(?<=[A-Za-z])\s+", ",", text)
     matches = re.finditer(_LETTER, text)

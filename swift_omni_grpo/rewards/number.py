@@ -30,7 +30,7 @@ _NUMBER = re.compile(
 # Arithmetic that changes the value of the digits beside it. omni_math evaluates such things.
 _UNEVALUATED = re.compile(r"\d\s?\^(?!\\circ)|\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan)|[√π]")
 _ALTERNATIVES = re.compile(rf"[,;]\s|\n|\band\b|{OR}", re.I)
-_MOST_DIGITS = 60
+_MOST_DIGITS, _MOST_NUMBERS = 60, 200
 
 
 class Quantity(NamedTuple):
@@ -52,6 +52,8 @@ def _quantity(match: re.Match[str]) -> Quantity | None:
 
 
 def _quantities(text: str) -> set[Quantity | None]:
+    if len(_NUMBER.findall(text)) > _MOST_NUMBERS:
+        return {None}
     results = [part.rpartition("=")[2] for part in _ALTERNATIVES.split(text)]  # of "3 + 4 = 7", the 7
     if any(_UNEVALUATED.search(_NUMBER.sub(lambda m: "0" if m["power"] else m.group(), part)) for part in results):
         return {None}

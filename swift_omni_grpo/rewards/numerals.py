@@ -18,8 +18,8 @@ _UNDER_100 = (
     rf"(?:(?:{_TENS.replace(' ', '|')})(?:[ -](?:{'|'.join(_SMALL.split()[1:10])}))?|{_SMALL.replace(' ', '|')})\b"
 )
 _ENGLISH = re.compile(
-    rf"\b(?<!no )(?<!the )(?=\w){_UNDER_100}"
-    rf"(?: (?:hundred|thousand|million|billion)\b(?: (?:and )?{_UNDER_100})?){{0,6}}(?! of\b)",
+    rf"\b(?<!no )(?<!the )(?!one of\b){_UNDER_100}"
+    rf"(?: (?:hundred|thousand|million|billion)\b(?: (?:and )?{_UNDER_100})?){{0,6}}",
     re.I,
 )
 _DIGIT = f"[{''.join(_DIGITS)}]"

@@ -31,7 +31,7 @@ def omni_wer(completion: str, solution: object) -> float:
     """1 - word error rate, floored at 0. Each Chinese character is a word."""
     import jiwer
 
-    return _best("omni_wer", completion, solution, lambda *texts: 1 - jiwer.wer(*map(" ".join, texts)))
+    return _best("omni_wer", completion, solution, lambda gold, said: 1 - jiwer.wer(" ".join(gold), " ".join(said)))
 
 
 @reward
@@ -39,10 +39,10 @@ def omni_cer(completion: str, solution: object) -> float:
     """1 - character error rate, floored at 0."""
     import jiwer
 
-    def measure(*texts: Words) -> float:
-        return 1 - jiwer.cer(*(_NEEDLESS_SPACE.sub("", " ".join(text)) for text in texts))
+    def spelt(text: Words) -> str:
+        return _NEEDLESS_SPACE.sub("", " ".join(text))
 
-    return _best("omni_cer", completion, solution, measure)
+    return _best("omni_cer", completion, solution, lambda gold, said: 1 - jiwer.cer(spelt(gold), spelt(said)))
 
 
 @reward

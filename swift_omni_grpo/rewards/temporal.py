@@ -65,7 +65,8 @@ def _merged(spans: list[tuple[float, float]]) -> Spans | None:
 
 
 def _spans_in(text: str) -> list[tuple[float, float]]:
-    spans, start = [], None
+    spans: list[tuple[float, float]] = []
+    start = None
     for time in _TIME.finditer(text):
         if start and _EITHER.search(text, start.end(), time.start()):
             return []

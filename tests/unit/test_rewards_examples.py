@@ -27,11 +27,15 @@ def examples(*groups):
               "Option A is tempting, but the answer is option B", "Weighing A. against C. gives \\boxed{B}", "Ⓑ",
               "【B】", "（Ｂ）", "B选项", "正确答案应该是B", "我选B", "**Answer:** B", "\\(B\\)", "B</answer>",
               "<answer>B</answer><think>A?</think>", "<context>A. cat</context>B", "The answer is B. " + "So. " * 900]),
+    ("B", 1, ["The answer is B. A is a cat.", "Answer: 'B'", "From the sound, B", "Option B", "The best option is B"]),
+    ("A", 0, ["B. Option A is a cat."]),
     ("A", 1, ["A选项", "A is correct", "答案：A", "选项B错误，选A"]),
     ("B", 0, ["The answer is not B.", "不是B", "B, or perhaps C", "B (or C)", "B或C", "It is B or C",
               "\\boxed{A} \\boxed{B}", "<context>The answer is B</context>", "<thinking>B</thinking>",
               "<answer>A</answer><think>No.</think><answer>B</answer>", "Option B or option C"]),
     ("-1", 0, ["1"]),
+    ("C major", 1, ["c major."]),
+    ("C major", 0, ["C minor", "C"]),
     (["B"], 1, ["B"]),
 )  # fmt: skip
 def test_choice(completion, solution, expected):
@@ -60,6 +64,7 @@ def test_choice_by_the_text_of_an_option(completion, solution, expected):
 def test_options_that_look_like_letters_or_numbers_or_are_chinese():
     assert score("omni_choice", "B. C major", "B", options=["D minor", "C major", "A minor"]) == 1
     assert score("omni_choice", "A. C", "A", options=["C", "A", "B"]) == 1
+    assert score("omni_choice", "C#", "A", options=["C#", "D", "E"]) == 1
     assert score("omni_choice", "G", "B", options=["F", "G"]) == 1
     assert score("omni_choice", "There are 2.5 beats", "C", options=[2, 5, 2.5]) == 1
     messages = [{"role": "user", "content": "这是什么声音？A、猫叫 B、狗叫"}]
@@ -128,7 +133,8 @@ def test_yes_no(text, verdict):
     (1234.5, 1, ["1234.5", "1,234.50", "$1,234.504", "１２３４．５", "1.2345e3", "1.2345 \\times 10^{3}", "1.2345×10³",
                  "\\boxed{1{,}234.5}", "一千二百三十四点五", "**1234.5** m²", "Of 2 tries, the answer is 1234.5."]),
     ("<answer>3</answer>", 1, ["3.0", "three", "There are three dogs.", "3 dogs in one room", "一共有三只狗", "共3个",
-                               "1 + 2 = 3", "3, I repeat: 3", "3, not 4", "3^\\circ", "\\$3"]),
+                               "1 + 2 = 3", "3, I repeat: 3", "3, not 4", "3^\\circ", "\\$3",
+                               "three of them", "The answer is 3, since 1 left."]),
     (3, 0, ["3.01", "-3", "13", "3 or 4", "3 or four", "3-4", "3, 4", "三或四", "not 3", "x=4 or x=3", "3^2", "3²",
             "MP3", "\\sqrt{3}", "3/0", "3 million", "3万", "The answer is 3. Or 4.", "<think>3</think>", "nan",
             "9" * 5000]),
@@ -299,6 +305,7 @@ def test_auto_routes_to_a_users_reward_with_its_columns():
         return weight
 
     assert score("omni_auto", "x", "y", problem_type="weighed", weight=0.25) == 0.25
+    assert lookup("omni_auto").score(["A"], {"solution": ["A"], "problem_type": ["choice"], "completion": ["B"]}) == [1]
 
 
 @pytest.mark.parametrize("kind", ["essay", None, "omni_auto", "omni_judge"])

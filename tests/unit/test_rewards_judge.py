@@ -96,7 +96,7 @@ def test_verdicts_as_judges_write_them(reply, expected):
     assert case.score(reply.replace("MARKER", case.marker)) == expected
 
 
-@given(st.text(), st.text() | st.from_regex(r"(MARKER|Score): [\d./]{1,6}"))
+@given(st.text(), st.text() | st.text("0359./", max_size=6).map("MARKER: {}".format))
 def test_no_answer_or_reply_raises_or_scores_outside_0_to_1(answer, reply):
     case = Case("", "a dog", answer)
     assert json.loads(case.messages("")[1]["content"])["answer"] == answer

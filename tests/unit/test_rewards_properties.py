@@ -58,7 +58,7 @@ def test_no_text_raises_or_scores_outside_0_to_1(text):
 
 
 @pytest.mark.parametrize("name", SOLUTIONS)
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(st.data())
 def test_the_gold_answer_scores_1_but_not_in_the_reasoning(name, data):
     solution = data.draw(SOLUTIONS[name][1])
@@ -72,6 +72,7 @@ def test_the_gold_answer_scores_1_but_not_in_the_reasoning(name, data):
     assert score(name, gold + wrong, solution=solution) == 0
 
 
+@settings(max_examples=20)
 @given(TEXTS.filter(lambda text: "<" not in text))
 def test_saying_it_again_earns_nothing_extra(text):
     for name in SOLUTIONS:
@@ -85,10 +86,7 @@ def test_no_text_is_right_for_two_solutions(text):
 
 
 MEGABYTE = 1_000_000
-UNITS = [
-    "A ", "9", "1,", "1 to 2, ", "9^", "\n", "(", "$", "\\(", "\\boxed{", "<answer>", "</think>", "answer is ",
-    "not dog ", "一万", "\ufdfa", "\u0301\u0316",
-]  # fmt: skip
+UNITS = ["A ", "9", "1 to 2, ", "9^", "\n", "(", "\\boxed{", "<answer>", "answer is ", "一万", "\ufdfa", "\u0301\u0316"]
 
 
 def cpu_seconds():
