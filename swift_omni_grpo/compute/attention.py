@@ -1,0 +1,123 @@
+"""Attention over packed groups, in which each completion sees its prompt and itself.
+
+A prompt attends to itself causally. Completions attend to the prompt's keys followed by their own, which is a causal
+pattern aligned to the lower right. sdpa's fused kernels take both patterns without a mask tensor.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.attention.bias import causal_lower_right
+from transformers import AttentionInterface
+
+NAME = "omni_shared_prefix"
+BLOCKS = "shared_prefix_blocks"  # the keyword that takes the layout through the model, and through a recomputation
+
+
+@dataclass(frozen=True)
+class Block:
+    """Groups of one shape, which one kernel call serves. Packed as all their prompts, then all their completions."""
+
+    groups: int
+    members: int
+    prompt: int  # tokens in each prompt
+    width: int  # tokens in the longest completion
+    spread: torch.Tensor  # the packed completion token in each cell of a (completions x width) rectangle
+    filled: torch.Tensor  # the cells that are no padding
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.groups * self.prompt, len(self.filled)
+
+
+def shared_prefix_attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """transformers' attention interface: (1, heads, tokens, size) in, (1, tokens, heads, size) out."""
+    blocks: Sequence[Block] = options[BLOCKS]
+    device = query.device.type
+    # The lower-right kernels are called past autocast.
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    sizes = [size for block in blocks for size in block.sizes]
+    pieces = [states.to(dtype).squeeze(0).transpose(0, 1).split(sizes) for states in (query, key, value)]
+    outputs = []
+    for index, block in enumerate(blocks):
+        prompts = [piece[2 * index].unflatten(0, (block.groups, block.prompt)) for piece in pieces]
+        outputs.append(_attend(*prompts, dropout, scaling).flatten(0, 1))
+        if block.width:
+            queries, keys, values = (_rectangle(piece[2 * index + 1], block) for piece in pieces)
+            keys, values = _after_prompt(prompts[1], keys), _after_prompt(prompts[2], values)
+            seen = _attend(queries.flatten(0, 1), keys, values, dropout, scaling).flatten(0, 1)
+            outputs.append(seen if len(seen) == len(block.filled) else seen[block.filled.to(seen.device)])
+    return torch.cat(outputs)[None], None
+
+
+def _rectangle(packed: torch.Tensor, block: Block) -> torch.Tensor:
+    """Padding comes last in each row, where no real token attends to it."""
+    if len(block.spread) != len(packed):
+        packed = packed.index_select(0, block.spread.to(packed.device))
+    return packed.unflatten(0, (block.groups, block.members, block.width))
+
+
+def _after_prompt(prompts: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+    return torch.cat([prompts[:, None].expand(-1, own.shape[1], -1, -1, -1), own], 2).flatten(0, 1)
+
+
+def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: Any) -> torch.Tensor:
+    """On (batch, tokens, heads, size); the queries are the last of the keys' tokens."""
+    query, key, value = (states.transpose(1, 2) for states in (query, key, value))
+    repeats = query.shape[1] // key.shape[1]
+    if repeats > 1 and not _fuses_grouped_heads(query, key, value, dropout):
+        key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
+    whole = query.shape[2] == key.shape[2]
+    return torch.nn.functional.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=None if whole else causal_lower_right(query.shape[2], key.shape[2]),
+        dropout_p=dropout,
+        is_causal=whole,
+        scale=scale,
+        **({"enable_gqa": True} if repeats > 1 else {}),
+    ).transpose(1, 2)
+
+
+def _fuses_grouped_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float) -> bool:
+    """On a GPU only the flash kernel does; the memory-efficient one, which serves fp32, wants equal head counts."""
+    if not query.is_cuda or torch.__version__ < "2.5":
+        return False
+    cuda = torch.backends.cuda
+    return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, dropout, False, True))
+
+
+class _Switch:
+    """Picks an attention module's function call by call.
+
+    A context would not do: gradient checkpointing calls the module again in the backward pass, long after it.
+    """
+
+    def __init__(self, config: Any) -> None:
+        self._usual, self._shared = config, copy.copy(config)
+        self._shared._attn_implementation_internal = NAME
+
+    def __call__(self, module: Any, _arguments: Any, options: dict[str, Any]) -> None:
+        module.config = self._shared if BLOCKS in options else self._usual
+
+
+def admit_packed_groups(language_model: Any) -> None:
+    """Any other call of the model, `generate` included, keeps the attention that the user chose."""
+    AttentionInterface.register(NAME, shared_prefix_attention)
+    for layer in language_model.layers:
+        attention = layer.self_attn
+        if not any(isinstance(hook, _Switch) for hook in attention._forward_pre_hooks.values()):
+            attention.register_forward_pre_hook(_Switch(attention.config), with_kwargs=True)

@@ -1,0 +1,77 @@
+"""Finds the distinct pictures and sounds among encoded samples, by their values alone."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+_PICTURES = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
+_SAMPLED_VALUES = 64
+
+
+@dataclass(eq=False)
+class Clip:
+    """One picture, video or sound, as a tower takes it."""
+
+    values: torch.Tensor  # patches x pixels, or mel bins x frames
+    shape: tuple[int, ...]  # the grid of patches, or the number of frames
+    features: dict[Hashable, Any] = field(default_factory=dict)  # by the weights that made them
+
+
+@dataclass(frozen=True)
+class Media:
+    """A sample's clips. Two are equal when the model would get the same from both."""
+
+    images: tuple[Clip, ...] = ()
+    videos: tuple[Clip, ...] = ()
+    sounds: tuple[Clip, ...] = ()
+    seconds_per_grid: tuple[float, ...] = ()
+
+
+class ClipPool:
+    """Holds each clip once. One pool serves a rollout, and its clips go when that rollout's batches do."""
+
+    def __init__(self) -> None:
+        self._alike: dict[Hashable, list[Clip]] = defaultdict(list)
+
+    def media_of(self, encoded: Mapping[str, Any]) -> Media:
+        images, videos = (self._pictures(encoded.get(name), encoded.get(grid)) for name, grid in _PICTURES.items())
+        sounds: tuple[Clip, ...] = ()
+        if encoded.get("input_features") is not None:
+            lengths = encoded["feature_attention_mask"].sum(1).tolist()
+            # A copy, because Qwen2.5-Omni pads every sound to five minutes.
+            sounds = tuple(
+                self._clip(mel[:, :frames].contiguous(), (frames,))
+                for mel, frames in zip(encoded["input_features"], lengths, strict=True)
+            )
+        timing = encoded.get("video_second_per_grid")
+        return Media(images, videos, sounds, () if timing is None else tuple(map(float, timing)))
+
+    def _pictures(self, patches: torch.Tensor | None, grids: Any) -> tuple[Clip, ...]:
+        if patches is None:
+            return ()
+        pieces = patches.split(grids.prod(1).tolist())
+        return tuple(self._clip(piece, tuple(grid)) for piece, grid in zip(pieces, grids.tolist(), strict=True))
+
+    def _clip(self, values: torch.Tensor, shape: tuple[int, ...]) -> Clip:
+        """A few values pick the candidates, and all values decide: comparing is far quicker than hashing."""
+        flat = values.reshape(-1)
+        alike = self._alike[shape, values.dtype, tuple(flat[:: len(flat) // _SAMPLED_VALUES + 1].tolist())]
+        for clip in alike:
+            if clip.values.data_ptr() == values.data_ptr() or torch.equal(clip.values, values):
+                return clip
+        alike.append(Clip(values, shape))
+        return alike[-1]
+
+
+def hollow(encoded: Mapping[str, Any]) -> dict[str, Any]:
+    """The sample with empty tensors for its pixels and sound. Its grids and masks still say what belongs there."""
+    result = dict(encoded)
+    for name in _PICTURES:
+        if (patches := encoded.get(name)) is not None:
+            result[name] = patches.new_empty(0, patches.shape[1])
+    if (mel := encoded.get("input_features")) is not None:
+        result["input_features"] = mel.new_empty(len(mel), 0, mel.shape[2])
+    return result

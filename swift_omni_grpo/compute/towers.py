@@ -1,0 +1,154 @@
+"""Runs a vision or audio tower once for each distinct clip, and keeps what a frozen one gave."""
+
+import abc
+import contextlib
+import math
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils import _pytree as pytree
+
+from swift_omni_grpo.compute.clips import Clip, Media
+from swift_omni_grpo.compute.constancy import has_adapters, has_dropout, is_trained
+
+
+class Tower(abc.ABC):
+    """Stands in for a tower's forward when the model is given hollow samples.
+
+    Each call of the model's is at most one call of the tower. With `sharded` it is exactly one, on a speck if need be,
+    so that all ranks gather the same weights in the same order whatever their clips and cache hits.
+    """
+
+    _SHAPES: str  # the argument with one entry for each clip
+
+    def __init__(self, module: Any, *, sharded: bool = False) -> None:
+        self.module, self._sharded = module, sharded
+        self.clips_run = 0
+        # The name under which features are kept; None once they cannot be.
+        self.weights: Hashable | None = None if has_adapters(module) or has_dropout(module) else id(module)
+
+    @contextlib.contextmanager
+    def reading(self, clips: Sequence[Clip]) -> Iterator[None]:
+        """`clips` are in the order in which the model will ask for them."""
+        queue, original = deque(clips), self.module.forward
+        trained = is_trained(self.module)
+        if trained:
+            self.weights = None
+
+        def forward(values: torch.Tensor, **options: Any) -> Any:
+            # ms-swift makes a frozen tower's input require gradients, which nothing reads.
+            with torch.set_grad_enabled(trained and torch.is_grad_enabled()):
+                if values.numel():  # ms-swift's own dummy, for a batch without this kind of media
+                    return original(values, **options)
+                uses = [queue.popleft() for _ in options[self._SHAPES]]
+                return self._features(uses, lambda todo: original(**self._arguments(todo, values, options)))
+
+        with mock.patch.object(self.module, "forward", forward):
+            yield
+
+    def _features(self, uses: list[Clip], run: Callable[[list[Clip]], Any]) -> Any:
+        known = {clip: clip.features[self.weights] for clip in uses if self.weights in clip.features}
+        todo = [clip for clip in dict.fromkeys(uses) if clip not in known]
+        if todo:
+            leaves, structure = pytree.tree_flatten(self._trimmed(run(todo)))
+            sizes = [self._tokens(clip) for clip in todo]
+            pieces = [leaf.split(sizes) if len(leaf) else [leaf] * len(todo) for leaf in leaves]
+            for clip, *parts in zip(todo, *pieces, strict=True):
+                known[clip] = parts, structure
+                if self.weights is not None:
+                    clip.features[self.weights] = known[clip]
+            self.clips_run += len(todo)
+        elif self._sharded:
+            run([self._speck(uses[0])])
+        columns = zip(*(known[clip][0] for clip in uses), strict=True)
+        return pytree.tree_unflatten([torch.cat(column) for column in columns], known[uses[0]][1])
+
+    @abc.abstractmethod
+    def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def _tokens(self, clip: Clip) -> int: ...
+
+    @abc.abstractmethod
+    def _speck(self, like: Clip) -> Clip: ...
+
+    def _trimmed(self, output: Any) -> Any:
+        return output
+
+
+class VisionTower(Tower):
+    _SHAPES = "grid_thw"
+
+    def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
+        grids = options["grid_thw"].new_tensor([clip.shape for clip in clips])
+        return {**options, "hidden_states": _joined(clips, like, 0), "grid_thw": grids}
+
+    def _tokens(self, clip: Clip) -> int:
+        return math.prod(clip.shape) // self.module.spatial_merge_size**2
+
+    def _speck(self, like: Clip) -> Clip:
+        side = self.module.spatial_merge_size
+        return Clip(like.values[: side * side], (1, side, side))
+
+    def _trimmed(self, output: Any) -> Any:
+        """The model reads the merged and the deepstack features, not the larger ones from before the merger."""
+        if isinstance(output, Mapping):
+            output.last_hidden_state = output.last_hidden_state.new_empty(0)  # type: ignore[attr-defined]
+        return output
+
+
+class AudioTower(Tower):
+    _SHAPES = "feature_lens"
+
+    def __init__(self, module: Any, *, sharded: bool = False) -> None:
+        super().__init__(module, sharded=sharded)
+        self._is_qwen3 = hasattr(module, "conv_chunksize")
+        if sharded and self._is_qwen3:  # else a rank with over 500 s of sound calls the convolutions more often
+            module.conv_chunksize = sys.maxsize
+
+    def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
+        frames = options["feature_lens"].new_tensor([clip.shape[0] for clip in clips])
+        arguments = {**options, "input_features": _joined(clips, like, 1), "feature_lens": frames}
+        if options.get("aftercnn_lens") is not None:
+            arguments["aftercnn_lens"] = self.module._get_feat_extract_output_lengths(frames)[0]
+        return arguments
+
+    def _tokens(self, clip: Clip) -> int:
+        (frames,) = clip.shape
+        return frames // 100 * 13 + math.ceil(frames % 100 / 8) if self._is_qwen3 else math.ceil(frames / 2) // 2
+
+    def _speck(self, like: Clip) -> Clip:
+        return Clip(like.values.new_zeros(len(like.values), 8), (8,))
+
+
+def _joined(clips: list[Clip], like: torch.Tensor, dimension: int) -> torch.Tensor:
+    parts = [clip.values.to(like.device, like.dtype) for clip in clips]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dimension)
+
+
+class Towers:
+    """Both towers of one thinker."""
+
+    def __init__(self, thinker: Any, *, sharded: bool = False) -> None:
+        self.vision = VisionTower(thinker.visual, sharded=sharded)
+        self.audio = AudioTower(thinker.audio_tower, sharded=sharded)
+
+    def __iter__(self) -> Iterator[Tower]:
+        return iter((self.vision, self.audio))
+
+    def borrow_from(self, policy: "Towers", same_weights: Callable[[Any, Any], bool]) -> None:
+        """Let a reference model use the policy's features, where the policy's tower is frozen and equal to its own."""
+        for mine, theirs in zip(self, policy, strict=True):
+            constant = mine.weights is not None and theirs.weights is not None and not is_trained(theirs.module)
+            if constant and same_weights(mine.module, theirs.module):
+                mine.weights = theirs.weights
+
+    @contextlib.contextmanager
+    def reading(self, media: Sequence[Media]) -> Iterator[None]:
+        pictures = [clip for item in media for clip in item.images] + [clip for item in media for clip in item.videos]
+        with self.vision.reading(pictures), self.audio.reading([clip for item in media for clip in item.sounds]):
+            yield
