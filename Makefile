@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-newest lint lock bench-sync bench-media fault-table soak
+.PHONY: install demo test test-all test-newest lint lock bench-sync bench-media fault-table soak
 
 install: $(VENV)/.installed
 
@@ -21,6 +21,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS='-m ""'
 
 test-newest:
 	$(MAKE) test STACK=newest

@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.support.runs import PROCESSES_AS_ON_A_GPU, Server
+from swift_omni_grpo.demo import recipes
+from tests.support.runs import PROCESSES_AS_ON_A_GPU, Server, child_environment
+from tests.support.warm import warm_process
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warm")
+    env = child_environment() | {name: str(value) for name, value in recipes.LOCAL.items()}
+    with warm_process(folder / "socket", env, folder / "log"):
+        yield
 
 
 @pytest.fixture(scope="session")

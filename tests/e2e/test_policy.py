@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from swift_omni_grpo.demo import recipes
 from swift_omni_grpo.demo.miniature import END
-from swift_omni_grpo.processes import swift_command
 from tests.support import media
 from tests.support.runs import COLOCATE, GAP, LORA, ONE_PASS_OVER_ALL_KINDS, PLUGIN, Process, Trainer, read_lines
+from tests.support.warm import warm_command
 
 QWEN3, QWEN2_5 = "qwen3_omni_moe", "qwen2_5_omni"
 SERVERS = [
@@ -118,7 +118,7 @@ def test_without_vllm_and_then_swift_infer(family, flags, miniature, videos, tmp
         "device_map": "cpu",
         "result_path": str(tmp_path / "answers.jsonl"),
     }
-    with Process(tmp_path / "infer", "infer", swift_command("infer"), recipe, None) as infer:
+    with Process(tmp_path / "infer", "infer", warm_command("infer"), recipe, None) as infer:
         assert infer.child.process.wait(300) == 0, infer.log[-4000:]
     assert "Setting use_audio_in_video: True" in infer.log and "Setting fps: 4.0" in infer.log
     assert len(read_lines(tmp_path / "answers.jsonl")) == 1

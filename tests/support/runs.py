@@ -11,6 +11,7 @@ import requests
 
 from swift_omni_grpo.demo import recipes
 from swift_omni_grpo.processes import Child, free_port, swift_command
+from tests.support.warm import warm_command
 
 ROOT = Path(__file__).parents[2]
 PLUGIN = str(ROOT / "plugins" / "omni_grpo.py")
@@ -33,6 +34,10 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
+def child_environment():
+    return recipes.clean_environment() | {"PYTHONPATH": f"{ROOT}:{Path(PROBES).parent}"}
+
+
 class Process:
     """A command run from a recipe, with its log beside the recipe."""
 
@@ -42,7 +47,7 @@ class Process:
         recipe = {key: value for key, value in recipe.items() if value is not None}
         self.folder, self._log = folder, folder / f"{name}.log"
         self._command = [*command, str(recipes.write(folder / f"{name}.yaml", recipe))]
-        self._env = recipes.clean_environment() | {"PYTHONPATH": f"{ROOT}:{Path(PROBES).parent}"}
+        self._env = child_environment()
         self.start()
 
     def start(self):
@@ -136,7 +141,7 @@ class Trainer(Process):
             recipe["ddp_backend"] = "gloo"
         if "deepspeed" in flags:
             recipe["use_cpu"] = False
-        super().__init__(folder, "trainer", command or swift_command("rlhf"), recipe | flags, env)
+        super().__init__(folder, "trainer", command or warm_command("rlhf"), recipe | flags, env)
 
     @classmethod
     def on(cls, server, folder, dataset, **flags):

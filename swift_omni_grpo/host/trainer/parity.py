@@ -14,6 +14,7 @@ from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.drift import FP32_LIMIT, HALF_PRECISION_LIMIT, DriftAlarm, Sampler
 from swift_omni_grpo.guards.tokens import first_difference
 from swift_omni_grpo.host.families import family_of, media_token_ids
+from swift_omni_grpo.host.trainer.passes import plan_of
 from swift_omni_grpo.host.trainer.ranks import raise_together
 from swift_omni_grpo.host.trainer.sample import OmniSample
 from swift_omni_grpo.rollout.prompts import describe, media_of
@@ -73,6 +74,9 @@ class Parity:
         self._alarm = None if args.async_generate else DriftAlarm(limit, settings.drift_patience)
         self._measures = trainer.use_fast_infer and settings.drift_alarm and self._can_measure()
         self._probes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._awaited: set[int] = set()  # the batches that the policy has yet to score
+        self._logps: dict[int, torch.Tensor] = {}
+        self._rollout: tuple[list[list[OmniSample]], list[Any]] | None = None
 
     def _can_measure(self) -> bool:
         trainer = self._trainer
@@ -88,27 +92,52 @@ class Parity:
         return obstacle is None
 
     def probing(self, model: Any, batch: Any) -> contextlib.AbstractContextManager[None]:
-        """During the old-policy pass, keep the logits of a few completion tokens."""
-        if not (self._measures and self._sampler.reshapes) or batch.old_per_token_logps is not None:
+        """During the policy's first pass over a batch, keep the logits of a few completion tokens."""
+        if not (self._measures and self._sampler.reshapes and self._is_first_pass(batch)):
             return contextlib.nullcontext()
         places = batch.completion_mask.nonzero()
         count = min(len(places), max(4, _PROBED_TOKENS // self._trainer.args.steps_per_generation))
         places = places[torch.linspace(0, len(places) - 1, count).long()]
         rows, columns = places.unbind(1)
-        if self._trainer.template.padding_free:  # the mask's rows are right-aligned pieces of one packed row
-            rows, columns = torch.zeros_like(rows), columns + batch.seq_lengths.cumsum(0)[rows] - batch.logits_to_keep
+        if packing := plan_of(batch).packing:
+            rows, columns = packing.locate(batch.completion_mask, places)
+        else:
+            if self._trainer.template.padding_free:  # the mask's rows are right-aligned pieces of one packed row
+                rows, columns = (
+                    torch.zeros_like(rows),
+                    columns + batch.seq_lengths.cumsum(0)[rows] - batch.logits_to_keep,
+                )
+            columns = columns - batch.logits_to_keep - 1
 
         def keep(output: Any) -> None:
-            self._probes[id(batch)] = places, output.logits[rows, columns - batch.logits_to_keep - 1].clone()
+            self._probes[id(batch)] = places, output.logits.detach()[rows, columns]
 
         return on_output(model, keep)
+
+    def _is_first_pass(self, batch: Any) -> bool:
+        return id(batch) in self._awaited if plan_of(batch).skips_old_pass else batch.old_per_token_logps is None
 
     def check(self, chunks: list[list[OmniSample]], batches: list[Any]) -> None:
         """`chunks` are the encoded samples of each micro-batch."""
         if self._settings.token_check:
             raise_together(next(filter(None, (self._compare_tokens(s) for chunk in chunks for s in chunk)), None))
-        if self._measures:
+        if not self._measures:
+            return
+        if plan_of(batches[0]).skips_old_pass:
+            self._rollout, self._awaited = (chunks, batches), set(map(id, batches))
+        else:
+            self._logps = {id(batch): batch.old_per_token_logps for batch in batches}
             self._check_drift(chunks, batches)
+
+    def scored(self, batch: Any, logps: torch.Tensor) -> None:
+        """Without an old-policy pass the training pass serves. Its last batch still comes before the optimizer's step."""
+        if self._rollout is None or id(batch) not in self._awaited:
+            return
+        self._awaited.remove(id(batch))
+        self._logps[id(batch)] = logps.detach()
+        if not self._awaited:
+            rollout, self._rollout = self._rollout, None
+            self._check_drift(*rollout)
 
     def _compare_tokens(self, sample: OmniSample) -> ParityError | None:
         if sample.rollout_prompt_ids is None:
@@ -133,14 +162,14 @@ class Parity:
     def _check_drift(self, chunks: list[list[OmniSample]], batches: list[Any]) -> None:
         total, count, worst = 0.0, 0, (-1.0, "")
         for chunk, batch in zip(chunks, batches, strict=True):
-            probe = self._probes.pop(id(batch), None)
+            probe, logps = self._probes.pop(id(batch), None), self._logps.pop(id(batch))
             for sample in chunk:  # a NaN from vLLM arrives as None, for which ms-swift drops the whole batch's
                 if any(None in turn for turn in sample.rollout_logprobs):
                     total, count, worst = math.nan, count + 1, (math.inf, describe(sample.as_row()))
             if batch.rollout_per_token_logps is None or not batch.completion_mask.any():
                 continue
             rows, columns = (batch.completion_mask.nonzero() if probe is None else probe[0]).unbind(1)
-            ours = batch.old_per_token_logps[rows, columns] if probe is None else self._resampled(chunk, batch, *probe)
+            ours = logps[rows, columns] if probe is None else self._resampled(chunk, batch, *probe)
             gaps = (ours.float() - batch.rollout_per_token_logps[rows, columns]).abs()
             total, count = total + gaps.sum().item(), count + len(gaps)
             gaps = gaps.nan_to_num(math.inf)

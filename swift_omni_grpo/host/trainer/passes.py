@@ -32,10 +32,18 @@ class Plan:
     media: list[Media] | None = None  # what the hollow inputs stand for
     last_logits: bool = False
     skips_old_pass: bool = False
+    passes: int = 0  # how many ms-swift has asked for
 
 
 def plan_of(batch: Any) -> Plan:
     return getattr(batch, "omni_plan", None) or Plan()
+
+
+def skips_this_pass(batch: Any) -> bool:
+    """ms-swift asks for the old policy's log-probs first. Given none, it takes the training pass's own."""
+    plan = plan_of(batch)
+    plan.passes += 1
+    return plan.skips_old_pass and plan.passes == 1
 
 
 class Passes:
@@ -75,7 +83,13 @@ class Passes:
             yield
 
     def _collate(
-        self, stock: Callable[..., Any], savings: Savings, pool: ClipPool, samples: list[Any], template: Any, **options: Any
+        self,
+        stock: Callable[..., Any],
+        savings: Savings,
+        pool: ClipPool,
+        samples: list[Any],
+        template: Any,
+        **options: Any,
     ) -> tuple[dict[str, Any], Any]:
         packing, lengths = None, [len(sample.encoded["input_ids"]) for sample in samples]
         stock_tokens = sum(lengths) if template.padding_free else len(lengths) * max(lengths)
@@ -117,7 +131,7 @@ class Passes:
                 stack.enter_context(last_logits_only(self._thinker(model).lm_head, batch.logits_to_keep + 1))
             return stock(model, inputs, batch, compute_entropy=entropy)
 
-    def take_metrics(self) -> dict[str, float]:
+    def take_metrics(self, steps: int) -> dict[str, float]:
         """This rank's, since the last call."""
         if not self._tokens:
             return {}
@@ -125,7 +139,7 @@ class Passes:
         self._tokens = self._stock_tokens = 0
         if self._savings.towers:
             towers = [tower for both in self._towers.values() for tower in both]
-            metrics["omni/tower_clips"] = sum(tower.clips_run for tower in towers)
+            metrics["omni/tower_clips"] = sum(tower.clips_run for tower in towers) / steps
             for tower in towers:
                 tower.clips_run = 0
         return metrics

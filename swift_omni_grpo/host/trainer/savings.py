@@ -77,7 +77,10 @@ def _obstacles(trainer: Any, settings: Settings) -> dict[str, tuple[Any, tuple[s
             getattr(args, "router_aux_loss_coef", 0) or getattr(text, "output_router_logits", False),
             ("prefix",),
         ),
-        "sliding-window attention": (any(layer.self_attn.sliding_window for layer in thinker.model.layers), ("prefix",)),
+        "sliding-window attention": (
+            any(layer.self_attn.sliding_window for layer in thinker.model.layers),
+            ("prefix",),
+        ),
         "OMNI_GRPO_COMPLETION_LOGITS=false": (not settings.completion_logits, ("prefix",)),
         "a rollout that serves several optimizer steps": (trainer.old_policy(), ("old_pass",)),
         "--kl_in_reward": (trainer.kl_in_reward and trainer.beta, ("old_pass",)),

@@ -1,0 +1,86 @@
+"""Trains on each rollout twice at a learning rate of 0: as stock ms-swift computes it, then with the savings.
+
+Writes how far the second step's log-probs and gradients are from the first's, into differences-RANK.jsonl.
+"""
+
+import copy
+import json
+
+import torch
+from triggers import FAULTS, RANK
+
+from swift_omni_grpo.host.patching import wrap
+from swift_omni_grpo.host.trainer.savings import Savings
+
+TRAINER = "swift_omni_grpo.host.trainer.trainer:OmniGRPOTrainer"
+seen = {"stock": {}, "ours": {}}
+run = {}
+
+
+def side():
+    return "ours" if run["trainer"].state.global_step % 2 else "stock"
+
+
+@wrap(f"{TRAINER}.train")
+def _(original, trainer, *args, **kwargs):
+    run.update(trainer=trainer, savings=trainer.passes._savings)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in trainer.model.named_parameters():
+        if "lora_B" in name:  # at zero, A would get no gradient and the reference would equal the policy
+            values = getattr(parameter, "ds_tensor", parameter).data
+            values.copy_(torch.randn(values.shape, generator=generator) / 20)
+    if trainer.is_deepspeed_enabled:
+        from deepspeed.utils import safe_get_full_grad
+
+        @wrap("deepspeed.runtime.engine:DeepSpeedEngine.step")
+        def _(step, engine, *args, **kwargs):
+            note_gradients(safe_get_full_grad)
+            return step(engine, *args, **kwargs)
+
+    else:
+        wrap("accelerate.optimizer:AcceleratedOptimizer.step")(
+            lambda step, *args: (note_gradients(lambda parameter: parameter.grad), step(*args))
+        )
+    return original(trainer, *args, **kwargs)
+
+
+@wrap(f"{TRAINER}._rollout_samples")
+def _(original, trainer, inputs):
+    trainer.passes._savings = run["savings"] if side() == "ours" else Savings()
+    if side() == "stock":
+        run["samples"] = original(trainer, inputs)
+    seen[side()] = {"logps": [], "entropies": [], "tokens": 0}
+    return copy.deepcopy(run["samples"])
+
+
+@wrap(f"{TRAINER}._get_per_token_logps_and_entropies")
+def _(original, trainer, model, inputs, batch, **options):
+    logps, entropies = original(trainer, model, inputs, batch, **options)
+    if torch.is_grad_enabled():
+        old = logps if batch.old_per_token_logps is None else batch.old_per_token_logps
+        mine = seen[side()]
+        mine["logps"] += [values.detach()[batch.completion_mask] for values in (old, batch.ref_per_token_logps, logps)]
+        mine["entropies"].append(entropies.detach()[batch.completion_mask])
+        mine["skipped_old_pass"] = batch.old_per_token_logps is None
+        mine["tokens"] += inputs["input_ids"].numel()
+        mine["lengths"] = sorted({*mine.get("lengths", ()), *batch.completion_mask.sum(1).tolist()})
+    return logps, entropies
+
+
+def note_gradients(gradient_of):
+    trained = {name: value for name, value in run["trainer"].model.named_parameters() if value.requires_grad}
+    seen[side()]["gradients"] = {name: gradient_of(value).clone() for name, value in trained.items()}
+    if side() == "stock":
+        return
+    stock, ours = seen["stock"], seen["ours"]
+    # A key's bias moves all scores alike, so its true gradient is zero and both sides hold rounding only.
+    floor = 1e-4 * max(gradient.norm().item() for gradient in stock["gradients"].values())
+    errors = {
+        name: (ours["gradients"][name] - gradient).norm().item() / max(gradient.norm().item(), floor)
+        for name, gradient in stock["gradients"].items()
+    }
+    record = {key: (torch.cat(stock[key]) - torch.cat(ours[key])).abs().max().item() for key in ("logps", "entropies")}
+    record |= {"gradients": errors, "tokens": [stock["tokens"], ours["tokens"]], "lengths": ours["lengths"]}
+    record["skipped_old_pass"] = [stock["skipped_old_pass"], ours["skipped_old_pass"]]
+    with (FAULTS.parent / f"differences-{RANK}.jsonl").open("a") as file:
+        file.write(json.dumps(record) + "\n")
