@@ -1,6 +1,7 @@
 """The `OMNI_GRPO_*` variables. A plugin cannot add flags to ms-swift, so a recipe's `ENV:` block carries these."""
 
 import difflib
+import functools
 import os
 from pathlib import Path
 from typing import Literal
@@ -83,9 +84,14 @@ class Settings(BaseSettings):
     @classmethod
     def load(cls) -> "Settings":
         """Read the environment, refusing names and values that mean nothing."""
+        return cls._parse(tuple((name, os.environ[name]) for name in os.environ if name.upper().startswith(PREFIX)))
+
+    @classmethod
+    @functools.lru_cache(maxsize=8)  # each sample's encoding asks, and parsing takes longer than a text sample does
+    def _parse(cls, variables: tuple[tuple[str, str], ...]) -> "Settings":
         known = [PREFIX + name.upper() for name in cls.model_fields]
-        for name in os.environ:
-            if name.upper().startswith(PREFIX) and name.upper() not in known:
+        for name, _ in variables:
+            if name.upper() not in known:
                 nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
                 raise ConfigError(f"{name} is not a setting of swift-omni-grpo. Did you mean {nearest}?")
         try:

@@ -40,7 +40,7 @@ class Tower(abc.ABC):
             self.weights = None
 
         def forward(values: torch.Tensor, **options: Any) -> Any:
-            # ms-swift makes a frozen tower's input require gradients, which nothing reads.
+            # Gradient checkpointing makes even a frozen tower's input require gradients, which nothing reads.
             with torch.set_grad_enabled(trained and torch.is_grad_enabled()):
                 if values.numel():  # ms-swift's own dummy, for a batch without this kind of media
                     return original(values, **options)
@@ -126,8 +126,8 @@ class AudioTower(Tower):
 
 
 def _joined(clips: list[Clip], like: torch.Tensor, dimension: int) -> torch.Tensor:
-    parts = [clip.values.to(like.device, like.dtype) for clip in clips]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dimension)
+    """Always a copy: `generate` may have been the first to read the clip, and autograd refuses its tensors."""
+    return torch.cat([clip.values.to(like.device, like.dtype) for clip in clips], dimension)
 
 
 class Towers:

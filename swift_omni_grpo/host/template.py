@@ -6,6 +6,7 @@ from typing import Any
 from swift_omni_grpo.host.families import QWEN2_5, family_of
 from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.host.positions import whole_positions
+from swift_omni_grpo.media.memo import Memo
 
 _TEMPLATE = "swift.template.templates.qwen:Qwen2_5OmniTemplate"
 
@@ -30,6 +31,19 @@ def whole_positions_in_generate() -> None:
             return original(template, model, *args, **kwargs)
         finally:
             del thinker.get_rope_index
+
+
+@patch
+def one_interleaving() -> None:
+    """ms-swift 4.6 merges a video's tokens with its sound's in a Python loop, again for each sample of a group."""
+    memo: Memo[list[int]] = Memo(len)
+
+    @wrap(f"{_TEMPLATE}._get_new_tokens_use_audio_in_video")
+    def _(original: Any, template: Any, index: int, **inputs: Any) -> list[int]:
+        values = [value.tolist() if hasattr(value, "tolist") else value for value in inputs.values()]
+        pace = template.version, template.position_id_per_seconds, template.seconds_per_chunk
+        key = repr((index, values, pace, template.processor.image_processor.merge_size))
+        return list(memo.get(key, lambda: original(template, index, **inputs)))
 
 
 @patch

@@ -1,0 +1,128 @@
+"""The trainer's three passes over one group, beside stock ms-swift's way of running them.
+
+Needs torch, transformers and peft alone. On a GPU it uses bf16 and Qwen3-Omni's real width; on a CPU, fp32 and a
+narrower model. Arguments, if any, select among: passes, growth. The growth plot needs matplotlib.
+"""
+
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from swift_omni_grpo.compute.towers import Towers
+from tests.support.thinkers import DEVICE, DTYPE, QWEN3, Shared, Stock, answered, build_thinker, prompt
+
+ON_GPU = DEVICE.type == "cuda"
+VOCABULARY, COMPLETION = 152064, 128
+WIDE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "moe_intermediate_size": 512}
+WIDE |= {"num_hidden_layers": 4, "num_experts": 8, "vocab_size": VOCABULARY}
+REAL = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "moe_intermediate_size": 768}
+REAL |= {"num_hidden_layers": 12, "num_experts": 128, "num_experts_per_tok": 8, "vocab_size": VOCABULARY}
+REAL |= {"head_dim": 128, "mrope_section": [24, 20, 20]}
+SWEPT = {"vocab_size": 2048}  # so that stock's logits fit at ten times the prompt
+WAYS = {
+    "stock": "Stock",
+    "logits": "Completion logits only",
+    "shared": "And one prompt, one tower pass",
+    "all": "And no old-policy pass (default)",
+}
+
+
+def _resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def _measure(way, shape, prompt_tokens, group, micro_batch):
+    """Seconds for the passes, and the peak in bytes with the weights counted. A process of its own has a clean peak."""
+    baseline = _resident()
+    thinker = build_thinker(QWEN3, lora=True, **shape)
+    frames = (prompt_tokens - 16) // 16
+
+    def passes(samples):
+        if way in ("stock", "logits"):
+            starts = range(0, len(samples), micro_batch)
+            batches = [Stock(thinker, samples[at : at + micro_batch], way == "logits") for at in starts]
+        else:
+            batches = [Shared(thinker, samples, Towers(thinker))]
+        for batch in batches:
+            with torch.no_grad():
+                for _ in range(1 if way == "all" else 2):
+                    batch.log_probs()
+            batch.log_probs().sum().backward()
+        if ON_GPU:
+            torch.cuda.synchronize()
+
+    video = prompt(thinker, frames=frames, side=8, text=prompt_tokens - 16 * frames - 2)
+    samples = answered(video, [COMPLETION] * group)
+    passes(samples if ON_GPU else answered(prompt(thinker, frames=1), [2, 2]))  # kernels load on first use
+    started = time.perf_counter()
+    passes(samples)
+    seconds = time.perf_counter() - started
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - baseline
+    return seconds, torch.cuda.max_memory_allocated() if ON_GPU else peak
+
+
+def measure(way, shape, prompt_tokens=2000, group=8):
+    """Stock holds three copies of its logits. Where those cannot fit it gets smaller batches, which flatters it."""
+    room = torch.cuda.mem_get_info()[0] if ON_GPU else os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
+    a_row = 3 * (prompt_tokens + COMPLETION) * shape["vocab_size"] * DTYPE.itemsize
+    micro_batch = group
+    while way == "stock" and micro_batch > 1 and micro_batch * a_row > 0.75 * room:
+        micro_batch //= 2
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if ON_GPU else "fork")) as pool:
+        seconds, peak = pool.submit(_measure, way, shape, prompt_tokens, group, micro_batch).result()
+    return {"seconds": seconds, "GB": peak / 1e9, "micro_batch": micro_batch}
+
+
+def passes():
+    print("| | Rows a micro-batch | Seconds | Times faster | Peak GB | Of stock |\n|---|---|---|---|---|---|")
+    stock = None
+    for way, title in WAYS.items():
+        found = measure(way, REAL if ON_GPU else WIDE)
+        stock = stock or found
+        speed, share = stock["seconds"] / found["seconds"], found["GB"] / stock["GB"]
+        cells = f"{found['micro_batch']} | {found['seconds']:.2f} | {speed:.1f} | {found['GB']:.1f} | {share:.0%}"
+        print(f"| {title} | {cells} |", flush=True)
+
+
+def growth():
+    shape = REAL | SWEPT if ON_GPU else SWEPT
+    sweeps = {
+        "Completions in a group (P = 2,000)": {size: (2000, size) for size in (2, 4, 8, 16)},
+        "Prompt tokens (G = 8)": {tokens: (tokens, 8) for tokens in (2000, 5000, 10000, 20000)},
+    }
+    found = {}
+    for point in dict.fromkeys(point for sweep in sweeps.values() for point in sweep.values()):
+        found[point] = {way: measure(way, shape, *point) for way in ("stock", "all")}
+        print(json.dumps({"P": point[0], "G": point[1], **found[point]}), flush=True)
+    plot(sweeps, found, Path(__file__).parents[1] / "docs" / "images" / "growth.png")
+
+
+def plot(sweeps, found, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5.2), layout="constrained")
+    for column, (title, sweep) in zip(figure.subplots(2, 2, sharex="col").T, sweeps.items(), strict=True):
+        for axes, (unit, label) in zip(column, {"seconds": "Seconds", "GB": "Peak GB"}.items(), strict=True):
+            for way, name, colour in (("stock", "Stock", "#8a8f98"), ("all", "Plugin", "#1f6feb")):
+                values = [found[point][way][unit] for point in sweep.values()]
+                axes.plot(list(sweep), values, "o-", color=colour, label=name)
+                axes.annotate(f"{values[-1]:.1f}", (max(sweep), values[-1]), (-22, 5), textcoords="offset points")
+            axes.set(ylabel=label, xticks=list(sweep), ylim=(0, 1.1 * axes.get_ylim()[1]))
+            axes.spines[["top", "right"]].set_visible(False)
+        column[1].set_xlabel(title)
+    figure.axes[0].legend(frameon=False)
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    print(f"{torch.cuda.get_device_name() if ON_GPU else f'{os.cpu_count()} CPU cores'}, {DTYPE}")
+    for part in sys.argv[1:] or ["passes", "growth"]:
+        {"passes": passes, "growth": growth}[part]()

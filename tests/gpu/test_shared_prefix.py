@@ -1,0 +1,95 @@
+import itertools
+import unittest
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from swift_omni_grpo.compute.clips import ClipPool
+from swift_omni_grpo.compute.towers import Towers
+from tests.support.thinkers import DTYPE, QWEN2_5, QWEN3, Shared, Stock, answered, build_thinker, gradients, prompt
+
+FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+
+
+def mixed_batch(thinker):
+    """Two groups with equal tokens but other pixels, a lone row, one-token completions, and a group split in two."""
+    first, second = (prompt(thinker, frames=3, sound=100, seed=seed) for seed in (0, 1))
+    groups = [
+        (first, [7, 3]),
+        (second, [2, 9, 4]),
+        (prompt(thinker, text=9), [5]),
+        (prompt(thinker, sound=200), [1, 1]),
+    ]
+    return [sample for seed, group in enumerate([*groups, (first, [6])]) for sample in answered(*group, seed)]
+
+
+def distance(found, truth):
+    """The largest error of a log-prob, and the relative error of all gradients as one vector."""
+    assert found[1].keys() == truth[1].keys()
+    ours, theirs = (torch.cat([side[1][name].flatten() for name in truth[1]]) for side in (found, truth))
+    return (found[0] - truth[0]).abs().max().item(), ((ours - theirs).norm() / theirs.norm()).item()
+
+
+class SharedPrefix(unittest.TestCase):
+    def test_log_probs_and_gradients_equal_stock_through_fused_kernels(self):
+        for family, tuning in itertools.product((QWEN3, QWEN2_5), ({"towers": True}, {"lora": True})):
+            with self.subTest(family=family, **tuning):
+                thinker = build_thinker(family, dtype=torch.float32, num_key_value_heads=1, **tuning)
+                truth = gradients(thinker, Stock(thinker, mixed_batch(thinker)))
+                limits = (1e-5, 1e-4)
+                if DTYPE != torch.float32:  # then no further from fp32 than stock is, give or take rounding
+                    stock = gradients(thinker.to(DTYPE), Stock(thinker, mixed_batch(thinker)))
+                    limits = [2 * error for error in distance(stock, truth)]
+                batch = Shared(thinker, mixed_batch(thinker), Towers(thinker))
+                self.assertEqual(len(batch.packing.leaders), 4)
+                with sdpa_kernel(FUSED):
+                    errors = distance(gradients(thinker, batch), truth)
+                for error, limit in zip(errors, limits, strict=True):
+                    self.assertLessEqual(error, limit)
+
+    def test_a_run_that_asks_for_other_attention_shares_too_and_keeps_its_choice(self):
+        thinker = build_thinker(QWEN3, attention="eager")
+        samples = answered(prompt(thinker, text=40), [3, 5])
+        before = Stock(thinker, samples).log_probs()
+        for name in ("flash_attention_2", "eager"):
+            thinker.model.config._attn_implementation_internal = name
+            shared = Shared(thinker, samples, Towers(thinker)).log_probs()
+            torch.testing.assert_close(shared, before)
+        self.assertTrue(torch.equal(Stock(thinker, samples).log_probs(), before))
+
+
+class TowerReuse(unittest.TestCase):
+    def runs(self, thinker, passes=3, **options):
+        """Clips run, and calls of the vision tower, over two micro-batches that split one group."""
+        towers, pool, calls = Towers(thinker, **options), ClipPool(), []
+        halves = [answered(prompt(thinker, frames=2, sound=100), [2, 3], seed) for seed in (0, 1)]
+        batches = [Shared(thinker, half, towers, pool) for half in halves]
+        with thinker.visual.patch_embed.register_forward_hook(lambda *_: calls.append(1)), torch.no_grad():
+            for batch in batches * passes:
+                batch.log_probs()
+        return [tower.clips_run for tower in towers], len(calls)
+
+    def test_a_frozen_tower_runs_once_for_all_batches_and_passes(self):
+        for family in (QWEN3, QWEN2_5):
+            self.assertEqual(self.runs(build_thinker(family)), ([1, 1], 1))
+
+    def test_a_sharded_tower_is_called_in_every_pass_all_the_same(self):
+        for family in (QWEN3, QWEN2_5):
+            self.assertEqual(self.runs(build_thinker(family), sharded=True), ([1, 1], 6))
+
+    def test_one_trained_parameter_a_frozen_adapter_or_dropout_ends_the_reuse(self):
+        import peft
+
+        def adapt(thinker):
+            peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["qkv"]), thinker)
+            thinker.requires_grad_(False)
+
+        changes = {
+            "parameter": (lambda thinker: thinker.visual.merger.requires_grad_(True), [6, 1]),
+            "adapter": (adapt, [6, 1]),
+            "dropout": (lambda thinker: setattr(thinker.audio_tower.layers[0], "dropout", 0.1), [1, 6]),
+        }
+        for name, (change, expected) in changes.items():
+            with self.subTest(name):
+                change(thinker := build_thinker(QWEN3))
+                self.assertEqual(self.runs(thinker)[0], expected)
