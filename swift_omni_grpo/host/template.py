@@ -21,10 +21,17 @@ def whole_positions_in_generate() -> None:
             return original(template, model, *args, **kwargs)
         thinker = template.get_base_model(model).thinker
         reference = thinker.get_rope_index
+        offsets: Any = None
 
         def get_rope_index(*given: Any, **named: Any) -> Any:
-            attention_mask = inspect.signature(reference).bind(*given, **named).arguments["attention_mask"]
-            return whole_positions(reference(*given, **named)[0], attention_mask)
+            nonlocal offsets
+            arguments = inspect.signature(reference).bind(*given, **named).arguments
+            mask = arguments["attention_mask"]
+            # ms-swift's forward for DeepSpeed asks again for each token, since transformers 5 gives no cache_position.
+            if arguments["input_ids"].shape[1] < mask.shape[1]:
+                return (mask.sum(-1, keepdim=True) - 1 + offsets).expand(3, -1, -1), offsets
+            positions, offsets = whole_positions(reference(*given, **named)[0], mask)
+            return positions, offsets
 
         thinker.get_rope_index = get_rope_index
         try:

@@ -17,6 +17,7 @@ from swift_omni_grpo.compute.clips import ClipPool, Media, hollow
 from swift_omni_grpo.compute.packing import Packing, Row, last_logits_only
 from swift_omni_grpo.compute.towers import Towers
 from swift_omni_grpo.host.families import family_of, media_token_ids
+from swift_omni_grpo.host.template import one_interleaving
 from swift_omni_grpo.host.trainer.savings import Savings, is_sharded, same_weights
 from swift_omni_grpo.settings import Settings
 
@@ -52,6 +53,8 @@ class Passes:
         template = trainer.template
         self._media_tokens = set(media_token_ids(template.processor).values()) if family_of(template) else set()
         self._tokens = self._stock_tokens = 0
+        if self._savings.towers:
+            one_interleaving()
 
     @functools.cached_property
     def _towers(self) -> dict[int, Towers]:

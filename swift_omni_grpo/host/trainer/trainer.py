@@ -24,6 +24,7 @@ from swift_omni_grpo.host.trainer.client import GuardedClient
 from swift_omni_grpo.host.trainer.gradients import GradientGuard
 from swift_omni_grpo.host.trainer.media import MediaGate
 from swift_omni_grpo.host.trainer.parity import Placeholders, on_output
+from swift_omni_grpo.host.trainer.passes import Passes, skips_this_pass
 from swift_omni_grpo.host.trainer.ranks import together
 from swift_omni_grpo.host.trainer.rollouts import Rollouts
 from swift_omni_grpo.host.trainer.sample import OmniSample
@@ -49,6 +50,7 @@ class OmniGRPOTrainer(GRPOTrainer):
         super().__init__(*args, **kwargs)
         self.events = EventLog(Path(self.args.output_dir, "omni_grpo"), writes=self.accelerator.is_main_process)
         self.placeholders = Placeholders(self, self.settings)
+        self.passes = Passes(self, self.settings)
         self.rollouts = Rollouts(self, self.settings, self.events)
         self.scoring = Scoring(self, self.settings, self.events)
         self.signals = Signals(self, self.settings, self.events)
@@ -153,7 +155,7 @@ class OmniGRPOTrainer(GRPOTrainer):
         return self._chunks
 
     def _prepare_batch_inputs(self, samples: list[OmniSample]) -> list[dict[str, Any]]:
-        with self.watchdog.phase("decode"):
+        with self.watchdog.phase("decode"), self.passes.collating(samples):
             batches = super()._prepare_batch_inputs(samples)
         if self.use_fast_infer:
             self.rollouts.parity.check(self._chunks, [batch["grpo_batch"] for batch in batches])
@@ -163,7 +165,7 @@ class OmniGRPOTrainer(GRPOTrainer):
         super()._postprocess_batch(samples, batch_encoded_inputs)
         self.signals.check()
         self.gradients.expect(self._chunks)
-        self._chunks = []  # they hold a second copy of the pixels
+        self._chunks = []  # they may hold a second copy of the pixels
         self.record_metrics(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
 
     def _log_rollout(self, samples: list[OmniSample]) -> None:
@@ -172,13 +174,22 @@ class OmniGRPOTrainer(GRPOTrainer):
         column.extend(gather_object([media_of(sample.as_row()) for sample in samples]))
 
     def _get_per_token_logps_and_entropies(self, model: Any, model_inputs: Any, grpo_batch: Any, **options: Any) -> Any:
+        if skips_this_pass(grpo_batch):
+            return None, None
         with (
             self.watchdog.phase("forward"),
             self.placeholders.barred_in(model, scoring=True),
             self.rollouts.parity.probing(model, grpo_batch),
         ):
             logps, entropies = super()._get_per_token_logps_and_entropies(model, model_inputs, grpo_batch, **options)
+        self.rollouts.parity.scored(grpo_batch, logps)
         return self.placeholders.tidy(logps, grpo_batch.completion_mask), entropies
+
+    def _get_per_token_logps_and_entropies_single(
+        self, model: Any, model_inputs: Any, grpo_batch: Any, compute_entropy: bool = False
+    ) -> Any:
+        stock = super()._get_per_token_logps_and_entropies_single
+        return self.passes.score(stock, model, model_inputs, grpo_batch, compute_entropy)
 
     # The run
 
@@ -200,6 +211,7 @@ class OmniGRPOTrainer(GRPOTrainer):
             seconds, steps = self.watchdog.take_seconds(), self.state.global_step - self._logged_step
             self._logged_step = self.state.global_step
             if steps and self.model.training:
+                self.record_metrics(self.passes.take_metrics(steps))
                 self.record_metrics({f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED})
         super().log(logs, *args, **kwargs)
 
