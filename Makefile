@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-all test-newest lint lock bench-sync bench-media fault-table soak
+.PHONY: install demo test test-all test-newest lint lock bench-sync bench-media bench-step bench-compute fault-table soak
 
 install: $(VENV)/.installed
 
@@ -45,6 +45,12 @@ bench-sync: install
 
 bench-media: install
 	$(BIN)/python -m benchmarks.media $(ARGS)
+
+bench-step: install
+	$(BIN)/python -m benchmarks.step $(ARGS)
+
+bench-compute: install
+	$(BIN)/python -m benchmarks.compute $(ARGS)
 
 fault-table: install
 	$(BIN)/python -m benchmarks.faults $(ARGS)

@@ -1,10 +1,9 @@
-"""A step on 720p video beside stock ms-swift's, one clip's decode beside other decoders', and memory.
+"""One 720p clip's decode beside other decoders', and memory.
 
-Arguments, if any, select among: step, decode, memory.
+Arguments, if any, select among: decode, memory.
 """
 
 import importlib.util
-import itertools
 import os
 import shutil
 import statistics
@@ -16,17 +15,13 @@ import av
 import numpy as np
 import psutil
 
-from benchmarks.common import FAMILY, PLUGINS, print_table, start_server, start_trainer, workspace
+from benchmarks.common import print_table, workspace
 from swift_omni_grpo import Settings
-from swift_omni_grpo.demo.miniature import build_miniature
 from swift_omni_grpo.media.engine import MediaEngine
 from swift_omni_grpo.processes import descendants
 from tests.support import flashes, media
-from tests.support.runs import GAP, read_lines
 
 MEDIA = {"FPS": 2.0, "FPS_MAX_FRAMES": 32, "VIDEO_MIN_TOKEN_NUM": 4, "VIDEO_MAX_TOKEN_NUM": 128}
-STEPS = 4
-PHASES = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
 
 
 def film(path, seed):
@@ -61,27 +56,6 @@ def looped(source, path, times):
                     )
                     copy.mux(packet)
     return str(path)
-
-
-def step(folder, films):
-    build_miniature(FAMILY, folder / "model")
-    rows = media.write_rows(folder / "rows.jsonl", [media.row("<video>Which?", videos=[path]) for path in films])
-    env = MEDIA | {"OMNI_GRPO_CACHE_DIR": str(folder / "cold-cache")}
-    flags = {"num_generations": 8, "per_device_train_batch_size": 8, "beta": 0.04, "max_completion_length": 8}
-    seconds = {}
-    for side in ("stock", "plugin"):
-        shared = {"stock": side == "stock", "env": env, "extra": [str(PLUGINS / "timers.py")]}
-        size = {"vllm_max_model_len": 4096, "engine": {"max_num_batched_tokens": 4096}}
-        with start_server(folder / side, folder / "model", **shared, **size) as server:
-            run = start_trainer(server, folder / side / "trainer", rows, max_steps=STEPS, **shared, **flags).finish()
-        ends = [line["at"] for line in read_lines(run.folder / "timings.jsonl") if line["name"] == "step"]
-        seconds[side] = statistics.median(end - start for start, end in itertools.pairwise(ends))
-    print_table(
-        ["Stock, s a step", "Plugin", "Ratio"],
-        [[*(f"{s:.1f}" for s in seconds.values()), f"{seconds['stock'] / seconds['plugin']:.1f}"]],
-    )
-    print_table(PHASES, [[f"{statistics.median(run.column(f'omni/seconds/{phase}')[1:]):.2f}" for phase in PHASES]])
-    print(f"Decodes in each step: {run.column('omni/decodes')}; largest gap {max(run.column(GAP)):.0e}")
 
 
 def decode(engine, films):
@@ -136,23 +110,25 @@ def memory(engine, folder, short):
     print_table(["Distinct clips", "MB, reader and workers' parent", "Descriptors"], samples)
 
 
-def main(parts):
-    folder = workspace("media")
-    # Kept between runs, since they take a minute to encode. One more than the steps, so that the last prefetches too.
+def five_films(folder):
+    """Kept between runs, since they take a minute to encode."""
     (shelf := folder.with_name(f"omni-grpo-films-{os.getuid()}")).mkdir(exist_ok=True)
-    paths = [shelf / f"{seed}.mp4" for seed in range(STEPS + 1)]
+    paths = [shelf / f"{seed}.mp4" for seed in range(5)]
     for seed, path in enumerate(paths):
         if not path.exists():
             shutil.move(film(folder / path.name, seed), path)
-    films = list(map(str, paths))
+    return list(map(str, paths))
+
+
+def main(parts):
+    folder = workspace("media")
+    films = five_films(folder)
     engine = MediaEngine(Settings(cache_dir=folder / "cache"))
     if "decode" in parts:
         decode(engine, films)
     if "memory" in parts:
         memory(engine, folder, films[0])
-    if "step" in parts:
-        step(folder, films)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["step", "decode", "memory"])
+    main(sys.argv[1:] or ["decode", "memory"])

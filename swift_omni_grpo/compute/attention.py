@@ -53,7 +53,7 @@ def shared_prefix_attention(
     outputs = []
     for index, block in enumerate(blocks):
         prompts = [piece[2 * index].unflatten(0, (block.groups, block.prompt)) for piece in pieces]
-        outputs.append(_attend(*prompts, dropout, scaling).flatten(0, 1))
+        outputs.append(_attend(prompts[0], prompts[1], prompts[2], dropout, scaling).flatten(0, 1))
         if block.width:
             queries, keys, values = (_rectangle(piece[2 * index + 1], block) for piece in pieces)
             keys, values = _after_prompt(prompts[1], keys), _after_prompt(prompts[2], values)

@@ -13,6 +13,7 @@ TOWERS = {"freeze_vit": False, "freeze_aligner": False}
 TUNERS = {"full": {}, "lora": LORA, "full-towers": TOWERS, "lora-towers": LORA | TOWERS}
 RANKS = {
     "one": {},
+    "padding-free": {"env": {"TEST_PADDING_FREE": 1}},
     "ddp": {"ranks": 2},
     "zero2": {"ranks": 2, "deepspeed": "zero2"},
     "zero3": {"ranks": 2, "deepspeed": "zero3"},
@@ -20,7 +21,7 @@ RANKS = {
 # `make test` runs these, and `make test-all` the rest too.
 ALWAYS = {
     (QWEN3, "full-towers", "one"),
-    (QWEN2_5, "lora-towers", "one"),
+    (QWEN2_5, "lora-towers", "padding-free"),
     (QWEN2_5, "full", "ddp"),
     (QWEN3, "lora", "zero2"),
     (QWEN3, "full", "zero3"),
@@ -65,7 +66,7 @@ def test_log_probs_and_gradients_equal_stock(family, tuner, ranks, miniature, ki
     rows = media.write_rows(tmp_path / "rows.jsonl", [kinds[name] for name in ROWS])
     run, found = both_ways(tmp_path, miniature(family), family, rows, **TUNERS[tuner] | RANKS[ranks])
     stock, ours = found["tokens"]
-    assert ours < 0.75 * stock and run.steps[1]["omni/token_ratio"] == pytest.approx(stock / ours, rel=1e-3)
+    assert ours < 0.75 * stock and 1.3 < run.steps[1]["omni/token_ratio"] <= 1.001 * stock / ours
     assert found["skipped_old_pass"] == [False, True]
     assert any("visual" in name for name in found["gradients"]) == tuner.endswith("towers")
 

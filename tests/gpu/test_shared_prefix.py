@@ -37,7 +37,7 @@ class SharedPrefix(unittest.TestCase):
                 thinker = build_thinker(family, dtype=torch.float32, num_key_value_heads=1, **tuning)
                 truth = gradients(thinker, Stock(thinker, mixed_batch(thinker)))
                 limits = (1e-5, 1e-4)
-                if DTYPE != torch.float32:  # then no further from fp32 than stock is, give or take rounding
+                if torch.float32 != DTYPE:  # then no further from fp32 than stock is, give or take rounding
                     stock = gradients(thinker.to(DTYPE), Stock(thinker, mixed_batch(thinker)))
                     limits = [2 * error for error in distance(stock, truth)]
                 batch = Shared(thinker, mixed_batch(thinker), Towers(thinker))

@@ -130,7 +130,7 @@ class Parity:
             self._check_drift(chunks, batches)
 
     def scored(self, batch: Any, logps: torch.Tensor) -> None:
-        """Without an old-policy pass the training pass serves. Its last batch still comes before the optimizer's step."""
+        """Without an old-policy pass the training pass serves. It still ends before the optimizer's step."""
         if self._rollout is None or id(batch) not in self._awaited:
             return
         self._awaited.remove(id(batch))

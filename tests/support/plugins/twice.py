@@ -5,6 +5,7 @@ Writes how far the second step's log-probs and gradients are from the first's, i
 
 import copy
 import json
+import os
 
 import torch
 from triggers import FAULTS, RANK
@@ -47,6 +48,8 @@ def _(original, trainer, *args, **kwargs):
 @wrap(f"{TRAINER}._rollout_samples")
 def _(original, trainer, inputs):
     trainer.passes._savings = run["savings"] if side() == "ours" else Savings()
+    # Stock's padding_free needs flash attention, which a packed batch never calls.
+    trainer.template.padding_free = side() == "ours" and "TEST_PADDING_FREE" in os.environ
     if side() == "stock":
         run["samples"] = original(trainer, inputs)
     seen[side()] = {"logps": [], "entropies": [], "tokens": 0}
