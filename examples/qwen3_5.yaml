@@ -11,6 +11,7 @@ ENV:
   VIDEO_MAX_TOKEN_NUM: 128
 rlhf_type: grpo
 model: Qwen/Qwen3.5-4B
+template: qwen3_5  # ms-swift cannot tell it from a local folder
 torch_dtype: bfloat16
 external_plugins: [plugins/omni_grpo.py]
 dataset: [rows.jsonl]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import examples
 from tests.support.qwen3_5 import build_qwen3_5
-from tests.support.runs import COLOCATE, PROBES, Trainer
+from tests.support.runs import COLOCATE, GAP, PROBES, Trainer
 
 GROUPS = {"qwen3_omni_moe": "qwen3", "qwen2_5_omni": "qwen2_5"}
 
@@ -25,8 +25,11 @@ def test_an_example_runs_a_step(name, miniature, kinds, tmp_path, request):
     flags["external_plugins"].append(PROBES)
     if flags["vllm_mode"] == "server":
         run = Trainer.on(request.getfixturevalue(f"{GROUPS[family]}_server"), tmp_path, rows, env=env, **flags)
+    elif family == "qwen3_5":  # on a CPU, vLLM has its linear attention only in bf16
+        flags |= COLOCATE | {"torch_dtype": "bfloat16"}
+        run = Trainer(tmp_path, build_qwen3_5(tmp_path / "model"), family, rows, env=env, **flags)
     else:
-        model = build_qwen3_5(tmp_path / "model") if family == "qwen3_5" else miniature(family)
-        run = Trainer(tmp_path, model, family, rows, env=env, **flags | COLOCATE)
-    run.finish().assert_on_policy([1])
-    assert all(0 <= run.steps[0][f"rewards/{reward}/mean"] <= 1 for reward in rewards)
+        run = Trainer(tmp_path, miniature(family), family, rows, env=env, **flags | COLOCATE)
+    (step,) = run.finish().steps
+    assert step["grad_norm"] > 0 and step[GAP] <= (0.05 if family == "qwen3_5" else 1e-4)
+    assert all(0 <= step[f"rewards/{reward}/mean"] <= 1 for reward in rewards)
