@@ -10,6 +10,7 @@ from swift_omni_grpo.commands.convert import convert
 from swift_omni_grpo.commands.doctor import doctor
 from swift_omni_grpo.commands.endings import plain_endings
 from swift_omni_grpo.commands.evaluate import evaluate
+from swift_omni_grpo.commands.report import report
 from swift_omni_grpo.commands.train import train
 from swift_omni_grpo.plugins import PLUGIN_PATH
 
@@ -25,6 +26,7 @@ app.command()(convert)
 app.command(context_settings=_TAKES_SWIFT_FLAGS)(doctor)
 app.command(context_settings=_TAKES_SWIFT_FLAGS)(train)
 app.command("eval", context_settings=_TAKES_SWIFT_FLAGS)(evaluate)
+app.command()(report)
 
 
 class Family(str, Enum):
