@@ -90,10 +90,14 @@ def status(run: Run) -> Status:
             "Killed", "bad", f"Its process has gone and left no closing line, as when memory runs out. {last}"
         )
     if age > max(_QUIET, 3 * _seconds_a_line(run)):
-        guess = "Its process is still there." if alive else "It left no closing line: it was killed, or it hangs."
+        guess = (
+            "Its process is still there."
+            if alive
+            else "It left no closing line: it failed to start, was killed, or hangs."
+        )
         return Status("Silent", "warn", f"{guess} {last}")
     left = run.train[-1].get("remaining_time") if run.train else None
-    ahead = f" About {shorten(left, 30)} to go." if left else " It has logged no step yet."
+    ahead = f" About {shorten(left, 30)} to go." if left else "" if run.train else " It has logged no step yet."
     return Status("Running" if alive else "Probably running", "live", last + ahead)
 
 

@@ -16,7 +16,9 @@ from typer.testing import CliRunner
 
 from swift_omni_grpo.commands.report import report
 from swift_omni_grpo.events import EventLog
+from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.report.charts import Plotter, Series
+from swift_omni_grpo.report.groups import groups_of
 from swift_omni_grpo.report.page import write_report
 from swift_omni_grpo.report.run import load
 from swift_omni_grpo.report.sample_file import SampleFile
@@ -117,10 +119,16 @@ def test_without_samples_the_groups_come_from_ms_swifts_table(tmp_path):
     run = start_run(tmp_path, steps=9)
     for step in range(1, 10):
         table = {"step": [str(step)] * 3, "prompt": ["Why?"] * 3, "completion": [f"so{step}", "", "next group"]}
+        table["media"] = [["a.mp4", "b.wav"]] * 3
         append(run / "completions.jsonl", table | {"mine": [1.0, math.nan, 0], "advantages": [0.7, -0.7, 0]})
-    text = seen(run, groups=3)
+    text = seen(run, groups=3, media=False)
     assert re.findall(r"so(\d)", text) == ["1", "5", "9"] and "next group" not in text
     assert "Completion mine Advantage so1 1 +0.7 empty NaN -0.7" in text
+    (run / "checkpoint-9").mkdir()
+    stored_media.save({"FPS": 5, "SAMPLING_RATE": 8000, "OMNI_GRPO_VIDEO_BACKEND": "pyav"}, run / "checkpoint-9")
+    video, audio = (preview.job for preview in groups_of(load(run), 1)[0].media)
+    assert (video.options["constants"]["FPS"], video.options["rate"]) == (5, None)
+    assert (audio.kind, audio.options["rate"]) == ("audio", 8000)
 
 
 @pytest.mark.parametrize("max_steps", [1, 25, 10_000])

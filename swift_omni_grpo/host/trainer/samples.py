@@ -29,7 +29,8 @@ def keep_group(trainer: Any, samples: list[OmniSample]) -> None:
         return
     if trainer.dynamic_num_samples:  # then a group is no fixed slice of the batch
         return
-    file = _files.setdefault(trainer, SampleFile(trainer.events.folder))
+    if (file := _files.get(trainer)) is None:
+        file = _files[trainer] = SampleFile(trainer.events.folder)
     try:
         file.write(trainer.state.global_step + 1, trainer.state.max_steps, _first_group(trainer, samples[0]))
     except OSError as error:
@@ -67,12 +68,13 @@ def _media(template: Any, row: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield {"kind": job.kind, "sources": _stored(job.sources), "options": job.options}
         return
     for kind in ("image", "audio", "video"):
-        for name in media_of({f"{kind}s": row.get(f"{kind}s")}):
-            if name.startswith("<"):  # inline data
-                yield {"kind": kind, "sources": []}
-            else:
-                place = name if Source(name).is_url else os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), name)
-                yield {"kind": kind, "sources": _stored([Source(place)])}
+        for item in row.get(f"{kind}s") or []:
+            is_list = isinstance(item, list | tuple)
+            names = media_of({"images": item if is_list else [item]})
+            root = os.environ.get("ROOT_IMAGE_DIR", "")
+            sources = [Source(name if Source(name).is_url else os.path.join(root, name)) for name in names]
+            inline = any(name.startswith(("<", "data:")) for name in names)
+            yield {"kind": "frames" if is_list else kind, "sources": [] if inline else _stored(sources)}
 
 
 def _stored(sources: Sequence[Source]) -> list[dict[str, str]]:

@@ -1,0 +1,66 @@
+"""What the trainer keeps of each kind of media, through ms-swift's own templates."""
+
+import math
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from swift_omni_grpo import Settings
+from swift_omni_grpo.events import EventLog
+from swift_omni_grpo.report.groups import groups_of
+from swift_omni_grpo.report.run import load
+from tests.support.runs import read_lines
+
+
+def keep(template, folder, settings=None, **media):
+    """The lines that one rollout of two groups leaves."""
+    from swift_omni_grpo.host.trainer.sample import OmniSample
+    from swift_omni_grpo.host.trainer.samples import keep_group
+
+    trainer = mock.Mock(
+        template=template,
+        settings=settings or Settings(),
+        events=EventLog(folder / "omni_grpo"),
+        state=mock.Mock(global_step=0, max_steps=1),
+        dynamic_num_samples=False,
+        num_generations=2,
+        reward_func_names=["mine"],
+        _rewards_per_func=torch.tensor([[1], [math.nan], [0], [0]]),
+        _logs={"completion": ["an earlier one", *"abcd"], "advantages": [9, 1, -1, 0, 0]},
+    )
+    messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "a"}]
+    keep_group(trainer, [OmniSample(messages=messages, **media)])
+    return read_lines(folder / "omni_grpo" / "samples.jsonl")
+
+
+def test_the_report_gets_the_jobs_that_the_trainer_ran(template, kinds, tmp_path, monkeypatch):
+    from swift_omni_grpo.host.media import jobs_of_row
+
+    row = kinds["all three"]
+    image, video = row["images"][0], Path(row["videos"][0])
+    monkeypatch.chdir(video.parent)
+    media = {"images": [{"bytes": Path(image).read_bytes()}], "videos": [video.name, [image, image]]}
+    (record,) = keep(template, tmp_path, **media)
+    assert [list(one.values()) for one in record["completions"]] == [["a", [1], 1], ["b", [None], -1]]
+    keys = [job.key() for job in jobs_of_row(template, row | media | {"audios": []})]
+    monkeypatch.chdir(tmp_path)
+    assert [preview.job.key() for preview in groups_of(load(tmp_path), 1)[0].media] == keys
+
+    (record,) = keep(template, tmp_path / "large", images=[{"bytes": bytes(10**6)}])
+    assert record["media"][0]["sources"] == []
+    monkeypatch.setenv("OMNI_GRPO_MEDIA_ENGINE", "false")
+    (record,) = keep(template, tmp_path / "stock", **media)
+    assert record["media"] == [
+        {"kind": "image", "sources": []},
+        {"kind": "video", "sources": [{"location": str(tmp_path / video.name)}]},
+        {"kind": "frames", "sources": [{"location": image}] * 2},
+    ]
+
+
+def test_keeping_can_be_turned_off_and_never_stops_a_run(template, tmp_path):
+    assert keep(template, tmp_path, Settings(keep_samples=False)) == []
+    (tmp_path / "omni_grpo").touch()
+    with mock.patch("swift_omni_grpo.host.trainer.samples.logger") as logger:
+        assert keep(template, tmp_path) == []
+    assert "cannot be written" in logger.warning_once.call_args.args[0]
