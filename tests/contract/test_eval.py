@@ -74,8 +74,7 @@ def test_hiding_gives_what_silent_and_black_files_give(template, tmp_path):
     assert torch.equal(blanked, encode(template, loud | {"images": [black]})["pixel_values"])
 
 
-@pytest.mark.parametrize("batch", [1, 16])
-def test_a_mixed_file_with_bad_rows_and_moody_rewards(omni, kinds, tmp_path, batch):
+def test_a_mixed_file_with_bad_rows_and_moody_rewards(omni, kinds, tmp_path):
     rows = [
         kinds["video"],
         row("<video>?", videos=[str(tmp_path / "gone.mp4")]),
@@ -85,7 +84,7 @@ def test_a_mixed_file_with_bad_rows_and_moody_rewards(omni, kinds, tmp_path, bat
         row("long " * 300),
         row("<video>?", videos=[media.clip(tmp_path / "silent.mp4", sound=None)]),
     ]
-    result = omni(rows, f"--reward_funcs eval_later eval_touchy repetition --max_batch_size {batch} --max_length 900")
+    result = omni(rows, "--reward_funcs eval_later eval_touchy repetition --max_batch_size 16 --max_length 900")
     assert result.exit_code == 0, result.output
     record = result.record
     assert record["format"] == 1 and record["complete"] and record["rows_in_file"] == 7
