@@ -43,8 +43,7 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> Plan:
         raise ConfigError(f"{recipe.path} is no training recipe: it lacks `rlhf_type: grpo`.")
     if "TORCHELASTIC_RUN_ID" in environ:
         raise ConfigError("Run `omni-grpo train` once on each node, not under torchrun: NPROC_PER_NODE sets the ranks.")
-    with mock.patch.dict(os.environ, environ):
-        settings = Settings.load()
+    settings = _settings(environ)
     program = _program(recipe)
     added: dict[str, object] = {"external_plugins": [*_with_our_plugin(recipe), *plugins]}
     server, serve, address = None, None, None
@@ -60,6 +59,14 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> Plan:
     entry = "ranks.py" if "NPROC_PER_NODE" in environ or "NNODES" in environ else f"{program}_rlhf.py"
     trainer = [sys.executable, str(ENTRY / entry), *([program] if entry == "ranks.py" else []), *arguments]
     return Plan(Command([*_OURS, "doctor", *arguments], environ), Command(trainer, environ), settings, serve, address)
+
+
+def _settings(environ: dict[str, str]) -> Settings:
+    try:
+        with mock.patch.dict(os.environ, environ):
+            return Settings.load()
+    except (ValueError, OSError) as error:
+        raise ConfigError(f"The recipe's ENV cannot be set: {error}. Write each variable as `NAME: value`.") from error
 
 
 def _program(recipe: Recipe) -> str:
@@ -96,7 +103,8 @@ def _trainers_share(taken: list[str], environ: dict[str, str]) -> dict[str, str]
     if len({gpu.isdecimal() for gpu in (*gpus, *taken)}) > 1:
         raise ConfigError(f"{DEVICES} and CUDA_VISIBLE_DEVICES must name GPUs alike: both by number, or both by UUID.")
     left = [gpu for gpu in gpus if gpu not in taken]
-    ranks = whole(environ, "NPROC_PER_NODE", len(left) or 1)
+    one_each = environ.get("NPROC_PER_NODE", "gpu") in ("gpu", "auto")  # torchrun's words for it
+    ranks = max(len(left), 1) if one_each else whole(environ, "NPROC_PER_NODE", 1)
     if ranks > len(left):
         raise ConfigError(
             f"The trainer needs {ranks} of this machine's GPUs, but the server ({DEVICES}={','.join(taken)}) leaves "

@@ -73,7 +73,10 @@ class Progress:
             self._steps, self._events = (Tail(Path(folder, name), sizes[name]) for name in notes.FOLLOWED)
             self._say(f"Loading the model and the data. The output goes to {folder}")
         for line in self._steps.lines() if self._steps else ():
-            self._take(json.loads(line))
+            try:
+                self._take(json.loads(line))
+            except (ValueError, TypeError) as error:  # not worth ending a run for
+                self._say(f"warning: a line of logging.jsonl cannot be shown ({error}): {line[:200]}")
 
     def stall(self) -> str | None:
         """Why the watchdog ended the run, if it did. A rank that it ends cannot say so itself."""

@@ -17,6 +17,7 @@ from swift_omni_grpo.rollout import notes
 
 Say = Callable[[str], None]
 _POLL = 0.2
+_EXIT_GRACE = 60.0  # for a trainer that has failed: a thread stuck in torch or NCCL can block its exit
 
 
 class TrainingFailed(OmniGRPOError):
@@ -30,13 +31,13 @@ def examine(doctor: Command, logs: Path, say: Say) -> None:
     if log:
         say(log.read_text(errors="replace").strip())
     if code:
-        raise ConfigError("The doctor found errors, so nothing was started. To train all the same: --no-doctor")
+        raise ConfigError("The doctor found errors, so nothing was started. --no-doctor, or doctor=False, skips it.")
 
 
 def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result:
     log, server_log = logs / "train.log", logs / "rollout.log"
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="omni-grpo-"))
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".notes-", dir=logs))
         told, server = notes.Notes(folder), None
         if plan.server and plan.address:
             _require_free(*plan.address)
@@ -52,7 +53,9 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
                 told.write(notes.SERVER_GONE, "Its supervisor has given up")
                 # A trainer at work finds the note at its next rollout, and saves a checkpoint.
                 grace = plan.settings.watchdog_deadline + plan.settings.save_timeout if progress.output_dir else 0
-                give_up = time.monotonic() + grace
+                give_up = min(give_up, time.monotonic() + grace)
+            if told.read(notes.ERROR):
+                give_up = min(give_up, time.monotonic() + _EXIT_GRACE)
             time.sleep(_POLL)
         progress.show()
         if code == 0:

@@ -77,7 +77,7 @@ def test_the_server_gets_the_model_the_template_and_vllms_keys_and_no_more(plann
     ("env", "gpus", "ranks"),
     [
         ({DEVICES: 0}, "1,2,3", "3"),
-        ({DEVICES: [2]}, "0,1,3", "3"),
+        ({DEVICES: [2], "NPROC_PER_NODE": "gpu"}, "0,1,3", "3"),
         ({DEVICES: 0, "NPROC_PER_NODE": 2}, "1,2", "2"),
         ({DEVICES: 4, "CUDA_VISIBLE_DEVICES": "4,5,6"}, "5,6", "2"),
         ({DEVICES: 0, "CUDA_VISIBLE_DEVICES": 3}, "3", "1"),
@@ -129,6 +129,7 @@ def test_a_megatron_recipe_goes_to_megatron_whose_last_node_serves(planned):
         ({DEVICES: "cpu"}, {"vllm_server_host": ["::1", "::1"], "vllm_server_port": [1, 2]}, "2 servers"),
         ({DEVICES: "cpu", "OMNI_GRPO_SERVER_FLAGS": "'"}, {}, "must read like a command line"),
         ({"OMNI_GRPO_SERVER_DEVICE": 0}, {}, f"Did you mean {DEVICES}"),
+        ({"FPS=2": None}, {}, "ENV cannot be set"),
         ({"TORCHELASTIC_RUN_ID": 1}, {}, "not under torchrun"),
     ],
 )

@@ -51,6 +51,7 @@ def test_a_run_shows_its_steps_and_warnings_and_returns_its_result(run, tmp_path
     said = []
     result = run(
         "begin(); print('[INFO:swift] noise\\n' + '[WARNING:swift] Flat rewards\\n' * 2)\n"
+        "(here / 'logging.jsonl').write_text('damaged\\n')\n"
         "add('logging.jsonl', reward=0.5, remaining_time='3s', **{'global_step/max_steps': '1/2'})\n"
         "add('logging.jsonl', train_runtime=9, **{'global_step/max_steps': '2/2'})\n"
         "add('logging.jsonl', last_model_checkpoint='/c')",
@@ -58,7 +59,7 @@ def test_a_run_shows_its_steps_and_warnings_and_returns_its_result(run, tmp_path
     )
     assert (result.output_dir, str(result.checkpoint), result.curve("reward")) == (tmp_path, "/c", ([1], [0.5]))
     assert said.count("warning: Flat rewards") == 1 and said[-1] == "step 1/2  reward 0.5  3s left"
-    assert "noise" not in "".join(said)
+    assert "noise" not in "".join(said) and said[-2].endswith("damaged")
     with pytest.raises(KeyError, match=r"No step logged 'rewrd'.*reward"):
         result.curve("rewrd")
 
@@ -101,6 +102,12 @@ def test_but_not_for_ever(run, tmp_path):
 def test_a_failed_trainer_takes_the_server_along_and_its_cause_is_given(run, trainer, message):
     with pytest.raises(TrainingFailed, match=message):
         run(trainer)
+
+
+def test_a_trainer_that_fails_and_cannot_exit_is_ended(run, monkeypatch):
+    monkeypatch.setattr("swift_omni_grpo.launcher.watch._EXIT_GRACE", 0.2)
+    with pytest.raises(TrainingFailed, match="no handshake"):
+        run("told.write(notes.ERROR, 'no handshake'); time.sleep(9999)")
 
 
 def test_an_interrupt_stops_everything(run):

@@ -1,7 +1,6 @@
 """A trainer under `omni-grpo train`, which is in the process before ms-swift is: plugins come after the handshake."""
 
 import json
-import os
 import sys
 import threading
 import traceback
@@ -17,10 +16,6 @@ from swift_omni_grpo.settings import Settings
 _CLIENT = "swift.rlhf_trainers.vllm_client:VLLMClient"
 
 
-class HandshakeFailed(ServerFault):
-    """The first contact with a server failed. Nothing has been trained yet."""
-
-
 def run_rank(main: str) -> None:
     """Run ms-swift's `main`, and leave the launcher the cause if it fails."""
     arguments = sys.argv[1:]
@@ -33,9 +28,6 @@ def run_rank(main: str) -> None:
         run()
     except Exception as error:
         notes.Notes.of_launcher().write(notes.ERROR, describe(error))
-        if isinstance(error, HandshakeFailed):  # a thread may be stuck in torch or NCCL, and block a clean exit
-            traceback.print_exc()
-            os._exit(1)
         raise
 
 
@@ -52,7 +44,7 @@ def bounded_handshake() -> None:
         try:
             original(client, *args, **kwargs)
         except OSError as error:
-            raise HandshakeFailed(
+            raise ServerFault(
                 f"{error} (vllm_server_timeout). Start the server with `omni-grpo serve`, or have it started for you "
                 "with OMNI_GRPO_SERVER_DEVICES."
             ) from error
@@ -63,7 +55,7 @@ def bounded_handshake() -> None:
         try:
             return within(settings.sync_timeout, "it", lambda: original(client, *args, **kwargs))
         except Exception as error:  # ms-swift raises bare Exceptions
-            raise HandshakeFailed(
+            raise ServerFault(
                 f"The first handshake with {', '.join(client.base_urls)} failed: {error}. Check the server's log, and "
                 f"that its sync port {client.group_ports[0]} is open. OMNI_GRPO_SYNC_TIMEOUT sets the deadline."
             ) from error
