@@ -25,8 +25,8 @@ def test_an_example_runs_a_step(name, miniature, kinds, tmp_path, request):
     flags["external_plugins"].append(PROBES)
     if flags["vllm_mode"] == "server":
         run = Trainer.on(request.getfixturevalue(f"{GROUPS[family]}_server"), tmp_path, rows, env=env, **flags)
-    elif family == "qwen3_5":  # on a CPU, vLLM has its linear attention only in bf16
-        flags |= COLOCATE | {"torch_dtype": "bfloat16"}
+    elif family == "qwen3_5":  # on a CPU, vLLM has its linear attention only in bf16, and cannot cache its state
+        flags |= COLOCATE | {"torch_dtype": "bfloat16", "vllm_enable_prefix_caching": False}
         run = Trainer(tmp_path, build_qwen3_5(tmp_path / "model"), family, rows, env=env, **flags)
     else:
         run = Trainer(tmp_path, miniature(family), family, rows, env=env, **flags | COLOCATE)
