@@ -7,7 +7,7 @@ from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.host import versions
 from swift_omni_grpo.host.families import Family, family_of
 from swift_omni_grpo.host.patching import patch, seam, wrap
-from swift_omni_grpo.host.vllm import entry, prompt
+from swift_omni_grpo.host.vllm import entry, prompt, video_markers
 from swift_omni_grpo.settings import Settings
 
 _ENGINE = "swift.infer_engine.vllm_engine:VllmEngine"
@@ -37,6 +37,8 @@ def prepare_engines(family: Family | None, settings: Settings) -> None:
     barred_tokens()
     if family and settings.equal_inputs:
         prompt.trainer_encoding()
+    elif settings.equal_inputs:
+        video_markers.outer_video_markers()
 
 
 @patch
