@@ -1,6 +1,7 @@
 """Calls batch rewards, plain or async, so that a failure costs one batch of scores and is reported."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import math
@@ -61,8 +62,11 @@ class GuardedBatch:
         if not self._awaited:
             self._awaited = {i: Overdue() for i, reward in enumerate(self._rewards) if is_async(reward)}
             everything = functools.partial(loop.run, self._await_all(completions, columns))
-            # The loop cannot keep a deadline while a coroutine blocks it.
-            within(self._timeout + _GRACE, everything, self._alive) if self._timeout else everything()
+            if self._timeout:  # the loop cannot keep a deadline while a coroutine blocks it
+                with contextlib.suppress(Overdue):  # each reward that has not finished is marked so already
+                    within(self._timeout + _GRACE, everything, self._alive)
+            else:
+                everything()
         if isinstance(outcome := self._awaited[index], BaseException):
             raise outcome
         return outcome

@@ -37,10 +37,12 @@ def release_stuck_workers() -> None:
 
 def _interrupted(deadline: float, action: Callable[[], Result], alive: Callable[[], object]) -> Result:
     done, armed, main = threading.Event(), False, threading.current_thread()
+    raised: list[Overdue] = []
 
     def interrupt(*_: object) -> None:
         if armed and time.monotonic() >= deadline:
-            raise Overdue
+            raised.append(Overdue())
+            raise raised[-1]
 
     def ring() -> None:
         while not done.wait(_AGAIN if (left := deadline - time.monotonic()) < 0 else min(left, _AGAIN)):
@@ -58,12 +60,15 @@ def _interrupted(deadline: float, action: Callable[[], Result], alive: Callable[
         with mock.patch.object(main, "_daemonic", True):
             try:
                 armed = True
-                return action()
+                result = action()
             finally:
                 armed = False
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         done.set()
+    if raised:  # a bare `except` caught it, and may have made a score of it
+        raise raised[0]
+    return result
 
 
 def _abandoned(deadline: float, action: Callable[[], Result], alive: Callable[[], object]) -> Result:

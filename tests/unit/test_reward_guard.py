@@ -48,6 +48,12 @@ def catches_everything_once(completions):
     threading.Event().wait(60)
 
 
+def scores_any_failure_as_zero(completions):
+    with contextlib.suppress(BaseException):
+        time.sleep(60)
+    return [0] * 3
+
+
 async def waits(completions):
     await asyncio.Event().wait()
 
@@ -61,7 +67,9 @@ async def lengths(completions):
     return [len(text) for text in completions]
 
 
-@pytest.mark.parametrize("reward", [sleeps, spins, backtracks, catches_everything_once, waits, blocks_the_loop])
+@pytest.mark.parametrize(
+    "reward", [sleeps, spins, backtracks, catches_everything_once, scores_any_failure_as_zero, waits, blocks_the_loop]
+)
 def test_a_reward_that_never_returns_costs_only_its_own_scores(reward):
     scores, (failure,) = score(reward, lambda texts: [1] * 3, timeout=0.1)
     assert scores == [NONE, [1, 1, 1]]

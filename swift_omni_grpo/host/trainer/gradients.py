@@ -66,7 +66,7 @@ class GradientGuard(TrainerCallback):
         if isinstance(args.resume_from_checkpoint, str):
             checkpoint = Path(args.resume_from_checkpoint)
             self._good.append(checkpoint)
-            together(lambda: args.process_index or self._history.resume(checkpoint))
+            together(lambda: self._history.resume(checkpoint) if args.process_index == 0 else None)
             (self._history,) = broadcast_object_list([self._history])  # other nodes may not have the file
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:

@@ -15,6 +15,7 @@ from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.missing import fill_within_groups
 from swift_omni_grpo.guards.rows import some_of
 from swift_omni_grpo.host.trainer.sample import OmniSample
+from swift_omni_grpo.rewards import check_setup
 from swift_omni_grpo.rewards.guard import Failure, GuardedBatch
 from swift_omni_grpo.rewards.guard_columns import require_columns
 from swift_omni_grpo.rollout.prompts import describe
@@ -27,6 +28,9 @@ class Scoring:
     def __init__(self, trainer: Any, settings: Settings, events: EventLog) -> None:
         self._trainer, self._settings, self._events = trainer, settings, events
         self._in_a_row: Counter[int] = Counter()
+        for reward in trainer.reward_funcs:
+            if registered := getattr(reward, "omni_reward", None):
+                check_setup(registered.name)
         if settings.reward_guard:
             self._check_columns()
 

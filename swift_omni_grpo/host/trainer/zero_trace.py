@@ -15,7 +15,7 @@ def zero3_trace_before_generation() -> None:
 
     @wrap("trl.models.utils:remove_hooks")
     def _(original: Any, engine: Any) -> None:
-        optimizer = getattr(engine, "optimizer", None)
+        optimizer: Any = getattr(engine, "optimizer", None)
         if hasattr(optimizer, "parameter_offload"):
             coordinator = optimizer.parameter_offload.get_param_coordinator()
             if coordinator.is_record_trace():

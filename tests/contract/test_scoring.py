@@ -1,0 +1,114 @@
+"""The reward guard around ms-swift's own scoring and advantages."""
+
+import asyncio
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from swift_omni_grpo.errors import ConfigError, RewardError
+from swift_omni_grpo.events import EventLog
+from swift_omni_grpo.settings import Settings
+
+ANSWERS = ["<answer>1/2</answer>", "<answer>0.5</answer>", "<answer>3</answer>", "<answer>4</answer>"]
+
+
+@pytest.fixture
+def scoring(tmp_path):
+    """scoring(*rewards) gives a function that scores ANSWERS, as one group, and returns their advantages."""
+    from datasets import Dataset
+    from swift.rl_core.advantage import compute_advantages
+    from swift.rl_core.grpo_algorithm import compute_rewards_per_func
+
+    from swift_omni_grpo.host.trainer.sample import OmniSample
+    from swift_omni_grpo.host.trainer.scoring import Scoring
+
+    def build(*rewards, turns=False, **settings):
+        trainer = SimpleNamespace(
+            reward_funcs=list(rewards),
+            reward_func_names=[getattr(reward, "__name__", "orm") for reward in rewards],
+            train_dataset=Dataset.from_dict({"messages": [[]], "solution": ["0.5"]}),
+            model=SimpleNamespace(training=True),
+            state=SimpleNamespace(global_step=6),
+            watchdog=SimpleNamespace(tick=object),
+            record_metrics=lambda metrics: None,
+            save_resumable_checkpoint=lambda: "out/checkpoint-6",
+            num_generations=4,
+            dynamic_num_samples=turns,
+            scale_rewards="none",
+            **dict.fromkeys(["eval_dataset", "multi_turn_scheduler", "enable_server_multi_turn", "use_gym_env"]),
+        )
+        guard = Scoring(trainer, Settings(**settings), EventLog(tmp_path))
+        samples = [
+            OmniSample(
+                messages=[{"role": "user", "content": f"Question {index}"}, {"role": "assistant", "content": answer}],
+                extra={"solution": "0.5"},
+                request_id=str(index // 2),
+            )
+            for index, answer in enumerate(ANSWERS)
+        ]
+
+        def advantages():
+            scores = guard.score(
+                samples, lambda rows: compute_rewards_per_func(rows, trainer.reward_funcs, None, "cpu")
+            )
+            return compute_advantages(scores, torch.ones(len(rewards)), 4, scale_rewards="none")[0].tolist()
+
+        return advantages
+
+    return build
+
+
+def test_ms_swifts_accuracy_keeps_its_signal_timeouts(scoring):
+    from swift.rewards import orms
+
+    assert scoring(orms["accuracy"]())() == [0.5, 0.5, -0.5, -0.5]
+
+
+@pytest.mark.parametrize("missing", [None, math.nan, math.inf, -1e300])
+def test_a_completion_without_a_score_is_neither_rewarded_nor_punished(scoring, missing):
+    def partial(completions, **columns):
+        return [6, 4, missing, 5]
+
+    assert scoring(partial)() == [1, -1, 0, 0]
+    assert scoring(partial, reward_guard=False)()[2] != 0
+
+
+def test_the_turns_of_one_request_keep_one_score(scoring):
+    assert scoring(lambda completions, **columns: [1, None, 0, 0], turns=True)() == [0.5, 0.5, -0.5, -0.5]
+
+
+def test_a_reward_that_keeps_failing_stops_the_run_with_its_name_row_and_traceback(scoring, tmp_path):
+    works = iter([False, False, True, False, False, False])
+
+    def fragile(completions, **columns):
+        lucky = next(works)
+        return [1 if lucky or "3" not in text else 1 / 0 for text in completions]
+
+    advantages = scoring(fragile, max_reward_failures=2)
+    assert [advantages() for _ in range(5)] == [[0] * 4] * 5
+    with pytest.raises(RewardError) as stop:
+        advantages()
+    for part in ("In step 7, on the row 'Question 2', the reward fragile raised", "1 / 0", "out/checkpoint-6"):
+        assert part in str(stop.value)
+    events = [json.loads(line)["event"] for line in (tmp_path / "events.jsonl").read_text().splitlines()]
+    assert events == ["reward_failure"] * 5 + ["gave_up"]
+
+
+def test_mistakes_in_the_set_up_stop_at_once(scoring):
+    with pytest.raises(ConfigError, match="needs the column 'answer', but the training rows have only messages, sol"):
+        scoring(lambda completions, answer, finish_reason, **columns: [])
+    with pytest.raises(ConfigError, match="returned 1 for 4 completions"):
+        scoring(lambda completions, finish_reason, trainer_state, **columns: 1)()
+
+
+def test_an_async_reward_works_in_a_notebooks_loop(scoring):
+    async def later(completions, **columns):
+        return await asyncio.sleep(0, [1, 1, 0, 0])
+
+    async def cell():
+        return scoring(later)()
+
+    assert asyncio.run(cell()) == [0.5, 0.5, -0.5, -0.5]
