@@ -46,6 +46,7 @@ else:
     timed("sync", f"{trainer}._move_model_to_vllm")
     timed("step", f"{trainer}.training_step")
     timed("tokens and drift", f"{OURS}.parity:Parity.check")
+    timed("tokens and drift", f"{OURS}.parity:Parity.scored")
 
     @wrap("swift.rlhf_trainers.vllm_client:VLLMClient.update_flattened_params")
     def _(original, client, metadata, buffer):

@@ -3,6 +3,7 @@
 vLLM's loaders skip names that they do not know, and some list such names as loaded, so their word is not enough.
 """
 
+import bisect
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +42,9 @@ class LoadTracer(TorchDispatchMode):
         for name, tensor in sources:
             first = tensor.data_ptr()
             extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            self._spans.setdefault(_key(tensor), []).append((first, first + extent * tensor.element_size(), name))
+            bisect.insort(
+                self._spans.setdefault(_key(tensor), []), (first, first + extent * tensor.element_size(), name)
+            )
         self._derived: dict[_Key, set[str]] = {}
         self._scalars: set[str] = set()
 
@@ -49,8 +52,10 @@ class LoadTracer(TorchDispatchMode):
         key = _key(tensor)
         if key not in self._spans:
             return self._derived.get(key, set())
-        address = tensor.data_ptr()
-        return {name for first, last, name in self._spans[key] if first <= address <= last}
+        spans, address = self._spans[key], tensor.data_ptr()
+        end = bisect.bisect(spans, (address + 1,))
+        start = bisect.bisect(spans, spans[end - 1][:1]) if end else 0  # tied weights begin at one address
+        return {name for _, last, name in spans[start:end] if address <= last}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
