@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import media
+from tests.support.report import assert_reports
 from tests.support.runs import Trainer, read_lines, wait_for
 
 
@@ -35,6 +36,7 @@ def test_bad_files_among_good_ones_and_a_resume(qwen2_5_server, cache_folder, tm
     with run.paused():
         wait_for(lambda: len(set(cache_folder.glob("*.clip")) - cached) == 6, 30, "the second batch to be prefetched")
     run.finish().assert_on_policy([1, 2, 3, 4])
+    assert_reports(run.output)
 
     assert [Path(prompt[1][0]).name for prompt in run.rewarded()[1]["prompts"][::2]] == ["3.mp4", "4.mp4", "5.mp4"]
     assert sum(run.column("omni/decodes")) == len(files), "trainer and server together, over 24 samples"

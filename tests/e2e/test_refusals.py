@@ -53,6 +53,7 @@ def test_equal_tokens_from_different_pixels_raise_the_drift_alarm(qwen2_5_server
     run = Trainer.on(qwen2_5_server, tmp_path, rows, max_steps=5).fail()
     assert len(run.steps) == len(run.events("drift")) == 2
     assert "ParityError: The rollout has drifted" in run.log and "most in the row '<image>?' with mine.png" in run.log
+    assert [event["cause"][:12] for event in run.events("gave_up")] == ["ParityError:"]
 
 
 def test_a_row_that_vllm_cannot_serve(qwen2_5_server, kinds, tmp_path):

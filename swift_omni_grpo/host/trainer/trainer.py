@@ -28,6 +28,7 @@ from swift_omni_grpo.host.trainer.passes import Passes, skips_this_pass
 from swift_omni_grpo.host.trainer.ranks import together
 from swift_omni_grpo.host.trainer.rollouts import Rollouts
 from swift_omni_grpo.host.trainer.sample import OmniSample
+from swift_omni_grpo.host.trainer.samples import keep_group
 from swift_omni_grpo.host.trainer.scoring import Scoring
 from swift_omni_grpo.host.trainer.signals import Signals
 from swift_omni_grpo.host.trainer.zero_trace import zero3_trace_before_generation
@@ -172,6 +173,7 @@ class OmniGRPOTrainer(GRPOTrainer):
         super()._log_rollout(samples)
         column = self._logs.setdefault("media", deque(maxlen=self.args.generation_batch_size))
         column.extend(gather_object([media_of(sample.as_row()) for sample in samples]))
+        keep_group(self, samples)
 
     def _get_per_token_logps_and_entropies(self, model: Any, model_inputs: Any, grpo_batch: Any, **options: Any) -> Any:
         if skips_this_pass(grpo_batch):
@@ -194,7 +196,7 @@ class OmniGRPOTrainer(GRPOTrainer):
     # The run
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with self._watched():
+        with self._watched(), self.events.recording_the_end(lambda: self.state.global_step):
             return super().train(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
