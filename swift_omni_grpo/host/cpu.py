@@ -23,6 +23,8 @@ def adapt_arguments_to_cpu(args: Any) -> None:
         args.sleep_level = 0
     if getattr(args, "deepspeed", None):
         cpu_deepspeed()
+    if getattr(args, "resume_from_checkpoint", None):
+        cpu_numbered_device()
 
 
 def adapt_vllm_to_cpu() -> None:
@@ -37,6 +39,14 @@ def adapt_vllm_to_cpu() -> None:
 def cpu_device_count() -> None:
     """`swift rollout` counts accelerators, and refuses to start with none."""
     replace("swift.arguments.deploy_args:RolloutArguments._check_device_count", lambda args: None)
+
+
+@patch
+def cpu_numbered_device() -> None:
+    """With several ranks, transformers loads the optimizer onto "cpu:0", a place that torch.load does not know."""
+    torch.serialization.register_package(
+        99, lambda storage: None, lambda storage, place: storage if place.startswith("cpu:") else None
+    )
 
 
 @patch
