@@ -1,8 +1,10 @@
 """What the doctor found, and how it is shown."""
 
+import difflib
 import json
 import textwrap
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -39,6 +41,19 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
 
+def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
+    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else otherwise
+
+
+def cause(problem: BaseException) -> str:
+    """Another library's exception as one short sentence."""
+    text = textwrap.shorten(str(problem), 400, placeholder=" ...")
+    if not text or isinstance(problem, LookupError | AttributeError | TypeError):  # their text alone says little
+        text = f"{type(problem).__name__} {text}".strip()
+    return text if text.endswith((".", "?")) else f"{text}."
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     recipe: str
@@ -55,7 +70,7 @@ class Diagnosis:
             lines.append(f"{finding.level} [{finding.code}] " + textwrap.indent(finding.message, "    ").lstrip())
             if finding.remedy:
                 lines.append(f"    -> {finding.remedy}")
-        counts = Counter(finding.level for finding in self.findings)
+        counts: Counter[str] = Counter(finding.level for finding in self.findings)
         summary = ", ".join(count(counts[level], level) for level in LEVELS if counts[level])
         return "\n".join([*lines, f"{self.recipe}: {summary or 'no problem found'}."])
 

@@ -6,6 +6,7 @@ from typing import Any
 from swift_omni_grpo import __version__
 from swift_omni_grpo.guards import flight_recorder
 from swift_omni_grpo.host import cpu, media, media_settings, patching, template, versions
+from swift_omni_grpo.host.checks import startup
 from swift_omni_grpo.host.families import QWEN3, family_of
 from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.host.processor import install_proxy
@@ -45,8 +46,12 @@ def arguments_hook() -> None:
     @wrap("swift.arguments.base_args.model_args:ModelArguments.__post_init__")
     def _(original: Any, args: Any) -> None:
         original(args)
-        if hasattr(args, "external_plugins"):
+        if getattr(args, "is_dry_run", False):  # the doctor's, which builds no engine and no trainer
+            _configure_media(args)
+        elif hasattr(args, "external_plugins"):
             _announce(configure(args))
+            if Settings.load().startup_checks:
+                startup.check_arguments(args)
 
 
 def configure(args: Any) -> list[str]:
@@ -54,17 +59,8 @@ def configure(args: Any) -> list[str]:
     settings, family = Settings.load(), family_of(args)
     serves = isinstance(args, seam("swift.arguments:RolloutArguments"))
     colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
-    notes = []
+    notes = _configure_media(args)
     if family:
-        if settings.remember_media:
-            notes = media_settings.restore(args)
-            if FILE not in args.model_meta.additional_saved_files:  # so that `swift export` carries it over
-                args.model_meta.additional_saved_files.append(FILE)
-        if Settings.load().media_engine:  # the checkpoint may have had a say
-            media.media_engine()
-            media.one_processor_pass()
-        else:
-            media_settings.use_one_audio_reader()
         if settings.equal_inputs:
             template.whole_positions_in_generate()
             if family is QWEN3:
@@ -76,15 +72,33 @@ def configure(args: Any) -> list[str]:
             engine.require_native_model(family, seam("swift.utils:json_parse_to_dict")(args.vllm_engine_kwargs))
         engine.prepare_engines(family, settings)
     if serves:
+        from swift_omni_grpo.host.checks.profile import profile_route
         from swift_omni_grpo.host.server.launch import guarded_server
 
         guarded_server()
+        profile_route()
     if isinstance(args, seam("swift.arguments:RLHFArguments")) and args.rlhf_type == "grpo":
         for name in OVERRIDDEN:
             seam(f"swift.rlhf_trainers:GRPOTrainer.{name}")
         if settings.watchdog and not cpu.on_cpu():
             flight_recorder.enable()
     cpu.adapt_arguments_to_cpu(args)
+    return notes
+
+
+def _configure_media(args: Any) -> list[str]:
+    notes: list[str] = []
+    if family_of(args) is None:
+        return notes
+    if Settings.load().remember_media:
+        notes = media_settings.restore(args)
+        if FILE not in args.model_meta.additional_saved_files:  # so that `swift export` carries it over
+            args.model_meta.additional_saved_files.append(FILE)
+    if Settings.load().media_engine:  # the checkpoint may have had a say
+        media.media_engine()
+        media.one_processor_pass()
+    else:
+        media_settings.use_one_audio_reader()
     return notes
 
 

@@ -1,0 +1,68 @@
+"""Measures a row's prompt. Its media are decoded as in a run, but the processor's costly pass is only counted."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from swift_omni_grpo.host import media
+from swift_omni_grpo.host.families import QWEN2_5, family_of
+from swift_omni_grpo.host.patching import seam
+from swift_omni_grpo.media.token_counts import count_tokens
+
+KINDS = ("image", "audio", "video")
+
+
+@dataclass(frozen=True)
+class Size:
+    tokens: int
+    demand: int = 0  # the most embeddings needed at once: a video's and its sound's together
+    items: dict[str, int] = field(default_factory=dict)  # as vLLM counts them
+    cut_at: float | None = None  # seconds, if the feature extractor drops the rest of a sound
+
+
+def inputs_of(row: dict[str, Any]) -> Any:
+    """The row as a prompt: a closing reference answer is taken off."""
+    inputs = seam("swift.template:StdTemplateInputs").from_dict({k: v for k, v in row.items() if v is not None})
+    seam("swift.utils:remove_response")(inputs.messages)
+    return inputs
+
+
+def tags_of(inputs: Any) -> dict[str, tuple[int, int]]:
+    """For each kind of media, the tags in the text and the items given."""
+    text = "".join([inputs.system or "", *(m["content"] for m in inputs.messages if isinstance(m["content"], str))])
+    return {kind: (text.count(f"<{kind}>"), len(getattr(inputs, f"{kind}s"))) for kind in KINDS}
+
+
+def measure(template: Any, inputs: Any) -> Size:
+    """`template` must have no max_length. Raises MediaError for a file that cannot be read."""
+    if not (family_of(template) and media.reads_for(template)):
+        items = {kind: given for kind, (_, given) in tags_of(inputs).items()}
+        return Size(len(template._encode_truncated(inputs)["input_ids"]), items=items)
+    template._preprocess_inputs(inputs)
+    # The base class leaves one placeholder for each item, and the item itself resized.
+    text = len(seam("swift.template:Template")._encode(template, inputs)["input_ids"])
+    sounds = [s if isinstance(s, tuple) else (s, "audio") for s in template._trim_omni_v3_audios(inputs.audios)]
+    counts = count_tokens(
+        template.processor,
+        image_sizes=[(image.height, image.width) for image in inputs.images],
+        video_sizes=[(len(video), *video.shape[-2:]) for video in inputs.videos],
+        audio_lengths=[len(samples) for samples, _ in sounds] or None,
+        do_resize=False,
+    )
+    heard = {
+        kind: [tokens for tokens, (_, of) in zip(counts.num_audio_tokens or (), sounds, strict=True) if of == kind]
+        for kind in ("audio", "video")
+    }
+    videos = counts.num_video_tokens
+    spans = [
+        *counts.num_image_tokens,
+        *heard["audio"],
+        *map(sum, zip(videos, heard["video"] or [0] * len(videos), strict=True)),
+    ]
+    extractor = template.processor.feature_extractor
+    is_cut = family_of(template) is QWEN2_5 and any(len(samples) > extractor.n_samples for samples, _ in sounds)
+    return Size(
+        text + sum(spans) - len(spans),
+        max(spans, default=0),
+        {"image": len(inputs.images), "audio": len(sounds), "video": len(videos)},
+        extractor.chunk_length if is_cut else None,
+    )

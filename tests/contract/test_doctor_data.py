@@ -1,0 +1,179 @@
+"""The doctor on data sets, and the checks that run when the plugin starts."""
+
+import json
+import logging
+import os
+from unittest import mock
+
+import pytest
+
+from swift_omni_grpo import reward
+from swift_omni_grpo.errors import ConfigError
+from tests.support import media
+from tests.support.doctor import diagnose, summary, write_recipe
+from tests.support.runs import COLOCATE, PLUGIN
+
+QWEN3 = "qwen3_omni_moe"
+TEXT = media.row("Which?")
+
+
+@pytest.fixture
+def check(miniature, tmp_path):
+    def run(rows, name="rows.jsonl", most=None, suffix="", **changes):
+        path = tmp_path / name
+        if isinstance(rows, list):
+            media.write_rows(path, rows)
+        else:
+            path.write_bytes(rows if isinstance(rows, bytes) else rows.encode())
+        return diagnose(write_recipe(tmp_path, miniature(QWEN3), QWEN3, f"{path}{suffix}", **changes), rows=most)
+
+    return run
+
+
+@pytest.mark.parametrize("with_sound", [True, False])
+def test_the_counted_length_is_the_encoded_one(template, kinds, with_sound, monkeypatch):
+    from swift_omni_grpo.host.checks.prompts import inputs_of, measure
+    from swift_omni_grpo.host.vllm.prompt import PROMPT, _engine_input, encoder_demand
+
+    monkeypatch.setattr(template, "use_audio_in_video", with_sound)
+    monkeypatch.setattr(template, "mode", "transformers")
+    for name, row in kinds.items():
+        size, encoded = measure(template, inputs_of(row)), template.encode(row)
+        assert size.tokens == len(encoded["input_ids"]), name
+        assert size.demand == encoder_demand({PROMPT: _engine_input(template, encoded)}), name
+
+
+def test_each_bad_row_is_named_by_its_line(check, kinds, tmp_path):
+    truncated, empty, html, missing, _ = media.bad_videos(tmp_path)
+    rows = [
+        TEXT,
+        {"messages": [{"role": "person", "content": "?"}], "solution": "A"},
+        *(media.row("<video>?", videos=[path]) for path in (truncated, empty, html, missing)),
+        media.row("<image><image>?", images=kinds["image"]["images"]),
+        media.row("<image>?", images=kinds["two images"]["images"]),
+        media.row("Without a tag?", images=kinds["image"]["images"]),
+        media.row("?", solution=""),
+        media.row("x" * 300),
+        media.row("x" * 230),
+    ]
+    limits = {"vllm_max_model_len": 256, "vllm_limit_mm_per_prompt": {"image": 1}, "max_completion_length": 32}
+    found = check("\n" + "".join(json.dumps(row) + "\n" for row in rows), **COLOCATE | limits)
+    lines = {
+        (f.level, f.code): [int(part.partition(":")[0].split()[0]) for part in f.message.split(".jsonl, line ")[1:]]
+        for f in found.findings
+    }
+    assert lines == {
+        ("error", "dropped-rows"): [3],
+        ("error", "media"): [4, 5, 6, 7],
+        ("error", "tags"): [8],
+        ("warning", "tags"): [9],
+        ("error", "media-limit"): [9],
+        ("error", "reward-blind"): [11],
+        ("error", "too-long"): [12],
+        ("warning", "too-long"): [13],
+    }, found
+    assert f"{missing}: it does not exist" in found.render() and "'role': 'person'" in found.render()
+
+
+def test_a_rare_bad_file_is_a_warning_since_a_run_survives_it(check):
+    rows = [TEXT] * 100 + [media.row("<video>?", videos=["gone.mp4"])]
+    assert summary(check(rows)) == ["warning media"]
+    assert check(rows, most=3).findings == []
+
+
+def test_rows_are_counted_after_sampling_and_splitting(check):
+    assert summary(check([TEXT])) == ["error too-few-rows"]
+    assert check([TEXT], suffix="#2").findings == []
+    split = {"split_dataset_ratio": 0.5, "per_device_eval_batch_size": 4}
+    assert "has 1 row, fewer than one batch of 2" in check([TEXT] * 2, **split).render()
+
+
+LINE = json.dumps(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("windows.jsonl", f"\ufeff{LINE}\r\n\r\n{LINE}", None),
+        ("array.json", json.dumps([TEXT] * 2, indent=2), None),
+        ("table.csv", "query,solution\nWhich?,A\nWhich?,B\n", None),
+        ("semicolons.csv", "query;solution\nWhich?;A\nWhich?;B\n", "A CSV file needs commas"),
+        ("wide.jsonl", f"{LINE}\n{LINE}\n".encode("utf-16"), "not UTF-8"),
+        ("cut.jsonl", f"{LINE}\n{LINE[:-9]}", "cut.jsonl, line 2: this row is not valid JSON"),
+        ("empty.jsonl", "", "holds no rows"),
+        ("rows.ndjson", f"{LINE}\n{LINE}\n", "picks a reader by the ending"),
+        ("dates.jsonl", [TEXT | {"day": "2024-01-31"}] * 2, "day '2024-01-31' becomes datetime"),
+        ("answer.jsonl", [{"messages": TEXT["messages"], "answer": "A"}] * 2, "needs the column solution"),
+    ],
+)
+def test_files_as_people_save_them(check, name, content, words):
+    found = check(content, name)
+    assert words in found.render() if words else found.findings == [], found
+    assert "check-failed" not in found.render()
+
+
+def test_a_reward_of_the_users_is_tried_too(check):
+    reward(lambda completion, solution: completion == solution, name="doctor_exact")
+    reward(lambda completion, solution: completion == solution.lower(), name="doctor_lower")
+    reward(lambda completion, solution: int(solution), name="doctor_raises")
+    found = check([TEXT] * 2, reward_funcs=["doctor_exact", "doctor_lower", "doctor_raises", "format"])
+    assert summary(found) == ["warning reward-blind", "warning reward-raised"], found
+    assert "doctor_lower scores the solution no higher" in found.render()
+
+
+class WeightsWouldLoad(Exception):
+    pass
+
+
+@pytest.fixture
+def start(miniature, videos, tmp_path, monkeypatch):
+    """Starts `swift rlhf`'s pipeline, as far as the weights."""
+    from swift.pipelines.train.rlhf import SwiftRLHF
+
+    def stop(pipeline):
+        raise WeightsWouldLoad(pipeline.args)
+
+    monkeypatch.setattr(SwiftRLHF, "_prepare_model_tokenizer", stop)
+
+    def run(*flags):
+        common = f"--rlhf_type grpo --model {miniature(QWEN3)} --dataset {videos} --output_dir {tmp_path} --use_cpu"
+        common += f" --reward_funcs omni_choice --num_generations 2 --report_to none --external_plugins {PLUGIN}"
+        with mock.patch.object(os, "environ", os.environ), mock.patch.dict(os.environ):  # `datasets` replaces it
+            SwiftRLHF([*common.split(), "--per_device_train_batch_size", "16", "--bf16", "false", *flags])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--gradient_accumulation_steps", "2"], "has 8 rows, fewer than one batch of 16"),
+        (["--reward_funcs", "omni_choise"], "Did you mean omni_choice"),
+    ],
+)
+def test_a_certain_failure_stops_a_run_before_its_weights_load(start, flags, words, monkeypatch):
+    with pytest.raises(ConfigError, match=words):
+        start(*flags)
+    monkeypatch.setenv("OMNI_GRPO_STARTUP_CHECKS", "false")
+    with pytest.raises(WeightsWouldLoad):
+        start(*flags)
+
+
+def test_a_server_that_cannot_split_the_heads_does_not_start(miniature):
+    from swift.arguments import RolloutArguments
+
+    with pytest.raises(ConfigError, match="vllm_tensor_parallel_size 4 cannot split"):
+        RolloutArguments(model=str(miniature(QWEN3)), external_plugins=[PLUGIN], vllm_tensor_parallel_size=4)
+
+
+def test_a_run_that_can_work_is_only_warned_and_reads_its_data_once(start):
+    from swift.dataset import load_dataset
+
+    with (
+        mock.patch.object(logging.getLogger("swift"), "warning") as warn,
+        mock.patch("swift.arguments.base_args.base_args.load_dataset", wraps=load_dataset) as loads,
+    ):
+        with pytest.raises(WeightsWouldLoad) as reached:
+            start("--per_device_train_batch_size", "1", "--gradient_accumulation_steps", "16")
+        assert len(reached.value.args[0].load_dataset()[0]) == 8 and loads.call_count == 1
+    assert sum("only inside one micro-batch" in str(call) for call in warn.call_args_list) == 1
