@@ -10,7 +10,7 @@ import pytest
 from swift_omni_grpo import reward
 from swift_omni_grpo.errors import ConfigError
 from tests.support import media
-from tests.support.doctor import diagnose, summary, write_recipe
+from tests.support.doctor import diagnose, pretend_installed, summary, write_recipe
 from tests.support.runs import COLOCATE, PLUGIN
 
 QWEN3 = "qwen3_omni_moe"
@@ -166,14 +166,15 @@ def test_a_server_that_cannot_split_the_heads_does_not_start(miniature):
         RolloutArguments(model=str(miniature(QWEN3)), external_plugins=[PLUGIN], vllm_tensor_parallel_size=4)
 
 
-def test_a_run_that_can_work_is_only_warned_and_reads_its_data_once(start):
+def test_a_run_that_can_work_is_only_warned_and_reads_its_data_once(start, monkeypatch, tmp_path):
     from swift.dataset import load_dataset
 
+    pretend_installed(monkeypatch, tmp_path, "sglang", "0.5.9", ["transformers==4.57.1"])
     with (
         mock.patch.object(logging.getLogger("swift"), "warning") as warn,
         mock.patch("swift.arguments.base_args.base_args.load_dataset", wraps=load_dataset) as loads,
     ):
         with pytest.raises(WeightsWouldLoad) as reached:
-            start("--per_device_train_batch_size", "1", "--gradient_accumulation_steps", "16")
+            start()
         assert len(reached.value.args[0].load_dataset()[0]) == 8 and loads.call_count == 1
-    assert sum("only inside one micro-batch" in str(call) for call in warn.call_args_list) == 1
+    assert sum("sglang 0.5.9 needs transformers==4.57.1" in str(call) for call in warn.call_args_list) == 1

@@ -100,7 +100,7 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
         return Batch.of_ppo(args.per_device_train_batch_size, args.gradient_accumulation_steps, processes.total)
     if args.rlhf_type != "grpo":
         return None
-    yield from check_layout(args)
+    yield from _check_layout(args)
     sizes = SimpleNamespace(**vars(args) | {"world_size": processes.total})
     try:
         seam("swift.arguments:RLHFArguments")._init_generation_batch_params(sizes)
@@ -115,7 +115,7 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
     return Batch.of_groups(sizes.generation_batch_size, args.num_generations)
 
 
-def check_layout(args: Any) -> Iterator[Finding]:
+def _check_layout(args: Any) -> Iterator[Finding]:
     if Settings.load().shared_prefix and family_by_name(args) and args.num_generations > 1:
         text = advice(args.per_device_train_batch_size, args.gradient_accumulation_steps, args.num_generations)
         if text:

@@ -1,7 +1,7 @@
 """The cheap checks, in a run's own processes. Only what is sure to fail stops it."""
 
 import os
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Sized
 from typing import Any
 
 from swift_omni_grpo.checks import environment
@@ -9,7 +9,7 @@ from swift_omni_grpo.checks.batches import Batch, check_rows
 from swift_omni_grpo.checks.engine import check_adapter
 from swift_omni_grpo.checks.findings import Finding
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.host.checks import engine, machine, rewards
+from swift_omni_grpo.host.checks import engine, rewards
 from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.settings import Settings
 
@@ -40,7 +40,7 @@ def data_before_weights() -> None:
     def _check(original: Any, pipeline: Any) -> None:
         args = pipeline.args
         if getattr(args, "rlhf_type", None) in ("grpo", "ppo") and Settings.load().startup_checks:
-            _conclude(_check_trainer(args))
+            _conclude(rewards.check_names(args) if args.rlhf_type == "grpo" else ())
             if args.dataset and not (args.streaming or args.use_ray or args.cached_dataset):
                 train, _ = loaded = args.load_dataset()
                 _conclude(check_rows(len(train), _batch(args)) if isinstance(train, Sized) else ())
@@ -50,12 +50,6 @@ def data_before_weights() -> None:
     @wrap("swift.arguments:BaseArguments.load_dataset")
     def _once(original: Any, args: Any) -> Any:
         return early.pop()[1] if early and early[0][0] is args else original(args)
-
-
-def _check_trainer(args: Any) -> Iterator[Finding]:
-    if args.rlhf_type == "grpo":
-        yield from rewards.check_names(args)
-        yield from machine.check_layout(args)
 
 
 def _batch(args: Any) -> Batch:
