@@ -101,7 +101,7 @@ def _variable(name: str, value: str, *, narrowed: bool) -> Iterator[Finding]:
             f"Run `unset {name}`, or take it out of the recipe.",
         )
     elif value == "None" or (name == "CUDA_VISIBLE_DEVICES" and value.startswith("[")):
-        yield error("bad-value", f"ENV sets {name} to the text {value!r}.", 'Give it a plain value, such as "0,1".')
+        yield error("bad-value", f"ENV sets {name} to the text {value!r}.", "Give it one plain value, or remove it.")
     if name not in _VARIABLES and (nearest := difflib.get_close_matches(name.upper(), _VARIABLES, n=1, cutoff=0.87)):
         yield warning("unknown-variable", f"ms-swift does not read {name}.", f"Did you mean {nearest[0]}?")
 

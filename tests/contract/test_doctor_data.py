@@ -100,6 +100,7 @@ LINE = json.dumps(TEXT)
         ("semicolons.csv", "query;solution\nWhich?;A\nWhich?;B\n", "A CSV file needs commas"),
         ("wide.jsonl", f"{LINE}\n{LINE}\n".encode("utf-16"), "not UTF-8"),
         ("cut.jsonl", f"{LINE}\n{LINE[:-9]}", "cut.jsonl, line 2: this row is not valid JSON"),
+        ("nan.jsonl", [TEXT | {"n": 1}, TEXT | {"n": float("nan")}], "Line 2 holds NaN"),
         ("empty.jsonl", "", "holds no rows"),
         ("rows.ndjson", f"{LINE}\n{LINE}\n", "picks a reader by the ending"),
         ("dates.jsonl", [TEXT | {"day": "2024-01-31"}] * 2, "day '2024-01-31' becomes datetime"),

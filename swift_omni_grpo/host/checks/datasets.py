@@ -1,5 +1,6 @@
 """Loads the data as ms-swift does, keeping each row's place, and says what its loader refuses, drops or alters."""
 
+import json
 import os
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -76,6 +77,7 @@ def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]
     if not os.path.exists(file):
         yield _absent(name, recipe, known=registered is not None)
         return False
+    written: list[Row] = []
     try:
         if os.path.isfile(file) and Path(file).suffix not in _SUFFIXES:
             raise DataError(f"ms-swift picks a reader by the ending, and {file} has none of {', '.join(_SUFFIXES)}.")
@@ -91,7 +93,7 @@ def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]
     except Exception as problem:
         yield error(
             "dataset",
-            f"ms-swift cannot load {file}: {cause(problem.__cause__ or problem)}",
+            f"ms-swift cannot load {file}: {cause(problem.__cause__ or problem)}{_not_json(written)}",
             "Write one JSON row a line, in UTF-8, each column with one type. `omni-grpo convert` writes such files.",
         )
         return False
@@ -99,6 +101,16 @@ def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]
     if written and (not len(loaded) or _INDEX in loaded.column_names):
         yield from _compare(args, name, file, written, {row[_INDEX]: row for row in loaded})
     return bool(len(loaded))
+
+
+def _not_json(rows: list[Row]) -> str:
+    """Python writes and reads NaN, and the loader's error does not say where it met one."""
+    for row in rows:
+        try:
+            json.dumps(row.values, allow_nan=False)
+        except ValueError:
+            return f" Line {row.line} holds NaN or Infinity, which JSON lacks: write null."
+    return ""
 
 
 def _absent(name: str, recipe: Path, *, known: bool) -> Finding:
