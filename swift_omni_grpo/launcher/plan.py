@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+from swift_omni_grpo.checks.spelling import command_of
 from swift_omni_grpo.errors import ConfigError, HostError
 from swift_omni_grpo.plugins import PLUGIN_PATH
 from swift_omni_grpo.recipe import Recipe, as_flags
@@ -18,7 +19,6 @@ from swift_omni_grpo.settings import Settings
 
 ENTRY = Path(__file__).parents[1] / "host" / "entry"
 _OURS = [sys.executable, "-m", "swift_omni_grpo"]
-_MEGATRON_KEYS = ("micro_batch_size", "global_batch_size", "train_iters", "tensor_model_parallel_size", "mcore_model")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _settings(environ: dict[str, str]) -> Settings:
 
 
 def _program(recipe: Recipe) -> str:
-    if not any(key in recipe.values for key in _MEGATRON_KEYS):
+    if command_of(recipe) != "megatron rlhf":
         return "swift"
     if missing := [name for name in ("megatron", "mcore_bridge") if importlib.util.find_spec(name) is None]:
         raise HostError(

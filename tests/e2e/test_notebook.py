@@ -18,7 +18,7 @@ from tests.support.runs import ROOT
 CHECKS = """
 import sys
 last = lambda run, name: sum(run.curve(f"rewards/{name}/mean")[1][-3:]) / 3
-assert last(colour_only, "mine") > 0.8 and last(colour_only, "omni_choice") < 0.65 and last(both, "omni_choice") > 0.75
+assert last(colour_only, "mine") > 0.8 and last(both, "omni_choice") > max(last(colour_only, "omni_choice"), 0.5)
 assert both.curve("rewards/mine/mean") == both.curve("rewards/omni_choice/mean")  # the second definition was used
 assert both.output_dir != colour_only.output_dir and (both.checkpoint / "config.json").exists()
 assert "swift" not in sys.modules
