@@ -58,7 +58,9 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> Plan:
     arguments = [str(recipe.path), *recipe.flags, *as_flags(added)]
     entry = "ranks.py" if "NPROC_PER_NODE" in environ or "NNODES" in environ else f"{program}_rlhf.py"
     trainer = [sys.executable, str(ENTRY / entry), *([program] if entry == "ranks.py" else []), *arguments]
-    return Plan(Command([*_OURS, "doctor", *arguments], environ), Command(trainer, environ), settings, serve, address)
+    # A sample of the rows: decoding a large set whole could take hours before every run.
+    doctor = Command([*_OURS, "doctor", *arguments, "--rows", "1000"], environ)
+    return Plan(doctor, Command(trainer, environ), settings, serve, address)
 
 
 def _settings(environ: dict[str, str]) -> Settings:

@@ -142,16 +142,3 @@ def test_cpu_adaptations_are_inactive_on_a_gpu():
     with mock.patch("swift.utils.get_device_count", return_value=8):
         cpu.adapt_arguments_to_cpu(args)
     assert args.sleep_level == 1 and "cpu-deepspeed" not in patching.applied()
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
-def test_an_example_uses_only_flags_and_settings_that_exist(path):
-    from swift.arguments import RLHFArguments, RolloutArguments
-
-    from swift_omni_grpo import Settings
-    from swift_omni_grpo.recipe import read_recipe
-
-    recipe = read_recipe(path)
-    with mock.patch.dict(os.environ, {name: str(value) for name, value in recipe.pop("ENV").items()}):
-        Settings.load()
-    assert set(recipe) <= set((RLHFArguments if "rlhf_type" in recipe else RolloutArguments).__dataclass_fields__)

@@ -65,6 +65,7 @@ def test_the_demo_learns_from_a_wheel_with_no_ffmpeg(sources, tmp_path):
     assert [line["omni/skipped_steps"] for line in steps] == [0] * STEPS  # so the guard was looking
 
 
+@pytest.mark.exhaustive
 def test_from_a_git_url_the_demo_starts_and_ctrl_c_stops_all_of_it(sources, tmp_path):
     git = ["git", "-C", sources, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for step in (

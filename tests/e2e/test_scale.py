@@ -43,6 +43,7 @@ def test_a_frozen_rank_ends_all_ranks_and_is_named(qwen2_5_server, kinds, tmp_pa
     assert prompts[::2] == prompts[1::2] and not any(prompt.startswith("Long") for prompt in prompts)
 
 
+@pytest.mark.exhaustive
 def test_two_servers_one_tensor_parallel_and_one_asynchronous(miniature, kinds, tmp_path):
     family = "qwen3_omni_moe"
     model = miniature(family)

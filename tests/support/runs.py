@@ -136,8 +136,9 @@ class Trainer(Process):
             "log_rollout_offpolicy_metrics": True,
             "save_strategy": "no",
         }
+        env = {"OMNI_GRPO_REWARD_TIMEOUT": 900} | (env or {})  # a pause sleeps inside a reward
         if ranks > 1:
-            env = {"NPROC_PER_NODE": ranks, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1} | (env or {})
+            env = {"NPROC_PER_NODE": ranks, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1} | env
             recipe["ddp_backend"] = "gloo"
         if "deepspeed" in flags:
             recipe["use_cpu"] = False
