@@ -18,6 +18,7 @@ reward_funcs: [omni_auto, omni_format]  # omni_auto follows each row's problem_t
 reward_weights: [1.0, 0.2]
 
 tuner_type: lora
+lora_dropout: 0.0  # so that the old-policy pass can be skipped
 lora_rank: 16
 lora_alpha: 32
 

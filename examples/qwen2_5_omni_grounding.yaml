@@ -20,6 +20,7 @@ reward_funcs: [omni_temporal_iou_r1, omni_format]
 reward_weights: [1.0, 0.2]
 
 tuner_type: lora
+lora_dropout: 0.0  # so that the old-policy pass can be skipped
 lora_rank: 16
 lora_alpha: 32
 

@@ -17,6 +17,7 @@ system: You are a speech recognition model. Write only the words that you hear.
 reward_funcs: [omni_wer]
 
 tuner_type: lora
+lora_dropout: 0.0  # so that the old-policy pass can be skipped
 lora_rank: 16
 lora_alpha: 32
 

@@ -17,6 +17,7 @@ reward_weights: [1.0, 0.2]
 importance_sampling_level: sequence
 
 tuner_type: lora
+lora_dropout: 0.0  # so that the old-policy pass can be skipped
 lora_rank: 16
 lora_alpha: 32
 deepspeed: zero3

@@ -13,6 +13,7 @@ external_plugins: [plugins/omni_grpo.py, examples/my_rewards.py]
 reward_funcs: [omni_choice, concise]
 reward_weights: [1.0, 0.1]
 tuner_type: lora
+lora_dropout: 0.0  # so that the old-policy pass can be skipped
 use_vllm: true
 vllm_mode: server
 vllm_server_host: 127.0.0.1
