@@ -95,11 +95,12 @@ def growth():
     shape = REAL | SWEPT if ON_GPU else SWEPT
     sweeps = {
         "Completions in a group (P = 2,000)": {size: (2000, size) for size in (2, 4, 8, 16)},
-        "Prompt tokens (G = 8)": {tokens: (tokens, 8) for tokens in (2000, 5000, 10000, 20000)},
+        "Prompt tokens (G = 8)": {tokens: (tokens, 8) for tokens in (1000, 2000, 5000, 10000, 20000)},
     }
     found = {}
     for point in dict.fromkeys(point for sweep in sweeps.values() for point in sweep.values()):
-        found[point] = {way: measure(way, shape, *point) for way in ("stock", "all")}
+        ways = ("stock", "all") if ON_GPU or point[0] <= 10000 else ("all",)  # stock would take many minutes
+        found[point] = {way: measure(way, shape, *point) for way in ways}
         print(json.dumps({"P": point[0], "G": point[1], **found[point]}), flush=True)
     plot(sweeps, found, Path(__file__).parents[1] / "docs" / "images" / "growth.png")
 
@@ -111,10 +112,11 @@ def plot(sweeps, found, path):
     for column, (title, sweep) in zip(figure.subplots(2, 2, sharex="col").T, sweeps.items(), strict=True):
         for axes, (unit, label) in zip(column, {"seconds": "Seconds", "GB": "Peak GB"}.items(), strict=True):
             for way, name, colour in (("stock", "Stock", "#8a8f98"), ("all", "Plugin", "#1f6feb")):
-                values = [found[point][way][unit] for point in sweep.values()]
-                axes.plot(list(sweep), values, "o-", color=colour, label=name)
-                axes.annotate(f"{values[-1]:.1f}", (max(sweep), values[-1]), (-22, 5), textcoords="offset points")
-            axes.set(ylabel=label, xticks=list(sweep), ylim=(0, 1.1 * axes.get_ylim()[1]))
+                line = {x: found[point][way][unit] for x, point in sweep.items() if way in found[point]}
+                axes.plot(list(line), list(line.values()), "o-", color=colour, label=name)
+                last = max(line.items())
+                axes.annotate(f"{last[1]:.1f}", last, (-22, 6), textcoords="offset points")
+            axes.set(ylabel=label, xticks=[x for x in sweep if x != 2000], ylim=(0, 1.1 * axes.get_ylim()[1]))
             axes.spines[["top", "right"]].set_visible(False)
         column[1].set_xlabel(title)
     figure.axes[0].legend(frameon=False)
