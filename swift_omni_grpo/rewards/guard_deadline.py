@@ -5,9 +5,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 from unittest import mock
+
+from swift_omni_grpo.rollout.deadline import in_background
 
 Result = TypeVar("Result")
 _SIGNAL = signal.SIGVTALRM  # SIGALRM is taken by math-verify and its like
@@ -73,19 +74,10 @@ def _interrupted(deadline: float, action: Callable[[], Result], alive: Callable[
 
 def _abandoned(deadline: float, action: Callable[[], Result], alive: Callable[[], object]) -> Result:
     """Signals reach only the main thread. Elsewhere the action gets a thread of its own, which can be left behind."""
-    outcome: Future[Result] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(action())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    worker = threading.Thread(target=work, name="reward", daemon=True)
-    worker.start()
+    outcome = in_background(action, "reward")
     while not outcome.done():
         if (left := deadline - time.monotonic()) <= 0:
             raise Overdue
         alive()
-        worker.join(min(left, _AGAIN))
+        concurrent.futures.wait([outcome], min(left, _AGAIN))
     return outcome.result()
