@@ -84,37 +84,44 @@ class Judge:
         self._orders, self._folder = orders, Path(orders.folder)
         self._process = psutil.Process(orders.pid)
         self._states = {orders.rank: RankState(orders.rank)}
-        self._heard = {orders.rank: time.monotonic()}
+        self._heard = {orders.rank: 0.0}
+        self._now, self._looked = 0.0, time.monotonic()
 
     def run(self, reports: "queue.Queue[list[dict] | None]") -> None:
         progress: object = None
-        progressed = time.monotonic()
+        progressed = 0.0
         while is_alive(self._process):
             with contextlib.suppress(queue.Empty):
                 report = reports.get(timeout=min(self._orders.interval, 0.5))
                 if report is None:
                     return
                 self._note([RankState(**state) for state in report])
+            self._advance_clock()
             own = self._states[self._orders.rank]
             marks = [(state.phases, state.ticks, state.written) for state in self._states.values()]
             if progress != (progress := (marks, folder_size(own.folder))):
-                progressed = time.monotonic()
+                progressed = self._now
             deadline = max(self._orders.longer.get(s.phase, self._orders.deadline) for s in self._states.values())
-            if time.monotonic() - progressed > deadline or self._folder.exists():
+            if self._now - progressed > deadline or self._folder.exists():
                 self._report_and_end(deadline)
                 return
+
+    def _advance_clock(self) -> None:
+        """Time in which this process did not run either, as in a suspended job, is held against no rank."""
+        last, self._looked = self._looked, time.monotonic()
+        self._now += min(self._looked - last, 4 * self._orders.interval)
 
     def _note(self, states: list[RankState]) -> None:
         for state in states:
             if state != self._states.get(state.rank):
-                self._states[state.rank], self._heard[state.rank] = state, time.monotonic()
+                self._states[state.rank], self._heard[state.rank] = state, self._now
 
     def _report_and_end(self, deadline: float) -> None:
         orders, end = self._orders, time.monotonic() + _REPORT_TIME
         try:
             first = self._claim()
             for rank, state in self._states.items():
-                state.silent = time.monotonic() - self._heard[rank] > 10 * orders.interval
+                state.silent = self._now - self._heard[rank] > 10 * orders.interval
             own = self._states[orders.rank]
             (self._folder / f"rank-{orders.rank}.txt").write_text(f"Phase {own.phase}\n\n{read_stacks(orders.pid)}")
             _write_whole(self._folder / f"rank-{orders.rank}.json", json.dumps({"format": 1, **asdict(own)}))

@@ -47,7 +47,7 @@ class Watchdog:
         state = self._state
         state.phase, state.folder, state.phases = phase, str(folder or ""), state.phases + 1
         state.step = state.step if step is None else step
-        self._publish([])
+        self._publish()
 
     @contextlib.contextmanager
     def phase(self, name: str, folder: Path | None = None) -> Iterator[None]:
@@ -72,9 +72,10 @@ class Watchdog:
         connect = getattr(store, "clone", lambda: store)
         self._judge, self._store = judge, connect()
         done = threading.Event()
-        arguments = (orders, connect(), collectives, done)
         self.enter("setup")
-        threading.Thread(target=self._beat, args=arguments, name="watchdog", daemon=True).start()
+        threading.Thread(target=self._beat, args=(orders, collectives, done), name="watchdog", daemon=True).start()
+        if store is not None:  # apart from the heartbeat: a frozen rank may be the store's host
+            threading.Thread(target=self._relay, args=(orders, connect(), done), name="ranks", daemon=True).start()
         try:
             yield
         finally:
@@ -83,20 +84,34 @@ class Watchdog:
                 self._judge = None
             judge.communicate(b"null\n")
 
-    def _beat(self, orders: Orders, store: Any, collectives: Callable[[], int], done: threading.Event) -> None:
-        keys = [f"omni_grpo/watchdog/{rank}" for rank in range(orders.world_size)]
+    def _beat(self, orders: Orders, collectives: Callable[[], int], done: threading.Event) -> None:
         while not done.wait(orders.interval):
             state = self._state
             state.beats, state.collectives, state.written = state.beats + 1, collectives(), folder_size(state.folder)
-            known = store is not None and store.check(keys)
-            self._publish([json.loads(value) for value in store.multi_get(keys)] if known else [])
+            self._publish()
 
-    def _publish(self, others: list[dict[str, Any]]) -> None:
+    def _relay(self, orders: Orders, store: Any, done: threading.Event) -> None:
+        keys = [_key(rank) for rank in range(orders.world_size) if rank != orders.rank]
+        while not done.wait(orders.interval):
+            if store.check(keys):
+                others = [json.loads(value) for value in store.multi_get(keys)]
+                with self._lock:
+                    self._tell(others)
+
+    def _publish(self) -> None:
         with self._lock:
-            if self._judge is None or self._judge.stdin is None:
-                return
             own = asdict(self._state)
-            self._judge.stdin.write(json.dumps([*others, own]).encode() + b"\n")
-            self._judge.stdin.flush()
-            if self._store is not None:
-                self._store.set(f"omni_grpo/watchdog/{own['rank']}", json.dumps(own))
+            if self._tell([own]) and self._store is not None:
+                self._store.set(_key(own["rank"]), json.dumps(own))  # which waits for no reply
+
+    def _tell(self, states: list[dict[str, Any]]) -> bool:
+        """Whether there is a judge to tell."""
+        if self._judge is None or self._judge.stdin is None:
+            return False
+        self._judge.stdin.write(json.dumps(states).encode() + b"\n")
+        self._judge.stdin.flush()
+        return True
+
+
+def _key(rank: int) -> str:
+    return f"omni_grpo/watchdog/{rank}"

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 import textwrap
 
 import pytest
@@ -10,42 +11,43 @@ import pytest
 from swift_omni_grpo.guards.stall import RankState, verdict
 
 RANK = """
-import ctypes, os, pathlib, signal, sys, time
+import ctypes, os, pathlib, psutil, signal, subprocess, sys, time
 from swift_omni_grpo.guards.stall import Orders
 from swift_omni_grpo.guards.watchdog import Watchdog
 
 class Store:
     "The part of torch's store that the watchdog uses, on files, to spare each test the import of torch."
-    path = lambda self, key: folder / key.replace("/", "-")
+    path = lambda self, key: memory / key.replace("/", "-")
     clone = lambda self: self
     check = lambda self, keys: all(self.path(key).exists() for key in keys)
     multi_get = lambda self, keys: [self.path(key).read_text() for key in keys]
     def set(self, key, value):
-        (draft := folder / f"draft{rank}").write_text(value)
+        (draft := memory / f"draft{rank}").write_text(value)
         draft.rename(self.path(key))
 
-folder, rank, ranks = pathlib.Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+folder, memory, rank, ranks = *map(pathlib.Path, sys.argv[1:3]), *map(int, sys.argv[3:])
 dog = Watchdog(rank)
 orders = Orders(rank, ranks, os.getpid(), str(folder / "stall"), 1.5, {"setup": 60, "save": 3})
 with dog.watching(orders, Store() if ranks > 1 else None):
-    time.sleep(1)
+    while psutil.Process(dog._judge.pid).num_threads() < 2: time.sleep(0.05)  # until it reads
+    (memory / f"ready{rank}").touch()
+    while len(list(memory.glob("ready*"))) < ranks: time.sleep(0.05)
 """
 
 
 def run(folder, *bodies):
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", RANK + textwrap.indent(body, "    "), folder, str(rank), str(len(bodies))],
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank, body in enumerate(bodies)
-    ]
-    try:
-        said = "".join(rank.communicate(timeout=40)[1] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
+    # In memory: a busy disk would hold up the heartbeats, which torch's store never does.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        programs = [[sys.executable, "-c", RANK + textwrap.indent(body, "    "), folder, memory] for body in bodies]
+        ranks = [
+            subprocess.Popen([*program, str(rank), str(len(bodies))], stderr=subprocess.PIPE, text=True)
+            for rank, program in enumerate(programs)
+        ]
+        try:
+            said = "".join(rank.communicate(timeout=40)[1] for rank in ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
     return [rank.returncode for rank in ranks], said
 
 
@@ -71,6 +73,23 @@ def test_the_rank_that_is_behind_is_named_and_all_are_ended(tmp_path, fault, fin
     assert f"Rank 1, in phase reward of step 1, {finding}" in said
     assert said.count("no rank has made progress") == 1
     assert "Phase backward" in (tmp_path / "stall" / "rank-0.txt").read_text()
+
+
+def test_a_suspended_job_is_not_taken_for_a_stall(tmp_path):
+    body = """
+dog.enter("reward"); time.sleep(0.2)
+subprocess.Popen(f"sleep 2; kill -CONT {dog._judge.pid}; sleep 0.2; kill -CONT {os.getpid()}", shell=True)
+os.kill(dog._judge.pid, signal.SIGSTOP); os.kill(os.getpid(), signal.SIGSTOP)
+"""
+    assert run(tmp_path, body) == ([0], "")
+
+
+def test_a_rank_that_waits_for_the_store_is_not_called_frozen(tmp_path):
+    """Without torchrun, rank 0 hosts the store, which freezes with it."""
+    freezes = 'dog.enter("reward"); os.kill(os.getpid(), signal.SIGSTOP)'
+    waits = 'dog.enter("reward"); Store.check = lambda *_: time.sleep(99); time.sleep(99)'
+    said = run(tmp_path, freezes, waits)[1]
+    assert "ended. Rank 0, in phase reward of step 1, has stopped answering" in said
 
 
 def test_a_rank_may_wait_as_long_as_another_works(tmp_path):
