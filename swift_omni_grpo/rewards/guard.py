@@ -1,4 +1,4 @@
-"""Calls batch rewards, plain or async, so that a failure costs one batch of scores and is reported."""
+"""Calls batch rewards, plain or async, so that a failure costs at most one batch of scores and is reported."""
 
 import asyncio
 import contextlib
@@ -55,7 +55,9 @@ class GuardedBatch:
             return _numbers(call(), len(completions))
         except (Exception, Overdue) as error:
             self.failures.append(self._failure(index, error, completions))
-            return [None] * len(completions)
+            # A batch function that calls a `@reward` one might have changed those scores further.
+            kept = getattr(error, "omni_scores", None) if hasattr(self._rewards[index], "omni_reward") else None
+            return _numbers(kept or [None] * len(completions), len(completions))
 
     def _await(self, index: int, completions: Sequence[str], columns: Mapping[str, Any]) -> Any:
         """The first async reward to be asked runs them all, side by side."""

@@ -11,7 +11,7 @@ from collections import Counter
 import httpx
 import tenacity
 
-from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.rewards.verdicts import INSTRUCTIONS, Case
 from swift_omni_grpo.settings import PREFIX, Settings
 
@@ -42,6 +42,7 @@ class Judge:
         self._lock = threading.Lock()
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
         self._has_answered = False
+        self._silent_since: float | None = None
         self._missed: Counter[str] = Counter()
         self._quiet_until: dict[str, float] = {}
 
@@ -54,11 +55,14 @@ class Judge:
         # A batch's rows all start together, so a deadline for each, queueing included, is one for the batch.
         deadline = _SHARE_OF_DEADLINE * self._settings.reward_timeout
         try:
-            return await asyncio.wait_for(self._ask_with_retries(case), deadline)
+            grade = await asyncio.wait_for(self._ask_with_retries(case), deadline)
         except asyncio.TimeoutError:
             self._report(NoVerdict(f"the batch was not graded within {deadline:g} s (see {PREFIX}REWARD_TIMEOUT)"))
         except NoVerdict as failure:
             self._report(failure)
+        else:
+            self._silent_since = None
+            return grade
         return None
 
     async def _ask_with_retries(self, case: Case) -> float:
@@ -124,6 +128,12 @@ class Judge:
             return self._slots.setdefault(asyncio.get_running_loop(), fresh)
 
     def _report(self, failure: NoVerdict) -> None:
+        self._silent_since = self._silent_since or time.monotonic()
+        if time.monotonic() - self._silent_since > (patience := self._settings.recovery_timeout):
+            raise RewardError(
+                f"The judge at {self._place} has given no verdict for {patience:g} s ({PREFIX}RECOVERY_TIMEOUT). "
+                f"The latest cause: {failure}."
+            ) from None
         self._missed[failure.cause] += 1
         if time.monotonic() >= self._quiet_until.get(failure.cause, 0):
             self._quiet_until[failure.cause] = time.monotonic() + _QUIET_SECONDS

@@ -1,7 +1,6 @@
 """Turns a function of one completion into a reward that `--reward_funcs` can name."""
 
 import asyncio
-import contextlib
 import difflib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any, TypeVar, overload
 from swift_omni_grpo.errors import ConfigError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Outcome = float | None | Exception
 
 
 @dataclass(frozen=True)
@@ -29,23 +29,27 @@ class Reward:
         return tuple(p.name for p in self._named() if p.default is p.empty)
 
     def score(self, completions: Sequence[str], columns: Mapping[str, Any]) -> list[float | None]:
-        """One score a completion. An exception from a row carries its position as `omni_row_index`."""
-        scores = []
-        for index, (text, row) in enumerate(self._rows(completions, columns)):
-            with _blaming(index):
-                scores.append(self._number(self.function(text, **row)))
-        return scores
+        """One score a completion. If rows raise, the others are still scored; see `_scores`."""
+        outcomes: list[Outcome] = []
+        for text, row in self._rows(completions, columns):
+            try:
+                outcomes.append(self._number(self.function(text, **row)))
+            except Exception as error:
+                outcomes.append(error)
+        return _scores(outcomes)
 
     async def score_async(self, completions: Sequence[str], columns: Mapping[str, Any]) -> list[float | None]:
-        async def one(index: int, text: str, row: Mapping[str, Any]) -> float | None:
-            with _blaming(index):
+        async def one(text: str, row: Mapping[str, Any]) -> Outcome:
+            try:
                 return self._number(await self.function(text, **row))
+            except Exception as error:
+                return error
 
-        tasks = [asyncio.create_task(one(index, *row)) for index, row in enumerate(self._rows(completions, columns))]
+        tasks = [asyncio.create_task(one(*row)) for row in self._rows(completions, columns)]
         try:
-            return await asyncio.gather(*tasks)
+            return _scores(await asyncio.gather(*tasks))
         finally:
-            # After one row's failure, the rest would run on in a loop that outlives this batch.
+            # After an interruption, the rest would run on in a loop that outlives this batch.
             for task in tasks:
                 task.cancel()
 
@@ -77,13 +81,14 @@ class Reward:
         return float(value)
 
 
-@contextlib.contextmanager
-def _blaming(index: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        vars(error)["omni_row_index"] = index
-        raise
+def _scores(outcomes: Sequence[Outcome]) -> list[float | None]:
+    """Raises the first row's exception, with its position as `omni_row_index` and the rest as `omni_scores`."""
+    scores = [None if isinstance(outcome, Exception) else outcome for outcome in outcomes]
+    for index, outcome in enumerate(outcomes):
+        if isinstance(outcome, Exception):
+            vars(outcome).update(omni_row_index=index, omni_scores=scores)
+            raise outcome
+    return scores
 
 
 _rewards: dict[str, Reward] = {}

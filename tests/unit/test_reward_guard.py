@@ -153,6 +153,21 @@ def test_the_row_that_raised_is_found_in_any_kind_of_reward():
     assert all("KeyError: 'third answer'" in failure.traceback for failure in failures)
 
 
+def test_a_row_that_raises_in_a_per_sample_reward_costs_only_its_own_score():
+    def one(completion):
+        return {"first answer": 1, "third answer": math.nan}[completion]
+
+    async def later(completion):
+        return await asyncio.sleep(0, one(completion))
+
+    plain = functools.partial(Reward("one", one).score, columns={})
+    awaited = functools.partial(Reward("later", later).score_async, columns={})
+    plain.omni_reward, awaited.omni_reward = plain.func.__self__, awaited.func.__self__
+    scores, failures = score(plain, awaited, lambda texts: [2 * value for value in plain(texts)])
+    assert scores == [[1, None, math.inf], [1, None, math.inf], NONE]
+    assert [(failure.kind, failure.rows) for failure in failures] == [("raised", (1,))] * 3
+
+
 @pytest.mark.parametrize("timeout", [30, None])
 def test_async_rewards_run_side_by_side_on_one_loop_also_inside_a_running_one(timeout):
     queue, loops = asyncio.Queue(), set()

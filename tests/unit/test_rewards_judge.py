@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.processes import free_port
 from swift_omni_grpo.rewards import check_setup, judge_client, lookup
 from swift_omni_grpo.rewards.verdicts import Case
@@ -132,6 +132,16 @@ def test_a_judge_that_is_down_gives_no_score_and_its_password_is_not_logged(judg
     monkeypatch.setenv("OMNI_GRPO_JUDGE_URL", f"http://me:hunter2@127.0.0.1:{free_port()}/v1")
     assert grade("a dog") == [None]
     assert "ConnectError" in judge.log[0] and "hunter2" not in judge.log[0]
+
+
+def test_a_judge_that_stays_down_becomes_a_failing_reward_until_it_returns(judge, monkeypatch):
+    monkeypatch.setenv("OMNI_GRPO_RECOVERY_TIMEOUT", "0.05")
+    judge.reply = {"down": 400, "up": "MARKER: 5"}.get
+    assert grade("down") == [None]
+    time.sleep(0.06)
+    with pytest.raises(RewardError, match=r"no verdict for 0\.05 s \(OMNI_GRPO_RECOVERY_TIMEOUT\).*HTTP 400"):
+        grade("down")
+    assert grade("up") + grade("down") == [1, None]
 
 
 def test_a_passing_fault_is_retried(judge):

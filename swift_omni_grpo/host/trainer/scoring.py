@@ -83,7 +83,9 @@ class Scoring:
                     "(OMNI_GRPO_MAX_REWARD_FAILURES). Mend it, or have it return None where it has no score."
                     + (f" Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "")
                 )
-            logger.warning(f"{where} {failure.cause}\n{failure.traceback}That rank's batch has no scores from it.")
+            logger.warning(
+                f"{where} {failure.cause}\n{failure.traceback}The scores that it did not give count as missing."
+            )
 
     def _without_gaps(self, scores: torch.Tensor, samples: list[OmniSample]) -> torch.Tensor:
         """Every rank holds the same scores, so all take the same branches."""
