@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from swift_omni_grpo.compute.clips import Clip, Media
 from swift_omni_grpo.compute.constancy import has_adapters, has_dropout, is_trained
+from swift_omni_grpo.media.token_counts import sound_tokens
 
 
 class Tower(abc.ABC):
@@ -118,8 +119,7 @@ class AudioTower(Tower):
         return arguments
 
     def _tokens(self, clip: Clip) -> int:
-        (frames,) = clip.shape
-        return frames // 100 * 13 + math.ceil(frames % 100 / 8) if self._is_qwen3 else math.ceil(frames / 2) // 2
+        return sound_tokens(clip.shape[0], is_qwen3=self._is_qwen3)
 
     def _speck(self, like: Clip) -> Clip:
         return Clip(like.values.new_zeros(len(like.values), 8), (8,))

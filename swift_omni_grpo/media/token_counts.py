@@ -67,7 +67,10 @@ def _audio_tokens(processor: Any, lengths: Sequence[int], options: Mapping[str, 
     padded = max([*lengths, window if options.get("padding") == "max_length" else 0])
     # A last partial hop makes a frame only where padding completes it.
     frames = [min(math.ceil(length / extractor.hop_length), padded // extractor.hop_length) for length in lengths]
-    if any(cls.__name__ == "Qwen2_5OmniProcessor" for cls in type(processor).__mro__):
-        return [math.ceil(count / 2) // 2 for count in frames]
-    # Three stride-2 convolutions, run on each second (100 frames) apart.
-    return [count // 100 * 13 + math.ceil(count % 100 / 8) for count in frames]
+    is_qwen3 = all(cls.__name__ != "Qwen2_5OmniProcessor" for cls in type(processor).__mro__)
+    return [sound_tokens(count, is_qwen3=is_qwen3) for count in frames]
+
+
+def sound_tokens(frames: int, *, is_qwen3: bool) -> int:
+    """Qwen3-Omni runs three stride-2 convolutions on each second (100 frames) apart."""
+    return frames // 100 * 13 + math.ceil(frames % 100 / 8) if is_qwen3 else math.ceil(frames / 2) // 2
