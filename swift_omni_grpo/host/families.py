@@ -1,4 +1,4 @@
-"""The two Omni families, as each host names them."""
+"""The two Omni families, as each host names them, and the little that is known of Qwen3.5."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,8 @@ QWEN3 = Family("Qwen3-Omni", "qwen3_omni_moe", "Qwen3OmniMoe", "qwen3_omni", "qw
 FAMILIES = {family.model_type: family for family in (QWEN2_5, QWEN3)}
 
 _ROLES = ("image", "audio", "video", "vision_bos", "vision_eos", "audio_bos", "audio_eos")
+_QWEN3_5_TYPES = ("qwen3_5", "qwen3_5_moe")
+_QWEN3_5_ROLES = ("image", "video", "vision_start", "vision_end")
 
 
 def family_of(holder: Any) -> Family | None:
@@ -33,6 +35,12 @@ def family_of(holder: Any) -> Family | None:
     return FAMILIES.get(getattr(holder.model_meta, "model_type", ""))
 
 
+def has_known_media(holder: Any) -> bool:
+    """Whether the plugin knows this model's media tokens and media settings."""
+    return getattr(holder.model_meta, "model_type", "") in (*FAMILIES, *_QWEN3_5_TYPES)
+
+
 def media_token_ids(processor: Any) -> dict[str, int]:
     """The id of each media placeholder and marker, by role."""
-    return {role: processor.tokenizer.convert_tokens_to_ids(getattr(processor, f"{role}_token")) for role in _ROLES}
+    roles = _ROLES if hasattr(processor, "audio_token") else _QWEN3_5_ROLES
+    return {role: processor.tokenizer.convert_tokens_to_ids(getattr(processor, f"{role}_token")) for role in roles}

@@ -5,9 +5,9 @@ from typing import Any
 
 from swift_omni_grpo import __version__
 from swift_omni_grpo.guards import flight_recorder
-from swift_omni_grpo.host import cpu, media, media_settings, patching, template, versions
+from swift_omni_grpo.host import cpu, endings, media, media_settings, patching, template, versions
 from swift_omni_grpo.host.checks import startup
-from swift_omni_grpo.host.families import QWEN3, family_of
+from swift_omni_grpo.host.families import QWEN3, Family, family_of, has_known_media
 from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.host.processor import install_proxy
 from swift_omni_grpo.host.rewards import rewards
@@ -22,12 +22,14 @@ _TRAINER = "swift_omni_grpo.host.trainer.trainer.OmniGRPOTrainer"
 
 def install() -> None:
     """Make ms-swift use the plugin in this process. Calling it again does nothing."""
+    endings.plain_errors()
     versions.require_swift_4(seam("swift:__version__"))
     if Settings.load().processor_proxy:
         install_proxy()
     rewards()
     trainer()
     arguments_hook()
+    template_hook()
 
 
 @patch
@@ -54,6 +56,18 @@ def arguments_hook() -> None:
                 startup.check_arguments(args)
 
 
+@patch
+def template_hook() -> None:
+    """Mends nothing: the same moment in a program that calls `get_template` and has no arguments."""
+
+    @wrap("swift.template.templates.qwen:Qwen2_5OmniTemplate.init_processor")
+    def _(original: Any, omni_template: Any, processor: Any) -> None:
+        original(omni_template, processor)
+        if processor is not None and (family := family_of(omni_template)):
+            _read_media()
+            _equal_inputs(family)
+
+
 def configure(args: Any) -> list[str]:
     """Apply what these arguments call for. Returns notes for the start-up block."""
     settings, family = Settings.load(), family_of(args)
@@ -61,10 +75,7 @@ def configure(args: Any) -> list[str]:
     colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
     notes = _configure_media(args)
     if family:
-        if settings.equal_inputs:
-            template.whole_positions_in_generate()
-            if family is QWEN3:
-                short_audio()
+        _equal_inputs(family)
         if getattr(args, "deepspeed", None):
             template.audio_tower_on_every_rank()
     if serves or colocates or getattr(args, "infer_backend", None) == "vllm":
@@ -88,18 +99,28 @@ def configure(args: Any) -> list[str]:
 
 def _configure_media(args: Any) -> list[str]:
     notes: list[str] = []
-    if family_of(args) is None:
-        return notes
-    if Settings.load().remember_media:
+    if has_known_media(args) and Settings.load().remember_media:
         notes = media_settings.restore(args)
         if FILE not in args.model_meta.additional_saved_files:  # so that `swift export` carries it over
             args.model_meta.additional_saved_files.append(FILE)
-    if Settings.load().media_engine:  # the checkpoint may have had a say
+    if family_of(args):
+        _read_media()  # the checkpoint may have had a say
+    return notes
+
+
+def _read_media() -> None:
+    if Settings.load().media_engine:
         media.media_engine()
         media.one_processor_pass()
     else:
         media_settings.use_one_audio_reader()
-    return notes
+
+
+def _equal_inputs(family: Family) -> None:
+    if Settings.load().equal_inputs:
+        template.whole_positions_in_generate()
+        if family is QWEN3:
+            short_audio()
 
 
 def _announce(notes: list[str]) -> None:

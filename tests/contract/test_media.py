@@ -57,6 +57,10 @@ def test_a_missing_path_that_looks_like_base64_keeps_its_name(template):
         encode(template, media.row("<video>?", videos=["data/clip.mp4"]))
 
 
+def test_install_is_enough_for_a_plain_template(stock):
+    assert stock["after install()"] == "MediaError"
+
+
 def test_a_group_shares_one_decode_and_one_processor_pass(template, family, tmp_path):
     row = media.row("<video>?", videos=[media.clip(tmp_path / "new.mp4", seed=77)])
     processor = template.processor

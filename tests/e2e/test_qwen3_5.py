@@ -1,8 +1,11 @@
 """A model outside the Omni families, through real vLLM, with the guards that do not depend on the model."""
 
+from swift_omni_grpo.media import settings as stored
 from tests.support import media
-from tests.support.qwen3_5 import build_qwen3_5
-from tests.support.runs import COLOCATE, Trainer
+from tests.support.qwen3_5 import SPECIAL, build_qwen3_5
+from tests.support.runs import COLOCATE, MEDIA, Trainer
+
+PLACEHOLDERS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 
 
 def test_qwen3_5_trains_on_text_images_and_video(kinds, tmp_path):
@@ -15,8 +18,14 @@ def test_qwen3_5_trains_on_text_images_and_video(kinds, tmp_path):
         "learning_rate": 1e-2,
         "max_completion_length": 2,
         "max_steps": 2,
+        "save_strategy": "steps",
+        "save_only_model": True,
     }
-    run = Trainer(tmp_path, build_qwen3_5(tmp_path / "model"), "qwen3_5", rows, **flags).finish()
+    model = build_qwen3_5(tmp_path / "model", also_favoured=PLACEHOLDERS)
+    run = Trainer(tmp_path, model, "qwen3_5", rows, **flags).finish()
+    sampled = {token for rollout in run.rewarded() for tokens in rollout["tokens"] for token in tokens}
+    assert sampled and sampled.isdisjoint(SPECIAL[name] for name in PLACEHOLDERS)
+    assert stored.load(run.output / "checkpoint-2").items() >= MEDIA.items()
     assert {prompt[0] for prompt in run.rewarded()[0]["prompts"]} == {"Which letter?", "<image>Which?", "<video>Which?"}
     assert "different tokens" not in run.log
     assert min(run.column("grad_norm")) > 0 and run.column("omni/skipped_steps") == [0, 0]

@@ -37,6 +37,7 @@ def test_a_damaged_sync(qwen2_5_server, side, fault, cause, videos, tmp_path):
 def test_a_media_setting_on_one_side_only(qwen2_5_server, videos, tmp_path):
     run = Trainer.on(qwen2_5_server, tmp_path, videos, env={"FPS": 4}).fail()
     assert "FPS is 4.0 on the trainer and 2.0 on the server" in run.log and not run.steps
+    assert "Traceback" not in run.log
 
 
 def test_different_tokens_whatever_their_cause(qwen2_5_server, videos, tmp_path):

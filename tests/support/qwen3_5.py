@@ -14,7 +14,7 @@ SPECIAL = {
 VOCABULARY = 248064
 
 
-def build_qwen3_5(folder):
+def build_qwen3_5(folder, also_favoured=()):
     """Save model and processor in `folder`. The model answers with the letters A to D. Use --model_type qwen3_5."""
     tokenizer = _tokenizer()
     text = {
@@ -47,7 +47,7 @@ def build_qwen3_5(folder):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = transformers.Qwen3_5ForConditionalGeneration(config)
-        _favour(model.model.language_model, tokenizer.convert_tokens_to_ids([*"ABCD", END]))
+        _favour(model.model.language_model, tokenizer.convert_tokens_to_ids([*"ABCD", END, *also_favoured]))
     model.save_pretrained(folder)
     transformers.Qwen3VLProcessor(
         image_processor=transformers.Qwen2VLImageProcessor(patch_size=16),

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
+from swift_omni_grpo import install
 from swift_omni_grpo.host.families import FAMILIES
 from swift_omni_grpo.host.patching import applied, seam
 
@@ -54,6 +55,18 @@ def position_errors(template, row):
     return int((positions != batch["position_ids"][:, 0]).any(0).sum())
 
 
+def plain_template_reads(model, video):
+    """Who reads a file for a program that has no ms-swift arguments, as told by the error."""
+    from swift import get_processor, get_template
+
+    install()
+    template = get_template(get_processor(model, model_type="qwen3_omni_moe"))
+    try:
+        template.encode({"messages": [{"role": "user", "content": "<video>?"}], "videos": [str(video)]})
+    except Exception as error:
+        return type(error).__name__
+
+
 def main(folder):
     from swift import get_model_processor, get_template
 
@@ -81,6 +94,7 @@ def main(folder):
         for layout in ("VAVA", "VAVA..VAVA", "AAVV")
     }
     assert not applied()
+    found["after install()"] = plain_template_reads(given["models"]["qwen3_omni_moe"], folder / "missing.mp4")
     (folder / "out.json").write_text(json.dumps(found))
 
 

@@ -36,7 +36,7 @@ def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
         raise ConfigError(f"Neither `omni-grpo eval` nor `swift infer` takes {unknown[0]}.{hint}")
     if args.infer_backend == "vllm" and args.adapters and family_of(args) is QWEN3 and not args.merge_lora:
         raise ConfigError(f"vLLM takes no adapter for {QWEN3.title}. Add --merge_lora true, or use transformers.")
-    # The plugin has restored an Omni model's settings already, but no other model's.
+    # The plugin has restored them already, but its notes went to the log.
     return args, media_settings.restore(args)[1:] if Settings.load().remember_media else []
 
 

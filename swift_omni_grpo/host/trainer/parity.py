@@ -13,7 +13,7 @@ from swift_omni_grpo.errors import ParityError
 from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.drift import FP32_LIMIT, HALF_PRECISION_LIMIT, DriftAlarm, Sampler
 from swift_omni_grpo.guards.tokens import first_difference
-from swift_omni_grpo.host.families import family_of, media_token_ids
+from swift_omni_grpo.host.families import family_of, has_known_media, media_token_ids
 from swift_omni_grpo.host.trainer.passes import plan_of
 from swift_omni_grpo.host.trainer.ranks import raise_together
 from swift_omni_grpo.host.trainer.sample import OmniSample
@@ -38,7 +38,7 @@ class Placeholders:
     """Takes media tokens out of the policy's distribution, where it samples and where it is scored."""
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
-        bars = settings.bar_placeholders and family_of(trainer.template)
+        bars = settings.bar_placeholders and has_known_media(trainer.template)
         self.ids = sorted(media_token_ids(trainer.template.processor).values()) if bars else []
         self._trainer = trainer
         self._scored = bool(self.ids) and not trainer.args.use_liger_kernel
@@ -49,12 +49,11 @@ class Placeholders:
 
     def barred_in(self, model: Any, *, scoring: bool = False) -> contextlib.AbstractContextManager[None]:
         model = self._trainer.accelerator.unwrap_model(model)
-        if not (self._scored if scoring else self.ids) or not family_of(model):
+        if not (self._scored if scoring else self.ids) or not has_known_media(model):
             return contextlib.nullcontext()
         ids = torch.tensor(self.ids, device=self._trainer.accelerator.device)
-        return on_output(
-            model.thinker.lm_head, lambda logits: logits.index_fill_(-1, ids.to(logits.device), _BARRED_LOGIT)
-        )
+        head = (model.thinker if family_of(model) else model).lm_head
+        return on_output(head, lambda logits: logits.index_fill_(-1, ids.to(logits.device), _BARRED_LOGIT))
 
     def tidy(self, logps: torch.Tensor, completion_mask: torch.Tensor) -> torch.Tensor:
         """A longer prompt's placeholders are scored too, then masked; in bf16 their ratio could overflow first."""

@@ -19,7 +19,7 @@ from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.stall import Orders
 from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.host import media_settings
-from swift_omni_grpo.host.families import family_of
+from swift_omni_grpo.host.families import has_known_media
 from swift_omni_grpo.host.trainer.client import GuardedClient
 from swift_omni_grpo.host.trainer.gradients import GradientGuard
 from swift_omni_grpo.host.trainer.media import MediaGate
@@ -220,7 +220,7 @@ class OmniGRPOTrainer(GRPOTrainer):
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         with self.watchdog.phase("save", self._checkpoint_folder):
             result = super()._save_checkpoint(*args, **kwargs)
-            if self.settings.remember_media and family_of(self.template) and self.args.should_save:
+            if self.settings.remember_media and has_known_media(self.template) and self.args.should_save:
                 stored_media.save(media_settings.current(self.template), self._checkpoint_folder)
             self.gradients.saved(self._checkpoint_folder)
             self.accelerator.wait_for_everyone()  # so that the other ranks wait under the deadline of a save
