@@ -9,7 +9,7 @@ import yaml
 from swift_omni_grpo.plugins import PLUGIN_PATH
 from swift_omni_grpo.rollout.described import DEVICES, FLAGS, TORCHRUN
 
-STEPS = 25
+STEPS = 35
 MEDIA = {"USE_AUDIO_IN_VIDEO": "true", "VIDEO_MIN_TOKEN_NUM": 4, "VIDEO_MAX_TOKEN_NUM": 16}
 LOCAL = {
     "USE_HF": 1,

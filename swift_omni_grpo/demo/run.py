@@ -67,7 +67,7 @@ class Demo:
         model, port = folder / "model", free_port()
         self._say("Building the miniature and its clips")
         with self._start("build", ["-m", __name__, family, str(model)]) as build:
-            train_rows = write_split(folder / "data", "train", ROWS, seed=1)
+            train_rows = write_split(folder / "data", "train", ROWS, seed=1, lacking=ROWS // 16)
             write_split(folder / "data", "held_out", ROWS, seed=2)
             self._finish("build", build)
         training = recipes.trainer(model, family, train_rows, folder / "run", free_port())
