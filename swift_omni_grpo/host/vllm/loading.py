@@ -32,7 +32,7 @@ class ModelUpdate:
         fused = [(name, tensor) for name, tensor in skipped if _FUSED_EXPERTS.fullmatch(name)]
         if fused:
             skipped = [item for item in skipped if not _FUSED_EXPERTS.fullmatch(item[0])]
-            skipped += self._load([expert for item in fused for expert in _unfused(*item)])
+            skipped += self._load_one_by_one(fused)
         missed = [name for name, _ in skipped if self._belongs_here(name)]
         if missed and self._receipts:
             raise SyncError(
@@ -56,8 +56,26 @@ class ModelUpdate:
         with seam("vllm.config:set_current_vllm_config")(self._config):
             repack(layers, self._config.model_config, self._device)
 
+    def _load_one_by_one(self, fused: list[Named]) -> list[Named]:
+        """Tracing thousands of experts is slow. Once a full update has shown each to load, the outer two vouch."""
+        traces_all = self._full or self._config.parallel_config.enable_expert_parallel
+        traced: list[Named] = []
+        others: list[Named] = []
+        for name, experts in fused:
+            for index, expert in enumerate(experts):
+                (traced if traces_all or index in (0, len(experts) - 1) else others).extend(_parts(name, index, expert))
+        if others:
+            self._copy(others)
+        return self._load(traced)
+
     def _load(self, tensors: list[Named]) -> list[Named]:
         """Load, and return what was skipped."""
+        with LoadTracer(self._model, tensors) as tracer:
+            self._copy(tensors)
+        self._written |= tracer.written
+        return [item for item in tensors if item[0] not in tracer.loaded]
+
+    def _copy(self, tensors: list[Named]) -> None:
         taken: list[str] = []
 
         def feed() -> Iterator[Named]:
@@ -66,13 +84,11 @@ class ModelUpdate:
                 yield name, tensor
 
         try:
-            with torch.no_grad(), LoadTracer(self._model, tensors) as tracer:
+            with torch.no_grad():
                 self._model.load_weights(feed())
         except Exception as error:
             where = f" at or just before {taken[-1]}" if taken else ""
             raise SyncError(f"vLLM's weight load raised{where}:\n{traceback.format_exc()}") from error
-        self._written |= tracer.written
-        return [item for item in tensors if item[0] not in tracer.loaded]
 
     def _belongs_here(self, name: str) -> bool:
         """False for another worker's expert, and for a tower that a media limit of 0 left unbuilt."""
@@ -83,9 +99,8 @@ class ModelUpdate:
         return unbuilt.isdisjoint(name.split("."))
 
 
-def _unfused(name: str, tensor: torch.Tensor) -> Iterator[Named]:
-    prefix, _, kind = name.rpartition(".")
+def _parts(fused_name: str, index: int, expert: torch.Tensor) -> Iterator[Named]:
+    prefix, _, kind = fused_name.rpartition(".")
     parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
-    for index, expert in enumerate(tensor):
-        for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
-            yield f"{prefix}.{index}.{part}.weight", weight
+    for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
+        yield f"{prefix}.{index}.{part}.weight", weight
