@@ -1,7 +1,7 @@
 """The trainer's three passes over one group, beside stock ms-swift's way of running them.
 
 Needs torch, transformers and peft alone. On a GPU it uses bf16 and Qwen3-Omni's real width; on a CPU, fp32 and a
-narrower model. Arguments, if any, select among: passes, growth. The growth plot needs matplotlib.
+narrower model. Arguments, if any, select among: passes, profile, growth. The growth plot needs matplotlib.
 """
 
 import json
@@ -10,6 +10,7 @@ import os
 import resource
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -38,9 +39,8 @@ def _resident():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-def _measure(way, shape, prompt_tokens, group, micro_batch):
-    """Seconds for the passes, and the peak in bytes with the weights counted. A process of its own has a clean peak."""
-    baseline = _resident()
+def _workload(way, shape, prompt_tokens, group, micro_batch):
+    """A function that runs the passes, warmed up."""
     thinker = build_thinker(QWEN3, lora=True, **shape)
     frames = (prompt_tokens - 16) // 16
 
@@ -61,11 +61,23 @@ def _measure(way, shape, prompt_tokens, group, micro_batch):
     video = prompt(thinker, frames=frames, side=8, text=prompt_tokens - 16 * frames - 2)
     samples = answered(video, [COMPLETION] * group)
     passes(samples if ON_GPU else answered(prompt(thinker, frames=1), [2, 2]))  # kernels load on first use
+    return lambda: passes(samples)
+
+
+def _measure(*workload):
+    """Seconds for the passes, and the peak in bytes with the weights counted. A process of its own has a clean peak."""
+    baseline = _resident()
+    run = _workload(*workload)
     started = time.perf_counter()
-    passes(samples)
+    run()
     seconds = time.perf_counter() - started
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - baseline
     return seconds, torch.cuda.max_memory_allocated() if ON_GPU else peak
+
+
+def _apart(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if ON_GPU else "fork")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def measure(way, shape, prompt_tokens=2000, group=8):
@@ -75,8 +87,7 @@ def measure(way, shape, prompt_tokens=2000, group=8):
     micro_batch = group
     while way == "stock" and micro_batch > 1 and micro_batch * a_row > 0.75 * room:
         micro_batch //= 2
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if ON_GPU else "fork")) as pool:
-        seconds, peak = pool.submit(_measure, way, shape, prompt_tokens, group, micro_batch).result()
+    seconds, peak = _apart(_measure, way, shape, prompt_tokens, group, micro_batch)
     return {"seconds": seconds, "GB": peak / 1e9, "micro_batch": micro_batch}
 
 
@@ -89,6 +100,35 @@ def passes():
         speed, share = stock["seconds"] / found["seconds"], found["GB"] / stock["GB"]
         cells = f"{found['micro_batch']} | {found['seconds']:.2f} | {speed:.1f} | {found['GB']:.1f} | {share:.0%}"
         print(f"| {title} | {cells} |", flush=True)
+
+
+def _kind(operator):
+    is_product = operator.key.endswith("mm")
+    if any(VOCABULARY in shape for shape in operator.input_shapes):
+        return "The head's matrix products" if is_product else "Other work on the logits"
+    if "attention" in operator.key:
+        return "Attention"
+    return "The layers' and the tower's matrix products" if is_product else "All else"
+
+
+def _profile():
+    run, seconds = _workload("all", REAL if ON_GPU else WIDE, 2000, 8, 8), Counter()
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        run()
+    for operator in profiler.key_averages(group_by_input_shape=True):
+        if operator.key.startswith("aten::"):  # on a GPU each kernel is listed again under its own name
+            seconds[_kind(operator)] += (
+                operator.self_device_time_total if ON_GPU else operator.self_cpu_time_total
+            ) / 1e6
+    return seconds
+
+
+def profile():
+    """Where the time of the plugin's passes goes."""
+    seconds = _apart(_profile)
+    print("| Operators | Seconds | Share |\n|---|---|---|")
+    for kind, spent in seconds.most_common():
+        print(f"| {kind} | {spent:.1f} | {spent / seconds.total():.0%} |")
 
 
 def growth():
@@ -126,5 +166,6 @@ def plot(sweeps, found, path):
 
 if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name() if ON_GPU else f'{os.cpu_count()} CPU cores'}, {DTYPE}")
-    for part in sys.argv[1:] or ["passes", "growth"]:
-        {"passes": passes, "growth": growth}[part]()
+    parts = {"passes": passes, "profile": profile, "growth": growth}
+    for part in sys.argv[1:] or parts:
+        parts[part]()

@@ -46,6 +46,8 @@ def _first_group(trainer: Any, sample: OmniSample) -> dict[str, Any]:
     texts, advantages = (list(trainer._logs[name])[-batch:][:size] for name in ("completion", "advantages"))
     scores = trainer._rewards_per_func[:size].tolist()
     solution = sample.extra.get("solution")
+    if isinstance(solution, list) and len(solution) == 1:  # in a column that allows alternatives
+        solution = solution[0]
     return {
         "prompt": [
             {"role": message["role"], "content": shorten(message["content"], _TEXT)}
