@@ -35,7 +35,7 @@ _SENTENCE_END = re.compile(
     r"|,? (?:because|since) |,因为"
 )
 _NOT = re.compile(
-    r"(?:(?:\bnot|n't|\bno|\bneither|\bnor|\bexcept|rather than|instead of)(?: (?:be|an?|the|option))?"
+    r"(?:(?:\bnot|n't|\bno|\bneither|\bnor|\bexcept|\bunlike|rather than|instead of)(?: (?:be|an?|the|option))?"
     r"|不是|不选|并非|而非|排除|没有|不)[\s(\[【]{0,3}$",
     re.I,
 )

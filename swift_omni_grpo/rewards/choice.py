@@ -30,7 +30,8 @@ _CUES = [
     re.compile(rf"(?:choose|select|pick|选择|选(?!项)|(?:option|choice|选项)(?= ?(?:is|[:是为]))){VERB}{_NOUN}", re.I),
 ]
 _MENTION = re.compile(
-    rf"(?i:option|choice|选项)|(?:\bis|\bbe|'s|是|为)(?=\s{{0,3}}[A-Z](?:$|[。,]|选项|\s(?:{OR})))|[,.。\n](?=\s{{0,3}}[A-Z]$)"
+    r"(?i:option|choice|选项)|[,.。\n](?=\s{0,3}[A-Z]$)"
+    rf"|(?:\bis|\bbe|'s|是|为)(?=\s{{0,3}}[A-Z](?:$|[。,]|选项|\s(?:because|since|{OR})))"
 )
 _QUOTE = re.compile(r"(?<![A-Za-z])'|'(?![A-Za-z])")
 _OPENING = re.compile(rf"[\s(\[【]*{_LETTER}")

@@ -17,7 +17,7 @@ from swift_omni_grpo.rewards.choice import read_choice
         "\\boxed{\\text{B}}", "\uff22", "The answer is B.", "Answer: (b)", "I choose B", "答案是B", "答案\uff1aB。",
         "<answer>B</answer>", "<ANSWER> b </ANSWER>", "<answer>B", "<think>A? No.</think><answer>B</answer>",
         "It must be A.</think>B", "A dog barks, so the answer is B", "<answer>B</answer><answer>B</answer>",
-        "I think it is (B).", "The correct option is B, a dog.",
+        "I think it is (B).", "The correct option is B, a dog.", "It's B because dogs bark, unlike A.",
     ],
 )  # fmt: skip
 def test_answers_as_models_write_them(text):
