@@ -158,12 +158,13 @@ def test_an_adapter_is_applied_with_what_it_was_trained_with(run, miniature, tmp
     assert [answer["completion"] for answer in ours] != [answer["completion"] for answer in theirs]
 
 
-def test_qwen3_5_is_blanked_and_has_no_sound_to_mute(run, kinds, tmp_path):
+def test_qwen3_5_is_blanked_and_has_no_sound_to_mute(run, kinds, tmp_path, monkeypatch):
     from swift.template import Template
 
     from tests.support.qwen3_5 import build_qwen3_5
 
     build_qwen3_5(tmp_path / "model")
+    monkeypatch.setattr("qwen_vl_utils.vision_process.get_video_reader_backend", lambda: "decord")
     flags = (
         "--model_type qwen3_5 --template qwen3_5 --torch_dtype float32 --max_new_tokens 1 --reward_funcs omni_choice"
     )

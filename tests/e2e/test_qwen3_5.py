@@ -22,7 +22,8 @@ def test_qwen3_5_trains_on_text_images_and_video(kinds, tmp_path):
         "save_only_model": True,
     }
     model = build_qwen3_5(tmp_path / "model", also_favoured=PLACEHOLDERS)
-    run = Trainer(tmp_path, model, "qwen3_5", rows, **flags).finish()
+    env = {"FORCE_QWENVL_VIDEO_READER": "decord"}  # which needs no FFmpeg on the machine
+    run = Trainer(tmp_path, model, "qwen3_5", rows, env=env, **flags).finish()
     sampled = {token for rollout in run.rewarded() for tokens in rollout["tokens"] for token in tokens}
     assert sampled and sampled.isdisjoint(SPECIAL[name] for name in PLACEHOLDERS)
     assert stored.load(run.output / "checkpoint-2").items() >= MEDIA.items()
