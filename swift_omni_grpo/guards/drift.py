@@ -62,7 +62,7 @@ class DriftAlarm:
         message = (
             f"The rollout has drifted from the policy: log-probs differ by {gap:.3g} a token, against a limit of "
             f"{self._limit:g}; most in {worst_row}. Check that both sides have the same model, dtype and media files. "
-            "If the gap is expected, as with a quantised server, raise OMNI_GRPO_DRIFT_LIMIT."
+            "If the gap is expected, as with a quantised server or dropout, raise OMNI_GRPO_DRIFT_LIMIT."
         )
         if self._patience and self._in_a_row >= self._patience:
             raise ParityError(f"{message} It has been so for {self._in_a_row} rollouts (OMNI_GRPO_DRIFT_PATIENCE).")

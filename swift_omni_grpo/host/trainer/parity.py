@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import gather_object
 from swift.utils import get_logger
 
+from swift_omni_grpo.compute.constancy import has_dropout
 from swift_omni_grpo.errors import ParityError
 from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.drift import FP32_LIMIT, HALF_PRECISION_LIMIT, DriftAlarm, Sampler
@@ -34,6 +35,10 @@ def on_output(module: torch.nn.Module, hook: Callable[[Any], object]) -> Any:
     return module.register_forward_hook(call)
 
 
+def _policy_of(model: Any) -> Any:
+    return model.thinker if family_of(model) else model
+
+
 class Placeholders:
     """Takes media tokens out of the policy's distribution, where it samples and where it is scored."""
 
@@ -52,7 +57,7 @@ class Placeholders:
         if not (self._scored if scoring else self.ids) or not has_known_media(model):
             return contextlib.nullcontext()
         ids = torch.tensor(self.ids, device=self._trainer.accelerator.device)
-        head = (model.thinker if family_of(model) else model).lm_head
+        head = _policy_of(model).lm_head
         return on_output(head, lambda logits: logits.index_fill_(-1, ids.to(logits.device), _BARRED_LOGIT))
 
     def tidy(self, logps: torch.Tensor, completion_mask: torch.Tensor) -> torch.Tensor:
@@ -68,7 +73,9 @@ class Parity:
         self._sampler = Sampler(**{name: value for name, value in options.items() if value is not None})
         dtypes = {str(trainer.model.model_info.torch_dtype), *server_dtypes}
         exact = dtypes == {"torch.float32"} and not (args.bf16 or args.fp16)
-        limit = settings.drift_limit or (FP32_LIMIT if exact else HALF_PRECISION_LIMIT)
+        # vLLM has no such noise, and the gap from it grows with the adapter.
+        noisy = has_dropout(_policy_of(trainer.model)) or args.neftune_noise_alpha
+        limit = settings.drift_limit or (FP32_LIMIT if exact and not noisy else HALF_PRECISION_LIMIT)
         # async_generate samples from the last step's weights on purpose.
         self._alarm = None if args.async_generate else DriftAlarm(limit, settings.drift_patience)
         self._measures = trainer.use_fast_infer and settings.drift_alarm and self._can_measure()

@@ -1,0 +1,33 @@
+"""The drift alarm's default limit follows from the model."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from swift_omni_grpo.settings import Settings
+from tests.support.thinkers import QWEN3, build_thinker
+
+
+@pytest.mark.parametrize(
+    ("dropout", "server_dtype", "alarms"),
+    [(0.0, "torch.float32", True), (0.05, "torch.float32", False), (0.0, "torch.bfloat16", False)],
+)
+def test_a_small_gap_is_a_fault_only_where_both_sides_are_exact(dropout, server_dtype, alarms):
+    from peft import LoraConfig, inject_adapter_in_model
+    from swift.infer_engine import RequestConfig
+
+    from swift_omni_grpo.host.trainer.parity import Parity
+
+    model = SimpleNamespace(
+        thinker=inject_adapter_in_model(
+            LoraConfig(target_modules=["o_proj"], lora_dropout=dropout), build_thinker(QWEN3)
+        ),
+        model_meta=SimpleNamespace(model_type=QWEN3),
+        model_info=SimpleNamespace(torch_dtype=torch.float32),
+    )
+    args = SimpleNamespace(bf16=False, fp16=False, neftune_noise_alpha=None, async_generate=False)
+    trainer = SimpleNamespace(model=model, args=args, request_config=RequestConfig(), use_fast_infer=True)
+    alarm = Parity(trainer, Settings(), None, [server_dtype])._alarm
+    assert bool(alarm.observe(0.01, "a row")) == alarms
+    assert "drifted" in alarm.observe(0.5, "a row")
