@@ -86,9 +86,14 @@ os.kill(dog._judge.pid, signal.SIGSTOP); os.kill(os.getpid(), signal.SIGSTOP)
 
 def test_a_rank_that_waits_for_the_store_is_not_called_frozen(tmp_path):
     """Without torchrun, rank 0 hosts the store, which freezes with it."""
-    freezes = 'dog.enter("reward"); os.kill(os.getpid(), signal.SIGSTOP)'
-    waits = 'dog.enter("reward"); Store.check = lambda *_: time.sleep(99); time.sleep(99)'
-    said = run(tmp_path, freezes, waits)[1]
+    meet = """
+dog.enter("reward")
+told, tell = set(), dog._tell
+dog._tell = lambda states: (tell(states), told.update((state["rank"], state["phase"]) for state in states))[0]
+while (1 - rank, "reward") not in told: time.sleep(0.05)  # or the longer deadline of its set-up would hold
+"""
+    freezes, waits = "os.kill(os.getpid(), signal.SIGSTOP)", "Store.check = lambda *_: time.sleep(99); time.sleep(99)"
+    said = run(tmp_path, meet + freezes, meet + waits)[1]
     assert "ended. Rank 0, in phase reward of step 1, has stopped answering" in said
 
 
