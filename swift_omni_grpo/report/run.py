@@ -79,7 +79,12 @@ def _load(folder: Path, seen: set[Path]) -> Run:
     for record in records.read(ours / sample_file.FILE, run.notes, sample_file.FORMAT):
         _append(run.samples, record | {"step": whole(record.get("step")) or 0})
     if isinstance(checkpoint := run.args.get("resume_from_checkpoint"), str):
-        _join_earlier(run, Path(checkpoint), seen)
+        if checkpoint.isprintable():
+            _join_earlier(run, Path(checkpoint), seen)
+        else:
+            run.notes.append(
+                "resume_from_checkpoint in args.json is no usable path, so the curves start at the resume."
+            )
     return run
 
 

@@ -10,7 +10,7 @@ import time
 
 import pytest
 import typer
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
@@ -175,6 +175,7 @@ _KEYS = [
 
 
 @given(st.dictionaries(st.sampled_from(_KEYS), _JSON, min_size=4))
+@example(values={"resume_from_checkpoint": "\ud800"})
 def test_no_value_in_any_record_stops_the_report(tmp_path_factory, values):
     run = tmp_path_factory.mktemp("odd")
     for name in ("args.json", "logging.jsonl", *(f"omni_grpo/{n}.jsonl" for n in ("events", "quarantine", "samples"))):
