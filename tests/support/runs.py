@@ -142,6 +142,7 @@ class Trainer(Process):
             recipe["ddp_backend"] = "gloo"
         if "deepspeed" in flags:
             recipe["use_cpu"] = False
+        self.ranks, self.group_size = ranks, (recipe | flags)["num_generations"]
         super().__init__(folder, "trainer", command or warm_command("rlhf"), recipe | flags, env)
 
     @classmethod
@@ -185,7 +186,7 @@ class Trainer(Process):
         return [line for line in read_lines(self.output / "logging.jsonl") if "loss" in line and "reward" in line]
 
     def rewarded(self, rank=0):
-        """What the reward saw in each rollout: its "prompts" as [text, videos, audios], and its "tokens"."""
+        """What the reward saw in each rollout: its "step", "prompts" as [text, videos, audios], and "tokens"."""
         return read_lines(self.folder / f"rewarded-{rank}.jsonl")
 
     @property
@@ -198,9 +199,27 @@ class Trainer(Process):
     def events(self, kind):
         return [line for line in read_lines(self.output / "omni_grpo" / "events.jsonl") if line["event"] == kind]
 
+    @property
+    def step_numbers(self):
+        return [int(fraction.split("/")[0]) for fraction in self.column("global_step/max_steps")]
+
+    def tied(self, step):
+        """Whether each group of the step drew one completion only. Their advantages then cancel."""
+        tokens = []
+        for rank in range(self.ranks):
+            # The last one counts: an evaluation comes before the step's own rollout.
+            tokens += {rollout["step"]: rollout["tokens"] for rollout in self.rewarded(rank)}[step]
+        return all(sample == tokens[index - index % self.group_size] for index, sample in enumerate(tokens))
+
+    def assert_gradients(self):
+        """Every step has a gradient, but for a tie, which a miniature draws by chance in about one step of 100."""
+        for step, norm in zip(self.step_numbers, self.column("grad_norm"), strict=True):
+            assert norm > 0 or (norm == 0 and self.tied(step)), f"step {step} has a gradient norm of {norm}"
+
     def assert_on_policy(self, steps):
-        """Every step ran once, moved the weights, and sampled from them."""
-        assert [line["global_step/max_steps"].split("/")[0] for line in self.steps] == [str(step) for step in steps]
-        assert min(self.column("grad_norm")) > 0
+        """Every step ran once, moved the weights if its samples could, and sampled from them."""
+        assert self.step_numbers == list(steps)
+        self.assert_gradients()
+        assert max(self.column("grad_norm")) > 0
         assert max(self.column(GAP)) <= 1e-4, self.column(GAP)
         assert max(self.column("omni/logprob_gap")) <= 1e-4, self.column("omni/logprob_gap")

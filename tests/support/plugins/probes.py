@@ -11,7 +11,7 @@ from triggers import FAULTS, RANK, fires, suffer
 
 
 class Spread(ORM):
-    """Differs within every group, so that the weights move on every step."""
+    """Differs within every group, so that the weights move unless its completions are all the same."""
 
     def __call__(self, completions, **columns):
         step = columns["trainer_state"].global_step
@@ -21,7 +21,9 @@ class Spread(ORM):
             prompts = [
                 [m[0]["content"], video, audio] for m, video, audio in zip(columns["messages"], *media, strict=True)
             ]
-            file.write(json.dumps({"prompts": prompts, "tokens": columns["response_token_ids"]}) + "\n")
+            file.write(
+                json.dumps({"step": step + 1, "prompts": prompts, "tokens": columns["response_token_ids"]}) + "\n"
+            )
         return [float((index + int(RANK)) % 2) + text.count("A") / 10 for index, text in enumerate(completions)]
 
 
