@@ -10,6 +10,8 @@ from swift_omni_grpo.plugins import PLUGIN_PATH
 from swift_omni_grpo.rollout.described import DEVICES, FLAGS, TORCHRUN
 
 STEPS = 35
+# In groups of 4, an unlucky start can leave one answer so rare that it is never drawn, and so never learnt.
+WIDE_GROUPS = {"num_generations": 8, "per_device_train_batch_size": 128}
 MEDIA = {"USE_AUDIO_IN_VIDEO": "true", "VIDEO_MIN_TOKEN_NUM": 4, "VIDEO_MAX_TOKEN_NUM": 16}
 LOCAL = {
     "USE_HF": 1,

@@ -70,7 +70,7 @@ class Demo:
             train_rows = write_split(folder / "data", "train", ROWS, seed=1, lacking=ROWS // 16)
             write_split(folder / "data", "held_out", ROWS, seed=2)
             self._finish("build", build)
-        training = recipes.trainer(model, family, train_rows, folder / "run", free_port())
+        training = recipes.trainer(model, family, train_rows, folder / "run", free_port()) | recipes.WIDE_GROUPS
         serve = self._write("rollout.yaml", recipes.server(model, family, port), "swift rollout")
         recipe = self._write("train.yaml", recipes.with_server(training, port, free_port()), "omni-grpo train")
 
