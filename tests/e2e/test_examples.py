@@ -31,6 +31,5 @@ def test_an_example_runs_a_step(name, miniature, kinds, tmp_path, request):
     else:
         run = Trainer(tmp_path, miniature(family), family, rows, env=env, **flags | COLOCATE)
     (step,) = run.finish().steps
-    run.assert_gradients()
-    assert step[GAP] <= (0.05 if family == "qwen3_5" else 1e-4)
+    assert step["grad_norm"] > 0 and step[GAP] <= (0.05 if family == "qwen3_5" else 1e-4)
     assert all(0 <= step[f"rewards/{reward}/mean"] <= 1 for reward in rewards)

@@ -102,8 +102,7 @@ def test_without_vllm_and_then_swift_infer(family, flags, miniature, videos, tmp
     model = miniature(family, favoured=(*"AB", END, *MARKERS[family]))
     flags = flags | {"save_strategy": "steps", "max_steps": 2, "reward_funcs": ["spread", "omni_choice"]}
     run = Trainer(tmp_path / "train", model, family, videos, env={"FPS": 4}, **flags).finish()
-    assert len(run.column("rewards/omni_choice/mean")) == 2
-    run.assert_gradients()
+    assert len(run.column("rewards/omni_choice/mean")) == 2 and min(run.column("grad_norm")) > 0
     assert (
         max(token for rollout in run.rewarded() for tokens in rollout["tokens"] for token in tokens) < FIRST_MEDIA_TOKEN
     )

@@ -29,8 +29,7 @@ def test_qwen3_5_trains_on_text_images_and_video(kinds, tmp_path):
     assert stored.load(run.output / "checkpoint-2").items() >= MEDIA.items()
     assert {prompt[0] for prompt in run.rewarded()[0]["prompts"]} == {"Which letter?", "<image>Which?", "<video>Which?"}
     assert "different tokens" not in run.log
-    run.assert_gradients()
-    assert run.column("omni/skipped_steps") == [0, 0]
+    assert min(run.column("grad_norm")) > 0 and run.column("omni/skipped_steps") == [0, 0]
     # The first step changes the policy beyond recognition, and vLLM follows it.
     before, after = run.column("rollout_correction/training_log_ppl")
     assert after - before > 1 and max(run.column("omni/logprob_gap")) < 0.1
