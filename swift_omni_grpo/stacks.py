@@ -3,9 +3,12 @@
 import faulthandler
 import functools
 import os
+import re
 import signal
 import tempfile
+import threading
 import time
+from typing import TextIO
 
 import psutil
 
@@ -14,41 +17,69 @@ _PREFIX = "omni-grpo-stacks-"
 _WAIT = 1.0
 
 
-@functools.cache
-def answer_stack_requests() -> int:
+def answer_stack_requests() -> None:
     """Let `read_stacks` work on this process. The file has no name, so nothing is left behind."""
-    descriptor, path = tempfile.mkstemp(prefix=_PREFIX)
+    _offer(os.getpid())
+
+
+@functools.cache  # by process, since a fork inherits the descriptors but not the thread
+def _offer(pid: int) -> None:
+    requests, bell = os.pipe()
+    descriptor, path = tempfile.mkstemp(prefix=f"{_PREFIX}{pid}-{bell}-")
     os.unlink(path)
+
+    def answer() -> None:
+        while os.read(requests, 4096):
+            faulthandler.dump_traceback(descriptor, all_threads=True)  # under the GIL, so no frame moves
+
+    threading.Thread(target=answer, name="stacks", daemon=True).start()
     faulthandler.register(_SIGNAL, descriptor, all_threads=True)
-    return descriptor
 
 
-def read_stacks(pid: int) -> str:
-    """Never raises: it runs while a fault is being reported, and says instead why it has nothing."""
+def read_stacks(pid: int, *, doomed: bool = False) -> str:
+    """Never raises: it runs while a fault is being reported, and says instead why it has nothing.
+
+    Only a signal gets past a held GIL, but its handler can crash on the frames of a thread that is running
+    (CPython #116008). So it is the last resort, for a `doomed` process: one that is about to be ended.
+    """
     try:
         if psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             return "The process is stopped by a signal or a debugger, so it cannot write its stacks.\n"
-        links = (entry.path for entry in os.scandir(f"/proc/{pid}/fd"))
-        path = next((link for link in links if _is_ours(link)), None)
-        if path is None:
+        if (offer := _find_offer(pid)) is None:
             return "The process does not offer its stacks.\n"
-        with open(path, errors="replace") as file:
-            file.seek(0, os.SEEK_END)
+        with open(offer[0], errors="replace") as answers, open(offer[1], "r+b", buffering=0) as bell:
+            answers.seek(0, os.SEEK_END)
+            os.set_blocking(bell.fileno(), False)
+            bell.write(b"?")
+            if text := _await_answer(answers):
+                return text
+            if not doomed:
+                return "The process did not answer: it is frozen, or a thread holds the GIL.\n"
             os.kill(pid, _SIGNAL)
-            text, deadline = "", time.monotonic() + _WAIT
-            while time.monotonic() < deadline:
-                time.sleep(0.1)
-                more = file.read()
-                if text and not more:
-                    break
-                text += more
-        return text or "The process did not answer.\n"
+            return _await_answer(answers) or "The process did not answer.\n"
     except (OSError, psutil.Error) as error:
         return f"The stacks could not be read: {error}\n"
 
 
-def _is_ours(link: str) -> bool:
-    try:
-        return _PREFIX in os.readlink(link)
-    except FileNotFoundError:  # closed since the listing
-        return False
+def _find_offer(pid: int) -> tuple[str, str] | None:
+    """The file in which the process answers, and the pipe by which it is asked."""
+    folder = f"/proc/{pid}/fd"
+    for name in os.listdir(folder):
+        try:
+            target = os.readlink(f"{folder}/{name}")
+        except FileNotFoundError:  # closed since the listing
+            continue
+        if found := re.search(rf"{_PREFIX}{pid}-(\d+)-", target):
+            return f"{folder}/{name}", f"{folder}/{found[1]}"
+    return None
+
+
+def _await_answer(answers: TextIO) -> str:
+    text, deadline = "", time.monotonic() + _WAIT
+    while time.monotonic() < deadline:
+        time.sleep(0.1)
+        more = answers.read()
+        if text and not more:
+            break
+        text += more
+    return text

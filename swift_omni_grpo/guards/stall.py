@@ -123,7 +123,8 @@ class Judge:
             for rank, state in self._states.items():
                 state.silent = self._now - self._heard[rank] > 10 * orders.interval
             own = self._states[orders.rank]
-            (self._folder / f"rank-{orders.rank}.txt").write_text(f"Phase {own.phase}\n\n{read_stacks(orders.pid)}")
+            stacks = read_stacks(orders.pid, doomed=True)
+            (self._folder / f"rank-{orders.rank}.txt").write_text(f"Phase {own.phase}\n\n{stacks}")
             _write_whole(self._folder / f"rank-{orders.rank}.json", json.dumps({"format": 1, **asdict(own)}))
             self._dump_servers()
             flight_recorder.dump(orders.rank, self._folder)

@@ -65,9 +65,9 @@ class EngineProcess:
                 self._calls.put(call)
         return call.future
 
-    def stacks(self) -> str:
+    def stacks(self, *, doomed: bool = False) -> str:
         return self._final_stacks or "".join(
-            f"--- {self.name}: {role} (pid {process.pid})\n{read_stacks(process.pid)}\n"
+            f"--- {self.name}: {role} (pid {process.pid})\n{read_stacks(process.pid, doomed=doomed)}\n"
             for process, role in self._vital.items()
         )
 
@@ -151,7 +151,7 @@ class EngineProcess:
                 return
             failure = f"In phase {self.progress['phase']}, {self.name} {what}"
             if not quietly:
-                self._final_stacks = self.stacks()
+                self._final_stacks = self.stacks(doomed=True)
                 logger.error(f"{failure}\n{self._final_stacks}")
             doomed = {*descendants(self._root.pid), *self._vital}
             with self._lock:

@@ -1,5 +1,6 @@
 """The supervisor, the engine's keeper and the HTTP client, against small real processes that fail on cue."""
 
+import ctypes
 import http.server
 import json
 import multiprocessing
@@ -21,10 +22,12 @@ from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.rollout.engine_process import EngineProcess
 from swift_omni_grpo.rollout.faults import RemoteError, pack_error
 from swift_omni_grpo.rollout.supervisor import RESTARTED, supervise
+from swift_omni_grpo.stacks import answer_stack_requests
 from tests.support.runs import wait_for
 
 
 def engine_main(pipe):
+    answer_stack_requests()
     pipe.send({"status": "ready"})
     while True:
         call_id, name, _ = pipe.recv()["args"]
@@ -40,6 +43,9 @@ def engine_main(pipe):
                 raise KeyError("w13")
             except KeyError as error:
                 reply["error"] = pack_error(error)
+        elif name == "hog":
+            while True:  # the signal that asks for stacks ends a sleep
+                ctypes.PyDLL(None).sleep(99)
         elif name in ("freeze", "die"):
             os.kill(os.getpid(), signal.SIGSTOP if name == "freeze" else signal.SIGKILL)
         pipe.send(reply)
@@ -81,6 +87,11 @@ def test_a_failed_engine_fails_every_call_and_is_ended(engine, fault, cause):
             call.result(10)
     wait_for(lambda: not is_alive(engine.process), 10, "its end")
     assert isinstance(engine.submit("later", {}, 1).exception(0), ServerFault)
+
+
+def test_an_engine_that_holds_the_gil_leaves_its_stacks(engine):
+    assert "is stuck" in str(engine.submit("hog", {}, 1).exception(10))
+    assert "in engine_main" in engine.stacks()
 
 
 def test_an_engine_that_freezes_while_idle_is_found(engine):

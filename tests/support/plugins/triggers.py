@@ -1,6 +1,5 @@
 """Faults are armed by files in $TEST_FAULTS."""
 
-import ctypes
 import os
 import signal
 import time
@@ -27,9 +26,6 @@ def suffer(how):
         os.kill(os.getpid(), signal.SIGKILL)
     elif how == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
-    elif how == "hold the GIL":
-        ctypes.PyDLL(None).sleep(3600)
-        ctypes.PyDLL(None).sleep(3600)  # the signal that asks for stacks ends the first
     elif how == "pause":
         (FAULTS / "paused").touch()
         while (FAULTS / "paused").exists():
