@@ -5,7 +5,6 @@ import ctypes
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -27,11 +26,6 @@ def die_with_parent(signal_number: int = signal.SIGKILL) -> None:
 def swift_command(*arguments: str | Path) -> list[str]:
     """The `swift` program of this interpreter, whatever is on PATH."""
     return [sys.executable, "-m", "swift.cli.main", *map(str, arguments)]
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def log_tail(log: Path, lines: int = 12) -> str:

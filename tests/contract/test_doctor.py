@@ -11,7 +11,7 @@ from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.processes import free_port
+from swift_omni_grpo.ports import free_port
 from tests.support import media
 from tests.support.doctor import diagnose, pretend_installed, summary, write_recipe
 from tests.support.runs import COLOCATE, PLUGIN, ROOT

@@ -7,7 +7,7 @@ import pytest
 
 from swift_omni_grpo import Settings
 from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.processes import free_port
+from swift_omni_grpo.ports import free_port
 from swift_omni_grpo.recipe import Recipe
 from swift_omni_grpo.rollout.described import DEVICES, local_server
 from tests.support import examples

@@ -6,7 +6,7 @@ import pytest
 
 from swift_omni_grpo import Settings
 from swift_omni_grpo.errors import RecoveryFailed
-from swift_omni_grpo.processes import free_port
+from swift_omni_grpo.ports import free_port
 from swift_omni_grpo.rollout import notes
 
 

@@ -8,7 +8,7 @@ import torch
 
 from swift_omni_grpo.errors import DeadlineExceeded, ServerFault
 from swift_omni_grpo.host import link
-from swift_omni_grpo.processes import free_port
+from swift_omni_grpo.ports import free_port
 from swift_omni_grpo.rollout.deadline import in_background
 
 CPU = torch.device("cpu")

@@ -10,7 +10,8 @@ import psutil
 import requests
 
 from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.processes import Child, free_port, swift_command
+from swift_omni_grpo.ports import free_port
+from swift_omni_grpo.processes import Child, swift_command
 from tests.support.warm import warm_command
 
 ROOT = Path(__file__).parents[2]
@@ -110,7 +111,7 @@ class Server(Process):
 
     def front(self):
         """The process that holds the HTTP port."""
-        listens = lambda p: any(c.laddr.port == self.port and not c.raddr for c in p.net_connections())  # noqa: E731
+        listens = lambda p: any(c.laddr.port == self.port and not c.raddr for c in p.net_connections("tcp"))  # noqa: E731
         return next(filter(listens, self.child.members()))
 
     @property

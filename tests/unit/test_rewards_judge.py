@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swift_omni_grpo.errors import ConfigError, RewardError
-from swift_omni_grpo.processes import free_port
+from swift_omni_grpo.ports import free_port
 from swift_omni_grpo.rewards import check_setup, judge_client, lookup
 from swift_omni_grpo.rewards.verdicts import Case
 

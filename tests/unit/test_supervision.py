@@ -17,7 +17,8 @@ import pytest
 
 from swift_omni_grpo import Settings
 from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, RecoveryFailed, ServerFault
-from swift_omni_grpo.processes import Child, free_port, is_alive
+from swift_omni_grpo.ports import free_port
+from swift_omni_grpo.processes import Child, is_alive
 from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.rollout.engine_process import EngineProcess
 from swift_omni_grpo.rollout.faults import RemoteError, pack_error

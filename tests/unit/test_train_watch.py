@@ -11,7 +11,8 @@ from swift_omni_grpo import Settings
 from swift_omni_grpo.errors import ConfigError, RecoveryFailed
 from swift_omni_grpo.launcher.plan import Command, Plan
 from swift_omni_grpo.launcher.watch import TrainingFailed, carry_out, examine
-from swift_omni_grpo.processes import free_port, is_alive
+from swift_omni_grpo.ports import free_port
+from swift_omni_grpo.processes import is_alive
 
 PRELUDE = """
 import json, os, pathlib, subprocess, sys, time
