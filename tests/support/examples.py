@@ -23,7 +23,7 @@ _MEDIA_SIZES = ("FPS_MAX_FRAMES", "VIDEO_MAX_TOKEN_NUM", "IMAGE_MAX_TOKEN_NUM") 
 _SWAPPED = ("model", "torch_dtype", "dataset", "output_dir", "vllm_server_host", "vllm_server_port")
 _SMALL = {
     "num_generations": 4,
-    "per_device_train_batch_size": 4,
+    "per_device_train_batch_size": 8,  # one group alone ties by chance, and then has no gradient
     "gradient_accumulation_steps": 1,
     "max_completion_length": 6,
     "max_steps": 1,
