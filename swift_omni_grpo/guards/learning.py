@@ -4,6 +4,7 @@ from collections import deque
 
 FLAT_ROLLOUTS = 20
 CUT_OFF_ROLLOUTS = 5
+UNREAD_ROLLOUTS = 5
 
 
 class SignalWatch:
@@ -38,4 +39,30 @@ class SignalWatch:
         return (
             f"In the last {CUT_OFF_ROLLOUTS} rollouts, {mean:.0%} of the completions were cut off, so the rewards may "
             f"never see their answers. Raise --max_completion_length (now {self._length}), or ask for shorter answers."
+        )
+
+
+class AnswerWatch:
+    """Warns when a reward finds no answer in many completions, and again after a lull."""
+
+    def __init__(self) -> None:
+        self._shares: dict[str, deque[float]] = {}
+        self._warned: set[str] = set()
+
+    def knows(self, reward: str) -> bool:
+        return reward in self._shares
+
+    def unread(self, reward: str, share: float, examples: list[str]) -> str | None:
+        shares = self._shares.setdefault(reward, deque(maxlen=UNREAD_ROLLOUTS))
+        shares.append(share)
+        mean = sum(shares) / len(shares)
+        if mean < 0.15:
+            self._warned.discard(reward)
+        if len(shares) < UNREAD_ROLLOUTS or mean <= 0.3 or not examples or reward in self._warned:
+            return None
+        self._warned.add(reward)
+        return (
+            f"In the last {UNREAD_ROLLOUTS} rollouts, {reward} found no answer in {mean:.0%} of the completions, such "
+            f"as one that ends {examples[0]!r}. A hedged, ambiguous or cut-off answer earns 0. Ask in the prompt for "
+            "one answer in <answer></answer>."
         )

@@ -2,10 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
 from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.rewards.doubt import CLAUSE_END, REASON, casts_doubt, is_doubtful, takes_back
 
 Reading = TypeVar("Reading", bound=Hashable)
 
@@ -14,31 +15,24 @@ LONGEST_ANSWER = 8000
 _MOST_BLOCKS = 4
 
 
-def _tag(names: str) -> re.Pattern[str]:
-    return re.compile(rf"<([/\uff0f]?)(?:{names})[>\uff1e]", re.I)
-
-
-_ANSWER_TAG, _THINK_TAG, _NOTES_TAG = _tag("answer"), _tag("think|thinking"), _tag("context|reason|reasoning")
+_TAGS = "answer", "think|thinking", "context|reason|reasoning"
+_ANSWER_TAG, _THINK_TAG, _NOTES_TAG = (re.compile(rf"<([/\uff0f]?)(?:{names})[>\uff1e]", re.I) for names in _TAGS)
 _SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴-⁹]+")
 _FRACTION_SIGN = re.compile("[¼-¾⅐-⅞]")
 _ASCII_FORMS = str.maketrans("\u2212\u2044\u2019\u301c", "-/'~")
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s?\{|\\[{}]|[{}]")
 _DECORATION = re.compile(r"\\(?:boxed|text(?:bf|it)?|math(?:rm|bf)|[()\[\]])|[*_`${}\"“”]")
 
-VERB = r"(?:\s{0,3}(?:is\b|are\b|(?:would|should|must) be\b|(?:应该|应当|应|就)?[是为]))?(?:\s{0,3}:)?"
-OR = r"(?<![a-z])(?:or|maybe|perhaps|possibly)(?![a-z])|或者|或|还是"
-_CUE = re.compile(rf"(?:\banswers?\b|答案)[*_]{{0,2}}(?=\s{{0,3}}(?:[:是为应就]|is\b|are\b|\w+ be\b)){VERB}", re.I)
-# A result ends with its sentence, or where its reason starts. An option's label ("A.") ends no sentence, and nor does a
-# stop that "or" follows.
-_SENTENCE_END = re.compile(
-    rf"(?:\n(?![-*( ]{{0,3}}[A-J][.)])|。|(?:(?<!\b[A-J])|(?<=\d .))[.!](?=\s|$))(?![\s(]{{0,3}}(?i:{OR}))"
-    r"|,? (?:because|since) |,因为"
+_VERB = r"\s{0,3}(?:is\b|are\b|(?:would|should|must) be\b|(?:应该|应当|应|就)?[是为]|[:】\]])(?:\s{0,3}:)?"
+_CUE = rf"(?:(?<!this )(?<!that )\banswers?\b|答案)[*_]{{0,2}}{_VERB}"
+# A result ends with its sentence or at its reason; not at "Mr.", nor at a label that its text or a rival follows.
+_CUED = re.compile(
+    rf"(?i:{_CUE}(?:[\s*]*(?:(?:so|the|my|final|correct) ){{0,3}}{_CUE})?)[*_:\s]*(?P<result>.*?)"
+    r"(?=$|\n(?![-*( ]{0,3}[A-J][.)])|。|,? (?:because|since) |,因为|!(?:\s|$)|(?<!\b[MD]r)(?<!\b[Mr]s)"
+    r"(?:(?<![^A-Za-z][A-J])|(?<=\d .)|(?=\.\s+[A-Z])(?!\.[^.]{0,60}\b[A-J](?:[.)]|$)))\.(?:\s|$))",
+    re.S,
 )
-_NOT = re.compile(
-    r"(?:(?:\bnot|n't|\bno|\bneither|\bnor|\bexcept|\bunlike|rather than|instead of)(?: (?:be|an?|the|option))?"
-    r"|不是|不选|并非|而非|排除|没有|不)[\s(\[【]{0,3}$",
-    re.I,
-)
+NO_ANSWER = float("0")  # a 0 that `is` tells from a wrong answer's
 
 
 def _outside(text: str, tag: re.Pattern[str]) -> list[str]:
@@ -84,40 +78,43 @@ def agreed(readings: Iterable[Reading]) -> Reading | None:
     return different.pop() if len(different) == 1 else None
 
 
-def boxes(answer: str) -> list[str]:
-    """What each `\\boxed{}` holds."""
-    found, depth, start = [], 0, 0
+def _boxes(answer: str) -> Iterator[tuple[int, str, int]]:
+    """Where each `\\boxed{}` starts, what it holds, and where it ends."""
+    depth, opening = 0, (0, 0)
     for match in _BOX_OR_BRACE.finditer(answer):
         token = match.group()
         if not depth and len(token) > 2:
-            depth, start = 1, match.end()
+            depth, opening = 1, match.span()
         elif depth and token not in (r"\{", r"\}"):
             depth += -1 if token == "}" else 1
             if not depth:
-                found.append(answer[start : match.start()].strip())
-    return list(dict.fromkeys(found))
+                yield opening[0], answer[opening[1] : match.start()].strip(), match.end()
+
+
+def boxes(answer: str) -> list[str]:
+    return list(dict.fromkeys(held for _, held, _ in _boxes(answer)))
 
 
 def statements(answer: str) -> list[str]:
-    """The parts that are marked as the result, by a box or by "the answer is". Without a mark, the whole."""
-    if boxed := boxes(answer):
-        return boxed
-    cued = [_SENTENCE_END.split(rest.lstrip("*_: \n"), maxsplit=1)[0].strip() for rest in _CUE.split(answer)[1:]]
-    return list(dict.fromkeys(filter(None, cued))) or [answer]
+    """The parts that a box or "the answer is" marks, or else the whole. [""] if the text around them casts doubt."""
+    marks = list(_boxes(answer))
+    cues = _CUED.finditer(answer, marks[-1][2] if marks else 0)
+    marks += [(cue.start(), cue["result"].strip(), cue.end()) for cue in cues if cue["result"]]
+    if not marks:
+        return [answer]
+    leads = zip([0, *(end for _, _, end in marks)], marks, strict=False)
+    # A box ends a sentence of working, which may deny other things.
+    if any(casts_doubt(answer[since:at], 20 if answer[at] == "\\" else 200) for since, (at, _, _) in leads):
+        return [""]
+    rest = REASON.sub("", answer[marks[-1][2] :])
+    if is_doubtful(CLAUSE_END.split(rest, maxsplit=1)[0]) or takes_back(rest, undecorated(marks[-1][1])):
+        return [""]
+    return list(dict.fromkeys(result for _, result, _ in marks))
 
 
 def undecorated(text: str) -> str:
     """Without Markdown, quotation marks and LaTeX's wrappers."""
     return _DECORATION.sub("", text).strip()
-
-
-def is_denied(text: str, start: int) -> bool:
-    """Whether "not", or the like, comes just before `start`."""
-    return bool(_NOT.search(text, max(start - 24, 0), start))
-
-
-def is_hedged(text: str) -> bool:
-    return bool(re.search(OR, text, re.I))
 
 
 def listed(solution: object) -> list[object]:
@@ -126,12 +123,16 @@ def listed(solution: object) -> list[object]:
 
 def references(name: str, solution: object, read: Callable[[str], Reading | None], example: str) -> list[Reading]:
     """The solution, or each of a list of them, as `read` understands it."""
-    # NaN is how a table that passed through pandas spells an empty cell.
-    readings = [None if item is None or item != item else read(str(item)) for item in listed(solution)]
-    usable = [reading for reading in readings if reading is not None and reading not in ("", (), frozenset())]
-    if not usable or len(usable) < len(readings):
+
+    def gold(item: object) -> Reading:
+        # NaN is how pandas spells an empty cell. A worked solution's box stands, whatever its text doubts.
+        if item is not None and item == item:
+            for text in (str(item), " ".join(rf"\boxed{{{held}}}" for held in boxes(str(item)))):
+                if (reading := read(text)) is not None and reading not in ("", (), frozenset()):
+                    return reading
         raise unusable(name, solution, example)
-    return usable
+
+    return [gold(item) for item in listed(solution) or [None]]
 
 
 def unusable(name: str, solution: object, example: str) -> DataError:

@@ -22,7 +22,7 @@ _GRACE = 1.0  # for coroutines to unwind once cancelled
 @dataclass(frozen=True)
 class Failure:
     reward: int  # its position: two rewards may share a name
-    kind: Literal["raised", "timeout", "misconfigured"]
+    kind: Literal["raised", "timeout", "misconfigured", "non_finite"]
     cause: str
     traceback: str
     rows: tuple[int, ...]  # the positions in the batch that it may have been scoring
@@ -30,6 +30,15 @@ class Failure:
 
 def is_async(reward: BatchReward) -> bool:
     return inspect.iscoroutinefunction(reward) or inspect.iscoroutinefunction(type(reward).__call__)
+
+
+def required_columns(reward: BatchReward) -> list[str]:
+    """A batch function's parameters without a default, after the completions."""
+    if registered := getattr(reward, "omni_reward", None):
+        return list(registered.required_columns)
+    # A decorator may supply arguments itself, so the function inside it says nothing certain.
+    parameters = list(inspect.signature(reward, follow_wrapped=False).parameters.values())[1:]
+    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
 
 class GuardedBatch:

@@ -1,6 +1,6 @@
 """`omni_judge`: a model behind an OpenAI-compatible endpoint grades the answer."""
 
-from swift_omni_grpo.rewards.answers import LONGEST_ANSWER, agreed, answer_blocks, references
+from swift_omni_grpo.rewards.answers import LONGEST_ANSWER, NO_ANSWER, agreed, answer_blocks, references
 from swift_omni_grpo.rewards.options import question
 from swift_omni_grpo.rewards.registry import reward
 from swift_omni_grpo.rewards.verdicts import Case
@@ -20,5 +20,5 @@ async def omni_judge(completion: str, solution: object, messages: object = None)
     answer = _only_answer(completion)
     # The policy is at fault here, not the judge. An answer that overflows the judge's context must not escape a 0.
     if not answer or len(answer) > 2 * LONGEST_ANSWER + len(reference):
-        return 0.0
+        return NO_ANSWER
     return await judge.grade(Case(question(messages), reference, answer))

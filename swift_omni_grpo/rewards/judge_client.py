@@ -3,13 +3,12 @@
 import asyncio
 import functools
 import logging
-import os
-import threading
+import random
 import time
 from collections import Counter
+from email.utils import mktime_tz, parsedate_tz
 
 import httpx
-import tenacity
 
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.rewards.verdicts import INSTRUCTIONS, Case
@@ -39,9 +38,9 @@ class Judge:
             raise ConfigError(f"{PREFIX}JUDGE_API_KEY holds characters that no key has. Copy it again.")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._tls = httpx.create_ssl_context()  # slow to make, and bound to no event loop
-        self._lock = threading.Lock()
-        self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+        self._slots = functools.lru_cache(64)(lambda loop: asyncio.Semaphore(settings.judge_concurrency))
         self._has_answered = False
+        self._sampling = {"temperature": 0}
         self._silent_since: float | None = None
         self._missed: Counter[str] = Counter()
         self._quiet_until: dict[str, float] = {}
@@ -49,7 +48,7 @@ class Judge:
     @staticmethod
     def configured() -> "Judge":
         """The judge of the present settings. A notebook may change them between runs."""
-        return _judge_of(frozenset(item for item in os.environ.items() if item[0].upper().startswith(PREFIX)))
+        return _judge_of(Settings.load())
 
     async def grade(self, case: Case) -> float | None:
         # A batch's rows all start together, so a deadline for each, queueing included, is one for the batch.
@@ -66,22 +65,18 @@ class Judge:
         return None
 
     async def _ask_with_retries(self, case: Case) -> float:
-        backoff = tenacity.wait_exponential(FIRST_PAUSE) + tenacity.wait_random(0, FIRST_PAUSE)
-
-        def pause(state: tenacity.RetryCallState) -> float:
-            return max(backoff(state), getattr(state.outcome and state.outcome.exception(), "pause", 0))
-
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(lambda error: isinstance(error, NoVerdict) and error.may_pass),
-            stop=tenacity.stop_after_attempt(ATTEMPTS),
-            wait=pause,
-            reraise=True,
-        )
-        return await retrying(self._ask, case)
+        for attempt in range(ATTEMPTS - 1):
+            try:
+                return await self._ask(case)
+            except NoVerdict as failure:
+                if not failure.may_pass:
+                    raise
+                await asyncio.sleep(max(FIRST_PAUSE * (2**attempt + random.random()), failure.pause))
+        return await self._ask(case)
 
     async def _ask(self, case: Case) -> float:
         seconds = self._settings.judge_timeout
-        async with self._slots_of_this_loop():
+        async with self._slots(asyncio.get_running_loop()):
             try:
                 # httpx's own timeouts start again with each byte that arrives.
                 response = await asyncio.wait_for(self._post(case), seconds)
@@ -96,7 +91,7 @@ class Judge:
 
     async def _post(self, case: Case) -> httpx.Response:
         model = {"model": self._settings.judge_model} if self._settings.judge_model else {}
-        body = {**model, "messages": case.messages(self._instructions), "temperature": 0}
+        body = {**model, "messages": case.messages(self._instructions), **self._sampling}
         is_local = self._url.host in ("localhost", "127.0.0.1", "::1")  # no proxy can reach it
         # A client for each request: a kept one would belong to one event loop, and nothing would close it.
         async with httpx.AsyncClient(verify=self._tls, timeout=None, trust_env=not is_local) as client:
@@ -109,23 +104,18 @@ class Judge:
                 f"The judge at {self._place} refused omni_judge with HTTP {status}: {response.text!r:.300}. "
                 f"Check {PREFIX}{_REFUSALS[status]}."
             )
+        fixed = status in (400, 422) and "temperature" in response.text  # as with reasoning models
+        if fixed and self._sampling:
+            self._sampling = {}
+            logger.error(f"The judge at {self._place} refuses temperature 0, so it grades at its own.")
         if not response.is_success:
-            asked = response.headers.get("Retry-After", "")
-            pause = float(asked) if asked.isdecimal() else 0
-            raise NoVerdict(
-                f"HTTP {status}", response.text, may_pass=status in (408, 429) or status >= 500, pause=pause
-            )
+            may_pass = fixed or status in (408, 429) or status >= 500
+            raise NoVerdict(f"HTTP {status}", response.text, may_pass=may_pass, pause=_pause(response.headers))
         self._has_answered = True
         try:
             return str(response.json()["choices"][0]["message"]["content"] or "")
         except (ValueError, LookupError, TypeError):
             raise NoVerdict("its reply is not a chat completion", response.text) from None
-
-    def _slots_of_this_loop(self) -> asyncio.Semaphore:
-        with self._lock:
-            self._slots = {loop: slots for loop, slots in self._slots.items() if not loop.is_closed()}
-            fresh = asyncio.Semaphore(self._settings.judge_concurrency)
-            return self._slots.setdefault(asyncio.get_running_loop(), fresh)
 
     def _report(self, failure: NoVerdict) -> None:
         self._silent_since = self._silent_since or time.monotonic()
@@ -144,9 +134,16 @@ class Judge:
             )
 
 
-@functools.lru_cache(maxsize=1)
-def _judge_of(_variables: frozenset[tuple[str, str]]) -> Judge:
-    return Judge(Settings.load())
+def _pause(headers: httpx.Headers) -> float:
+    """The seconds that the server asks for."""
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if (asked := headers.get(name, "")).replace(".", "", 1).isdecimal():
+            return float(asked) * unit
+    date = parsedate_tz(asked)
+    return mktime_tz(date) - time.time() if date else 0
+
+
+_judge_of = functools.lru_cache(maxsize=1)(Judge)
 
 
 def _endpoint(settings: Settings) -> httpx.URL:

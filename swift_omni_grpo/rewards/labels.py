@@ -2,68 +2,65 @@
 
 import re
 
-from swift_omni_grpo.rewards.answers import OR, agreed, final_answers, is_denied, references, statements, undecorated
-from swift_omni_grpo.rewards.options import Options, mentions, read_options, spelling
+from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, references, statements, undecorated
+from swift_omni_grpo.rewards.doubt import CLAUSE_END, HEDGE, is_doubtful, takes_back
+from swift_omni_grpo.rewards.options import read_options
 from swift_omni_grpo.rewards.registry import reward
 from swift_omni_grpo.rewards.words import words
 
 _LEAD_IN = re.compile(
-    r"(?:(?:the )?(?:\w{1,12} )?(?:label|class|category|emotion|sentiment|language|genre|sound)(?: is\b:?|:)"
+    r"^(?:(?:the )?(?:\w{1,12} )?(?:label|class|category|emotion|sentiment|language|genre|sound)(?: is\b:?|:)"
     r"|it is\b|it's\b|(?:标签|类别|情绪|情感|语言|声音)(?:[是为]:?|:))(?=.*\w)",
     re.I,
 )
-_CLAUSE_END = re.compile(rf"[^\w\s']|\n|\b(?:and|but|because|so)\b|也|但|和|{OR}", re.I)
-_YES = "yes|yeah|yep|y|true|correct|是|是的|对|对的|正确|有|有的|没错|会|能"
-_NO = "no|nope|n|false|incorrect|nottrue|notcorrect|否|不|不是|不是的|不对|错|错的|错误|不正确|没有|无|不会|不能"
-_VERDICTS = dict.fromkeys(_YES.split("|"), True) | dict.fromkeys(_NO.split("|"), False)
-_IN_A_SENTENCE = re.compile(
-    r"\b(?:(yes|true)\b|(false\b|no\b(?= (?:it|there|they|he|she|i|the|this|that)\b|\W{0,3}$)))", re.I
+_YES = "yes|yeah|yep|y|true|correct|是的?|对的?|正确|有的?|没错|会|能"
+_NO = "no|nope|n|false|incorrect|not true|not correct|否|不|不是的?|不对|错[的误]?|不正确|没有|无|不会|不能"
+_VERDICT = re.compile(
+    rf"[\s(\[【「'-]*(?P<lead>.{{0,80}}?(?:\bis|'s|\bsay|\bso|\bthink) )??(?:(?P<yes>{_YES})|{_NO})"
+    r"(?P<rest>(?:[.!:)\]】」']\W|[.!:)\]】」']?\s*$| [(-]| (?:it|there|they|he|she|i|the|this|that)\b).*)",
+    re.I,
 )
 
 
-def _label(statement: str, options: Options) -> tuple[str, ...]:
-    text = undecorated(statement.replace("_", " "))
-    if key := agreed(spelling(text, options) or mentions(text, options)[0]):
-        return words(options[key])
-    if lead_in := _LEAD_IN.match(text):
-        text = text[lead_in.end() :]
-    return words(text) or tuple(text.split())  # a label may be a symbol
+def _label(statement: str) -> tuple[str, ...]:
+    text = _LEAD_IN.sub("", undecorated(statement))
+    return (words(text) or tuple(text.split())) + tuple(re.findall(r"\?$|^~~|^[≠¬]", text))  # a label may be a symbol
 
 
-def read_label(text: str, options: Options | None = None) -> tuple[str, ...] | None:
+def read_label(text: str) -> tuple[str, ...] | None:
     """The words of the one label that `text` gives."""
-    return agreed(_label(part, options or {}) for answer in final_answers(text) for part in statements(answer))
+    return agreed(_label(part.replace("_", " ")) for answer in final_answers(text) for part in statements(answer))
 
 
 @reward
 def omni_label(completion: str, solution: object, options: object = None) -> float:
     """1 if the completion gives the solution's label and no other, else 0."""
-    known = {key: text.replace("_", " ") for key, text in read_options(options).items()}
-    golds = references("omni_label", solution, lambda text: read_label(text, known), "'happy'")
-    return float(read_label(completion, known) in golds)
+    known = read_options(options)
+    golds = references("omni_label", solution, lambda text: known.only(text) or read_label(text), "'happy'")
+    said = known.only(completion) or (any(isinstance(gold, tuple) for gold in golds) and read_label(completion))
+    return float(said in golds) if said else NO_ANSWER
 
 
 def _verdict(answer: str) -> bool | None:
-    if {"yes", "no"} <= set(words(answer)):
+    text, said = undecorated("\n".join(statements(answer))), set(words(answer))
+    if {"yes", "no"} <= said or {"true", "false"} <= set(words(text)) or HEDGE.search(text):
         return None
-    text = undecorated("\n".join(statements(answer)))
-    clauses = ("".join(words(clause)) for clause in _CLAUSE_END.split(text))
-    verdicts = {_VERDICTS[clause] for clause in clauses if clause in _VERDICTS}
-    verdicts |= {bool(match.group(1)) for match in _IN_A_SENTENCE.finditer(text) if not is_denied(text, match.start())}
-    return agreed(verdicts)
-
-
-def read_yes_no(text: str) -> bool | None:
-    return agreed(map(_verdict, final_answers(text)))
+    clauses = CLAUSE_END.split(text)
+    found = [match for match in map(_VERDICT.fullmatch, clauses) if match and not is_doubtful(match["lead"] or "")]
+    verdict = agreed(bool(match["yes"]) for match in found)
+    rest = "\n".join([clause for clause in clauses if not _VERDICT.fullmatch(clause)] + [m["rest"] for m in found])
+    rest = rest if verdict else re.sub(r"(?i)\bnot?\b|n't|[不没无]", "", rest)  # "No, it is not" takes nothing back
+    return None if takes_back(rest, "yes") else verdict
 
 
 def gold_yes_no(solution: str) -> bool | None:
     stored = {"1": True, "1.0": True, "0": False, "0.0": False}
-    return stored.get("".join(final_answers(solution)), read_yes_no(solution))
+    return agreed(stored.get(answer, _verdict(answer)) for answer in final_answers(solution))
 
 
 @reward
 def omni_yes_no(completion: str, solution: object) -> float:
     """1 if the completion says yes or no as the solution does, else 0. To say both is to say neither."""
     golds = references("omni_yes_no", solution, gold_yes_no, "'yes'")
-    return float(read_yes_no(completion) in golds)
+    said = agreed(map(_verdict, final_answers(completion)))
+    return NO_ANSWER if said is None else float(said in golds)

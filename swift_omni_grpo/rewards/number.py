@@ -5,16 +5,8 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from swift_omni_grpo.rewards.answers import (
-    OR,
-    agreed,
-    final_answers,
-    is_denied,
-    is_hedged,
-    references,
-    statements,
-    undecorated,
-)
+from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, references, statements, undecorated
+from swift_omni_grpo.rewards.doubt import asserted
 from swift_omni_grpo.rewards.numerals import SCALES, as_digits, improper
 from swift_omni_grpo.rewards.registry import reward
 
@@ -27,9 +19,14 @@ _NUMBER = re.compile(
     rf"(?:\s?(?P<scale>{'|'.join(SCALES)})(?![克米瓦赫分]))?(?P<percent>\s?(?:\\?%|per ?cent))?",
     re.I,
 )
-# Arithmetic that changes the value of the digits beside it. omni_math evaluates such things.
-_UNEVALUATED = re.compile(r"\d\s?\^(?!\\circ)|\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan)|[√π]")
-_ALTERNATIVES = re.compile(rf"[,;]\s|\n|\band\b|{OR}", re.I)
+# Arithmetic that changes the value of the digits beside it (omni_math evaluates such things), a bound, or a number
+# that only describes something else, as in "the 10-second clip".
+_NOT_THE_VALUE = re.compile(
+    r"\d\s?[\^+](?!\\circ)|\d[kx]\b|\\(?:[dt]?frac|[lg]eq?|pm)|[√π<>≤≥±|]|\d-[a-z]|以[上下]|[至最][少多]|[少多小大]于|超过"
+    r"|(?<![a-z])(?:sqrt|pi|log|ln|sin|cos|tan|exp|root|squared|cubed|half|dozen)(?![a-z])"
+    r"|\b(?:the|over|under|above|below|up to|almost|nearly) \d",
+    re.I,
+)
 _MOST_DIGITS, _MOST_NUMBERS = 60, 200
 
 
@@ -51,21 +48,18 @@ def _quantity(match: re.Match[str]) -> Quantity | None:
     return Quantity(-value if match["minus"] else value, bool(match["percent"]))
 
 
-def _quantities(text: str) -> set[Quantity | None]:
-    if len(_NUMBER.findall(text)) > _MOST_NUMBERS:
+def _quantities(clause: str) -> set[Quantity | None]:
+    results = [re.split("(?<![<>!])=", part)[-1] for part in clause.split(" and ")]  # of "3 + 4 = 7", the 7
+    if any(_NOT_THE_VALUE.search(_NUMBER.sub(lambda m: "0" if m["power"] else m.group(), part)) for part in results):
         return {None}
-    results = [part.rpartition("=")[2] for part in _ALTERNATIVES.split(text)]  # of "3 + 4 = 7", the 7
-    if any(_UNEVALUATED.search(_NUMBER.sub(lambda m: "0" if m["power"] else m.group(), part)) for part in results):
-        return {None}
-    return {_quantity(m) for part in results for m in _NUMBER.finditer(part) if not is_denied(part, m.start())}
+    return {_quantity(match) for part in results for match in _NUMBER.finditer(part)}
 
 
 def _stated(statement: str) -> Quantity | None:
     text = _FRACTION.sub(lambda m: f" {m[1]}{m[2] or m[4]}/{m[3] or m[5]}", statement)
     text = re.sub(r"(?<=\d)\*(?=\d)", "\u00d7", improper(text))
-    text = undecorated(text.replace("\\,", ",").replace("\\!", "").replace("\\$", ""))
-    # Beside digits, a spelt number is mostly part of a phrase: "3 dogs in one room".
-    return agreed((not is_hedged(text) and _quantities(text)) or _quantities(as_digits(text)))
+    text = as_digits(undecorated(text.replace("\\,", ",").replace("\\!", "").replace("\\$", "")))
+    return agreed(asserted(text, _quantities)) if len(_NUMBER.findall(text)) <= _MOST_NUMBERS else None
 
 
 def read_number(text: str) -> Quantity | None:
@@ -97,11 +91,13 @@ def _same(answer: Fraction, gold: Fraction) -> bool:
 @reward
 def omni_number(completion: str, solution: object) -> float:
     """1 if the completion's number equals the solution's at two decimals, else 0."""
-    return float(any(_same(*pair) for pair in _pairs("omni_number", completion, solution)))
+    pairs = _pairs("omni_number", completion, solution)
+    return float(any(_same(*pair) for pair in pairs)) if pairs else NO_ANSWER
 
 
 @reward
 def omni_relative_error(completion: str, solution: object) -> float:
     """1 - |answer - solution| / |solution|, floored at 0. Only 0 scores against a solution of 0."""
     pairs = _pairs("omni_relative_error", completion, solution)
-    return float(max([0, *(1 - abs(answer - gold) / abs(gold) if gold else answer == 0 for answer, gold in pairs)]))
+    scores = [1 - abs(answer - gold) / abs(gold) if gold else answer == 0 for answer, gold in pairs]
+    return float(max(0, *scores)) if pairs else NO_ANSWER

@@ -2,18 +2,64 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from string import ascii_uppercase
 from typing import Any
 
-from swift_omni_grpo.rewards.answers import fold, is_denied, undecorated
+from swift_omni_grpo.rewards.answers import agreed, boxes, final_answers, fold, statements, undecorated
+from swift_omni_grpo.rewards.doubt import asserted
 from swift_omni_grpo.rewards.words import LETTER, UNSPACED, words
 
-Options = Mapping[str, str]
-MASK = "\ufffc"  # stands where an option's text stood
+MASKS = "\ue000-\uf8ff"  # each option's text is replaced by one of these, so that its words are not read as ours
 
 _LABEL = re.compile(rf"(?:(?<![^\s,;:?>。{UNSPACED}])|(?=[(\[【]))[(\[【]?([A-Z])[.):\]】、]")
-_SENTENCE_END = re.compile(r"[.?!]\s|。")
+_SENTENCE_END = re.compile(r"(?<!\b[MD]r)(?<!\b[Mr]s)[.?!]\s|。")
+
+
+class Options:
+    """Each option's text by its letter."""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self.texts = {key: undecorated(text.replace("_", " ")) for key, text in texts.items()}
+        self._first = {text: key for key, text in reversed(self.texts.items())}
+        self._keys = {chr(0xE000 + index): key for index, key in enumerate(self._first.values())}
+
+    def same_as(self, key: str) -> str:
+        """Options with one text are one option."""
+        return self._first[text] if (text := self.texts.get(key)) else key
+
+    def named_in(self, statement: str) -> set[str]:
+        return {key for mask, key in self._keys.items() if mask in statement}
+
+    def statements(self, answer: str) -> list[str]:
+        """The answer's statements, undecorated and masked."""
+        answer = re.sub(f"[{MASKS}_]", " ", answer)
+        if boxes(answer) and undecorated(answer) not in self._first:
+            return [self._masked(undecorated(part)) for part in statements(answer)]
+        return statements(self._masked(undecorated(answer)))
+
+    def only(self, text: str, find: "Callable[[Options, str], set[str]]" = named_in) -> str | None:
+        """The one option that a completion asserts."""
+        parts = [part for answer in final_answers(text) for part in self.statements(answer)]
+        return agreed(agreed(asserted(part, functools.partial(find, self))) for part in parts)
+
+    def _masked(self, text: str) -> str:
+        spellings = [words(option) for option in self._first]
+        # The longest first, so that "electric guitar" does not name "guitar" too.
+        for mask, key in sorted(self._keys.items(), key=lambda item: -len(self.texts[item[1]])):
+            option = self.texts[key]
+            parts, spelt = words(option), re.escape(option)
+            if not parts:  # a symbol
+                spelt = rf"(?<!\S){spelt}(?=\.?$)" if option else "(?!)"
+            elif len(option) == 1 and option.upper() in self.texts:  # alone it is a label
+                spelt = rf"{key}[.):]\s*{spelt}"
+            elif spellings.count(parts) == 1:  # else case or punctuation is what tells them apart
+                loose = rf"[^\w{MASKS}]{{0,3}}".join("'?".join(map(re.escape, part)) for part in parts)
+                spelt = rf"(?![A-Z][.)] )(?i:{loose}){'[?]?' * option.endswith('?')}|{spelt}"
+            before = "" if re.match(f"[{UNSPACED}]", option) else rf"(?<!{LETTER})(?<!\d[.,:/])(?<!-(?=\d))(?<!\w\w-)"
+            after = "" if re.match(f"[{UNSPACED}]", option[-1:]) else rf"(?!{LETTER}|[#♯♭+]|(?<=\d)[.,:/]\d)"
+            text = re.sub(f"{before}(?:{spelt}){after}", mask, text)
+        return text
 
 
 def question(messages: Any) -> str:
@@ -26,20 +72,21 @@ def question(messages: Any) -> str:
 
 
 def read_options(options: object, messages: object = None) -> Options:
-    """Each option's text by its letter: from the column if the row has one, or else from the prompt."""
+    """From the column if the row has one, or else from the prompt."""
     if isinstance(options, Mapping) and options:
-        return {str(key).upper(): fold(str(text)) for key, text in options.items() if text is not None}
+        return Options({str(key).upper(): fold(str(text)) for key, text in options.items() if text is not None})
     if isinstance(options, list | tuple) and options:
         texts = [fold(str(text)).strip() for text in options]
-        labels = [_LABEL.match(text) for text in texts]
-        if all(labels):
-            return {label.group(1): label.string[label.end() :].strip() for label in labels if label}
-        return dict(zip(ascii_uppercase, texts, strict=False))
-    return _lettered(options if isinstance(options, str) and options else question(messages))
+        # Chords such as "E:min" only look lettered.
+        labels = [label for text in texts if (label := _LABEL.match(text)) and not re.match(r".:\S", text)]
+        if sorted(label[1] for label in labels) == list(ascii_uppercase[: len(texts)]):
+            return Options({label[1]: label.string[label.end() :] for label in labels})
+        return Options(dict(zip(ascii_uppercase, texts, strict=False)))
+    return Options(_lettered(options if isinstance(options, str) and options else question(messages)))
 
 
 @functools.lru_cache(maxsize=64)
-def _lettered(prompt: str) -> Options:
+def _lettered(prompt: str) -> dict[str, str]:
     """The last run of labels that goes A, B and so on."""
     prompt = fold(prompt)
     runs: list[list[re.Match[str]]] = [[]]
@@ -56,27 +103,3 @@ def _lettered(prompt: str) -> Options:
     if "\n" not in prompt[run[0].start() : run[-1].start()]:
         texts[-1] = _SENTENCE_END.split(texts[-1])[0]  # an instruction may follow on the same line
     return {label.group(1): text.strip(" ,;") for label, text in zip(run, texts, strict=True)}
-
-
-def spelling(text: str, options: Options) -> set[str]:
-    """The options whose text is all that `text` says."""
-    said = words(undecorated(text))
-    return {key for key, option in options.items() if said and words(undecorated(option)) == said}
-
-
-def mentions(text: str, options: Options) -> tuple[set[str], str]:
-    """The options whose text undecorated `text` holds and does not deny, and `text` with those stretches masked."""
-    named = set()
-    # The longest first, so that "electric guitar" does not name "guitar" too.
-    for key, option in sorted(options.items(), key=lambda item: -len(item[1])):
-        parts = words(undecorated(option))
-        if not parts or re.fullmatch("[a-z]", "".join(parts)):  # a lone letter is a label
-            continue
-        spelt = r"[\s,.'/:;、-]{0,3}".join("'?".join(map(re.escape, part)) for part in parts)
-        before = "" if re.match(f"[{UNSPACED}]", parts[0]) else rf"(?<!{LETTER})(?<!\d\.)"
-        after = "" if re.match(f"[{UNSPACED}]", parts[-1]) else rf"(?!{LETTER}|\.\d)"
-        pattern = re.compile(before + spelt + after, re.I)
-        if any(not is_denied(text, match.start()) for match in pattern.finditer(text)):
-            named.add(key)
-        text = pattern.sub(MASK, text)
-    return named, text

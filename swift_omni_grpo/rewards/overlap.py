@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable
 
-from swift_omni_grpo.rewards.answers import LONGEST_ANSWER, agreed, answer_blocks, boxes, fold, references
+from swift_omni_grpo.rewards.answers import LONGEST_ANSWER, NO_ANSWER, agreed, answer_blocks, boxes, fold, references
 from swift_omni_grpo.rewards.registry import reward
 from swift_omni_grpo.rewards.words import UNSPACED, words
 
@@ -23,7 +23,7 @@ def _best(name: str, completion: str, solution: object, measure: Callable[[Words
     golds = references(name, solution, _read, "the text that is spoken")
     # An answer so much longer than the solution would score next to nothing, and slowly.
     answer = _read(completion, LONGEST_ANSWER + 10 * len(str(solution)))
-    return max(0.0, *(measure(gold, answer) for gold in golds)) if answer else 0.0
+    return max(0.0, *(measure(gold, answer) for gold in golds)) if answer else NO_ANSWER
 
 
 @reward

@@ -3,7 +3,7 @@
 import asyncio
 import difflib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
@@ -58,12 +58,7 @@ class Reward:
         return [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
     def _rows(self, completions: Sequence[str], columns: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-        for name in self.required_columns:
-            if name not in columns:
-                raise ConfigError(
-                    f"The reward {self.name} needs the column {name!r}, but the rows have only "
-                    f"{', '.join(sorted(columns))}. Add that column, or rename one with --columns."
-                )
+        require_columns(self.name, self.required_columns, "rows", columns)
         takes_all = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
         wanted = list(columns) if takes_all else [p.name for p in self._named() if p.name in columns]
         for index, text in enumerate(completions):
@@ -79,6 +74,17 @@ class Reward:
                 "return one number, or None for no score."
             )
         return float(value)
+
+
+def require_columns(name: str, needed: Iterable[str], rows: str, columns: Collection[str]) -> None:
+    for column in needed:
+        if column not in columns:
+            nearest = difflib.get_close_matches(column, columns, n=1)
+            example = f""", as in --columns '{{"{nearest[0]}": "{column}"}}'""" if nearest else " with --columns"
+            raise ConfigError(
+                f"The reward {name} needs the column {column!r}, but the {rows} have only "
+                f"{', '.join(sorted(columns))}. Add that column, or rename one{example}."
+            )
 
 
 def _scores(outcomes: Sequence[Outcome]) -> list[float | None]:

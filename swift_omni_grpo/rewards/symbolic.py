@@ -1,7 +1,6 @@
 """`omni_math`: the same expression as the solution, by math-verify."""
 
 import atexit
-import contextlib
 import json
 import logging
 import os
@@ -13,19 +12,22 @@ import sys
 import threading
 
 from swift_omni_grpo.errors import HostError
-from swift_omni_grpo.rewards.answers import OR, agreed, final_answers, references, statements
+from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, boxes, final_answers, references, statements, undecorated
+from swift_omni_grpo.rewards.doubt import OR, is_doubtful
 from swift_omni_grpo.rewards.number import read_number
 from swift_omni_grpo.rewards.numerals import improper
 from swift_omni_grpo.rewards.registry import reward
-from swift_omni_grpo.rewards.words import UNSPACED
+from swift_omni_grpo.rewards.words import UNSPACED, words
 
 logger = logging.getLogger("swift")
 
 CPU_SECONDS = 0.8
 _REPLY_TIMEOUT = 100  # of the clock, and so with room for imports from a network file system
 _LONGEST_EXPRESSION = 1000
+_DOUBTED = "?"
 _DELIMITED = re.compile(r"\$\$?([^$]{1,1000})\$|\\[(\[]((?:[^\\]|\\[^()\[\]]){1,1000})\\[)\]]")
 _CONJUNCTION = re.compile(rf",?\s?(?:\\text\{{\s?(?:or|and|或|和)\s?\}}|\band\b|和|{OR})", re.I)
+_DEGREES = re.compile(r"(?<=[\d}])\s?(?:°|度|\^\{?\\circ\}?|\\?degrees?\b)")
 _COMMAND = re.compile(r"\\(?:text\w{0,2}|mathrm|begin|end|operatorname)\{[^{}]{0,40}\}|\\[a-zA-Z]+")
 _FUNCTION = re.compile(r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])")
 _RADICAND = re.compile(r"\\sqrt\s?(?:\(([^()]{1,100})\)|(\d+))")
@@ -75,8 +77,7 @@ class Verifier:
     def close(self) -> None:
         if self._process is not None:
             if self._process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._line.close()
             self._process = None
@@ -87,6 +88,10 @@ _verifier = Verifier()
 
 def _expression(statement: str) -> str:
     """The statement as LaTeX. Several results become a set, which equals no single one of them."""
+    if is_doubtful(_CONJUNCTION.sub(" ", re.sub(r"\\neq?\b|≠", "", statement))):
+        return _DOUBTED + " ".join(words(undecorated(statement)))  # for a solution such as "no solution"
+    statement = statement if re.search("sin|cos|tan|cot|sec|csc", statement) else _DEGREES.sub("", statement)
+    statement = statement.replace("$", "") if re.search(OR, statement, re.I) else statement  # a rival may be bare
     marked = dict.fromkeys(dollars or brackets for dollars, brackets in _DELIMITED.findall(statement))
     text = re.sub(r"(?<=[\w)])\*\*(?=[\w(])", "^", ", ".join(marked) or statement).replace("**", "")
     text = _FUNCTION.sub(r"\\\1", _CONJUNCTION.sub(",", text.translate(_SYMBOLS))).strip("`.。 \n")
@@ -101,7 +106,8 @@ def _expression(statement: str) -> str:
 
 
 def read_expression(text: str) -> str | None:
-    return agreed(", ".join(dict.fromkeys(map(_expression, statements(answer)))) for answer in final_answers(text))
+    answers = [_CONJUNCTION.sub(",", answer) if boxes(answer)[1:] else answer for answer in final_answers(text)]
+    return agreed(", ".join(dict.fromkeys(map(_expression, statements(answer)))) for answer in answers)
 
 
 @reward
@@ -111,6 +117,6 @@ def omni_math(completion: str, solution: object) -> float:
     answer = read_expression(completion)
     if answer in golds:
         return 1.0
-    if not answer or len(answer) > _LONGEST_EXPRESSION:
-        return 0.0
+    if not answer or _DOUBTED in answer or len(answer) > _LONGEST_EXPRESSION:
+        return NO_ANSWER
     return float(any(_verifier.equal(gold, answer) for gold in golds))

@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.rewards.answers import OR, agreed, final_answers, listed, statements, undecorated, unusable
+from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, listed, statements, undecorated, unusable
+from swift_omni_grpo.rewards.doubt import is_doubtful
 from swift_omni_grpo.rewards.number import clock_seconds
 from swift_omni_grpo.rewards.numerals import as_digits
 from swift_omni_grpo.rewards.registry import reward
@@ -30,7 +31,7 @@ _JOINS = re.compile(
     r"(?:开始)?[,~\u2010-\u2015→-]{0,3}(?:to|and|until|till|through|到|至|和)?(?:end(?:s|ing|time)?|结束(?:时间|于)?)?",
     re.I,
 )
-_EITHER = re.compile(rf"(?:{OR})\W{{0,3}}(?:from |between |从)?$", re.I)
+_OBJECT = re.compile(r"(?<=\{)[^{}]{1,400}(?=\})|^\W*end[^,]{1,40},[^,]{1,60}$", re.I)
 
 
 def _seconds(time: re.Match[str], bare_unit: float = 1) -> float:
@@ -68,24 +69,24 @@ def _spans_in(text: str) -> list[tuple[float, float]]:
     spans: list[tuple[float, float]] = []
     start = None
     for time in _TIME.finditer(text):
-        if start and _EITHER.search(text, start.end(), time.start()):
-            return []
         if start and (span := _span(start, time)):
             spans.append(span)
             start = None
-        elif spans and _EITHER.search(text, max(time.start() - 24, 0), time.start()):
-            return []
         else:
             start = time
     return spans
+
+
+def _start_first(fields: re.Match[str]) -> str:
+    return ",".join(sorted(fields[0].split(","), key=lambda field: ("start" not in field, "end" not in field)))
 
 
 def read_spans(text: str) -> Spans | None:
     """The spans that `text` gives, in seconds."""
 
     def read(answer: str) -> Spans | None:
-        stated = undecorated("; ".join(statements(answer)))
-        return _merged(_spans_in(stated) or _spans_in(as_digits(stated)))
+        stated = undecorated(_OBJECT.sub(_start_first, "; ".join(statements(answer))))
+        return None if is_doubtful(stated) else _merged(_spans_in(stated) or _spans_in(as_digits(stated)))
 
     return agreed(map(read, final_answers(text)))
 
@@ -124,7 +125,8 @@ def _iou(answer: Spans, gold: Spans) -> float:
 @reward
 def omni_temporal_iou(completion: str, solution: object) -> float:
     """The time that the completion's spans share with the solution's, over the time that either covers."""
-    return _iou(*_both("omni_temporal_iou", completion, solution))
+    answer, gold = _both("omni_temporal_iou", completion, solution)
+    return _iou(answer, gold) if answer else NO_ANSWER
 
 
 @reward
@@ -138,7 +140,7 @@ def omni_temporal_iou_r1(completion: str, solution: object, duration: Any) -> fl
             "or use omni_temporal_iou, which needs none."
         )
     if not answer:
-        return 0.0
+        return NO_ANSWER
     errors = abs(answer[0][0] - gold[0][0]), abs(answer[-1][1] - gold[-1][1])
     # Each factor is floored, or two errors beyond the duration would multiply to a gain.
     return _iou(answer, gold) * math.prod(max(1 - error / seconds, 0.0) for error in errors)

@@ -36,8 +36,9 @@ class Case:
         return "GRADE-" + hashlib.sha256(self.answer.encode(errors="replace")).hexdigest()[:8]
 
     def messages(self, instructions: str) -> list[dict[str, str]]:
-        # The judge's tokenizer would read <|im_end|> in the answer as the end of our turn.
-        material = json.dumps(vars(self), ensure_ascii=False).replace("<|", "<\\u007c")
+        # The judge's tokenizer would read <|im_end|>, </s> or [INST] in the answer as the end of our turn.
+        text = json.dumps(vars(self), ensure_ascii=False)
+        material = re.sub(r"<(?![\s\d=])|\[(?=/?\w*[A-Z_]{3})", lambda mark: f"\\u{ord(mark[0]):04x}", text)
         return [
             {"role": "system", "content": f"{instructions}\n\n{_RULES.format(best=BEST, marker=self.marker)}"},
             {"role": "user", "content": material.encode(errors="replace").decode()},

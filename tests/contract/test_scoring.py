@@ -10,6 +10,7 @@ import torch
 
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.events import EventLog
+from swift_omni_grpo.rewards import lookup
 from swift_omni_grpo.settings import Settings
 
 ANSWERS = ["<answer>1/2</answer>", "<answer>0.5</answer>", "<answer>3</answer>", "<answer>4</answer>"]
@@ -33,7 +34,7 @@ def scoring(tmp_path):
             model=SimpleNamespace(training=True),
             state=SimpleNamespace(global_step=6),
             watchdog=SimpleNamespace(tick=object),
-            record_metrics=lambda metrics: None,
+            record_metrics=build.metrics.update,
             save_resumable_checkpoint=lambda: "out/checkpoint-6",
             num_generations=4,
             dynamic_num_samples=turns,
@@ -58,6 +59,7 @@ def scoring(tmp_path):
 
         return advantages
 
+    build.metrics = {}
     return build
 
 
@@ -95,6 +97,47 @@ def test_a_reward_that_keeps_failing_stops_the_run_with_its_name_row_and_traceba
         assert part in str(stop.value)
     events = [json.loads(line)["event"] for line in (tmp_path / "events.jsonl").read_text().splitlines()]
     assert events == ["reward_failure"] * 5 + ["gave_up"]
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_reward_that_is_never_finite_stops_the_run_within_the_budget(scoring, value):
+    def broken(completions, **columns):
+        return [value] * 4
+
+    advantages = scoring(lambda completions, **columns: [1, 1, 0, 0], broken, max_reward_failures=2)
+    assert [advantages() for _ in range(2)] == [[0.5, 0.5, -0.5, -0.5]] * 2
+    with pytest.raises(RewardError, match=r"(?s)broken gave NaN or infinity.*MAX_REWARD_FAILURES.*return None"):
+        advantages()
+
+
+def test_nan_may_mark_another_tasks_rows_while_some_reward_scores(scoring):
+    def sometimes(completions, **columns):
+        return [values.pop(0)] * 4
+
+    values = [1] + [math.nan] * 5
+    advantages = scoring(lambda completions, **columns: [1, 1, 0, 0], sometimes, max_reward_failures=2)
+    assert [advantages() for _ in range(6)] == [[0.5, 0.5, -0.5, -0.5]] * 6
+    values = [1] + [math.nan] * 5
+    alone = scoring(sometimes, max_reward_failures=2)
+    with pytest.raises(RewardError, match="sometimes gave NaN"):
+        [alone() for _ in range(6)]
+    assert len(values) == 2
+
+
+def test_the_share_without_an_answer_is_logged_and_a_high_one_draws_a_warning(scoring, tmp_path):
+    def omni_number(completions, **columns):
+        return lookup("omni_number").score(completions, columns)
+
+    def hedged(completions, **columns):
+        return lookup("omni_number").score([f"<answer>{n} or 9</answer>" for n in "12"] + completions[2:], columns)
+
+    advantages = scoring(omni_number, hedged, lambda completions, **columns: [0.0] * 4)
+    for _ in range(7):
+        advantages()
+    shares = {name: value for name, value in scoring.metrics.items() if "no_answer" in name}
+    assert shares == {"omni/no_answer/omni_number": 0, "omni/no_answer/hedged": 0.5}
+    [warning] = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
+    assert "hedged found no answer in 50%" in warning["message"] and ANSWERS[0] in warning["message"]
 
 
 def test_mistakes_in_the_set_up_stop_at_once(scoring):

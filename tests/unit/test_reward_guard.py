@@ -15,8 +15,8 @@ import pytest
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.rewards import Reward
-from swift_omni_grpo.rewards.guard import GuardedBatch
-from swift_omni_grpo.rewards.guard_columns import require_columns
+from swift_omni_grpo.rewards.guard import GuardedBatch, required_columns
+from swift_omni_grpo.rewards.registry import require_columns
 
 TEXTS = ["first answer", "second answer", "third answer"]
 NONE = [None] * 3
@@ -208,9 +208,9 @@ def test_a_missing_column_is_named_for_any_kind_of_reward():
         omni_reward = Reward("published", lambda completion, solution: 0)
 
     for reward in (plain, Orm(), Published()):
-        require_columns("mine", reward, "rows", ["solution"], ["trainer_state"])
+        require_columns("mine", required_columns(reward), "rows", ["solution", "trainer_state"])
         with pytest.raises(ConfigError, match=r"""mine needs the column 'solution'.*\{"solutions": "solution"\}"""):
-            require_columns("mine", reward, "rows", ["messages", "solutions"], ["trainer_state"])
+            require_columns("mine", required_columns(reward), "rows", ["messages", "solutions", "trainer_state"])
     supplies_it = functools.wraps(plain)(lambda completions, **columns: None)
     for reward in (supplies_it, functools.partial(plain, solution="A", trainer_state=None)):
-        require_columns("mine", reward, "rows", ["messages"], [])
+        assert required_columns(reward) == []

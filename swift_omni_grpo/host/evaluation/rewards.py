@@ -13,8 +13,8 @@ from swift_omni_grpo.datasets.rows import Problem, Row
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.evaluation.results import Answer, Answered
 from swift_omni_grpo.host.patching import seam
-from swift_omni_grpo.rewards.guard import Failure, GuardedBatch
-from swift_omni_grpo.rewards.guard_columns import require_columns
+from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_columns
+from swift_omni_grpo.rewards.registry import require_columns
 from swift_omni_grpo.settings import Settings
 
 logger = logging.getLogger("swift")
@@ -32,7 +32,7 @@ class Scorer:
         self._in_a_row: Counter[str] = Counter()
         supplied = {*seam(_SAMPLE)(messages=[]).to_reward_row(), "trainer_state"}
         for name, reward in self._rewards.items():
-            require_columns(name, reward, "rows", self._columns, supplied)
+            require_columns(name, [c for c in required_columns(reward) if c not in supplied], "rows", self._columns)
 
     def __call__(self, rows: Sequence[Answered]) -> list[Problem]:
         """Fills in each answer's scores. Returns the rows on which a reward failed."""

@@ -12,12 +12,14 @@ from swift.utils import get_logger
 
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.events import EventLog
+from swift_omni_grpo.guards.learning import AnswerWatch
 from swift_omni_grpo.guards.missing import fill_within_groups
 from swift_omni_grpo.guards.rows import some_of
 from swift_omni_grpo.host.trainer.sample import OmniSample
-from swift_omni_grpo.rewards import check_setup
-from swift_omni_grpo.rewards.guard import Failure, GuardedBatch
-from swift_omni_grpo.rewards.guard_columns import require_columns
+from swift_omni_grpo.rewards import check_setup, probe_answers
+from swift_omni_grpo.rewards.answers import NO_ANSWER
+from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_columns
+from swift_omni_grpo.rewards.registry import require_columns
 from swift_omni_grpo.rollout.prompts import describe
 from swift_omni_grpo.settings import Settings
 
@@ -28,6 +30,8 @@ class Scoring:
     def __init__(self, trainer: Any, settings: Settings, events: EventLog) -> None:
         self._trainer, self._settings, self._events = trainer, settings, events
         self._in_a_row: Counter[int] = Counter()
+        self._ever_finite: set[int] = set()
+        self._answers = AnswerWatch()
         for reward in trainer.reward_funcs:
             if registered := getattr(reward, "omni_reward", None):
                 check_setup(registered.name)
@@ -39,16 +43,46 @@ class Scoring:
         trainer, guarded = self._trainer, self._settings.reward_guard
         rewards = trainer.reward_funcs
         batch = GuardedBatch(rewards, self._settings.reward_timeout if guarded else None, trainer.watchdog.tick)
+        unread: dict[int, list[str]] = {}
+
+        def call(index: int, completions: list[str], /, **columns: Any) -> list[float | None]:
+            given = batch.score(index, completions, **columns)
+            unread[index] = [text[-200:] for text, score in zip(completions, given, strict=False) if score is NO_ANSWER]
+            return given
+
         # A reward model may be sharded: interrupted on one rank, it would leave the others in a collective.
-        calls = [
-            r if isinstance(r, torch.nn.Module) else functools.partial(batch.score, i) for i, r in enumerate(rewards)
-        ]
+        calls = [r if isinstance(r, torch.nn.Module) else functools.partial(call, i) for i, r in enumerate(rewards)]
         with mock.patch.object(trainer, "reward_funcs", calls):
             scores = stock(samples)
+        self._count_unread(unread, len(scores))
         if not guarded:
             return scores
-        self._settle([(failure, _rows(samples, failure.rows)) for failure in batch.failures])
+        failures = batch.failures + self._never_finite(scores, len(samples))
+        self._settle([(failure, _rows(samples, failure.rows)) for failure in failures])
         return self._without_gaps(scores, samples)
+
+    def _count_unread(self, local: dict[int, list[str]], total: int) -> None:
+        trainer, ranks = self._trainer, gather_object([local])
+        for index in local:
+            name, texts = trainer.reward_func_names[index], [text for rank in ranks for text in rank[index]]
+            if not (texts or self._answers.knows(name) or probe_answers(name, {}) or name == "omni_judge"):
+                continue  # it may read no answer at all
+            share = len(texts) / max(total, 1)
+            trainer.record_metrics({f"omni/no_answer/{name}": share})
+            message = self._answers.unread(name, share, texts) if trainer.model.training else None
+            if message and self._settings.signal_warnings:
+                logger.warning(message)
+                self._events.record("warning", step=trainer.state.global_step, kind="no_answer", message=message)
+
+    def _never_finite(self, scores: torch.Tensor, rows: int) -> list[Failure]:
+        """NaN may mark another task's rows: it passes from a reward that has worked, while some reward scores."""
+        finite, broken = scores.isfinite().any(0).tolist(), scores.isinf().any(0).tolist()
+        self._ever_finite |= {index for index, gave in enumerate(finite) if gave}
+        return [
+            Failure(index, "non_finite", "gave NaN or infinity, and no finite score.", "", tuple(range(rows)))
+            for index in range(len(finite))
+            if broken[index] and not (index in self._ever_finite and any(finite))
+        ]
 
     def _check_columns(self) -> None:
         trainer = self._trainer
@@ -60,7 +94,7 @@ class Scoring:
                 continue
             for name, reward in zip(trainer.reward_func_names, trainer.reward_funcs, strict=False):  # gym's is a name
                 if not isinstance(reward, torch.nn.Module):
-                    require_columns(name, reward, rows, columns, supplied)
+                    require_columns(name, [c for c in required_columns(reward) if c not in supplied], rows, columns)
 
     def _settle(self, local: list[tuple[Failure, list[str]]]) -> None:
         trainer, step = self._trainer, self._trainer.state.global_step
@@ -72,7 +106,8 @@ class Scoring:
         for index, (failure, rows) in failed.items():
             name, count = trainer.reward_func_names[index], self._in_a_row[index]
             where = f"In step {step + 1}, on {some_of(rows, 'or')}, the reward {name}"
-            self._record(name, failure.kind, failure.cause, rows, traceback=failure.traceback)
+            if failure.kind != "non_finite":  # those are recorded with their count
+                self._record(name, failure.kind, failure.cause, rows, traceback=failure.traceback)
             if failure.kind == "misconfigured":
                 raise ConfigError(f"{where} could not be used. {failure.cause}")
             if count > self._settings.max_reward_failures:

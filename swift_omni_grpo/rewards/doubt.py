@@ -1,0 +1,66 @@
+"""The words that keep a text from committing to an answer. A false alarm costs less than a wrong answer paid."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+OR = r"(?<![a-z])or(?![a-z])|或者|或|还是"
+# These void their sentence and all before it.
+HEDGE = re.compile(
+    r"\b(?:maybe|perhaps|possibly|probably|presumably|might|(?:may|could)(?: \w+)? be|guess\w*|un(?:sure|certain|clear)"
+    r"|(?<!most )(?:un)?likely|(?<!no )doubt|actually|wait|sorry|oops|correction|kidding|second thoughts?|i meant?"
+    r"|alternatively|(?:scratch|make) that|no idea|hard to (?:say|tell))\b|\?"
+    r"|(?:not|n't) (?:\w+ )?(?:sure|certain|know|tell|think|believe|say|true that)\b"
+    r"|可能|也许|大概|或许|猜|不(?:确定|知道|认为)|无法|其实|等等|更正|吗",
+    re.I,
+)
+_OPEN = rf"{OR}|\b(?:either|if|whether|unless|possible)\b|如果|是否"
+_BUT = r"\b(?:but|however|(?:al)?though|also|as well)\b|\btoo\W*$|但|也"
+DENIAL = re.compile(
+    r"\b(?:not?|nope|never|neither|nor|none|nothing|cannot|without|hardly|barely|except|unlike|than|instead|wrong"
+    r"|incorrect|false|untrue|impossible|(?:anything|everything|all) but|far from|rul\w+ out|(?:exclud|eliminat)\w+"
+    r"|reject\w*|opposite|at (?:least|most)|and up)\b|n't|~~|≠|!=|\\neq?\b|[不没无未错否]|非(?!常)|排除|除了",
+    re.I,
+)
+_UNDECIDED = re.compile(f"{HEDGE.pattern}|{_OPEN}|{_BUT}", re.I)
+_SUPPOSED = re.compile(f"{DENIAL.pattern}|{_OPEN}", re.I)
+_SUBJECT = r"(?:(?:it|that|this|which|i)(?:'s| \w+){0,2}? ?|这个?)?"
+_TAKES_BACK = re.compile(rf"\W*(?:{_OPEN}|{_BUT}|{_SUBJECT}(?:{DENIAL.pattern})(?: ?\w+)?[.!)\s]*$)", re.I)
+_RESTATED = re.compile(r"\W*(?:(?i:it(?:'s| is| should be))|应该是)\s*([A-J\ue000-\uf8ff]|\d[\d.]*?)\W*$")
+REASON = re.compile(r"(?:,? (?:because|since) |,因为)(?:[^.。\n]|\.\d)*")
+CLAUSE_END = re.compile(r"[;。\n]|(?<!\d),|,(?!\d)|(?<=[.!])\s|(?=rather than|instead of|而不是|而非)")
+
+
+def is_doubtful(text: str) -> bool:
+    return bool(_UNDECIDED.search(text) or DENIAL.search(text))
+
+
+def asserted(text: str, find: Callable[[str], set[Any]]) -> set[Any]:
+    """What `find` finds in `text`, if that is said plainly. Only other candidates may be denied: "B, not A"."""
+    if HEDGE.search(text) or _UNDECIDED.search(text := REASON.sub("", text)):
+        return set()
+    said, denied = set[Any](), set[Any]()
+    for clause in set(CLAUSE_END.split(text)):
+        found, denies = find(clause), DENIAL.search(clause)
+        if denies and not found:
+            return set()
+        (denied if denies else said).update(found)
+    return set() if said & denied else said
+
+
+def casts_doubt(lead: str, reach: int) -> bool:
+    """Whether the sentence that leads up to a mark hedges it, or denies it within `reach` characters."""
+    sentence = re.split(r"[。\n]|[.!?]\s", lead.rstrip(": \n\\[$") + " ")[-1]
+    clause = CLAUSE_END.split(sentence)[-1]
+    return bool(HEDGE.search(sentence) or _SUPPOSED.search(clause, max(len(clause) - reach, 0)))
+
+
+def takes_back(rest: str, stated: str) -> bool:
+    """Whether what follows an answer withdraws it. It may explain the answer, and deny others."""
+    again = re.compile(rf"(?<!\w){re.escape(stated)}(?!\w)")
+    return bool(HEDGE.search(rest)) or any(
+        _TAKES_BACK.match(clause)
+        or (DENIAL.search(clause) and again.search(clause))
+        or ((other := _RESTATED.match(clause)) and other[1] not in stated)
+        for clause in set(CLAUSE_END.split(REASON.sub("", rest)))
+    )
