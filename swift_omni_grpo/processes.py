@@ -16,11 +16,22 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_STOP = signal.SIGUSR2  # an owner's word to its keeper; SIGTERM may come from a scheduler
+_LONGEST_FAREWELL = 900.0  # seconds from SIGTERM, for a checkpoint
 
 
 def die_with_parent(signal_number: int = signal.SIGKILL) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number)
+
+
+def start_helper(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """A process that ends with its owner, and not by Ctrl-C or by a scheduler's SIGTERM: a checkpoint may need it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # inherited, so it holds from the first instant
+    try:
+        return subprocess.Popen(command, start_new_session=True, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def swift_command(*arguments: str | Path) -> list[str]:
@@ -42,13 +53,34 @@ def kill_all(processes: Iterable[psutil.Process], grace: float = 0) -> None:
     for signal_number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 5)):
         if not patience:
             continue
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(signal_number)
+        _signal_all(processes, signal_number)
         deadline = time.monotonic() + patience
         # Not psutil.wait_procs: it would reap a child whose exit code its owner still wants.
         while any(map(is_alive, processes)) and time.monotonic() < deadline:
             time.sleep(0.05)
+
+
+def _signal_all(processes: Iterable[psutil.Process], signal_number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(signal_number)
+
+
+class Downloads:
+    """Tells when a process and its descendants have written another megabyte, as a model's download does."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._mark = pid, 0
+
+    def advanced(self) -> bool:
+        written = 0
+        with contextlib.suppress(psutil.Error, OSError):  # one has just ended; the next look counts again
+            for process in (psutil.Process(self._pid), *descendants(self._pid)):
+                written += process.io_counters().write_chars if hasattr(process, "io_counters") else 0
+        if written < self._mark + (1 << 20):
+            return False
+        self._mark = written
+        return True
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -94,8 +126,12 @@ class Child:
                 ports |= {c.laddr.port for c in process.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
         return ports
 
-    def stop(self) -> None:
+    def preempt(self) -> None:
+        """SIGTERM to all its processes, which may take their time."""
         self.process.terminate()
+
+    def stop(self) -> None:
+        self.process.send_signal(_STOP)
         self.process.wait()
 
     def __enter__(self) -> "Child":
@@ -107,13 +143,19 @@ class Child:
 
 def _keep(owner: int, command: Sequence[str]) -> int:
     """Run `command`, adopt its orphans, and end them all once it ends, we are told to, or `owner` dies."""
-    stopping: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
+    heard: set[int] = set()
+    for number in (signal.SIGTERM, _STOP):
+        signal.signal(number, lambda number, _: heard.add(number))
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     child = subprocess.Popen(command)
-    while child.poll() is None and not stopping and os.getppid() == owner:
+    while child.poll() is None and not heard and os.getppid() == owner:
         time.sleep(0.1)
+    if heard == {signal.SIGTERM}:  # a trainer that is saving outlives the processes that started it
+        give_up = time.monotonic() + _LONGEST_FAREWELL
+        _signal_all(descendants(os.getpid()), signal.SIGTERM)
+        while _STOP not in heard and time.monotonic() < give_up and any(map(is_alive, descendants(os.getpid()))):
+            time.sleep(0.1)
     grace = 3.0
     while alive := [process for process in descendants(os.getpid()) if is_alive(process)]:
         kill_all(alive, grace)

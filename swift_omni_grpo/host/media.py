@@ -1,7 +1,7 @@
 """Puts the media engine behind ms-swift's Omni templates."""
 
 import base64
-import binascii
+import contextlib
 import functools
 import hashlib
 import io
@@ -9,6 +9,7 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ _REQUEST = (
     "fps", "nframes", "min_frames", "max_frames", "video_start", "video_end",
     "min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width",
 )  # fmt: skip
+
+_LONGEST_PATH = 400  # that has no dot, hyphen or underscore
 
 Place = tuple[list[Any], int]  # where in a row's inputs a job's result belongs
 
@@ -141,17 +144,17 @@ def _source(item: Any) -> Source | None:
         return Source(content=item if isinstance(item, bytes) else item.getvalue())
     if not isinstance(item, str):
         return None
-    text = item.strip().removeprefix("file://")
+    text = item.strip()
     if Source(text).is_url:
         return Source(text)
-    found = seam("swift.template.vision_utils:_check_path")(text)
-    if found and os.path.exists(found):
-        return Source(found)
-    # Strictly, or many a missing path would pass for base64, and its name be lost.
-    encoded = text.partition(";base64,")[2] if text.startswith("data:") else text
-    try:
-        return Source(content=base64.b64decode("".join(encoded.split()), validate=True))
-    except (binascii.Error, ValueError):
-        return Source(
-            os.path.abspath(os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), os.path.expanduser(text[:500])))
-        )
+    literal = text.removeprefix("file://localhost").removeprefix("file://")
+    for path in (literal, unquote(literal)) if literal != text else (text,):
+        found = seam("swift.template.vision_utils:_check_path")(path)
+        if found and os.path.exists(found):
+            return Source(found)
+    # Many a missing path is valid base64. Only a tiny picture's is as short as a path.
+    if text.startswith(("data:", "iVBORw0K", "R0lGOD", "UklGR")) or len(text) > _LONGEST_PATH:
+        encoded = text.partition(";base64,")[2] if text.startswith("data:") else text
+        with contextlib.suppress(ValueError):  # then it is a path after all, and is named
+            return Source(content=base64.b64decode("".join(encoded.split()), validate=True))
+    return Source(os.path.abspath(os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), os.path.expanduser(path[:500]))))

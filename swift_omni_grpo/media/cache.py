@@ -23,17 +23,27 @@ def default_folder() -> Path:
     return Path(tempfile.gettempdir(), f"omni-grpo-cache-{os.getuid()}")
 
 
+def open_cache(folder: Path, limit: int) -> "Cache | None":
+    """None, with a warning, where nothing can be written."""
+    try:
+        return Cache(folder, limit)
+    except OSError as error:
+        _warn(folder, error)
+        return None
+
+
 class Cache:
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder
-        remedy = "Name another folder in OMNI_GRPO_CACHE_DIR, or set OMNI_GRPO_CACHE_GB=0."
-        try:
+        if not folder.is_symlink():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            info = folder.lstat()
-        except OSError as error:
-            raise ConfigError(f"The media cache {folder} cannot be made: {error.strerror}. {remedy}") from error
+            tempfile.TemporaryFile(dir=folder).close()
+        info = folder.lstat()
         if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
-            raise ConfigError(f"The media cache {folder} must be a real folder of yours, with mode 700. {remedy}")
+            raise ConfigError(
+                f"The media cache {folder} must be a real folder of yours, with mode 700. "
+                "Name another folder in OMNI_GRPO_CACHE_DIR, or set OMNI_GRPO_CACHE_GB=0."
+            )
         self._limit = min(limit, shutil.disk_usage(folder).total // 4)
         self._unswept = self._limit
         self._warned = False
@@ -48,6 +58,9 @@ class Cache:
                 return file.read(), time.time() - written
         except FileNotFoundError:
             return None
+        except OSError as error:  # as when a failing disk is remounted read-only
+            self._warn(error)
+            return None
 
     def put(self, key: str, data: bytes) -> None:
         """Readers see all of an entry or none. A full disk costs speed only."""
@@ -61,8 +74,8 @@ class Cache:
             draft.write_bytes(data)
             draft.rename(self._folder / f"{key}.clip")
         except OSError as error:
-            draft.unlink(missing_ok=True)
             self._warn(error)
+            self._remove(draft)
 
     @contextlib.contextmanager
     def turn(self, key: str, patience: float) -> Iterator[None]:
@@ -74,10 +87,16 @@ class Cache:
                 lock = held.enter_context(path.open("ab"))
                 while not _locked(lock.fileno()) and time.monotonic() < give_up:
                     time.sleep(0.01)
-                held.callback(path.unlink, missing_ok=True)  # by then the result is there for latecomers to find
+                held.callback(self._remove, path)  # by then the result is there for latecomers to find
             except OSError as error:
                 self._warn(error)
             yield
+
+    def _remove(self, path: Path) -> None:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            self._warn(error)
 
     def _sweep(self, size: int) -> None:
         self._unswept, clips = 0, []
@@ -96,10 +115,14 @@ class Cache:
     def _warn(self, error: OSError) -> None:
         if not self._warned:
             self._warned = True
-            logger.warning(
-                f"The media cache {self._folder} cannot be written ({error.strerror}), so clips may be decoded more "
-                "than once. Free some space, or set OMNI_GRPO_CACHE_DIR."
-            )
+            _warn(self._folder, error)
+
+
+def _warn(folder: Path, error: OSError) -> None:
+    logger.warning(
+        f"The media cache {folder} cannot be written ({error.strerror}), so clips may be decoded more than once. "
+        "Free some space, or set OMNI_GRPO_CACHE_DIR."
+    )
 
 
 def _locked(descriptor: int) -> bool:

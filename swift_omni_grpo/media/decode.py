@@ -2,16 +2,18 @@
 
 import io
 import os
+from dataclasses import replace
 from typing import IO, Any
 
 import av
 import numpy as np
 import requests
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 from urllib3 import Retry
 
 from swift_omni_grpo.errors import MediaError
 from swift_omni_grpo.media import sampling
+from swift_omni_grpo.media.images import as_animated_png, as_shown
 from swift_omni_grpo.media.job import Clip, Job, Source
 from swift_omni_grpo.media.picture import FramePicker
 from swift_omni_grpo.media.sound import SoundTrack
@@ -31,14 +33,15 @@ def decode(job: Job, threads: int) -> Clip:
             for source in job.sources:
                 with _open(source, options) as file:
                     images.append(_image(file, options))
-            return _from_images(images, options)
+            return replace(_from_images([image for image, _ in images], options), damaged=any(d for _, d in images))
         with _open(source, options) as file:
             if job.kind == "image":
-                return Clip(np.asarray(_image(file, options).convert("RGB")))
-            return _video(file, options, threads) if job.kind == "video" else _audio(file, options)
+                image, damaged = _image(file, options)
+                return Clip(np.asarray(image), damaged=damaged)
+            return _video(_playable(file, options), options, threads) if job.kind == "video" else _audio(file, options)
     except Unreadable as error:
         raise MediaError(source.name, str(error)) from error
-    except (av.FFmpegError, OSError, ValueError, requests.RequestException) as error:
+    except (av.FFmpegError, OSError, ValueError, EOFError, SyntaxError, requests.RequestException) as error:
         reason = getattr(error, "strerror", None) or str(error)
         raise MediaError(source.name, f"it cannot be read as {job.kind}: {reason}") from error
 
@@ -94,20 +97,33 @@ def _refuse_if_larger(width: int, height: int, options: dict[str, Any]) -> None:
         raise Unreadable(f"it is {width} x {height}, and OMNI_GRPO_MAX_MEDIA_MEGAPIXELS is {megapixels:g}")
 
 
-def _image(file: IO[bytes], options: dict[str, Any]) -> Image.Image:
+def _image(file: IO[bytes], options: dict[str, Any]) -> tuple[Image.Image, bool]:
     Image.MAX_IMAGE_PIXELS = None  # ours applies
     try:
         image = Image.open(file)
     except UnidentifiedImageError:
         raise Unreadable("it is not an image") from None
     _refuse_if_larger(*image.size, options)
-    image.load()
-    return image
+    if max(image.size) > (ratio := sampling.vision_process.MAX_RATIO) * min(image.size):
+        raise Unreadable(f"it is {image.width} x {image.height}, and the model takes no sides beyond {ratio} to 1")
+    return as_shown(image)
+
+
+def _playable(file: IO[bytes], options: dict[str, Any]) -> IO[bytes]:
+    if file.read(12)[8:] != b"WEBP":
+        return file
+    image: Any = Image.open(file)
+    _refuse_if_larger(*image.size, options)
+    if 4 * image.width * image.height * image.n_frames > options["max_bytes"]:
+        raise Unreadable(f"its {image.n_frames} frames are larger than OMNI_GRPO_MAX_MEDIA_GB")
+    return as_animated_png(image)
 
 
 def _from_images(images: list[Image.Image], options: dict[str, Any]) -> Clip:
     if not images:
         raise Unreadable("it has no frames")
+    size = images[0].size  # as a slide show does, each is fitted into the first one's shape
+    images = [image if image.size == size else ImageOps.pad(image, size) for image in images]
     request = {**options["request"], "sample_fps": options["constants"]["FPS"]}
     frames, fps = sampling.fetch(images, request, options["patch_size"])
     return _clip(frames.byte().numpy(), fps, None, len(frames) / fps, options)
@@ -115,9 +131,8 @@ def _from_images(images: list[Image.Image], options: dict[str, Any]) -> Clip:
 
 def _audio(file: IO[bytes], options: dict[str, Any]) -> Clip:
     with _container(file, options) as container:
-        if not container.streams.audio:
+        if (stream := _default_sound(container)) is None:
             raise Unreadable("it has no sound")
-        stream = container.streams.audio[0]
         track = SoundTrack(stream, options["rate"])
         for packet in container.demux(stream):
             if packet.size:
@@ -126,7 +141,12 @@ def _audio(file: IO[bytes], options: dict[str, Any]) -> Clip:
         sound = track.samples()
     if len(sound) < _SHORTEST_SOUND * options["rate"]:
         raise Unreadable(f"its sound is shorter than {_SHORTEST_SOUND} s")
-    return Clip(sound=_finite(sound))
+    return Clip(sound=_finite(sound), damaged=track.damaged_packets > 0)
+
+
+def _default_sound(container: Any) -> Any:
+    tracks = container.streams.audio
+    return max(tracks, key=lambda track: bool(track.disposition & av.stream.Disposition.default), default=None)
 
 
 def _streams(container: Any) -> tuple[Any, Any]:
@@ -135,7 +155,7 @@ def _streams(container: Any) -> tuple[Any, Any]:
     picture = container.streams.best("video")
     if picture.codec_context is None:
         raise Unreadable("FFmpeg has no decoder for its picture")
-    return picture, next(iter(container.streams.audio), None)
+    return picture, _default_sound(container)
 
 
 def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
@@ -170,11 +190,12 @@ def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
             picker.drain()
             samples = _finite(track.samples(at_least=max(seconds, _SHORTEST_SOUND))) if track else None
         if picker.complete:
-            frames, fps = (
-                _by_decord(file, options) if by_decord else (np.stack([picker.frames[r].result() for r in ranks]), fps)
-            )
-            return _clip(frames, fps, samples, seconds, options)
-    raise Unreadable(f"it is damaged: {len(set(ranks)) - len(picker.frames)} of the frames to sample do not decode")
+            break
+    if not by_decord and (lost := len(set(ranks)) - len(picker.frames)) >= len(picker.frames):
+        raise Unreadable(f"it is damaged: {lost} of the frames to sample do not decode")
+    frames, fps = _by_decord(file, options) if by_decord else (np.stack(picker.held(ranks)), fps)
+    damaged = index.damaged or picker.damaged or not picker.complete or bool(track and track.damaged_packets)
+    return replace(_clip(frames, fps, samples, seconds, options), damaged=damaged)
 
 
 def _by_decord(file: IO[bytes], options: dict[str, Any]) -> tuple[np.ndarray, float]:

@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from safetensors import SafetensorError
 
 from swift_omni_grpo.errors import DeadlineExceeded, MediaError
-from swift_omni_grpo.media.cache import Cache, default_folder
+from swift_omni_grpo.media.cache import default_folder, open_cache
 from swift_omni_grpo.media.job import Clip, Job, from_bytes
 from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.pool import Pool, cores_per_rank
@@ -32,7 +32,7 @@ class MediaEngine:
         self.pool = Pool()
         self.timeout = settings.decode_timeout
         size = int(settings.cache_gb * 1e9)
-        self._cache = Cache(settings.cache_dir or default_folder(), size) if size else None
+        self._cache = open_cache(settings.cache_dir or default_folder(), size) if size else None
         self._memo: Memo[tuple[Result, float]] = Memo(lambda entry: getattr(entry[0], "nbytes", 0))
         # Taken before a key's lock, so that whoever holds a lock is decoding, not queueing.
         self._slots = threading.Semaphore(workers)

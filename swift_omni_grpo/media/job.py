@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from swift_omni_grpo.errors import MediaError
 
-VERSION = 1  # of the decoder's output; raising it retires every cached result
+VERSION = 2  # of the decoder's output; raising it retires every cached result
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,12 @@ class Job:
     def name(self) -> str:
         return self.sources[0].name if self.sources else "an empty list of frames"
 
+    @property
+    def use(self) -> str:
+        """What a row asks of the file. Another row may ask something that works."""
+        request = self.options.get("request")
+        return f"{self.kind} {json.dumps(request, sort_keys=True)}" if request else self.kind
+
     def key(self) -> str:
         parts = [VERSION, self.kind, [source.identity() for source in self.sources], self.options]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -63,6 +69,7 @@ class Clip:
     fps: float = 0.0  # of the sampled frames
     sound: np.ndarray | None = None  # float32, mono
     made_up_sound: bool = False  # silence, because the file has none
+    damaged: bool = False  # in a way that a player plays through
 
     @property
     def nbytes(self) -> int:
@@ -82,4 +89,4 @@ def from_bytes(data: bytes) -> Clip | MediaError:
     fields = safetensors.numpy.load(data)
     if "error" in fields:
         return MediaError(*json.loads(fields["error"].tobytes()))
-    return Clip(fields.get("frames"), fields["fps"].item(), fields.get("sound"), fields["made_up_sound"].item())
+    return Clip(**{name: value if name in ("frames", "sound") else value.item() for name, value in fields.items()})

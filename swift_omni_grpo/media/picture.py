@@ -5,8 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+import av
 import numpy as np
 
+from swift_omni_grpo.media.display import Display
 from swift_omni_grpo.media.timeline import Index
 
 _SKIPS_SAFELY = ("h264", "hevc")  # an unreferenced frame of these can be left out with no effect on the others
@@ -22,6 +24,8 @@ class FramePicker:
         self._helper = ThreadPoolExecutor(1)  # converts one frame while the next ones decode
         self._converting: list[Future[np.ndarray]] = []
         self._codec, self._convert, self._wanted = stream.codec_context, convert, ranks
+        self._display = Display(stream)
+        self.damaged = False
         self._position = self._count = 0
         self._decoding = False
         self._rank_of: dict[int | None, int] | None = None
@@ -46,24 +50,34 @@ class FramePicker:
             if self._may_skip:
                 self._codec.skip_frame = "DEFAULT" if packet.pts in (self._rank_of or ()) else "NONREF"
             self._decoding = True
-            self._take(self._codec.decode(packet))
+            self._decode(packet)
         else:
             self.drain()
 
     def drain(self) -> None:
         if self._decoding:
             self._decoding = False
-            self._take(self._codec.decode(None))
+            self._decode(None)
             self._codec.flush_buffers()
 
-    def _take(self, frames: list[Any]) -> None:
+    def held(self, ranks: list[int]) -> list[np.ndarray]:
+        """The frames of these ranks. Where one did not decode, a player holds the one before."""
+        decoded = sorted(self.frames)
+        return [self.frames[decoded[max(bisect.bisect_right(decoded, rank) - 1, 0)]].result() for rank in ranks]
+
+    def _decode(self, packet: Any) -> None:
+        try:
+            frames = self._codec.decode(packet)
+        except av.InvalidDataError:
+            frames, self.damaged = [], True
         for frame in frames:
+            self.damaged |= frame.is_corrupt
             rank = self._count if self._rank_of is None else self._rank_of.get(frame.pts)
             self._count += 1
             if rank in self._wanted:
-                upright = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                shown = self._display(frame)
                 wait(self._converting)  # or full-size frames would pile up
-                self.frames[rank] = self._helper.submit(self._convert, upright)
+                self.frames[rank] = self._helper.submit(self._convert, shown)
                 self._converting = [self.frames[rank]]
 
 

@@ -1,6 +1,7 @@
 """Runs each decode in a process that can be killed: a stuck decoder may hold the GIL and ignore SIGTERM."""
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ import threading
 
 from swift_omni_grpo.errors import HostError, MediaError
 from swift_omni_grpo.media.job import Job, to_bytes
+from swift_omni_grpo.processes import start_helper
 
 _START_TIMEOUT = 300  # importing torch from a network file system can be slow
 _MOST_THREADS = 4
@@ -18,6 +20,14 @@ _MOST_THREADS = 4
 
 def cores_per_rank() -> int:
     return max(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+
+
+def _anonymous_file() -> int:
+    """From libc, since conda's Pythons are built without os.memfd_create."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"omni-grpo-clip", 1)  # closed on exec
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Pool:
@@ -31,14 +41,12 @@ class Pool:
             if self._parent is None or self._parent.poll() is not None:
                 self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
                 command = [sys.executable, "-m", "swift_omni_grpo.media.worker", str(theirs.fileno()), str(os.getpid())]
-                # No device, no library threads before the fork, and no Ctrl-C of its own.
+                # No device, and no library threads before the fork.
                 env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
                 # Each frame needs the same few large buffers; glibc would map and fault them in anew every time.
                 env |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
                 with theirs:
-                    self._parent = subprocess.Popen(
-                        command, pass_fds=[theirs.fileno()], env=env, stdin=subprocess.DEVNULL, start_new_session=True
-                    )
+                    self._parent = start_helper(command, pass_fds=[theirs.fileno()], env=env, stdin=subprocess.DEVNULL)
             return self._control
 
     def close(self) -> None:
@@ -56,7 +64,7 @@ class Pool:
             "threads": min(cores_per_rank(), _MOST_THREADS),
         }
         # Anonymous shared memory: the size of /dev/shm does not limit it, and a crash leaves nothing behind.
-        with open(os.memfd_create("omni-grpo-clip"), "r+b") as memory:
+        with open(_anonymous_file(), "r+b") as memory:
             memory.writelines([json.dumps(order).encode() + b"\n", *(source.content or b"" for source in job.sources)])
             memory.flush()
             if reason := self._supervise(memory.fileno(), job, timeout):

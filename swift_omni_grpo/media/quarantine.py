@@ -18,7 +18,7 @@ _WRONG_ROOT = 8  # this many bad files and not one good: it is not the files
 class Quarantine:
     def __init__(self, folder: Path, budget: int, *, writes: bool = True) -> None:
         self._path, self._budget, self._writes = folder / FILE, budget, writes
-        self._records: dict[str, dict[str, Any]] = {}
+        self._records: dict[tuple[str, str | None], dict[str, Any]] = {}
         self._recent: deque[bool] = deque(maxlen=WINDOW)
         self._any_good = False
 
@@ -32,7 +32,7 @@ class Quarantine:
         if last.rstrip().endswith("}"):  # else a crash cut it off, and its file is just tried again
             lines.append(last)
         records = [_parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
-        self._records = {record["file"]: record for record in records if not Source(record["file"]).is_url}
+        self._records = {(r["file"], r.get("use")): r for r in records if not Source(r["file"]).is_url}
         if self._writes:
             draft = self._path.with_suffix(".draft")  # the other ranks may be reading this very file
             draft.parent.mkdir(parents=True, exist_ok=True)
@@ -41,9 +41,9 @@ class Quarantine:
                 append_record(draft, record)
             draft.replace(self._path)
 
-    def verdict(self, source: Source) -> MediaError | None:
-        """The recorded error, unless the file has changed since."""
-        record = self._records.get(source.name)
+    def verdict(self, source: Source, use: str | None = None) -> MediaError | None:
+        """The recorded error, unless the file has changed since. A record without a use holds for all."""
+        record = self._records.get((source.name, use)) or self._records.get((source.name, None))
         return MediaError(source.name, record["reason"]) if record and record["identity"] == source.identity() else None
 
     def passed(self) -> None:
@@ -51,13 +51,15 @@ class Quarantine:
         self._any_good = True
         self._recent.append(False)
 
-    def add(self, error: MediaError, identity: str, row: str, step: int, *, counts: bool = True) -> bool:
+    def add(
+        self, error: MediaError, identity: str, row: str, step: int, use: str | None = None, *, counts: bool = True
+    ) -> bool:
         """Record a file once, and return whether it is new."""
-        known = self._records.get(error.file)
+        known = self._records.get((error.file, use))
         if known and known["identity"] == identity:
             return False
         record = {"format": FORMAT, "step": step, "file": error.file, "identity": identity, "row": row}
-        self._records[error.file] = record = record | {"reason": error.reason}
+        self._records[error.file, use] = record = record | {"use": use, "reason": error.reason}
         if self._writes:
             append_record(self._path, record)
         if counts:

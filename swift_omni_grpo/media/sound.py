@@ -5,6 +5,8 @@ from typing import Any
 import av
 import numpy as np
 
+from swift_omni_grpo.media.timeline import Unreadable
+
 _JITTER = 0.05  # seconds; a smaller step in the timestamps is rounding, not a gap
 _MARGIN = 1.0  # decoded around a window, so that the decoder and the resampler have settled
 
@@ -13,11 +15,15 @@ class SoundTrack:
     """Feed it packets in order. Times are the file's; with no `start`, the sound begins at its first sample."""
 
     def __init__(self, stream: Any, rate: int, start: float | None = None, end: float | None = None) -> None:
+        if stream.codec_context is None:
+            raise Unreadable("FFmpeg has no decoder for its sound")
         self._codec, self._rate, self._start, self._end = stream.codec_context, rate, start, end
         self._pieces: list[tuple[float, list[np.ndarray]]] = []  # unbroken stretches, with their start times
         self._converter: Any = None
         self._format: object = None
-        self._next = 0.0
+        self._loudest: float | None = None  # of any one channel, if there are more than two
+        self._next = self._shift = 0.0
+        self._packets = self.damaged_packets = 0
 
     @property
     def seconds(self) -> float:
@@ -28,10 +34,19 @@ class SoundTrack:
             time = float(packet.pts * packet.time_base)
             if time < self._start - _MARGIN or (self._end is not None and time > self._end + _MARGIN):
                 return
-        for frame in self._codec.decode(packet):
+        self._packets += 1
+        try:
+            frames = self._codec.decode(packet)
+        except av.InvalidDataError:  # a player goes on with the next
+            frames, self.damaged_packets = [], self.damaged_packets + 1
+        for frame in frames:
             self._add(frame)
 
     def samples(self, at_least: float = 0.0) -> np.ndarray:
+        if self.damaged_packets > self._packets / 2:
+            raise Unreadable(
+                f"it is damaged: {self.damaged_packets} of its {self._packets} sound packets do not decode"
+            )
         for frame in self._codec.decode(None):
             self._add(frame)
         self._convert(None)
@@ -42,19 +57,34 @@ class SoundTrack:
         for at, piece in placed:
             kept = piece[max(-at, 0) : max(len(track) - at, 0)]
             track[max(at, 0) : max(at, 0) + len(kept)] = kept
-        return track
+        peak = np.abs(track).max(initial=0) if self._loudest else 0
+        return track * np.float32(self._loudest / peak) if self._loudest and peak > self._loudest else track
 
     def _add(self, frame: Any) -> None:
-        time = self._next if frame.time is None else frame.time
+        time = self._next if frame.time is None else frame.time + self._shift
+        # In a chain of streams, or files that were joined, each part's clock starts again.
+        if self._pieces and time < self._next - (_JITTER if self._start is None else _MARGIN):
+            self._shift, time = self._shift + self._next - time, self._next
         form = (frame.format.name, frame.layout.name, frame.sample_rate)
         if form != self._format or abs(time - self._next) > _JITTER:
             self._convert(None)
-            # FFmpeg's downmix, which keeps a centre channel, and so the speech, at its full level.
             self._converter = av.AudioResampler(format="flt", layout="mono", rate=self._rate)
+            self._floats = av.AudioResampler(format="flt")
             self._format, self._next = form, time
             self._pieces.append((time, []))
         self._next += frame.samples / frame.sample_rate
-        self._convert(frame)
+        self._convert(self._mixed(frame) if frame.layout.nb_channels > 2 else frame)
+
+    def _mixed(self, frame: Any) -> Any:
+        """FFmpeg's downmix keeps speech in a centre channel at full level. An array of microphones is averaged."""
+        (floats,) = self._floats.resample(frame)
+        channels = floats.to_ndarray().reshape(-1, frame.layout.nb_channels)
+        self._loudest = max(self._loudest or 0, np.abs(channels).max(initial=0))
+        if frame.layout.nb_channels <= 8 and not frame.layout.name.endswith("channels"):
+            return frame
+        mean = av.AudioFrame.from_ndarray(channels.mean(1)[None], format="flt", layout="mono")
+        mean.sample_rate = frame.sample_rate
+        return mean
 
     def _convert(self, frame: Any) -> None:
         for converted in self._converter.resample(frame) if self._converter else ():

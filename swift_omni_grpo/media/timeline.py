@@ -23,6 +23,7 @@ class Index:
     shown: list[int] = field(default_factory=list)  # positions that an edit list does not cut
     last_duration: float = 0.0
     sound_start: float | None = None
+    damaged: bool = False
 
     @property
     def timed(self) -> bool:
@@ -50,6 +51,10 @@ def scan(container: Any, picture: Any, sound: Any, longest: float) -> Index:
             if not packet.is_discard:
                 index.shown.append(len(index.pts))
             index.pts.append(packet.pts)
+    if index.keys and index.keys[0] and index.timed:  # cut between key frames: a player starts at the first
+        key = index.keys[0]
+        shown = [at for at in index.shown if at >= key and (index.pts[at] or 0) >= (index.pts[key] or 0)]
+        index.shown, index.damaged = shown, shown != index.shown
     if not index.shown:
         raise Unreadable("it has no frames; it may be truncated")
     refuse_if_longer(end - first, longest)

@@ -134,6 +134,32 @@ def test_a_full_disk_costs_speed_only(process, clip):
     assert "No space left" in logger.warning.call_args.args[0]
 
 
+@pytest.mark.parametrize("folder", ["/proc/self", "/proc/omni-grpo/cache"], ids=["read-only", "cannot be made"])
+def test_a_read_only_cache_folder_gives_a_warning_and_no_cache(process, clip, folder):
+    with mock.patch("swift_omni_grpo.media.cache.logger") as logger:
+        assert isinstance(process(cache_dir=Path(folder).resolve()).read([job("video", clip)])[0], Clip)
+    (warning,) = logger.warning.call_args_list
+    assert "cannot be written" in warning.args[0] and "OMNI_GRPO_CACHE_DIR" in warning.args[0]
+
+
+def test_a_cache_that_turns_read_only_costs_speed_only(process, clip):
+    first, second = process(), process()
+    first.read([job("video", clip)])
+    error = OSError(errno.EROFS, "Read-only file system")
+    with (
+        mock.patch("os.utime", side_effect=error),
+        mock.patch.object(Path, "write_bytes", side_effect=error),
+        mock.patch.object(Path, "unlink", side_effect=error),
+    ):
+        assert isinstance(second.read([job("video", clip)])[0], Clip)
+
+
+def test_it_reads_without_the_calls_that_conda_lacks(process, clip, monkeypatch):
+    for name in ("memfd_create", "pidfd_open", "copy_file_range"):
+        monkeypatch.delattr(os, name, raising=False)
+    assert isinstance(process().read([job("video", clip)])[0], Clip)
+
+
 def test_a_damaged_entry_is_decoded_again(process, clip, tmp_path):
     (good,) = process().read([job("video", clip)])
     (entry,) = (tmp_path / "cache").iterdir()
