@@ -58,3 +58,7 @@ class RewardError(OmniGRPOError):
 
 class GradientError(OmniGRPOError):
     """Step after step had to be skipped."""
+
+
+class Preempted(OmniGRPOError):
+    """SIGTERM ended the run, as a scheduler sends it."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
+SIGTERM_FILE = "sigterm.txt"  # beside it; empty unless that signal ended the run without a checkpoint
 
 
 class EventLog:

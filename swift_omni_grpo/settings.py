@@ -3,6 +3,7 @@
 import difflib
 import functools
 import os
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +13,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from swift_omni_grpo.errors import ConfigError
 
 PREFIX = "OMNI_GRPO_"
+# What each pod gets for a service whose name starts with omni-grpo.
+_KUBERNETES = re.compile(r"\w+_((SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_(TCP|UDP|SCTP)\w*)=|PORT=(tcp|udp|sctp)://).*")
 
 
 class Settings(BaseSettings):
@@ -90,8 +93,8 @@ class Settings(BaseSettings):
     @functools.lru_cache(maxsize=8)  # each sample's encoding asks, and parsing takes longer than a text sample does
     def _parse(cls, variables: tuple[tuple[str, str], ...]) -> "Settings":
         known = [PREFIX + name.upper() for name in cls.model_fields]
-        for name, _ in variables:
-            if name.upper() not in known:
+        for name, value in variables:
+            if name.upper() not in known and not _KUBERNETES.fullmatch(f"{name}={value}"):
                 nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
                 raise ConfigError(f"{name} is not a setting of swift-omni-grpo. Did you mean {nearest}?")
         try:

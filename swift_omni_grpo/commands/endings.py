@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import typer
 
-from swift_omni_grpo.errors import OmniGRPOError
+from swift_omni_grpo.errors import OmniGRPOError, Preempted
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def plain_endings() -> Iterator[None]:
         yield
     except OmniGRPOError as error:
         typer.echo(f"omni-grpo: {error}", err=True)
-        raise typer.Exit(1) from None
+        raise typer.Exit(143 if isinstance(error, Preempted) else 1) from None
     except KeyboardInterrupt:
         typer.echo("omni-grpo: interrupted; all its processes have been stopped.", err=True)
         raise typer.Exit(130) from None

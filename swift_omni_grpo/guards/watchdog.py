@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.guards.stall import Orders, RankState, folder_size
+from swift_omni_grpo.processes import start_helper
 from swift_omni_grpo.stacks import answer_stack_requests
 
 
@@ -64,8 +65,7 @@ class Watchdog:
         """`store` is a torch.distributed store that all ranks share, so that they see each other's progress."""
         answer_stack_requests()
         command = [sys.executable, "-m", "swift_omni_grpo.guards.stall"]
-        # In its own session, so that Ctrl-C and torchrun's signals leave it to finish a report.
-        judge = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        judge = start_helper(command, stdin=subprocess.PIPE)
         assert judge.stdin is not None
         judge.stdin.write(json.dumps(asdict(orders)).encode() + b"\n")
         # Clients of their own, where torch can make them: a store serves one caller at a time.

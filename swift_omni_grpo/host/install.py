@@ -12,6 +12,7 @@ from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.host.processor import install_proxy
 from swift_omni_grpo.host.rewards import rewards
 from swift_omni_grpo.host.short_audio import short_audio
+from swift_omni_grpo.host.tables import solutions_as_typed
 from swift_omni_grpo.host.trainer.seams import OVERRIDDEN
 from swift_omni_grpo.host.vllm import engine
 from swift_omni_grpo.media.settings import FILE
@@ -27,6 +28,7 @@ def install() -> None:
     if Settings.load().processor_proxy:
         install_proxy()
     rewards()
+    solutions_as_typed()
     trainer()
     arguments_hook()
     template_hook()

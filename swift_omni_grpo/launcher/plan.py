@@ -18,6 +18,7 @@ from swift_omni_grpo.rollout.described import DEVICES, listed, whole
 from swift_omni_grpo.settings import Settings
 
 ENTRY = Path(__file__).parents[1] / "host" / "entry"
+_SUPERVISED_START = 7 * 86400  # the supervisor bounds it, and does not count a download
 _OURS = [sys.executable, "-m", "swift_omni_grpo"]
 
 
@@ -50,7 +51,7 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> Plan:
     if settings.server_devices:
         server = _server_of_this_node(recipe, program)
         if "vllm_server_timeout" not in recipe.values:  # ms-swift's four minutes are too few for a large model
-            added["vllm_server_timeout"] = settings.recovery_timeout
+            added["vllm_server_timeout"] = _SUPERVISED_START if server else settings.recovery_timeout
     if server:
         address = str(server.values["host"]), whole(server.values, "port", 0)
         serve = Command([*_OURS, "serve", *server.flags], server.environ(environ))

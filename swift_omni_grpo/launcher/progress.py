@@ -78,10 +78,10 @@ class Progress:
             except (ValueError, TypeError) as error:  # not worth ending a run for
                 self._say(f"warning: a line of logging.jsonl cannot be shown ({error}): {line[:200]}")
 
-    def stall(self) -> str | None:
-        """Why the watchdog ended the run, if it did. A rank that it ends cannot say so itself."""
+    def ending(self) -> dict[str, Any]:
+        """The event of a stall or a pre-emption, if there was one: neither leaves an error of the trainer's."""
         events = map(json.loads, self._events.lines() if self._events else ())
-        return next((event["cause"] for event in events if event["event"] == "stall"), None)
+        return next((event for event in events if event["event"] in ("stall", "preempted")), {})
 
     def result(self) -> Result:
         assert self.output_dir is not None  # a trainer that ends well has read its arguments

@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from swift_omni_grpo.errors import ConfigError, OmniGRPOError, RecoveryFailed
+from swift_omni_grpo.errors import ConfigError, OmniGRPOError, Preempted, RecoveryFailed
 from swift_omni_grpo.launcher.plan import Command, Plan
 from swift_omni_grpo.launcher.progress import Progress, Result
 from swift_omni_grpo.processes import Child, log_tail
@@ -46,10 +48,13 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
         # At once: the trainer waits for the server by itself, and their imports overlap.
         say(f"Starting the trainer. Its log is {log}")
         trainer = stack.enter_context(_start(plan.trainer, log, **{notes.FOLDER: folder}))
+        signalled = stack.enter_context(_passing_sigterm_to(trainer))
         progress, give_up = Progress(log, told, say, verbose), float("inf")
         while (code := trainer.process.poll()) is None and time.monotonic() < give_up:
             progress.show()
-            if server and server.process.poll() is not None and not told.read(notes.SERVER_GONE):
+            if signalled.is_set():
+                give_up = min(give_up, time.monotonic() + plan.settings.watchdog_deadline + plan.settings.save_timeout)
+            elif server and server.process.poll() is not None and not told.read(notes.SERVER_GONE):
                 told.write(notes.SERVER_GONE, "Its supervisor has given up")
                 # A trainer at work finds the note at its next rollout, and saves a checkpoint.
                 grace = plan.settings.watchdog_deadline + plan.settings.save_timeout if progress.output_dir else 0
@@ -58,15 +63,36 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
                 give_up = min(give_up, time.monotonic() + _EXIT_GRACE)
             time.sleep(_POLL)
         progress.show()
+        ending = progress.ending()
+        if ending.get("event") == "preempted":
+            resume = f" Resume with --resume_from_checkpoint {ending['checkpoint']}" if ending["checkpoint"] else ""
+            raise Preempted(f"Pre-empted: {ending['cause']}{resume}")
         if code == 0:
             return progress.result()
-        error = progress.stall() or told.read(notes.ERROR)
+        error = ending.get("cause") or told.read(notes.ERROR)
+        if signalled.is_set():
+            raise Preempted(f"Pre-empted, with no new checkpoint. {error or '--enable_jit_checkpoint true saves one.'}")
         if told.read(notes.SERVER_GONE):
             ended = f"The server is gone, so the trainer was ended. The end of {server_log}:\n{log_tail(server_log)}"
             raise RecoveryFailed(f"{ended}\n\n{error}" if error else ended)
         if error:
             raise TrainingFailed(f"The trainer failed. {error}\nIts whole log is {log}")
         raise TrainingFailed(f"The trainer ended with code {code}. The end of {log}:\n{log_tail(log)}")
+
+
+@contextlib.contextmanager
+def _passing_sigterm_to(trainer: Child) -> Iterator[threading.Event]:
+    """Kubernetes signals this process alone, and Slurm all. Either way the trainer gets it, and time to save."""
+    signalled = threading.Event()
+
+    def pass_on(*_: object) -> None:
+        signalled.set()
+        trainer.preempt()
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, pass_on) or signal.SIG_DFL)
+        yield signalled
 
 
 def _start(command: Command, log: Path, **variables: str) -> Child:

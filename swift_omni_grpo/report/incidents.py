@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
+from swift_omni_grpo.events import SIGTERM_FILE
 from swift_omni_grpo.report.figures import duration, spelt
 from swift_omni_grpo.report.records import Record, number, whole
 from swift_omni_grpo.report.run import LOG, Run
@@ -14,15 +15,17 @@ _KINDS = {
     "fault": ("Server fault", "bad"),
     "reconnected": ("Recovered", "good"),
     "gave_up": ("Gave up", "bad"),
+    "preempted": ("Pre-empted", "warn"),
     "stall": ("Stall", "bad"),
     "skipped_step": ("Skipped step", "bad"),
     "reward_failure": ("Reward failed", "warn"),
     "drift": ("Drift alarm", "warn"),
     "replaced": ("Group replaced", "warn"),
     "unanswered": ("Unanswered in evaluation", "warn"),
+    "left_out": ("Left out of evaluation", "warn"),
     "warning": ("Warning", "warn"),
 }
-_FATAL = ("gave_up", "stall")
+_FATAL = ("gave_up", "stall", "preempted")
 _MESSAGES = ("cause", "message", "reason")
 _FRAME = ("time", "format", "event", "step", "earlier", "traceback")
 _QUIET = 900  # seconds without a line before a run is doubted, unless its lines come slowly anyway
@@ -64,7 +67,7 @@ def incident(record: Record) -> Incident:
 def step_of(record: Record) -> int | None:
     """A record counts the steps finished before it; the log numbers the step itself."""
     step = whole(record.get("step"))
-    return None if step is None else step + (record.get("event") != "unanswered")
+    return None if step is None else step + (record.get("event") not in ("unanswered", "left_out", "preempted"))
 
 
 def clock(seconds: float) -> str:
@@ -79,7 +82,11 @@ def status(run: Run) -> Status:
         return Status("Finished", "good", f"Trained to step {run.step:,}{'' if run.resumes else shorten(took, 30)}.")
     if fatal := _fatal_event(run):
         resume = f" Resume with --resume_from_checkpoint {fatal['checkpoint']}" if fatal.get("checkpoint") else ""
-        return Status("Stopped by a fault", "bad", incident(fatal).message + shorten(resume, 500))
+        title, tone = _KINDS["preempted"] if fatal["event"] == "preempted" else ("Stopped by a fault", "bad")
+        return Status(title, tone, incident(fatal).message + shorten(resume, 500))
+    if (trace := run.folder / "omni_grpo" / SIGTERM_FILE).is_file() and trace.stat().st_size:
+        cause = f"SIGTERM came after step {run.step:,}, from a scheduler, an interrupt, or torchrun when a rank died."
+        return Status("Pre-empted", "warn", f"{cause} With --enable_jit_checkpoint true it would have saved that step.")
     if run.ended:
         return Status("Stopped early", "bad", "An error or an interrupt ended it. The trainer's own output says which.")
     age = max(time.time() - _last_write(run), 0)

@@ -60,7 +60,7 @@ def main(seconds: float) -> int:
         status = os.waitpid(child, 0)[1]
         if not os.WIFSIGNALED(status):
             return os.WEXITSTATUS(status)
-        if os.WTERMSIG(status) in (signal.SIGKILL, signal.SIGTERM):
+        if os.WTERMSIG(status) == signal.SIGKILL:
             return 1  # not an answer's doing; if the child was idle, a reply now would go to the wrong question
         os.write(replies, b"killed")
     signal.signal(signal.SIGPROF, signal.SIG_DFL)

@@ -12,6 +12,7 @@ import sys
 import threading
 
 from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.processes import start_helper
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, boxes, final_answers, references, statements, undecorated
 from swift_omni_grpo.rewards.doubt import OR, is_doubtful
 from swift_omni_grpo.rewards.number import read_number
@@ -67,8 +68,7 @@ class Verifier:
             command = [sys.executable, "-m", "swift_omni_grpo.rewards.math_worker", str(CPU_SECONDS)]
             env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
             with theirs:  # the worker ends when our side closes, however we die
-                ends = theirs.fileno()
-                self._process = subprocess.Popen(command, stdin=ends, stdout=ends, env=env, start_new_session=True)
+                self._process = start_helper(command, stdin=theirs.fileno(), stdout=theirs.fileno(), env=env)
         self._line.sendall(request)
         if not (reply := self._line.recv(16)):
             raise ConnectionError("it ended")

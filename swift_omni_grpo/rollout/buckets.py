@@ -1,5 +1,6 @@
 """Packs tensors into one buffer for a broadcast, with a checksum for each."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import TypedDict
 
@@ -18,6 +19,10 @@ class Entry(TypedDict):
     start: int
     bytes: int
     checksum: int
+
+
+def bucket_bytes() -> int:
+    return int(os.environ.get("SWIFT_UPDATE_WEIGHTS_BUCKET_SIZE", "512")) << 20
 
 
 def split(tensors: Iterable[Named], limit: int) -> Iterator[list[Named]]:

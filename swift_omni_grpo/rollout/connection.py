@@ -89,11 +89,18 @@ class Connection:
             )
         if code == 401:
             raise ConfigError(f"{self.name} refused the API key. Set OMNI_GRPO_API_KEY to its --api_key.")
-        if code in (410, 502, 503, 504):
+        if code in (410, 502, 503, 504) or (code == 500 and not self._is_healthy()):
             raise ServerFault(f"{self.name} answered {code}: {response.text}")
         if code != 200:
             raise RemoteError(f"{self.name} answered {code}: {response.text}")
         return response
+
+    def _is_healthy(self) -> bool:
+        """A server that is shutting down answers its open requests with 500."""
+        try:
+            return self._session.get(f"{self.url}/health", timeout=_OVERDUE).ok
+        except requests.RequestException:
+            return False
 
 
 def _was_refused(error: BaseException | None) -> bool:

@@ -12,14 +12,14 @@ from typing import Any
 import psutil
 
 from swift_omni_grpo.errors import ServerFault
-from swift_omni_grpo.processes import descendants, is_alive, kill_all
+from swift_omni_grpo.processes import Downloads, descendants, is_alive, kill_all
 from swift_omni_grpo.rollout.faults import unpack_error
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.stacks import read_stacks
 
 logger = logging.getLogger("swift")
 _IDLE_PING = 2.0
-_PHASES = {"open_link": "sync", "open_stock_link": "sync", "begin": "sync", "bucket": "sync", "commit": "sync"}
+_PHASES = dict.fromkeys(("open_link", "open_stock_link", "begin", "bucket", "commit"), "sync") | {"ping": "idle"}
 
 
 @dataclass
@@ -44,6 +44,7 @@ class EngineProcess:
         self._vital = {self._root: "the engine process"}
         self._final_stacks = ""
         self._heard = time.monotonic()
+        self._ids = itertools.count()
         self._calls: queue.Queue[_Call] = queue.Queue()
         self._open: list[Future[Any]] = []
         self._lock = threading.RLock()
@@ -80,22 +81,22 @@ class EngineProcess:
             if greeting.get("status") != "ready":
                 self._end(f"failed to start:\n{greeting.get('error')}")
                 return
-            ids = itertools.count()
-            self._learn_workers(self._exchange(next(ids), _Call("identify", {}, self.deadline))["result"])
+            self._learn_workers(self._exchange(_Call("identify", {}, self.deadline))["result"])
             self.ready = True
             while not self.failure:
                 try:
                     call = self._calls.get(timeout=_IDLE_PING)
                 except queue.Empty:
                     call = _Call("ping", {}, self._settings.stall_timeout)
-                self._answer(call, self._exchange(next(ids), call))
+                self._answer(call, self._exchange(call))
         except Exception as error:
             time.sleep(0.5)  # the watcher may know which process died
             self._end(f"lost its pipe: {error!r}")
 
-    def _exchange(self, call_id: int, call: _Call) -> dict[str, Any]:
+    def _exchange(self, call: _Call, phase: str | None = None) -> dict[str, Any]:
+        call_id = next(self._ids)
         self._heard, self.deadline, self.payload = time.monotonic(), call.deadline, call.payload
-        self.progress = {"phase": "idle" if call.name == "ping" else _PHASES.get(call.name, call.name)}
+        self.progress = {"phase": phase or _PHASES.get(call.name, call.name)}
         self._connection.send({"type": "call", "method": "omni_call", "args": (call_id, call.name, call.payload)})
         while True:
             message = self._connection.recv()
@@ -110,7 +111,7 @@ class EngineProcess:
 
     def _answer(self, call: _Call, reply: dict[str, Any]) -> None:
         error = reply.get("error")
-        if error and (error["fatal"] or call.name == "ping"):
+        if error and (error["fatal"] or call.name == "ping" or not self._survived(call)):
             # vLLM's account of a worker's death is a bare traceback, so the death goes first.
             self._end(f"{self._death()}\n{error['message']}" if self._death() else f"failed: {error['message']}")
         self.progress, self.payload = {"phase": "idle"}, {}
@@ -123,6 +124,11 @@ class EngineProcess:
             else:
                 call.future.set_result(reply["result"])
 
+    def _survived(self, call: _Call) -> bool:
+        """A death reaches a call as any of several errors, so only the engine's state tells it from a refusal."""
+        reply = self._exchange(_Call("ping", {}, call.deadline), self.progress["phase"])
+        return "error" not in reply and not self._death()
+
     def _learn_workers(self, pids: list[int]) -> None:
         vital = dict(self._vital)
         for process in descendants(self._root.pid):
@@ -132,13 +138,18 @@ class EngineProcess:
         self._vital = vital
 
     def _watch(self) -> None:
+        downloads = Downloads(self._root.pid)
         while not self.failure:
-            time.sleep(0.1)
+            time.sleep(0.1 if self.ready else 0.5)
             if death := self._death():
                 time.sleep(0 if self.ready else 1)  # its own account of a failed start says more
                 self._end(death)
+            elif not self.ready and downloads.advanced():
+                self._heard = time.monotonic()
             elif self.silence > self.deadline:
-                self._end(f"is stuck: it has not answered for {self.deadline:g} s")
+                phase = self.progress["phase"]
+                setting = "RECOVERY" if not self.ready else "SYNC" if phase == "sync" else "STALL"
+                self._end(f"is stuck: it has not answered for {self.deadline:g} s (OMNI_GRPO_{setting}_TIMEOUT)")
 
     def _death(self) -> str | None:
         """Names the innermost process that has died, since its death takes the others with it."""

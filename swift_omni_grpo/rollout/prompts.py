@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,9 +16,15 @@ _LONGEST_PATH = 400
 class RowFailure:
     """A refused prompt stops the run. After a server fault it is asked again. The other kinds are replaced."""
 
-    kind: Literal["stuck", "overlong", "media", "refused", "server"]
+    kind: Literal["stuck", "overlong", "media", "unusable", "refused", "server"]
     reason: str
-    files: tuple[tuple[str, str, str], ...] = ()  # the unreadable ones: name, identity, reason
+    files: tuple[tuple[str, str, str, str], ...] = ()  # the unreadable ones: name, identity, use, reason
+
+    @classmethod
+    def unencodable(cls, error: BaseException) -> "RowFailure":
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error!s:.300}, at {place.filename}:{place.lineno}"
+        return cls("unusable", f"it cannot be encoded ({cause})")
 
 
 def prompt_key(row: Mapping[str, Any]) -> str:
@@ -32,7 +39,7 @@ def media_of(row: Mapping[str, Any]) -> list[str]:
 
 def describe(row: Mapping[str, Any]) -> str:
     """Identify a row by its content; ms-swift shuffles the data set and keeps no line numbers."""
-    question = str(next((m["content"] for m in reversed(row["messages"]) if m["role"] == "user"), ""))
+    question = str(next((m["content"] for m in reversed(row.get("messages") or ()) if m["role"] == "user"), ""))
     shown = question if len(question) <= _SHOWN else question[:_SHOWN] + "..."
     media = media_of(row)
     return f"the row {shown!r}" + (f" with {', '.join(media)}" if media else "")

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import requests
 
 from swift_omni_grpo.errors import RecoveryFailed
-from swift_omni_grpo.processes import Child
+from swift_omni_grpo.processes import Child, Downloads
 from swift_omni_grpo.settings import Settings
 
 RESTARTED = "SWIFT_OMNI_GRPO_RESTARTED"
@@ -41,7 +41,7 @@ def supervise(command: Sequence[str], url: str, settings: Settings, say: Callabl
 
 def _watch(server: Child, url: str, settings: Settings) -> tuple[bool, str]:
     """Wait for the server to fail; return whether it was ever healthy, and why it failed."""
-    healthy, answered = False, time.monotonic()
+    healthy, answered, downloads = False, time.monotonic(), Downloads(server.process.pid)
     with requests.Session() as session:
         session.trust_env = False  # a proxy has no business between a parent and its child
         while (code := server.process.poll()) is None:
@@ -55,7 +55,10 @@ def _watch(server: Child, url: str, settings: Settings) -> tuple[bool, str]:
             # Before our server has the port, an answer may come from another that holds it.
             if health.get("status") == "ok" and (healthy or urlsplit(url).port in server.listening_ports()):
                 healthy, answered = True, time.monotonic()
+            elif not healthy and downloads.advanced():
+                answered = time.monotonic()
             elif time.monotonic() - answered > limit:
-                return healthy, f"/health has not answered ok for {limit:g} s"
+                setting = "OMNI_GRPO_STALL_TIMEOUT" if healthy else "OMNI_GRPO_RECOVERY_TIMEOUT"
+                return healthy, f"/health has not answered ok for {limit:g} s ({setting})"
             time.sleep(_POLL)
     return healthy, f"it exited with code {code}"

@@ -75,6 +75,28 @@ def test_each_bad_row_is_named_by_its_line(check, kinds, tmp_path):
     assert f"{missing}: it does not exist" in found.render() and "'role': 'person'" in found.render()
 
 
+def test_an_index_for_a_solution_and_media_that_nothing_reads_are_named(check, kinds):
+    options = {"options": ["a cat", "a dog"]}
+    found = check([TEXT | options | {"solution": 1}] * 2)
+    assert summary(found) == ["error solution-index"] and "the solution is 1" in found.render()
+    assert summary(check([media.row("Which?\nA. a cat\nB. a dog", solution="0")] * 2)) == ["error solution-index"]
+    assert check([TEXT | {"options": ["1", "2"], "solution": 1}] * 2).findings == []
+    found = check([TEXT | {"audio_path": kinds["audio"]["audios"][0]}] * 2)
+    assert summary(found) == ["error unread-media"] and "audio_path holds" in found.render()
+    assert check([kinds["audio"] | {"source": "interview.mp4"}] * 2).findings == []
+
+
+@pytest.mark.parametrize("path", ["clips/abcd", "data/audio/00001", "my clip1", "gone.wav", "file:///gone%20too.wav"])
+def test_a_missing_path_is_named_however_it_is_spelt(check, path):
+    text = check([media.row("<audio>?", audios=[path])] * 2).render()
+    assert f"{path.removeprefix('file://').replace('%20', ' ')}: it does not exist" in text
+
+
+def test_a_wrong_checkpoint_is_named_and_nothing_else(check):
+    found = check([TEXT] * 2, resume_from_checkpoint="output/checkpoint-70")
+    assert summary(found) == ["error resume"] and "output/checkpoint-70" in found.render()
+
+
 def test_a_rare_bad_file_is_a_warning_since_a_run_survives_it(check):
     rows = [TEXT] * 100 + [media.row("<video>?", videos=["gone.mp4"])]
     assert summary(check(rows)) == ["warning media"]

@@ -57,8 +57,8 @@ def test_equal_tokens_from_different_pixels_raise_the_drift_alarm(qwen2_5_server
     assert [event["cause"][:12] for event in run.events("gave_up")] == ["ParityError:"]
 
 
-def test_a_row_that_vllm_cannot_serve(qwen2_5_server, kinds, tmp_path):
-    three = media.row("<image><image><image>?", images=kinds["image"]["images"] * 3)
-    run = Trainer.on(qwen2_5_server, tmp_path, media.write_rows(tmp_path / "rows.jsonl", [kinds["text"], three])).fail()
-    assert "vLLM cannot serve the row '<image><image><image>?' with " in run.log
-    assert "it has 3 image items and vLLM admits 2" in run.log
+def test_a_file_that_only_the_trainer_can_see(qwen2_5_server, kinds, tmp_path):
+    media.picture(tmp_path / "local.png", 64, 64)
+    rows = media.write_rows(tmp_path / "rows.jsonl", [kinds["text"], media.row("<image>?", images=["local.png"])])
+    run = Trainer.on(qwen2_5_server, tmp_path, rows).fail()
+    assert "vLLM cannot serve the row '<image>?' with local.png" in run.log and "must see the same files" in run.log

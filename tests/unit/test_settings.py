@@ -23,6 +23,19 @@ def test_a_misspelt_name_suggests_the_right_one(monkeypatch):
         Settings.load()
 
 
+def test_what_kubernetes_sets_for_a_service_named_omni_grpo_is_no_setting(monkeypatch):
+    address = "tcp://10.0.0.1:8000"
+    links = {"SERVICE_HOST": "x", "SERVICE_PORT": "8000", "SERVICE_PORT_HTTP": "8000", "PORT": address}
+    links |= {"PORT_8000_TCP": address, "PORT_8000_TCP_ADDR": "10.0.0.1", "PORT_8000_TCP_PROTO": "tcp"}
+    for name, value in links.items():
+        for service in ("OMNI_GRPO", "OMNI_GRPO_JUDGE"):
+            monkeypatch.setenv(f"{service}_{name}", value)
+    assert Settings.load().judge_url is None
+    monkeypatch.setenv("OMNI_GRPO_SERVER_PORT", "8000")
+    with pytest.raises(ConfigError, match="OMNI_GRPO_SERVER_PORT is not a setting"):
+        Settings.load()
+
+
 @pytest.mark.parametrize("value", ["soon", "0", "-3", "inf", "nan", ""])
 def test_a_deadline_must_be_a_positive_number(monkeypatch, value):
     monkeypatch.setenv("OMNI_GRPO_SYNC_TIMEOUT", value)

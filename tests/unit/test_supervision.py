@@ -18,7 +18,7 @@ import pytest
 from swift_omni_grpo import Settings
 from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, RecoveryFailed, ServerFault
 from swift_omni_grpo.ports import free_port
-from swift_omni_grpo.processes import Child, is_alive
+from swift_omni_grpo.processes import Child, is_alive, start_helper
 from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.rollout.engine_process import EngineProcess
 from swift_omni_grpo.rollout.faults import RemoteError, pack_error
@@ -30,6 +30,7 @@ from tests.support.runs import wait_for
 def engine_main(pipe):
     answer_stack_requests()
     pipe.send({"status": "ready"})
+    broken = False
     while True:
         call_id, name, _ = pipe.recv()["args"]
         reply = {"id": call_id, "version": None, "result": [] if name == "identify" else name}
@@ -44,6 +45,10 @@ def engine_main(pipe):
                 raise KeyError("w13")
             except KeyError as error:
                 reply["error"] = pack_error(error)
+        elif name == "cancelled":  # as vLLM reports a worker's death to a call that is under way
+            broken, reply["error"] = True, pack_error(Exception("collective_rpc method failed: cancelled"))
+        elif name == "ping" and broken:
+            reply["error"] = pack_error(Exception("EngineDeadError"))
         elif name == "hog":
             while True:  # the signal that asks for stacks ends a sleep
                 ctypes.PyDLL(None).sleep(99)
@@ -80,6 +85,12 @@ def test_an_error_arrives_with_its_traceback_and_the_engine_goes_on(engine):
     assert engine.submit("next", {}, 5).result(10) == "next"
 
 
+def test_an_ordinary_error_from_an_engine_that_has_died_is_a_fault_to_recover_from(engine):
+    with pytest.raises(ServerFault, match=r"(?s)In phase cancelled, engine 0 failed.*cancelled"):
+        engine.submit("cancelled", {}, 5).result(10)
+    assert engine.failure
+
+
 @pytest.mark.parametrize(("fault", "cause"), [("freeze", "is stuck"), ("die", "is dead")])
 def test_a_failed_engine_fails_every_call_and_is_ended(engine, fault, cause):
     calls = [engine.submit(fault, {}, 1), engine.submit("queued", {}, 60)]
@@ -112,6 +123,13 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
 """.replace("RESTARTED", RESTARTED)
 
 
+DOWNLOAD = """
+import sys, time
+with open(sys.argv[1], "wb", buffering=0) as file:
+    for _ in range(20): file.write(bytes(1 << 20)); time.sleep(0.2)
+"""
+
+
 def started_with(marker):
     return [p for p in psutil.process_iter(["cmdline"]) if str(marker) in (p.info["cmdline"] or []) and is_alive(p)]
 
@@ -129,6 +147,33 @@ def test_the_supervisor_restarts_with_back_off_up_to_its_limit_and_leaves_no_orp
 def test_a_server_that_never_started_is_not_restarted():
     with pytest.raises(RecoveryFailed, match="did not start: it exited with code 3"):
         supervise([sys.executable, "-c", "exit(3)"], f"http://127.0.0.1:{free_port()}", Settings(), pytest.fail)
+
+
+def test_a_slow_start_names_its_setting_and_a_download_does_not_count(tmp_path):
+    url, settings = f"http://127.0.0.1:{free_port()}", Settings(recovery_timeout=1.5)
+    with pytest.raises(RecoveryFailed, match=r"did not start.*1\.5 s \(OMNI_GRPO_RECOVERY_TIMEOUT\)"):
+        supervise([sys.executable, "-c", "import time; time.sleep(99)"], url, settings, pytest.fail)
+    with pytest.raises(RecoveryFailed, match="exited with code 3"):
+        supervise([sys.executable, "-c", f"{DOWNLOAD}\nexit(3)", tmp_path / "weights"], url, settings, pytest.fail)
+
+
+@pytest.mark.parametrize("downloads", [False, True])
+def test_the_same_holds_for_an_engine_under_a_plain_server(downloads, tmp_path):
+    ours, _theirs = multiprocessing.Pipe()
+    code = f"{DOWNLOAD * downloads}\nimport time; time.sleep(99)"
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "weights"]) as process:
+        keeper = EngineProcess("engine 0", process.pid, ours, Settings(recovery_timeout=1.5))
+        assert "(OMNI_GRPO_RECOVERY_TIMEOUT)" in wait_for(lambda: keeper.failure, 30, "the deadline")
+    assert not downloads or (tmp_path / "weights").stat().st_size == 20 << 20
+
+
+def test_a_helper_outlives_sigterm_from_its_first_instant():
+    with start_helper(
+        [sys.executable, "-c", "print(input())"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as helper:
+        helper.terminate()
+        assert helper.communicate(b"still here\n")[0] == b"still here\n"
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
 def test_children_end_when_their_owner_is_killed(tmp_path):
@@ -196,6 +241,12 @@ def test_a_dropped_request_is_repeated_under_the_same_id(answering):
 def test_each_bad_answer_has_its_own_error(answering, reply, error, message):
     with pytest.raises(error, match=message):
         answering(reply)[0].call("generate", patience=5)
+
+
+def test_a_500_is_a_refusal_only_from_a_healthy_server(answering):
+    for health, error in ((200, RemoteError), (503, ServerFault)):
+        with pytest.raises(error, match="answered 500"):
+            answering((500, "no"), (health, {}))[0].call("generate", patience=5)
 
 
 def test_a_server_that_accepts_and_says_nothing_meets_a_deadline():

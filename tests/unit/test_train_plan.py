@@ -69,7 +69,7 @@ def test_the_server_gets_the_model_the_template_and_vllms_keys_and_no_more(plann
     assert result.server.environ["FPS"] == "1" and result.server.environ["CUDA_VISIBLE_DEVICES"] == ""
     assert "NPROC_PER_NODE" not in result.server.environ and result.trainer.environ["no_proxy"] == "127.0.0.1"
     assert flags_of(result.trainer)["external_plugins"] == [str(PLUGIN_PATH), "mine.py"]
-    assert float(flags_of(result.trainer)["vllm_server_timeout"]) == 1800
+    assert float(flags_of(result.trainer)["vllm_server_timeout"]) > 86400, "the supervisor's deadline applies"
     assert flags_of(result.doctor) == flags_of(result.trainer) | {"rows": 1000} and "FPS" not in os.environ
 
 

@@ -1,6 +1,7 @@
 """The rewards: they exist, find their columns, and tell a right answer from a wrong one."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,9 +11,18 @@ from swift_omni_grpo.checks.tally import Fault, Tally
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.host.checks.datasets import Placed
 from swift_omni_grpo.host.patching import seam
+from swift_omni_grpo.rewards.answers import listed
+from swift_omni_grpo.rewards.auto import route
+from swift_omni_grpo.rewards.options import read_options
 
 _TRIED = 8  # rows, for a reward of which nothing is known: it may be slow, or cost money
 _WRONG = "<answer>-987654321</answer>"
+_READS_OPTIONS = ("omni_choice", "omni_multi_choice", "omni_label")
+_INDEX = Fault(
+    "solution-index",
+    "The solution is a number that is no option's text",
+    "A number is not taken for an index, so no option would be paid. Write the option's letter, or its text.",
+)
 _ADDED_LATER = {"infer_requests", "trainer_state", "trajectory_inputs"}  # by the trainer, beside a row's columns
 
 
@@ -85,6 +95,16 @@ def _probe(name: str, row: Placed, tally: Tally) -> None:
         return
     if gold is not None and gold <= (wrong or 0):  # None leaves the row to another reward
         tally.add(fault, row.place, f"the solution {row.values.get('solution')!r:.80} scores {gold:g}")
+    elif _is_an_index(name, row.values):
+        tally.add(_INDEX, row.place, f"the solution is {row.values['solution']!r}")
+
+
+def _is_an_index(name: str, row: dict[str, Any]) -> bool:
+    if (route(row["problem_type"]).name if name == "omni_auto" else name) not in _READS_OPTIONS:
+        return False
+    options = read_options(row.get("options") or row.get("choices"), row.get("messages"))
+    numbers = [text for item in listed(row["solution"]) if re.fullmatch(r"\d+(\.0)?", text := str(item).strip())]
+    return bool(options.texts) and any(options.only(number) is None for number in numbers)
 
 
 def _try_unknown(name: str, reward: Any, rows: list[Placed]) -> Iterator[Finding]:

@@ -1,8 +1,11 @@
 """Each row: its media open, its tags match them, and its prompt fits."""
 
+import json
+import mimetypes
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
+from dataclasses import asdict
 from typing import Any
 
 from swift_omni_grpo.checks.engine import Engine
@@ -12,6 +15,8 @@ from swift_omni_grpo.errors import HostError, MediaError
 from swift_omni_grpo.host.checks.datasets import Placed
 from swift_omni_grpo.host.checks.engine import encoder_budget
 from swift_omni_grpo.host.checks.prompts import Size, inputs_of, measure, tags_of
+from swift_omni_grpo.host.trainer.media import plan
+from swift_omni_grpo.host.trainer.sample import OmniSample
 from swift_omni_grpo.media.pool import cores_per_rank
 
 Progress = Callable[[str, int, int | None], None]  # the stage, how much is done, and of how much
@@ -32,19 +37,23 @@ _SPARE_TAGS = Fault(
 _FEW_TAGS = Fault(
     "tags", "The text has tags for only some media", "ms-swift puts the others first. Give each its tag.", "warning"
 )
+_UNREAD_MEDIA = Fault(
+    "unread-media",
+    "The row has no media, and names a file in a column that nothing reads",
+    "The model would get the text alone. Rename the column to images, audios or videos with `columns`, or remove it.",
+)
 _NO_PROMPT = Fault(
     "no-prompt",
     "There is no message from the user",
     "Give each row `messages`, rename its columns with `columns`, or use `omni-grpo convert`.",
     "error",
 )
-_UNENCODABLE = Fault("unencodable", "The template cannot encode the row", "Mend or remove these rows.", "error")
+_UNENCODABLE = Fault("unencodable", "The template cannot encode the row", "Mend or remove these rows.")
 _SOUND_CUT = Fault("sound-cut", "The model hears only the start of a sound", "Split or shorten it.", "warning")
 _TOO_MANY = Fault(
     "media-limit",
     "There are more items than vLLM admits",
     "Raise vllm_limit_mm_per_prompt. A video's sound counts as audio.",
-    "error",
 )
 
 
@@ -75,7 +84,12 @@ def _open(template: Any, row: dict[str, Any]) -> tuple[Size | None, Faults]:
     try:
         if not any(m.get("role") == "user" and m.get("content") is not None for m in row.get("messages") or ()):
             return None, [(_NO_PROMPT, "its columns are " + ", ".join(k for k, v in row.items() if v is not None))]
-        inputs = inputs_of(row)
+        sample = OmniSample.from_row(row)
+        plan(template, sample)
+        inputs = inputs_of(json.loads(json.dumps(asdict(sample.to_infer_request()))))  # as a server gets it
+        if template.model_meta.is_multimodal and not inputs.is_multimodal:
+            others = {name: value for name, value in sample.extra.items() if name != "solution" and _is_media(value)}
+            faults += [(_UNREAD_MEDIA, f"{name} holds {value!r:.80}") for name, value in others.items()]
         for kind, (tags, given) in tags_of(inputs).items():
             if tags and tags != given:  # with no tag at all, ms-swift's default is what people mean
                 detail = f"{count(tags, f'<{kind}> tag')} and {count(given, kind)}"
@@ -87,6 +101,13 @@ def _open(template: Any, row: dict[str, Any]) -> tuple[Size | None, Faults]:
         raise
     except Exception as problem:
         return None, [*faults, (_UNENCODABLE, cause(problem))]
+
+
+def _is_media(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_is_media, value.values() if isinstance(value, dict) else value))
+    kind = mimetypes.guess_type(value)[0] if isinstance(value, str) and "\n" not in value else None
+    return bool(kind and kind.startswith(("image/", "audio/", "video/")))
 
 
 def _lengths(args: Any, engines: list[Engine], size: Size) -> Iterator[tuple[Fault, str]]:

@@ -1,6 +1,9 @@
 """One rank of `swift rlhf`, as `omni-grpo train` starts it."""
 
+import signal
+
 if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # see ranks.py
     from swift.cli.utils import try_use_single_device_mode
 
     try_use_single_device_mode()  # before anything imports torch

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 from fastapi.encoders import jsonable_encoder
@@ -141,10 +142,10 @@ class EngineService:
         generation = Generation(self._engine, requests, config, settings, self._beat)
         return generation.run() if self._loop else await generation.run_async(self._scheduler)
 
-    def _beat(self, phase: str, unfinished: list[int], tokens: int) -> None:
+    def _beat(self, phase: str, unfinished: Callable[[], list[int]], tokens: int) -> None:
         if phase != self._phase or time.monotonic() - self._last_beat > _BEAT:
             self._phase, self._last_beat = phase, time.monotonic()
-            progress = {"phase": phase, "unfinished": unfinished, "tokens": tokens}
+            progress = {"phase": phase, "unfinished": unfinished(), "tokens": tokens}
             self._connection.send({"id": self._call_id, "progress": progress})
 
     def _require_version(self, expected: str | None) -> None:

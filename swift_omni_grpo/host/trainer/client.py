@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import os
 import threading
 import time
 import uuid
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from swift.infer_engine.protocol import RolloutOutput
 from swift.rlhf_trainers.utils import FlattenedTensorBucket, chunk_list, peft_config_to_dict
+from swift.utils import get_logger
 
 from swift_omni_grpo.errors import ConfigError, ParityError, RecoveryFailed, ServerFault, SyncError
 from swift_omni_grpo.host import media_settings
@@ -114,6 +114,14 @@ class GuardedClient:
             if self._settings.media_check:
                 require_same(media_settings.current(self._template), server.description["media"], server.http.name)
 
+    def attach(self) -> None:
+        """The first connection. An engine may have died since ms-swift's own handshake."""
+        try:
+            self.connect()
+        except ServerFault as fault:
+            get_logger().warning(f"{fault}\nWaiting up to {self._settings.recovery_timeout:g} s for it to return.")
+            self.reconnect()
+
     def reconnect(self) -> None:
         """Wait for every server to be healthy again, by its supervisor's hand or the user's."""
         seconds = self._settings.recovery_timeout
@@ -138,8 +146,7 @@ class GuardedClient:
         self._each(lambda server: server.call("begin", base=base, full=full, receipts=self._settings.weight_receipts))
 
     def send(self, tensors: list[buckets.Named], adapter: dict[str, Any] | None = None) -> None:
-        limit = int(os.environ.get("SWIFT_UPDATE_WEIGHTS_BUCKET_SIZE", "512")) << 20
-        for part in [tensors] if adapter else buckets.split(tensors, limit):
+        for part in [tensors] if adapter else buckets.split(tensors, buckets.bucket_bytes()):
             entries, buffer = buckets.pack(part, self._device)
             self._manifest.append(entries[0]["name"])
             self._send_bucket(buffer, index=len(self._manifest) - 1, entries=entries, adapter=adapter)

@@ -46,6 +46,7 @@ class Groups:
         size = trainer.num_generations if training else trainer.num_generations_eval
         open_groups = None
         for _ in range(_ROUNDS):
+            trainer.preemption.check()
             reports, first = self._gather([self._report(sample) for sample in samples])
             groups = [reports[start : start + size] for start in range(0, len(reports), size)]
             stand_ins = {}
@@ -107,6 +108,9 @@ class Groups:
             bad = {index // size: report for index, report in enumerate(reports) if report}
             if not bad:
                 return rows
+            if not trainer.model.training:  # of a stream, which `without_unencodable` cannot sift
+                failures = [RowFailure("overlong", problem) if problem else None for problem in reports[first:]]
+                return [{**row, "rollout_failure": failure} for row, failure in zip(rows, failures, strict=False)]
             stand_ins = {group: self.replacements.draw() for group in bad}
             for report in bad.values():
                 logger.info(f"Deleted, as --truncation_strategy asks: {report}")
@@ -114,6 +118,20 @@ class Groups:
                 if (first + local) // size in stand_ins:
                     rows[local] = deepcopy(dict(stand_ins[(first + local) // size]))
         raise DataError(f"No usable row was found in {_ROUNDS} draws. The last was {report} Raise --max_length.")
+
+    def without_unencodable(self, rows: Any) -> Any:
+        """--truncation_strategy delete, for the evaluation rows. Stock scores a training row in such a one's place."""
+        ranks, rank = self._trainer.accelerator.num_processes, self._trainer.accelerator.process_index
+        prompts = ((at, OmniSample.from_row(rows[at]).as_row()) for at in range(rank, len(rows), ranks))
+        problems = dict(
+            gather_object([(at, problem) for at, row in prompts if (problem := self._encoding_problem(row))])
+        )
+        for problem in problems.values():
+            logger.warning(f"Left out of the evaluation, as --truncation_strategy asks: {problem}")
+            self._events.record("left_out", step=0, cause=problem)
+        if problems and len(problems) == len(rows):
+            raise DataError(f"No evaluation row can be encoded. The last was {problem} Raise --max_length.")
+        return rows.select([at for at in range(len(rows)) if at not in problems]) if problems else rows
 
     def _encoding_problem(self, row: dict[str, Any]) -> str | None:
         try:
@@ -135,8 +153,10 @@ class Groups:
     def _report(sample: OmniSample) -> tuple[RowFailure, str, str, list[str]] | None:
         if sample.rollout_failure is None:
             return None
-        row = vars(sample.to_infer_request())
-        return sample.rollout_failure, prompt_key(row), describe(row), media_of(row)
+        row = sample.as_row()
+        # A known prompt is not asked again. One that fails before it is asked may not even make a request.
+        key = prompt_key(vars(sample.to_infer_request()) if sample.request_id else row)
+        return sample.rollout_failure, key, describe(row), media_of(row)
 
     def _note(self, failure: RowFailure, key: str, row: str, media: list[str], *, training: bool) -> None:
         if failure.kind == "refused":
@@ -144,8 +164,9 @@ class Groups:
         outcome = "Its group is replaced" if training else "It counts as unanswered"
         step = self._trainer.state.global_step
         if failure.kind == "media":
-            for file, identity, reason in failure.files:
-                if self._trainer.media.quarantine.add(MediaError(file, reason), identity, row, step, counts=training):
+            quarantine = self._trainer.media.quarantine
+            for file, identity, use, reason in failure.files:
+                if quarantine.add(MediaError(file, reason), identity, row, step, use, counts=training):
                     logger.warning(f"Quarantined {file}, of {row}: {reason}. {outcome}.")
         elif not training or self.replacements.failed(key, row, failure):
             logger.warning(f"In phase rollout, {row} got no completion: {failure.reason}. {outcome}.")

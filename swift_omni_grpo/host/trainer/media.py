@@ -1,19 +1,25 @@
 """Reads a batch's media before it is rolled out, and the next batch's while this one trains."""
 
+import contextlib
 from collections import Counter, deque
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
+from swift.utils import get_logger
 
-from swift_omni_grpo.errors import MediaError
+from swift_omni_grpo.errors import DataError, HostError, MediaError, OmniGRPOError
 from swift_omni_grpo.host import media
 from swift_omni_grpo.host.trainer.sample import OmniSample
+from swift_omni_grpo.media.engine import Result
 from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.media.lookahead import Lookahead, Pairs
 from swift_omni_grpo.media.quarantine import Quarantine
 from swift_omni_grpo.rollout.prompts import RowFailure, prompt_key
 from swift_omni_grpo.settings import Settings
+
+logger = get_logger()
 
 
 class MediaGate:
@@ -26,7 +32,7 @@ class MediaGate:
             self.quarantine.resume(Path(checkpoint).resolve().parent / "omni_grpo")
         self._pairs: Pairs = deque(maxlen=64)  # the data loader runs some batches ahead of the trainer
         self._next_rows: list[Any] = []
-        self._silent = 0
+        self._oddities: Counter[str] = Counter()
         if self._active:
             media.engine().pool.start()
 
@@ -52,55 +58,98 @@ class MediaGate:
         self._start(rows)
 
     def screen(self, samples: list[OmniSample]) -> list[OmniSample]:
-        """Mark each sample whose media cannot be read. All ranks must call it."""
-        if not self._active:
-            return samples
+        """Mark each sample that cannot be asked, or whose media cannot be read. All ranks must call it."""
         trainer = self._trainer
         keys = [prompt_key(sample.as_row()) for sample in samples]
-        rows = {key: sample.as_row() for key, sample in zip(keys, samples, strict=True)}
-        plans = {key: media.jobs_of_row(trainer.template, row) for key, row in rows.items()}
+        plans: dict[str, list[Job]] = {}
+        failures: dict[str, RowFailure | None] = {}
+        for key, sample in dict(zip(keys, samples, strict=True)).items():
+            try:
+                plans[key] = plan(trainer.template, sample)
+            except DataError as error:
+                failures[key] = RowFailure("unusable", str(error))
+        if self._active:
+            failures |= self._read(plans)
+        for key, sample in zip(keys, samples, strict=True):
+            if not (trainer.use_fast_infer or key in failures):  # vLLM's side reports this itself, at no extra cost
+                failures[key] = _unencodable(trainer.template, sample)
+            sample.rollout_failure = failures.get(key) or sample.rollout_failure
+        return samples
+
+    def _read(self, plans: dict[str, list[Job]]) -> dict[str, RowFailure]:
+        trainer = self._trainer
         known = {key: self._quarantined(jobs) for key, jobs in plans.items()}
         wanted = [job for key, jobs in plans.items() if not known[key] for job in jobs]
         with trainer.watchdog.phase("decode"):
             results = iter(media.engine().read(wanted, trainer.watchdog.tick))
         failures, verdicts = {}, []
         for key, jobs in plans.items():
-            mine = [known[key]] if known[key] else [next(results) for _ in jobs]
-            errors = [result for result in mine if isinstance(result, MediaError)]
-            failures[key] = _failure(errors, jobs) if errors else None
-            if jobs and not errors:
-                verdicts.append((key, sum(isinstance(result, Clip) and result.made_up_sound for result in mine)))
-        for silent in dict(gather_object(verdicts)).values():
-            self._silent += silent
+            mine = known[key] or [(job, next(results)) for job in jobs]
+            clips = [(job.name, clip.made_up_sound, clip.damaged) for job, clip in mine if isinstance(clip, Clip)]
+            if errors := [(job, result) for job, result in mine if isinstance(result, MediaError)]:
+                failures[key] = _failure(errors)
+            elif jobs:
+                verdicts.append((key, clips))
+        for clips in dict(gather_object(verdicts)).values():
+            for name, silent, damaged in clips:
+                self._oddities.update(silent_videos=silent, damaged_media=damaged)
+                if damaged:
+                    logger.warning_once(f"{name} is damaged. It is read as a player plays it.", hash_id=name)
             if trainer.model.training:
                 self.quarantine.passed()
-        for key, sample in zip(keys, samples, strict=True):
-            sample.rollout_failure = failures[key] or sample.rollout_failure
-        return samples
+        return failures
 
     def take_metrics(self, server_counts: Counter[str]) -> dict[str, float]:
         """Since the last rollout, over all ranks and servers."""
         if not self._active:
             return {}
         counts = sum(gather_object([media.engine().take_counts() + server_counts]), Counter[str]())
-        silent, self._silent = self._silent, 0
+        oddities, self._oddities = self._oddities, Counter()
         return {
             "omni/decodes": counts["decodes"],
             "omni/cache_hits": counts["cache_hits"],
-            "omni/silent_videos": silent,
+            "omni/silent_videos": oddities["silent_videos"],
+            "omni/damaged_media": oddities["damaged_media"],
         }
 
     def _start(self, rows: list[Any]) -> None:
         for row in {prompt_key(row): row for row in rows}.values() if self._active else ():
-            jobs = media.jobs_of_row(self._trainer.template, row)
-            if not self._quarantined(jobs):
-                media.engine().start(jobs)
+            with contextlib.suppress(DataError):  # `screen` reports it, when the row's turn comes
+                jobs = plan(self._trainer.template, OmniSample.from_row(row))
+                if not self._quarantined(jobs):
+                    media.engine().start(jobs)
 
-    def _quarantined(self, jobs: list[Job]) -> MediaError | None:
-        return next(filter(None, (self.quarantine.verdict(source) for job in jobs for source in job.sources)), None)
+    def _quarantined(self, jobs: list[Job]) -> list[tuple[Job, Result]]:
+        verdicts = ((job, self.quarantine.verdict(source, job.use)) for job in jobs for source in job.sources)
+        return [(job, verdict) for job, verdict in verdicts if verdict]
 
 
-def _failure(errors: list[MediaError], jobs: list[Job]) -> RowFailure:
-    sources = {source.name: source for job in jobs for source in job.sources}
-    files = tuple((e.file, sources[e.file].identity() if e.file in sources else "", e.reason) for e in errors)
-    return RowFailure("media", "; ".join(map(str, errors)), files)
+def plan(template: Any, sample: OmniSample) -> list[Job]:
+    """What to read for a row. Raises DataError if it could not reach vLLM. The doctor sends its rows here too."""
+    try:
+        sample.to_infer_request()
+        return media.jobs_of_row(template, sample.as_row()) if media.reads_for(template) else []
+    except OmniGRPOError:
+        raise
+    except Exception as error:  # ms-swift checks a row with assertions, or not at all
+        raise DataError(f"ms-swift cannot make a request of it ({type(error).__name__}: {error!s:.300})") from error
+
+
+def _unencodable(template: Any, sample: OmniSample) -> RowFailure | None:
+    template = copy(template)
+    template.mode, template.max_length = "transformers", None
+    try:
+        template.encode(sample.as_row())
+    except HostError:
+        raise
+    except Exception as error:
+        return RowFailure.unencodable(error)
+    return None
+
+
+def _failure(errors: list[tuple[Job, MediaError]]) -> RowFailure:
+    sources = {source.name: source for job, _ in errors for source in job.sources}
+    files = tuple(
+        (e.file, sources[e.file].identity() if e.file in sources else "", job.use, e.reason) for job, e in errors
+    )
+    return RowFailure("media", "; ".join(str(error) for _, error in errors), files)

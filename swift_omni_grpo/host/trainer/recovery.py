@@ -31,6 +31,7 @@ class Recovery:
         cause = f"In phase {phase} of step {step + 1}, {fault}"
         if isinstance(fault, CollectiveStuck):
             raise RecoveryFailed(f"{cause}. This device can save nothing; resume from the last checkpoint.") from fault
+        trainer.preemption.check()
         self._events.record("fault", step=step, phase=phase, cause=str(fault))
         self._in_a_row += 1
         try:
@@ -41,7 +42,8 @@ class Recovery:
                 "`omni-grpo serve` restarts by itself; restart a plain `swift rollout` by hand."
             )
             together(lambda: trainer.vllm_client and trainer.vllm_client.reconnect())
-        except (RecoveryFailed, ConfigError) as failure:  # the second: it came back with other settings
+        except (RecoveryFailed, ConfigError, ServerFault) as failure:  # ConfigError: it came back with other settings
+            trainer.preemption.check()
             checkpoint = trainer.save_resumable_checkpoint()
             self._events.record("gave_up", step=step, cause=str(failure), checkpoint=checkpoint)
             resume = f"Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "No step had finished"

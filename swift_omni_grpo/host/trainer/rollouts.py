@@ -14,7 +14,7 @@ from swift_omni_grpo.host.trainer.recovery import Recovery
 from swift_omni_grpo.host.trainer.weights import WeightSync
 from swift_omni_grpo.host.vllm.failure import failed_output, failure_of
 from swift_omni_grpo.host.vllm.generation import Generation
-from swift_omni_grpo.rollout.prompts import describe, prompt_key
+from swift_omni_grpo.rollout.prompts import RowFailure, describe, prompt_key
 from swift_omni_grpo.settings import Settings
 
 
@@ -46,13 +46,22 @@ class Rollouts:
             outputs = trainer.vllm_client.generate(asked, config, trainer.placeholders.ids)
         else:
             trainer.engine.barred_token_ids = trainer.placeholders.ids
-            outputs = Generation(
-                trainer.engine, asked, config, self._settings, lambda *_: trainer.watchdog.tick()
-            ).run()
+            outputs = self._colocated(asked, config)
         if len(asked) == len(requests):
             return outputs
         answers = iter(outputs)
         return [failed_output(failure) if failure else next(answers) for failure in known]
+
+    def _colocated(self, requests: list[Any], config: Any) -> list[Any]:
+        trainer = self._trainer
+        may_leave = trainer.vllm_tensor_parallel_size == 1  # ranks that share an engine must take the same steps
+        waiting = trainer.waiting if may_leave else trainer.watchdog.tick
+        try:
+            return Generation(trainer.engine, requests, config, self._settings, lambda *_: waiting()).run()
+        except ServerFault as fault:
+            if not (may_leave and trainer.preemption.requested):
+                raise
+            return [failed_output(RowFailure("server", str(fault))) for _ in requests]
 
     def from_server(self, stock_rollout: Callable[[], list[Any]]) -> list[Any]:
         """Repeat a rollout, on all ranks, until the server sees it through."""
@@ -69,6 +78,7 @@ class Rollouts:
 
     def require_all(self, requests: list[Any], outputs: list[Any]) -> None:
         """For multi-turn rollouts that cannot be cut into groups, where a failure must not reach the scheduler."""
+        self._trainer.preemption.check()
         index, failure = next(((i, f) for i, f in enumerate(map(failure_of, outputs)) if f), (0, None))
         row = describe(vars(requests[index])) if failure and len(requests) == len(outputs) else "a row"
         error = DataError(f"In a multi-turn rollout, {row} got no completion: {failure.reason}") if failure else None

@@ -1,10 +1,12 @@
 """ms-swift's sample, with what its own drops from a rollout."""
 
-from dataclasses import dataclass
+import base64
+from dataclasses import dataclass, replace
 from typing import Any
 
 from swift.rl_core.data import GRPOSample
 
+from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.host.vllm.failure import failure_of
 from swift_omni_grpo.rollout.prompts import RowFailure
 
@@ -23,8 +25,28 @@ class OmniSample(GRPOSample):
             single_turn = rollout_output.messages is None
             self.rollout_prompt_ids = rollout_output.response.prompt_token_ids if single_turn else None
 
+    def to_infer_request(self, include_extra: bool = False) -> Any:
+        """ms-swift 4.6 passes only strings on, although its templates take frame lists and data sets' records."""
+        request = GRPOSample.to_infer_request(replace(self, images=[], audios=[], videos=[]), include_extra)
+        for kind in ("images", "audios", "videos"):
+            items = getattr(self, kind) or []
+            setattr(request, kind, [_as_text(item) for item in (items if isinstance(items, list) else [items])])
+        return request
+
     def as_row(self) -> dict[str, Any]:
         """The prompt, without the completion."""
         row = self.to_template_dict()
-        messages = row["messages"]
-        return {**row, "messages": messages[:-1] if messages[-1]["role"] == "assistant" else messages}
+        messages = row.get("messages", [])
+        return {**row, "messages": messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages}
+
+
+def _as_text(item: Any) -> Any:
+    """So that it can travel as JSON."""
+    if isinstance(item, list | tuple):
+        return [_as_text(frame) for frame in item]
+    content = (item.get("bytes") or item.get("path")) if isinstance(item, dict) else item
+    if isinstance(content, bytes):
+        return base64.b64encode(content).decode()
+    if not isinstance(content, str):
+        raise DataError(f"its media item {item!r:.100} is no path, URL, base64 text, or record with bytes or a path")
+    return content

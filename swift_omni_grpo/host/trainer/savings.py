@@ -84,7 +84,8 @@ def _obstacles(trainer: Any, settings: Settings) -> dict[str, tuple[Any, tuple[s
         "OMNI_GRPO_COMPLETION_LOGITS=false": (not settings.completion_logits, ("prefix",)),
         "a rollout that serves several optimizer steps": (trainer.old_policy(), ("old_pass",)),
         "--kl_in_reward": (trainer.kl_in_reward and trainer.beta, ("old_pass",)),
-        "NEFTune's noise": (args.neftune_noise_alpha, ("old_pass",)),
+        # Its scale follows the length of the input, and each completion gets noise of its own on the prompt.
+        "NEFTune's noise": (args.neftune_noise_alpha, ("prefix", "old_pass")),
         "dropout (--lora_dropout is 0.05 unless you set it to 0)": (has_dropout(thinker), ("old_pass",)),
     }
 

@@ -5,6 +5,6 @@ OVERRIDDEN = (
     "_infer_single_or_multi_turn", "_server_rollout", "_rollout", "_engine_infer", "resample_encode_failed_inputs",
     "_prepare_batch_inputs", "split_by_mini_batches", "_get_per_token_logps_and_entropies",
     "_compute_rewards_per_func", "_save_checkpoint", "_rollout_samples", "_log_rollout", "sample_cls",
-    "_postprocess_batch", "training_step",
+    "_postprocess_batch", "_collect_state_dict_for_vllm", "training_step",
     "_get_per_token_logps_and_entropies_single", "_get_logps_via_local_forward", "old_policy",
 )  # fmt: skip

@@ -14,7 +14,10 @@ import torch.distributed as dist
 from accelerate.utils import broadcast_object_list, gather_object
 from swift.rlhf_trainers import GRPOTrainer
 from swift.rlhf_trainers.utils import profiling_context
+from swift.utils import get_logger
+from transformers.trainer_utils import TrainOutput
 
+from swift_omni_grpo.errors import Preempted
 from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.stall import Orders
 from swift_omni_grpo.guards.watchdog import Watchdog
@@ -25,6 +28,7 @@ from swift_omni_grpo.host.trainer.gradients import GradientGuard
 from swift_omni_grpo.host.trainer.media import MediaGate
 from swift_omni_grpo.host.trainer.parity import Placeholders, on_output
 from swift_omni_grpo.host.trainer.passes import Passes, skips_this_pass
+from swift_omni_grpo.host.trainer.preemption import Preemption
 from swift_omni_grpo.host.trainer.ranks import together
 from swift_omni_grpo.host.trainer.rollouts import Rollouts
 from swift_omni_grpo.host.trainer.sample import OmniSample
@@ -42,20 +46,26 @@ _TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimiz
 class OmniGRPOTrainer(GRPOTrainer):
     sample_cls = OmniSample
     vllm_client: Any
+    eval_dataset: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.settings = Settings.load()
         self.watchdog = Watchdog(kwargs["args"].process_index)
         self._logged_step: int | None = None
+        self._resumable_step: int | None = None
+        self._first_step = 0
         self.media = MediaGate(self, kwargs["args"], kwargs["template"], self.settings)  # its loaders come early
         super().__init__(*args, **kwargs)
         self.events = EventLog(Path(self.args.output_dir, "omni_grpo"), writes=self.accelerator.is_main_process)
+        self.preemption = Preemption(self)
         self.placeholders = Placeholders(self, self.settings)
         self.passes = Passes(self, self.settings)
         self.rollouts = Rollouts(self, self.settings, self.events)
         self.scoring = Scoring(self, self.settings, self.events)
         self.signals = Signals(self, self.settings, self.events)
         self.gradients = GradientGuard(self, self.settings, self.events)
+        if self.template.truncation_strategy == "raise" and hasattr(self.eval_dataset, "select"):  # the flag's "delete"
+            self.eval_dataset = self.rollouts.groups.without_unencodable(self.eval_dataset)
         if self.is_deepspeed_enabled and not self.use_fast_infer:
             zero3_trace_before_generation()
 
@@ -63,14 +73,20 @@ class OmniGRPOTrainer(GRPOTrainer):
         for name, value in metrics.items():
             self._metrics["train" if self.model.training else "eval"][name].append(value)
 
+    def waiting(self) -> None:
+        """Called again and again during a wait for vLLM that has a deadline of its own."""
+        self.watchdog.tick()
+        if self.is_in_train:
+            self.preemption.interrupt()
+
     # Weights
 
     def _prepare_vllm(self) -> None:
         if self.args.use_vllm and self.vllm_mode == "server":
             if self.vllm_client is not None:
-                device, alive = self.accelerator.device, self.watchdog.tick
-                self.vllm_client = GuardedClient(self.vllm_client, self.template, device, self.settings, alive)
-            together(lambda: self.vllm_client and self.vllm_client.connect())
+                device = self.accelerator.device
+                self.vllm_client = GuardedClient(self.vllm_client, self.template, device, self.settings, self.waiting)
+            together(lambda: self.vllm_client and self.vllm_client.attach())
         super()._prepare_vllm()
 
     def _move_model_to_vllm(self, skip_async_check: bool = False) -> None:
@@ -81,6 +97,12 @@ class OmniGRPOTrainer(GRPOTrainer):
     def _load_state_dict_to_vllm(self, state_dict: dict[str, Any]) -> None:
         self.watchdog.tick()
         self.rollouts.weights.load(state_dict)
+
+    def _collect_state_dict_for_vllm(self, parameter_group: Any = None, parameter_group_no_lora: Any = None) -> Any:
+        collect = functools.partial(
+            super()._collect_state_dict_for_vllm, parameter_group_no_lora=parameter_group_no_lora
+        )
+        return self.rollouts.weights.collect(collect, parameter_group)
 
     # Rollouts
 
@@ -195,14 +217,33 @@ class OmniGRPOTrainer(GRPOTrainer):
 
     # The run
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        with self._watched(), self.events.recording_the_end(lambda: self.state.global_step):
-            return super().train(*args, **kwargs)
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._resumed_from = resume_from_checkpoint if isinstance(resume_from_checkpoint, str) else None
+        with (
+            self.preemption.watching(self.events.folder if self.accelerator.is_main_process else None),
+            self._watched(),
+            self.events.recording_the_end(lambda: self.state.global_step),
+        ):
+            try:
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+            except Preempted:
+                return self._end_preempted()
+
+    def _end_preempted(self) -> Any:
+        """It returns, as transformers' trainer does after such a checkpoint."""
+        step, checkpoint = self.state.global_step, self.save_resumable_checkpoint()
+        resume = f"Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "There was nothing to save."
+        self.events.record("preempted", step=step, cause=f"SIGTERM came after step {step}.", checkpoint=checkpoint)
+        get_logger().warning(f"Pre-empted after step {step}. {resume}")
+        self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
+        return TrainOutput(step, float("nan"), {})
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         self.watchdog.enter("optimizer", self.state.global_step)  # what remains once this method has returned
         if self._logged_step is None:
+            self._first_step = self.state.global_step
             self._logged_step, _ = self.state.global_step, self.watchdog.take_seconds()
+        self.preemption.check()
         self.rollouts.weights.note_trainable()
         with self.watchdog.phase("backward"):
             stock = functools.partial(super().training_step, model, inputs, num_items_in_batch)
@@ -224,14 +265,20 @@ class OmniGRPOTrainer(GRPOTrainer):
                 stored_media.save(media_settings.current(self.template), self._checkpoint_folder)
             self.gradients.saved(self._checkpoint_folder)
             self.accelerator.wait_for_everyone()  # so that the other ranks wait under the deadline of a save
+        self._resumable_step = None if self.args.save_only_model else self.state.global_step
         return result
 
     def save_resumable_checkpoint(self) -> str | None:
         """Save the last finished step, with its optimizer state. All ranks must call it."""
-        if self.state.global_step == 0:
-            return None
-        with mock.patch.object(self.args, "save_only_model", False):
-            self._save_checkpoint(self.model_wrapped, None)
+        if self.state.global_step == self._first_step:
+            return self._resumed_from
+        if self._resumable_step != self.state.global_step:  # writing it again could only damage it
+            sentinel = self._checkpoint_folder / "checkpoint-is-incomplete.txt"  # transformers' name
+            sentinel.parent.mkdir(parents=True, exist_ok=True)
+            sentinel.touch()
+            with mock.patch.object(self.args, "save_only_model", False):
+                self._save_checkpoint(self.model_wrapped, None)
+            sentinel.unlink(missing_ok=True)
         return str(self._checkpoint_folder)
 
     @property

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from accelerate.utils import is_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from swift.rlhf_trainers import rollout_mixin
 from swift.rlhf_trainers.utils import add_base_layer_suffix_by_param_names
 
 from swift_omni_grpo.errors import OmniGRPOError
 from swift_omni_grpo.host.families import family_of
+from swift_omni_grpo.host.trainer.merging import merged_parts
 from swift_omni_grpo.host.trainer.ranks import raise_together
 from swift_omni_grpo.host.vllm.loading import ModelUpdate
-from swift_omni_grpo.rollout.buckets import Named
+from swift_omni_grpo.rollout.buckets import Named, bucket_bytes
 from swift_omni_grpo.settings import Settings
 
 _SPEECH = {"talker", "token2wav", "code2wav"}  # vLLM holds the thinker alone
@@ -77,6 +79,7 @@ class WeightSync:
             self._only(self._selection(full)),
             # Stock's repacks every layer and hides its errors; `commit` does it instead.
             mock.patch.object(rollout_mixin, "finish_vllm_weight_reload", lambda *args, **kwargs: None),
+            self._reading_only(),
         ):
             self._attempt(lambda: self._target.begin(full))
             stock_sync()
@@ -84,6 +87,35 @@ class WeightSync:
         raise_together(self._error)
         self._needs_everything = False
         return {"omni/sync_bytes": self._bytes, "omni/sync_seconds": time.perf_counter() - started}
+
+    def collect(self, stock_collect: Callable[[list[str]], dict[str, Any]], names: list[str]) -> dict[str, Any]:
+        """One gathered group. With adapters to merge it is sent from here, part by part, and nothing is left."""
+        trainer = self._trainer
+        if not self._adapted or trainer.rollout_enable_lora or trainer._is_fsdp2:  # which merges out of place itself
+            return stock_collect(names)
+        with contextlib.closing(merged_parts(trainer.model, names, bucket_bytes())) as parts:
+            for part in parts:
+                trainer._load_state_dict_to_vllm(stock_collect(part))
+        return {}
+
+    @property
+    def _adapted(self) -> bool:
+        """A quantised base has no fp32 copy to merge into, so it keeps ms-swift's way."""
+        return is_peft_model(self._trainer.model) and not self._trainer.model.model_info.quant_method
+
+    @contextlib.contextmanager
+    def _reading_only(self) -> Iterator[None]:
+        model, adapter_of = self._trainer.model, rollout_mixin.get_peft_model_state_dict
+
+        def copied(*args: Any) -> dict[str, Any]:
+            """A colocated vLLM keeps the tensors that it is given, and scales lora_B in place."""
+            return {name: tensor.detach().clone() for name, tensor in adapter_of(*args).items()}
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(rollout_mixin, "get_peft_model_state_dict", copied))
+            if self._adapted or self._trainer.rollout_enable_lora:  # ms-swift merges even to send an adapter
+                stack.enter_context(mock.patch.dict(vars(model), merge_adapter=object, unmerge_adapter=object))
+            yield
 
     def load(self, state_dict: dict[str, Any]) -> None:
         """One gathered group of parameters."""
@@ -95,7 +127,8 @@ class WeightSync:
                 tensors = list(add_base_layer_suffix_by_param_names(tensors, names))
             self._send(tensors)
 
-        self._attempt(send)
+        if state_dict:
+            self._attempt(send)
 
     def _send(self, tensors: list[Named], adapter: dict[str, Any] | None = None) -> None:
         self._bytes += sum(tensor.nbytes for _, tensor in tensors)

@@ -6,7 +6,6 @@ import math
 import os
 import queue
 import time
-import traceback
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from typing import Any
 
 from swift.infer_engine.protocol import RolloutOutput
 
-from swift_omni_grpo.errors import DeadlineExceeded, MediaError
+from swift_omni_grpo.errors import DeadlineExceeded, HostError, MediaError
 from swift_omni_grpo.host import media
 from swift_omni_grpo.host.vllm.failure import failed_output
 from swift_omni_grpo.host.vllm.prompt import check_media_limits, encoder_demand
@@ -27,7 +26,8 @@ from swift_omni_grpo.settings import Settings
 _POLL = 0.5
 _PROBE = 5.0
 
-Report = Callable[[str, list[int], int], None]  # phase, unfinished requests, tokens so far
+# The phase, the unfinished requests and the tokens so far. It is called for every token, so the list is made on demand.
+Report = Callable[[str, Callable[[], list[int]], int], None]
 
 
 class Generation:
@@ -104,8 +104,7 @@ class Generation:
             except _NotAdmitted as refusal:
                 self._results[index] = [failed_output(refusal.args[0])]
             except Exception as error:
-                if engine.engine.errored:
-                    raise
+                await ping(engine.engine)  # raises if the cause is the engine's death
                 self._results[index] = [failed_output(_refused(error))]
             self._beat("generate", progressed=True)
 
@@ -165,7 +164,7 @@ class Generation:
         try:
             check_media_limits(self._engine, inputs)
         except ValueError as error:
-            return RowFailure("refused", str(error))
+            return RowFailure("unusable", str(error))
         # vLLM checks each item alone; a video that fits, but not with its sound, would wait for ever.
         if demand and demand > (budget := core.input_processor.mm_encoder_cache_size):
             return RowFailure(
@@ -201,10 +200,10 @@ class Generation:
     def _beat(self, phase: str, *, progressed: bool) -> None:
         if progressed:
             self._progressed = time.monotonic()
-        self._report(phase, self._unfinished(), self._tokens)
+        self._report(phase, self._unfinished, self._tokens)
 
     def _stalled(self) -> bool:
-        return bool(self._unfinished()) and time.monotonic() - self._progressed > self._settings.stall_timeout
+        return time.monotonic() - self._progressed > self._settings.stall_timeout and bool(self._unfinished())
 
     def _engine_stuck(self) -> str:
         return (
@@ -232,7 +231,7 @@ def _refused(error: BaseException) -> RowFailure:
         if error.timed_out:
             return RowFailure("stuck", str(error))
         return RowFailure("refused", f"{error}. The server must see the same files as the trainer")
-    return RowFailure("refused", "".join(traceback.format_exception(error)).rstrip())
+    return RowFailure("refused", str(error)) if isinstance(error, HostError) else RowFailure.unencodable(error)
 
 
 def _step(core: Any) -> list[Any]:

@@ -1,6 +1,9 @@
 """Faults on the trainer's side of a sync, and in its save."""
 
-from triggers import RANK, fires, suffer
+import json
+import os
+
+from triggers import FAULTS, RANK, fires, suffer
 
 
 def install():
@@ -31,4 +34,17 @@ def install():
     before(GuardedClient, "_send_bucket", damage)
     before(Link, "broadcast", mid_sync)
     before(stock_client, "_broadcast_tensors_for_vllm_weight_sync", mid_sync)
+    from swift_omni_grpo.host.trainer.weights import WeightSync
+
+    def compared(sync, stock_sync, push=WeightSync.push):
+        """Notes each parameter that a sync alters."""
+        model = sync._trainer.model
+        before = {name: getattr(p, "ds_tensor", p).detach().clone() for name, p in model.named_parameters()}
+        metrics = push(sync, stock_sync)
+        altered = [name for name, p in model.named_parameters() if not getattr(p, "ds_tensor", p).equal(before[name])]
+        with (FAULTS.parent / f"altered-{RANK}.jsonl").open("a") as file:
+            print(json.dumps(altered), file=file)
+        return metrics
+
+    WeightSync.push = compared if os.environ.get("TEST_COMPARE_SYNCS") else WeightSync.push
     before(SwiftMixin, "_save", lambda *args, **kwargs: suffer(fires(f"save-rank-{RANK}")))

@@ -19,6 +19,8 @@ class Worker(CPUWorker):
             return load_weights(weights)
 
         model.load_weights = faulty_load
+        if call := getattr(self, "omni_call", None):
+            self.omni_call = lambda name, payload: suffer(fires(f"call-{name}")) or call(name, payload)
 
     def execute_model(self, *args, **kwargs):
         suffer(fires("generate") or fires("every-token", keep=True))

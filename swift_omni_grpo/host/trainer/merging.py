@@ -1,0 +1,63 @@
+"""Merges adapters for a sync without writing to the trainer's tensors.
+
+ms-swift 4.6 merges in place and subtracts the update again, which in bf16 does not give the base weights back.
+"""
+
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+
+def merged_parts(model: torch.nn.Module, names: Sequence[str], limit: int) -> Generator[list[str], None, None]:
+    """Yields `names` in parts. While a part is out, its adapted layers hold merged copies, of about `limit` bytes."""
+    wanted, layers = set(names), []
+    for prefix, layer in _outermost(model, ""):
+        if own := [name for name, _ in layer.named_parameters(prefix) if name in wanted]:
+            wanted -= set(own)
+            layers.append((layer, own))
+    part, size = [name for name in names if name in wanted], 0
+    with contextlib.ExitStack() as copies:
+        for layer, own in layers:
+            size += copies.enter_context(_merged(layer))
+            part += own
+            if size >= limit:
+                yield part
+                copies.close()
+                part, size = [], 0
+        if part:
+            yield part
+
+
+def _outermost(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Adapters of a block's experts wrap one another."""
+    if isinstance(module, BaseTunerLayer):
+        yield prefix, module
+        return
+    for name, child in module.named_children():
+        yield from _outermost(child, f"{prefix}.{name}" if prefix else name)
+
+
+@contextlib.contextmanager
+def _merged(layer: Any) -> Iterator[int]:
+    """peft merges into fp32 copies, so every kind of adapter is served, and the sum is rounded once."""
+    originals = {parameter: parameter.data for parameter in layer.parameters()}
+    adapters = {
+        module: list(module.merged_adapters) for module in layer.modules() if isinstance(module, BaseTunerLayer)
+    }
+    try:
+        with torch.no_grad():
+            for parameter, data in originals.items():
+                parameter.data = data.to(torch.float32, copy=True)
+            for module in adapters:
+                module.merge()
+            for parameter, data in originals.items():
+                parameter.data = parameter.data.to(data.dtype)
+        yield sum(data.nbytes for data in originals.values())
+    finally:
+        for parameter, data in originals.items():
+            parameter.data = data
+        for module, before in adapters.items():
+            module.merged_adapters[:] = before

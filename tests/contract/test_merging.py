@@ -1,0 +1,44 @@
+"""Out-of-place merging against peft's own, for each kind of adapter."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+
+ADAPTERS = {
+    "lora": {"target_modules": ["q_proj", "o_proj"]},
+    "dora": {"target_modules": ["q_proj"], "use_dora": True},
+    "embedding": {"target_modules": ["embed_tokens"]},
+    "experts": {"target_modules": ["v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.parametrize("limit", [1, 1 << 30])
+def test_the_merged_weights_are_the_fp32_sum_rounded_once_and_the_model_is_untouched(kind, limit):
+    import peft
+    import transformers
+
+    from swift_omni_grpo.host.trainer.merging import merged_parts
+
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.Qwen3MoeConfig(vocab_size=50, num_key_value_heads=2, num_experts=4, **shape)
+    base = transformers.Qwen3MoeForCausalLM(config).bfloat16()
+    model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **ADAPTERS[kind]))
+    before = {name: (p.data_ptr(), p.detach().clone()) for name, p in model.named_parameters()}
+    reference = deepcopy(model).float()
+    reference.merge_adapter()
+    expected, parameters = dict(reference.named_parameters()), dict(model.named_parameters())
+
+    sent, most_copies = {}, 0
+    for part in merged_parts(model, list(parameters), limit):
+        sent |= {name: parameters[name].detach().clone() for name in part}
+        copies = [name for name, p in parameters.items() if p.data_ptr() != before[name][0] and "lora_" not in name]
+        most_copies = max(most_copies, len(copies))
+    assert sent.keys() == parameters.keys()
+    assert all(tensor.equal(expected[name].to(tensor.dtype)) for name, tensor in sent.items())
+    assert any(not tensor.equal(before[name][1]) for name, tensor in sent.items())
+    assert limit > 1 or most_copies <= 2, "one layer at a time"
+    assert all(p.data_ptr() == before[name][0] and p.equal(before[name][1]) for name, p in parameters.items())
+    assert not any(getattr(module, "merged", False) for module in model.modules())

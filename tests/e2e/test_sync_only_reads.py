@@ -1,0 +1,27 @@
+"""The trainer's weights and adapters are bit for bit the same after a sync."""
+
+import pytest
+
+from tests.support.runs import COLOCATE, GAP, LORA, Trainer, read_lines
+
+EXPERTS = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
+ZERO3 = {"ranks": 2, "deepspeed": "zero3", "move_model_batches": 2}
+BF16 = {"torch_dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        pytest.param("qwen2_5_omni", BF16 | {"vllm_enable_lora": True, "lora_dtype": "bfloat16"}, id="served"),
+        pytest.param("qwen2_5_omni", BF16, id="merged"),
+        pytest.param("qwen3_omni_moe", BF16 | EXPERTS, id="experts", marks=pytest.mark.exhaustive),
+        pytest.param("qwen2_5_omni", {"use_dora": True}, id="dora", marks=pytest.mark.exhaustive),
+        pytest.param("qwen2_5_omni", ZERO3, id="zero3", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_colocate(family, flags, miniature, videos, tmp_path):
+    env = {"TEST_COMPARE_SYNCS": 1, "SWIFT_UPDATE_WEIGHTS_BUCKET_SIZE": 1}
+    run = Trainer(tmp_path, miniature(family), family, videos, env=env, **COLOCATE | LORA | flags).finish()
+    for rank in range(run.ranks):
+        assert read_lines(tmp_path / f"altered-{rank}.jsonl") == [[]] * 3
+    assert max(run.column("grad_norm")) > 0 and max(run.column(GAP)) < (0.05 if "torch_dtype" in flags else 1e-4)
