@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-all test-newest lint lock bench-sync bench-media bench-step bench-compute fault-table soak
+.PHONY: install demo demo-speech test test-all test-newest lint lock bench-sync bench-media bench-step bench-compute fault-table soak
 
 install: $(VENV)/.installed
 
@@ -19,10 +19,15 @@ $(VENV)/.installed: requirements/$(STACK).txt pyproject.toml
 demo: install
 	$(BIN)/omni-grpo demo --family $(FAMILY)
 
+demo-speech: install
+	$(if $(RECORDINGS),,sh scripts/install-espeak.sh)
+	$(BIN)/omni-grpo demo-speech $(if $(RECORDINGS),--recordings "$$RECORDINGS")
+
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 test-all:
+	sh scripts/install-espeak.sh
 	$(MAKE) test ARGS='-m ""'
 
 test-newest:

@@ -51,6 +51,26 @@ def demo(
 
 
 @app.command()
+def demo_speech(
+    recordings: Annotated[
+        Path | None,
+        typer.Option(help="A folder with a folder of recordings for each label. Default: espeak-ng's digits."),
+    ] = None,
+    encoder: Annotated[
+        str, typer.Option(help="A Whisper model: a Hugging Face id, or a folder.")
+    ] = "openai/whisper-tiny",
+    output: Annotated[Path, typer.Option(help="Folder for the model, recipes, logs and result.")] = Path(
+        "omni-grpo-demo-speech"
+    ),
+) -> None:
+    """Teach a small model with Whisper's encoder to label speech: a brief `swift sft`, then GRPO through vLLM."""
+    from swift_omni_grpo.demo.speech import run_speech_demo
+
+    with plain_endings():
+        run_speech_demo(output.expanduser().resolve(), recordings and recordings.expanduser(), encoder)
+
+
+@app.command()
 def plugin_path() -> None:
     """Print the file to pass to --external_plugins."""
     typer.echo(PLUGIN_PATH)

@@ -14,6 +14,8 @@ from typing import IO, Any
 
 import psutil
 
+from swift_omni_grpo.caches import leave_read_only_home
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP = signal.SIGUSR2  # an owner's word to its keeper; SIGTERM may come from a scheduler
@@ -148,6 +150,7 @@ def _keep(owner: int, command: Sequence[str]) -> int:
         signal.signal(number, lambda number, _: heard.add(number))
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    leave_read_only_home()  # before the command imports anything
     child = subprocess.Popen(command)
     while child.poll() is None and not heard and os.getppid() == owner:
         time.sleep(0.1)

@@ -25,30 +25,40 @@ def build_miniature(
     favoured: tuple[str, ...] = (*"ABCD", END),
     audio_window: int = 2,
     text_config: dict[str, int] | None = None,
+    whisper: Any = None,
 ) -> None:
     """Save model and processor in `folder`.
 
     The model prefers the `favoured` tokens, all alike and whatever the prompt: it knows that an answer is a letter,
     but not which. `audio_window` is the seconds that Qwen2.5-Omni pads every sound to; the released models use 300.
+    A `whisper` encoder becomes Qwen2.5-Omni's audio tower, which has the same layers.
     """
     tokenizer = _tokenizer(family)
+    tokenizer.add_tokens([word for word in favoured if word not in tokenizer.get_vocab()])
     is_qwen3 = family == "qwen3_omni_moe"
     stem = "Qwen3OmniMoe" if is_qwen3 else "Qwen2_5Omni"
     thinker = _thinker_config(tokenizer, is_qwen3)
     thinker["text_config"] |= text_config or {}
+    if whisper is not None:
+        shared = ("d_model", "encoder_ffn_dim", "encoder_layers", "encoder_attention_heads", "num_mel_bins")
+        thinker["audio_config"] |= {name: getattr(whisper.config, name) for name in shared}
     config = getattr(transformers, f"{stem}Config")(thinker_config=thinker, enable_audio_output=False)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = getattr(transformers, f"{stem}ForConditionalGeneration")(config)
         _favour(model.thinker, tokenizer.convert_tokens_to_ids(list(favoured)))
         _sharpen_hearing(model.thinker.audio_tower)
+        if whisper is not None:
+            _take_over(model.thinker.audio_tower, whisper)
     model.save_pretrained(folder)
 
     patch_size = 16 if is_qwen3 else 14
     getattr(transformers, f"{stem}Processor")(
         image_processor=transformers.Qwen2VLImageProcessor(patch_size=patch_size),
         video_processor=transformers.Qwen2VLVideoProcessor(patch_size=patch_size),
-        feature_extractor=transformers.WhisperFeatureExtractor(feature_size=128, chunk_length=audio_window),
+        feature_extractor=transformers.WhisperFeatureExtractor(
+            feature_size=thinker["audio_config"].get("num_mel_bins", 128), chunk_length=audio_window
+        ),
         tokenizer=tokenizer,
     ).save_pretrained(folder)
     if not is_qwen3:
@@ -130,3 +140,10 @@ def _sharpen_hearing(audio_tower: Any) -> None:
     for name, weight in audio_tower.named_parameters():
         if name.startswith("conv") and name.endswith("weight"):
             weight.normal_(std=3 * weight[0].numel() ** -0.5)
+
+
+def _take_over(audio_tower: Any, whisper: Any) -> None:
+    """The tower computes Whisper's positions itself. Its last projection stays new."""
+    weights = {name: weight for name, weight in whisper.state_dict().items() if name != "embed_positions.weight"}
+    weights |= {f"ln_post.{part}": weights.pop(f"layer_norm.{part}") for part in ("weight", "bias")}
+    audio_tower.load_state_dict(audio_tower.state_dict() | weights)

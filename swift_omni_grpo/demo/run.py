@@ -24,18 +24,22 @@ from swift_omni_grpo.settings import Settings
 
 ROWS = 64
 _MARK = ".omni-grpo-demo"
-_MADE = ("model", "data", "run", "logs", "result.json")
+_MADE = ("model", "data", "sft", "run", "logs", "result.json")
 _PATIENCE = 900  # for one stage
 _PROMPT_KEYS = ("model_type", "torch_dtype", "system")
 _TITLES = {"qwen3_omni_moe": "Qwen3-Omni", "qwen2_5_omni": "Qwen2.5-Omni"}
 
 
 def run_demo(folder: Path, family: str) -> None:
+    prepare(folder)
+    Demo(folder, family).run()
+
+
+def prepare(folder: Path) -> None:
     if importlib.util.find_spec("vllm") is None:
         raise HostError("The demo needs vLLM's CPU build. `make demo` installs it; docs/install.md has the steps.")
     Settings.load()
     _claim(folder)
-    Demo(folder, family).run()
 
 
 def _claim(folder: Path) -> None:
@@ -53,6 +57,8 @@ def _claim(folder: Path) -> None:
 
 
 class Demo:
+    reward = "omni_choice"
+
     def __init__(self, folder: Path, family: str) -> None:
         self._folder, self._family = folder, family
         self._console = Console(highlight=False, soft_wrap=True, markup=False)
@@ -113,7 +119,7 @@ class Demo:
         values = {
             "dataset": self._folder / "data" / "held_out.jsonl",
             "output": self._folder / "logs" / f"eval-{when}.json",
-            "reward_funcs": "omni_choice",
+            "reward_funcs": self.reward,
             "device_map": "cpu",
             "max_batch_size": ROWS,
             "max_new_tokens": 1,
@@ -124,7 +130,7 @@ class Demo:
     def _scores(self, when: str, scoring: Child) -> dict[str, float]:
         self._finish(f"scoring-{when}", scoring)
         record = json.loads((self._folder / "logs" / f"eval-{when}.json").read_text())
-        return {condition: score["mean"] for condition, score in record["scores"]["omni_choice"].items()}
+        return {condition: score["mean"] for condition, score in record["scores"][self.reward].items()}
 
     def _start(self, stage: str, arguments: list[str]) -> Child:
         env = recipes.clean_environment() | {name: str(v) for name, v in (recipes.MEDIA | recipes.LOCAL).items()}

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from swift_omni_grpo import __version__
+from swift_omni_grpo.caches import leave_read_only_home
 from swift_omni_grpo.guards import flight_recorder
 from swift_omni_grpo.host import cpu, endings, media, media_settings, patching, template, versions
 from swift_omni_grpo.host.checks import startup
@@ -24,6 +25,7 @@ _TRAINER = "swift_omni_grpo.host.trainer.trainer.OmniGRPOTrainer"
 def install() -> None:
     """Make ms-swift use the plugin in this process. Calling it again does nothing."""
     endings.plain_errors()
+    writable_caches()
     versions.require_swift_4(seam("swift:__version__"))
     if Settings.load().processor_proxy:
         install_proxy()
@@ -32,6 +34,17 @@ def install() -> None:
     trainer()
     arguments_hook()
     template_hook()
+
+
+@patch
+def writable_caches() -> bool:
+    """ms-swift 4.6, vLLM and Triton keep their caches in the home folder, and fail if that is read-only."""
+    if folder := leave_read_only_home():
+        seam("swift.utils:get_logger")().warning(
+            f"The home folder is read-only, so caches go to {folder}. To keep them, or to use ModelScope's models "
+            "in the home folder, set XDG_CACHE_HOME and MODELSCOPE_CACHE."
+        )
+    return folder is not None
 
 
 @patch

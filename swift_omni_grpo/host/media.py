@@ -107,6 +107,7 @@ def _digest(arguments: dict[str, Any]) -> str:
 
 
 def _jobs(template: Any, inputs: Any) -> Iterator[tuple[Place, Job]]:
+    template._replace_image_tags(inputs)  # <img>PATH</img>, which ms-swift would read later by itself
     if not (inputs.images or inputs.videos or inputs.audios):
         return
     settings, asked = Settings.load(), inputs.chat_template_kwargs

@@ -85,3 +85,15 @@ def test_from_a_git_url_the_demo_starts_and_ctrl_c_stops_all_of_it(sources, tmp_
             demo.send_signal(signal.SIGINT)
         assert "interrupted" in demo.communicate(timeout=60)[1]
     assert demo.returncode == 130 and len(started) >= 4 and not any(map(is_alive, started))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(2400)
+def test_the_speech_demo_learns_to_hear_digits(tmp_path):
+    env = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
+    command = [sys.executable, "-m", "swift_omni_grpo", "demo-speech", "--output", tmp_path / "demo"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    scores = json.loads((tmp_path / "demo" / "result.json").read_text())
+    assert scores["accuracy_after"] > max(scores["accuracy_before"], 0.8) and scores["accuracy_muted"] < 0.2
+    assert "no Qwen result" in result.stdout and f"{scores['accuracy_after']:.0%} after" in result.stdout

@@ -104,13 +104,12 @@ def test_the_doctor_and_the_trainer_agree(mode, shapes, request, miniature, tmp_
     limits = COLOCATE | {"vllm_limit_mm_per_prompt": {"image": 2}}
     flags = limits if mode == "colocate" else request.getfixturevalue("qwen2_5_server").flags
     flags = flags | {
-        "dataset": list(map(str, files.values())),
         "external_plugins": [PROBES, PLUGIN, str(Path(PROBES).with_name("any_rows.py"))],
         "per_device_train_batch_size": 2 * len(files),
         "max_steps": 2,
         "log_completions": True,
     }
-    with Trainer(tmp_path / "train", miniature(FAMILY), FAMILY, None, **flags) as run:
+    with Trainer(tmp_path / "train", miniature(FAMILY), FAMILY, list(files.values()), **flags) as run:
         for name, (_, fault) in shapes.items():
             recipe = write_recipe(tmp_path, miniature(FAMILY), FAMILY, f"{files[name]}#2", **limits)
             found = diagnose(recipe)
@@ -118,7 +117,7 @@ def test_the_doctor_and_the_trainer_agree(mode, shapes, request, miniature, tmp_
         run.finish().assert_on_policy([1, 2])
 
     trained = "".join("".join(line["prompt"]) for line in read_lines(run.output / "completions.jsonl"))
-    lost = [f"{r['row']} {r['reason']}" for r in run.quarantined]
+    lost = [f"{r['row']} {r['file']}: {r['reason']}" for r in run.quarantined]
     lost += [f"{event['row']} {event['cause']}" for event in run.events("replaced")]
     for name, (_, fault) in shapes.items():
         assert (f"[{name}]" in trained) == (fault is None), name
@@ -126,17 +125,24 @@ def test_the_doctor_and_the_trainer_agree(mode, shapes, request, miniature, tmp_
     assert {Path(record["file"]).name for record in run.quarantined} == {"a.mp4", "sliver.png", "a.png", "abcd"}
 
 
-def test_without_vllm_a_csv_files_solutions_stay_as_typed_and_a_bad_row_costs_itself(miniature, tmp_path):
-    (table := tmp_path / "rows.csv").write_text("query,solution\nAgent?,007\nHalf?,0.50\n<img>gone.png</img>?,3\n")
-    flags = {"reward_funcs": ["spread", "omni_label"], "log_completions": True, "per_device_train_batch_size": 6}
-    assert diagnose(
-        write_recipe(tmp_path, miniature(FAMILY), FAMILY, f"{table}#2", reward_funcs=["omni_label"]), rows=1
-    ).ok
-    run = Trainer(tmp_path, miniature(FAMILY), FAMILY, table, max_steps=1, **flags).finish()
-    (logged,) = read_lines(run.output / "completions.jsonl")
-    assert set(logged["solution"]) == {"007", "0.50"}
-    (replaced,) = run.events("replaced")
-    assert "gone.png" in replaced["row"] and "cannot be encoded" in replaced["cause"]
+def test_a_csv_files_solutions_stay_as_typed(miniature, tmp_path):
+    (table := tmp_path / "rows.csv").write_text("query,solution\nAgent?,007\nHalf?,0.50\n")
+    assert (
+        diagnose(write_recipe(tmp_path, miniature(FAMILY), FAMILY, table, reward_funcs=["omni_label"])).findings == []
+    )
+    flags = {"reward_funcs": ["spread", "omni_label"], "log_completions": True, "max_steps": 1}
+    run = Trainer(tmp_path, miniature(FAMILY), FAMILY, table, **flags).finish()
+    assert set(read_lines(run.output / "completions.jsonl")[0]["solution"]) == {"007", "0.50"}
+
+
+@pytest.mark.exhaustive
+def test_without_vllm_too_a_row_that_cannot_be_encoded_costs_only_itself(miniature, kinds, tmp_path):
+    numbers = media.write_rows(tmp_path / "numbers.jsonl", [{"query": "How many?", "solution": 3}])
+    bad = media.write_rows(tmp_path / "bad.jsonl", [kinds["image"] | {"chat_template_kwargs": {"max_pixels": "many"}}])
+    plugins = [PROBES, PLUGIN, str(Path(PROBES).with_name("any_rows.py"))]
+    run = Trainer(tmp_path, miniature(FAMILY), FAMILY, [numbers, bad], max_steps=1, external_plugins=plugins).finish()
+    assert ["cannot be encoded (TypeError" in event["cause"] for event in run.events("replaced")] == [True]
+    assert {prompt[0] for prompt in run.rewarded()[0]["prompts"]} == {"How many?"}
 
 
 def test_an_overlong_evaluation_row_is_left_out_and_listed(miniature, tmp_path):

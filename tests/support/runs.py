@@ -137,6 +137,7 @@ class Trainer(Process):
             "log_rollout_offpolicy_metrics": True,
             "save_strategy": "no",
         }
+        recipe["dataset"] = list(map(str, dataset)) if isinstance(dataset, list) else recipe["dataset"]
         env = {"OMNI_GRPO_REWARD_TIMEOUT": 900} | (env or {})  # a pause sleeps inside a reward
         if ranks > 1:
             env = {"NPROC_PER_NODE": ranks, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1} | env

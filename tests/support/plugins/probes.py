@@ -22,7 +22,10 @@ class Spread(ORM):
                 [m[0]["content"], video, audio] for m, video, audio in zip(columns["messages"], *media, strict=True)
             ]
             file.write(
-                json.dumps({"step": step + 1, "prompts": prompts, "tokens": columns["response_token_ids"]}) + "\n"
+                json.dumps(
+                    {"step": step + 1, "prompts": prompts, "tokens": columns["response_token_ids"]}, default=repr
+                )
+                + "\n"
             )
         return [float((index + int(RANK)) % 2) + text.count("A") / 10 for index, text in enumerate(completions)]
 

@@ -1,0 +1,94 @@
+"""Labelled recordings for the speech demo: the user's own, or digits that espeak-ng speaks."""
+
+import io
+import json
+import random
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from swift_omni_grpo.errors import ConfigError, HostError
+
+Recordings = list[tuple[Path, str]]
+
+QUESTION = "<audio>What is said?"
+DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+_SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff", ".webm")
+_ACCENTS = ("en-us", "en-gb", "en-gb-scotland", "en-gb-x-rp", "en-029", "en-gb-x-gbclan")
+# No held-out voice is heard in training.
+_VOICES = {
+    "train": ("m1", "m2", "m3", "m5", "m6", "m7", "f1", "f2", "f4", "klatt", "klatt2", "croak"),
+    "test": ("m4", "f3", "f5", "klatt3"),
+}
+_TAKES = 5
+_MOST_HELD_OUT = 200
+_LAYOUT = "Give a folder with a folder of recordings for each label, or with two such folders named train and test."
+
+
+def speak_digits(folder: Path) -> Path:
+    """Each take has its own accent, speed, pitch and noise."""
+    if shutil.which("espeak-ng") is None:
+        raise HostError("espeak-ng is not installed. Install it, or give your own recordings with --recordings.")
+    draw = np.random.default_rng(0)
+    for split, voices in _VOICES.items():
+        for word in DIGITS:
+            (folder / split / word).mkdir(parents=True)
+            for take, voice in enumerate(voices * _TAKES):
+                manner = [
+                    "-v",
+                    f"{draw.choice(_ACCENTS)}+{voice}",
+                    "-s",
+                    draw.integers(110, 240),
+                    "-p",
+                    draw.integers(20, 80),
+                ]
+                said = subprocess.run(
+                    ["espeak-ng", *map(str, manner), "--stdout", word], capture_output=True, check=True
+                )
+                sound, rate = soundfile.read(io.BytesIO(said.stdout))
+                noise = draw.normal(size=len(sound)) * sound.std() * 10 ** (-draw.uniform(10, 30) / 20)
+                soundfile.write(folder / split / word / f"{voice}-{take}.wav", (sound + noise) * 0.7, rate)
+    return folder
+
+
+def split(folder: Path) -> tuple[Recordings, Recordings]:
+    """For training, and held out. Without a test folder, a fifth of each label's recordings are held out."""
+    if not folder.is_dir():
+        raise ConfigError(f"{folder} is not a folder. {_LAYOUT}")
+    parts = {child.name.lower(): child for child in folder.iterdir()}
+    if {"train", "test"} <= parts.keys():
+        train, held_out = _labelled(parts["train"]), _labelled(parts["test"])
+    else:
+        every = _labelled(folder)
+        train, held_out = [item for at, item in enumerate(every) if at % 5], every[::5]
+    labels = {label for _, label in train}
+    if len(labels) < 2 or len(train) < 16 or not held_out:
+        found = f"{len(train)} recordings of {len(labels)} labels to train on, and {len(held_out)} to hold out"
+        raise ConfigError(f"{folder} has {found}. The demo needs 16 of two labels or more, and one. {_LAYOUT}")
+    if unseen := sorted({label for _, label in held_out} - labels):
+        raise ConfigError(f"{folder} has no recording to train on for the label {unseen[0]!r}. Add some, or remove it.")
+    return train, random.Random(0).sample(held_out, min(len(held_out), _MOST_HELD_OUT))
+
+
+def _labelled(folder: Path) -> Recordings:
+    """By label, and shuffled within each. Hidden files, such as macOS's ._ twins, are no recordings."""
+    found: Recordings = []
+    for label in sorted(
+        child for child in folder.iterdir() if child.is_dir() and not child.name.startswith((".", "__"))
+    ):
+        files = sorted(p for p in label.rglob("*") if p.suffix.lower() in _SOUNDS and not p.name.startswith("."))
+        random.Random(0).shuffle(files)
+        found += [(file.resolve(), label.name) for file in files]
+    return found
+
+
+def write_rows(path: Path, recordings: Recordings, *, answered: bool = False) -> Path:
+    """With the answer as the assistant's turn for `swift sft`, or as the solution for GRPO."""
+    with path.open("w") as file:
+        for sound, label in recordings:
+            messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": label}][: 1 + answered]
+            print(json.dumps({"messages": messages, "audios": [str(sound)], "solution": label}), file=file)
+    return path

@@ -1,0 +1,27 @@
+"""A heartbeat comes with every token, so it may not walk over the batch."""
+
+from types import SimpleNamespace
+
+from swift_omni_grpo.settings import Settings
+from tests.support import media
+
+
+def test_the_batch_is_listed_only_for_the_beats_that_are_sent(monkeypatch):
+    from swift_omni_grpo.host.server import service
+    from swift_omni_grpo.host.vllm.generation import Generation
+
+    class Results(list):
+        def __iter__(self):
+            walks.append(len(self))
+            return super().__iter__()
+
+    walks, sent = [], []
+    monkeypatch.setattr(service, "_BEAT", 3600)
+    engine = SimpleNamespace(engine=None, template=None, use_async_engine=True)
+    beat = service.EngineService(engine, None, SimpleNamespace(send=sent.append))._beat
+    generation = Generation(engine, [media.row("?")] * 3000, None, Settings(), beat)
+    generation._results = Results(generation._results)
+    for _ in range(3000):
+        generation._beat("generate", progressed=True)
+        assert not generation._stalled()
+    assert walks == [3000] and len(sent[0]["progress"]["unfinished"]) == 3000
