@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from swift_omni_grpo.processes import swift_command
+from swift_omni_grpo.utils.processes import swift_command
 from tests.support import media
 from tests.support.runs import PLUGIN, PROBES, Server, Trainer
 

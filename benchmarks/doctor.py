@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.common import FAMILY, clips, print_table, workspace
 from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.processes import descendants
+from swift_omni_grpo.utils.processes import descendants
 from tests.support import media
 from tests.support.doctor import write_recipe
 from tests.support.models import build_test_miniature

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from benchmarks.common import FAMILY, clips, print_table, start_server, start_trainer, workspace
-from swift_omni_grpo.processes import is_alive, kill_all
+from swift_omni_grpo.utils.processes import is_alive, kill_all
 from tests.support import media
 from tests.support.models import build_test_miniature
 from tests.support.proxy import Proxy

@@ -18,7 +18,7 @@ import psutil
 from benchmarks.common import print_table, workspace
 from swift_omni_grpo import Settings
 from swift_omni_grpo.media.engine import MediaEngine
-from swift_omni_grpo.processes import descendants
+from swift_omni_grpo.utils.processes import descendants
 from tests.support import flashes, media
 
 MEDIA = {"FPS": 2.0, "FPS_MAX_FRAMES": 32, "VIDEO_MIN_TOKEN_NUM": 4, "VIDEO_MAX_TOKEN_NUM": 128}

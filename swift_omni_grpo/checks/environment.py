@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from swift_omni_grpo.checks.findings import Finding, error, warning
-from swift_omni_grpo.host import versions
+from swift_omni_grpo.utils import versions
 
 # A conflict matters when both its sides take part in a run. `pip check` lists the others.
 _STACK = (

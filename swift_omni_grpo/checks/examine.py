@@ -14,9 +14,9 @@ from swift_omni_grpo.checks.environment import check_packages
 from swift_omni_grpo.checks.findings import Diagnosis, Finding, error, note
 from swift_omni_grpo.checks.spelling import check_spelling
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.host import versions
-from swift_omni_grpo.processes import Child
-from swift_omni_grpo.recipe import Recipe
+from swift_omni_grpo.utils import versions
+from swift_omni_grpo.utils.processes import Child
+from swift_omni_grpo.utils.recipe import Recipe
 
 _SILENCE = 900  # seconds; the child's own waits have deadlines, but a plugin or a decoder can hold its GIL
 _CHILD_ONLY = {

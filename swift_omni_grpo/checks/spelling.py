@@ -10,8 +10,8 @@ from typing import Any, Literal
 import yaml
 
 from swift_omni_grpo.checks.findings import Finding, error, warning
-from swift_omni_grpo.recipe import Recipe
 from swift_omni_grpo.rollout.described import DEVICES
+from swift_omni_grpo.utils.recipe import Recipe
 
 Command = Literal["swift rlhf", "swift rollout", "megatron rlhf"]
 

@@ -40,8 +40,8 @@ def convert(
 ) -> None:
     """Turn a published data set into ms-swift rows."""
     from swift_omni_grpo.datasets.convert import convert_file
-    from swift_omni_grpo.datasets.output import require_apart, write_whole
     from swift_omni_grpo.datasets.rows import listing
+    from swift_omni_grpo.utils.files import require_apart, write_whole
 
     with plain_endings():
         source = source.expanduser()

@@ -24,11 +24,11 @@ def evaluate(
     Also takes --reward_funcs NAME... and --external_plugins FILE..., which default to the checkpoint's own,
     and the flags of `swift infer`, such as --max_batch_size 8 or --infer_backend vllm.
     """
-    from swift_omni_grpo.datasets.output import require_apart
     from swift_omni_grpo.evaluation.command import evaluate_plan
     from swift_omni_grpo.evaluation.plan import make_plan
     from swift_omni_grpo.evaluation.terminal import show
     from swift_omni_grpo.settings import Settings
+    from swift_omni_grpo.utils.files import require_apart
 
     with plain_endings():
         Settings.load()

@@ -17,10 +17,10 @@ from swift_omni_grpo.demo import recipes
 from swift_omni_grpo.demo.task import write_split
 from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, HostError, OmniGRPOError
 from swift_omni_grpo.launcher import train
-from swift_omni_grpo.ports import free_port
-from swift_omni_grpo.processes import Child, log_tail
-from swift_omni_grpo.recipe import as_flags
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.ports import free_port
+from swift_omni_grpo.utils.processes import Child, log_tail
+from swift_omni_grpo.utils.recipe import as_flags
 
 ROWS = 64
 _MARK = ".omni-grpo-demo"

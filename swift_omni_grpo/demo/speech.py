@@ -10,8 +10,8 @@ from unittest import mock
 from swift_omni_grpo.demo import recipes, recordings
 from swift_omni_grpo.demo.run import Demo, prepare
 from swift_omni_grpo.launcher import train
-from swift_omni_grpo.ports import free_port
-from swift_omni_grpo.processes import Child
+from swift_omni_grpo.utils.ports import free_port
+from swift_omni_grpo.utils.processes import Child
 
 FAMILY = "qwen2_5_omni"
 SFT_STEPS, GRPO_STEPS = 50, 60

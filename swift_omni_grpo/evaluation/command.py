@@ -8,13 +8,13 @@ from typing import Any
 
 from rich.progress import Progress
 
-from swift_omni_grpo.datasets.output import write_whole
 from swift_omni_grpo.datasets.rows import listing
 from swift_omni_grpo.errors import DataError, OmniGRPOError
 from swift_omni_grpo.evaluation.plan import Plan
 from swift_omni_grpo.evaluation.results import FORMAT, Results
 from swift_omni_grpo.evaluation.run import run
 from swift_omni_grpo.evaluation.terminal import progress_alone
+from swift_omni_grpo.utils.files import write_whole
 
 
 def evaluate_plan(plan: Plan, output: Path, log: Path) -> dict[str, Any]:

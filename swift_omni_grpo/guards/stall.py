@@ -16,12 +16,12 @@ from pathlib import Path
 import psutil
 
 from swift_omni_grpo.errors import OmniGRPOError
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards import flight_recorder
-from swift_omni_grpo.processes import descendants, is_alive, kill_all
 from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.stacks import read_stacks
+from swift_omni_grpo.utils.events import EventLog
+from swift_omni_grpo.utils.processes import descendants, is_alive, kill_all
+from swift_omni_grpo.utils.stacks import read_stacks
 
 _REPORT_TIME = 6.0  # from the first alarm until the ranks are ended
 

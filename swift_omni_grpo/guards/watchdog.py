@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.guards.stall import Orders, RankState, folder_size
-from swift_omni_grpo.processes import start_helper
-from swift_omni_grpo.stacks import answer_stack_requests
+from swift_omni_grpo.utils.processes import start_helper
+from swift_omni_grpo.utils.stacks import answer_stack_requests
 
 
 class Watchdog:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from swift_omni_grpo.host.patching import patch, replace, seam, wrap
+from swift_omni_grpo.utils.host import patch, replace, seam, wrap
 
 
 def on_cpu() -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import TracebackType
 
 from swift_omni_grpo.errors import OmniGRPOError
-from swift_omni_grpo.host.patching import patch, seam
+from swift_omni_grpo.utils.host import patch, seam
 
 
 @patch

@@ -4,12 +4,10 @@ import os
 from typing import Any
 
 from swift_omni_grpo import __version__
-from swift_omni_grpo.caches import leave_read_only_home
 from swift_omni_grpo.guards import flight_recorder
-from swift_omni_grpo.host import cpu, endings, media, media_settings, patching, template, versions
+from swift_omni_grpo.host import cpu, endings, media, media_settings, template
 from swift_omni_grpo.host.checks import startup
 from swift_omni_grpo.host.families import QWEN3, Family, family_of, has_known_media
-from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.host.processor import install_proxy
 from swift_omni_grpo.host.rewards import rewards
 from swift_omni_grpo.host.short_audio import short_audio
@@ -18,6 +16,10 @@ from swift_omni_grpo.host.trainer.seams import OVERRIDDEN
 from swift_omni_grpo.host.vllm import engine
 from swift_omni_grpo.media.settings import FILE
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils import host as patching
+from swift_omni_grpo.utils import versions
+from swift_omni_grpo.utils.caches import leave_read_only_home
+from swift_omni_grpo.utils.host import patch, seam, wrap
 
 _TRAINER = "swift_omni_grpo.host.trainer.trainer.OmniGRPOTrainer"
 

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from swift_omni_grpo.errors import DeadlineExceeded, HostError, ServerFault
-from swift_omni_grpo.host.patching import seam
-from swift_omni_grpo.rollout.deadline import in_background, within
+from swift_omni_grpo.utils.deadline import in_background, within
+from swift_omni_grpo.utils.host import seam
 
 _GRACE = 2.0  # lets the library's own timeout speak first, since that one also frees its thread
 _ABORT = 6.0

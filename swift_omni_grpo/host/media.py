@@ -18,11 +18,11 @@ from PIL import Image
 from swift_omni_grpo.errors import MediaError
 from swift_omni_grpo.host import media_settings
 from swift_omni_grpo.host.families import FAMILIES, QWEN3, family_of
-from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.media.engine import MediaEngine
 from swift_omni_grpo.media.job import Clip, Job, Source
 from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import patch, seam, wrap
 
 # What a row's chat_template_kwargs may say about its videos.
 _REQUEST = (

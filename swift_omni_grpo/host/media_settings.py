@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.host.families import family_of
-from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.media import settings as stored
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import seam
 
 # ms-swift copies these variables into qwen-omni-utils. Each pair's second is an older spelling, in pixels.
 _VISION = {

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.host.families import Family
-from swift_omni_grpo.host.patching import seam
+from swift_omni_grpo.utils.host import seam
 
 
 def position_source(family: Family, thinker_config: Any) -> Any:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from swift_omni_grpo.host.families import FAMILIES
-from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.media.token_counts import count_tokens
+from swift_omni_grpo.utils.host import patch, seam, wrap
 
 COUNT = "_get_num_multimodal_tokens"
 

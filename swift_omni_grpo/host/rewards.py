@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from swift_omni_grpo.host.patching import patch, seam
 from swift_omni_grpo.rewards import Reward, subscribe
+from swift_omni_grpo.utils.host import patch, seam
 
 
 @patch

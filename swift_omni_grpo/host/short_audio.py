@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.host.families import QWEN3
-from swift_omni_grpo.host.patching import patch, wrap
+from swift_omni_grpo.utils.host import patch, wrap
 
 _TOKENS_PER_CHUNK = 13
 

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 from unittest import mock
 
-from swift_omni_grpo.host.patching import patch, seam, wrap
+from swift_omni_grpo.utils.host import patch, seam, wrap
 
 
 @patch

@@ -4,9 +4,9 @@ import inspect
 from typing import Any
 
 from swift_omni_grpo.host.families import QWEN2_5, family_of
-from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.host.positions import whole_positions
 from swift_omni_grpo.media.memo import Memo
+from swift_omni_grpo.utils.host import patch, seam, wrap
 
 _TEMPLATE = "swift.template.templates.qwen:Qwen2_5OmniTemplate"
 

@@ -12,10 +12,10 @@ from unittest import mock
 from swift_omni_grpo.checks.spelling import command_of
 from swift_omni_grpo.errors import ConfigError, HostError
 from swift_omni_grpo.plugins import PLUGIN_PATH
-from swift_omni_grpo.recipe import Recipe, as_flags
 from swift_omni_grpo.rollout import described
 from swift_omni_grpo.rollout.described import DEVICES, listed, whole
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.recipe import Recipe, as_flags
 
 ENTRY = Path(__file__).parents[1] / "host" / "entry"
 _SUPERVISED_START = 7 * 86400  # the supervisor bounds it, and does not count a download

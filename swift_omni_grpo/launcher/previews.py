@@ -17,9 +17,9 @@ from PIL import Image
 from swift_omni_grpo.errors import ConfigError, DataError
 from swift_omni_grpo.launcher.plan import ENTRY
 from swift_omni_grpo.launcher.run import Source, with_overrides, write_recipe
-from swift_omni_grpo.processes import Child, log_tail
-from swift_omni_grpo.recipe import Recipe
-from swift_omni_grpo.rollout import notes
+from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.processes import Child, log_tail
+from swift_omni_grpo.utils.recipe import Recipe
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from swift_omni_grpo.rollout import notes
+from swift_omni_grpo.utils import notes
 
 # ms-swift warns of trust_remote_code for every model, whether or not it has any code.
 _WARNING = re.compile(r"\[(?:WARNING|ERROR):swift\] (?!Loading .* trust_remote_code=True)(.*)")

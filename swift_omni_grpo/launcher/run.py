@@ -16,8 +16,8 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.launcher import session_rewards, watch
 from swift_omni_grpo.launcher.plan import plan
 from swift_omni_grpo.launcher.progress import Result
-from swift_omni_grpo.recipe import Recipe, read_flags, read_recipe
 from swift_omni_grpo.rollout.described import listed
+from swift_omni_grpo.utils.recipe import Recipe, read_flags, read_recipe
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _print = functools.partial(print, flush=True)

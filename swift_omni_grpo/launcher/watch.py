@@ -14,8 +14,8 @@ from pathlib import Path
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError, Preempted, RecoveryFailed
 from swift_omni_grpo.launcher.plan import Command, Plan
 from swift_omni_grpo.launcher.progress import Progress, Result
-from swift_omni_grpo.processes import Child, log_tail
-from swift_omni_grpo.rollout import notes
+from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.processes import Child, log_tail
 
 Say = Callable[[str], None]
 _POLL = 0.2

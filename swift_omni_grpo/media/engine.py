@@ -15,8 +15,8 @@ from swift_omni_grpo.media.cache import default_folder, open_cache
 from swift_omni_grpo.media.job import Clip, Job, from_bytes
 from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.pool import Pool, cores_per_rank
-from swift_omni_grpo.rollout.deadline import in_background, within
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.deadline import in_background, within
 
 logger = logging.getLogger("swift")
 _FAILURE_LIFE = 60  # seconds: long enough that other ranks do not each wait out the same deadline

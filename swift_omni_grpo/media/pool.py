@@ -12,7 +12,7 @@ import threading
 
 from swift_omni_grpo.errors import HostError, MediaError
 from swift_omni_grpo.media.job import Job, to_bytes
-from swift_omni_grpo.processes import start_helper
+from swift_omni_grpo.utils.processes import start_helper
 
 _START_TIMEOUT = 300  # importing torch from a network file system can be slow
 _MOST_THREADS = 4

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.errors import ConfigError, DataError, MediaError
-from swift_omni_grpo.events import append_record
 from swift_omni_grpo.media.job import Source
+from swift_omni_grpo.utils.events import append_record
 
 FILE = "quarantine.jsonl"
 FORMAT = 1

@@ -17,7 +17,7 @@ import torch
 from swift_omni_grpo.errors import MediaError
 from swift_omni_grpo.media.decode import decode
 from swift_omni_grpo.media.job import Job, Source, to_bytes
-from swift_omni_grpo.processes import die_with_parent
+from swift_omni_grpo.utils.processes import die_with_parent
 
 
 def serve(control: socket.socket, owner: int) -> None:

@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from swift_omni_grpo.events import SIGTERM_FILE
 from swift_omni_grpo.report.figures import duration, spelt
 from swift_omni_grpo.report.records import Record, number, whole
 from swift_omni_grpo.report.run import LOG, Run
 from swift_omni_grpo.report.sample_file import shorten, writer_is_alive
+from swift_omni_grpo.utils.events import SIGTERM_FILE
 
 # Each kind's title and tone. A kind that is not here is shown by its own name.
 _KINDS = {

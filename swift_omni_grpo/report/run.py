@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from swift_omni_grpo import events
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.media import quarantine
 from swift_omni_grpo.report import records, sample_file
 from swift_omni_grpo.report.records import Record, number, whole
+from swift_omni_grpo.utils import events
 
 LOG = "logging.jsonl"
 _SIGNS = (LOG, "args.json", "omni_grpo")

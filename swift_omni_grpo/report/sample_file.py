@@ -8,8 +8,8 @@ from typing import Any
 
 import psutil
 
-from swift_omni_grpo.events import append_record
-from swift_omni_grpo.processes import is_alive
+from swift_omni_grpo.utils.events import append_record
+from swift_omni_grpo.utils.processes import is_alive
 
 FILE = "samples.jsonl"
 FORMAT = 1

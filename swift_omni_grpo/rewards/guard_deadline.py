@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from unittest import mock
 
-from swift_omni_grpo.rollout.deadline import in_background
+from swift_omni_grpo.utils.deadline import in_background
 
 Result = TypeVar("Result")
 _SIGNAL = signal.SIGVTALRM  # SIGALRM is taken by math-verify and its like

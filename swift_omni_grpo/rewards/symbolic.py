@@ -12,13 +12,13 @@ import sys
 import threading
 
 from swift_omni_grpo.errors import HostError
-from swift_omni_grpo.processes import start_helper
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, boxes, final_answers, references, statements, undecorated
 from swift_omni_grpo.rewards.doubt import OR, is_doubtful
 from swift_omni_grpo.rewards.number import read_number
 from swift_omni_grpo.rewards.numerals import improper
 from swift_omni_grpo.rewards.registry import reward
 from swift_omni_grpo.rewards.words import UNSPACED, words
+from swift_omni_grpo.utils.processes import start_helper
 
 logger = logging.getLogger("swift")
 

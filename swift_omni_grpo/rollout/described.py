@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.recipe import Recipe, as_flags, read_flags
+from swift_omni_grpo.utils.recipe import Recipe, as_flags, read_flags
 
 DEVICES, FLAGS = "OMNI_GRPO_SERVER_DEVICES", "OMNI_GRPO_SERVER_FLAGS"
 # What decides the model and the prompt. Every vllm_* key but the trainer's own goes along too.

@@ -12,10 +12,10 @@ from typing import Any
 import psutil
 
 from swift_omni_grpo.errors import ServerFault
-from swift_omni_grpo.processes import Downloads, descendants, is_alive, kill_all
 from swift_omni_grpo.rollout.faults import unpack_error
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.stacks import read_stacks
+from swift_omni_grpo.utils.processes import Downloads, descendants, is_alive, kill_all
+from swift_omni_grpo.utils.stacks import read_stacks
 
 logger = logging.getLogger("swift")
 _IDLE_PING = 2.0

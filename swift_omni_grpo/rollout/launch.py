@@ -8,9 +8,9 @@ from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.plugins import PLUGIN_PATH
-from swift_omni_grpo.processes import swift_command
-from swift_omni_grpo.recipe import Recipe, as_flags, read_flags, read_recipe
 from swift_omni_grpo.rollout import described
+from swift_omni_grpo.utils.processes import swift_command
+from swift_omni_grpo.utils.recipe import Recipe, as_flags, read_flags, read_recipe
 
 
 def server_command(arguments: Sequence[str]) -> tuple[list[str], str]:

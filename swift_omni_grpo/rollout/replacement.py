@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.rollout.prompts import RowFailure, prompt_key
+from swift_omni_grpo.utils.rows import RowFailure, prompt_key
 
 WINDOW = 100
 _DRAWS = 1000

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import requests
 
 from swift_omni_grpo.errors import RecoveryFailed
-from swift_omni_grpo.processes import Child, Downloads
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.processes import Child, Downloads
 
 RESTARTED = "SWIFT_OMNI_GRPO_RESTARTED"
 _POLL = 0.5

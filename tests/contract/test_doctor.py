@@ -11,7 +11,7 @@ from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.ports import free_port
+from swift_omni_grpo.utils.ports import free_port
 from tests.support import media
 from tests.support.doctor import diagnose, pretend_installed, summary, write_recipe
 from tests.support.runs import COLOCATE, PLUGIN, ROOT
@@ -191,7 +191,7 @@ def test_lora_that_vllm_cannot_serve(check):
     from vllm.model_executor.models import supports_lora
 
     from swift_omni_grpo.host.families import FAMILIES
-    from swift_omni_grpo.host.patching import seam
+    from swift_omni_grpo.utils.host import seam
 
     lora = {"tuner_type": "lora", "vllm_enable_lora": True}
     for name, family in FAMILIES.items():

@@ -7,9 +7,9 @@ import pytest
 
 from swift_omni_grpo import Settings
 from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.ports import free_port
-from swift_omni_grpo.recipe import Recipe
 from swift_omni_grpo.rollout.described import DEVICES, local_server
+from swift_omni_grpo.utils.ports import free_port
+from swift_omni_grpo.utils.recipe import Recipe
 from tests.support import examples
 from tests.support.doctor import diagnose, write_recipe
 

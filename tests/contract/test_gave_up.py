@@ -6,8 +6,8 @@ import pytest
 
 from swift_omni_grpo import Settings
 from swift_omni_grpo.errors import RecoveryFailed
-from swift_omni_grpo.ports import free_port
-from swift_omni_grpo.rollout import notes
+from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.ports import free_port
 
 
 def test_the_launchers_note_ends_the_wait(tmp_path, monkeypatch):

@@ -12,8 +12,9 @@ import pytest
 
 from swift_omni_grpo import install, reward
 from swift_omni_grpo.errors import ConfigError, HostError
-from swift_omni_grpo.host import cpu, patching
+from swift_omni_grpo.host import cpu
 from swift_omni_grpo.media import settings as stored
+from swift_omni_grpo.utils import host as patching
 from tests.support.runs import PLUGIN, ROOT
 
 QWEN3 = "qwen3_omni_moe"

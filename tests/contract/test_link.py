@@ -8,8 +8,8 @@ import torch
 
 from swift_omni_grpo.errors import DeadlineExceeded, ServerFault
 from swift_omni_grpo.host import link
-from swift_omni_grpo.ports import free_port
-from swift_omni_grpo.rollout.deadline import in_background
+from swift_omni_grpo.utils.deadline import in_background
+from swift_omni_grpo.utils.ports import free_port
 
 CPU = torch.device("cpu")
 

@@ -7,9 +7,9 @@ from unittest import mock
 import torch
 
 from swift_omni_grpo import Settings
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.report.groups import groups_of
 from swift_omni_grpo.report.run import load
+from swift_omni_grpo.utils.events import EventLog
 from tests.support.runs import read_lines
 
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from swift_omni_grpo.errors import ConfigError, RewardError
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.rewards import lookup
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.events import EventLog
 
 ANSWERS = ["<answer>1/2</answer>", "<answer>0.5</answer>", "<answer>3</answer>", "<answer>4</answer>"]
 

@@ -2,7 +2,7 @@
 
 from packaging.version import Version
 
-from swift_omni_grpo.host.versions import installed
+from swift_omni_grpo.utils.versions import installed
 
 OLD = Version(installed("vllm")) < Version("0.32")
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from swift_omni_grpo.demo.recipes import STEPS
-from swift_omni_grpo.processes import is_alive
+from swift_omni_grpo.utils.processes import is_alive
 from tests.support.eval_checks import assert_hears_and_sees
 from tests.support.runs import ROOT, read_lines, wait_for
 

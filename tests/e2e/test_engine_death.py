@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from swift_omni_grpo.processes import is_alive
+from swift_omni_grpo.utils.processes import is_alive
 from tests.support.runs import PROCESSES_AS_ON_A_GPU, Server, Trainer, wait_for
 
 FAMILY = "qwen3_omni_moe"

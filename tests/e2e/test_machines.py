@@ -8,7 +8,7 @@ import sysconfig
 import pytest
 
 from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.ports import free_port
+from swift_omni_grpo.utils.ports import free_port
 from tests.support.runs import Trainer
 
 FAMILY = "qwen2_5_omni"

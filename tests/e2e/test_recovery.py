@@ -6,7 +6,7 @@ import time
 import pytest
 import requests
 
-from swift_omni_grpo.processes import is_alive
+from swift_omni_grpo.utils.processes import is_alive
 from tests.support import media
 from tests.support.proxy import Proxy
 from tests.support.runs import GAP, LORA, Server, Trainer, read_lines, wait_for

@@ -5,7 +5,7 @@ import socket
 import pytest
 import requests
 
-from swift_omni_grpo.ports import free_port
+from swift_omni_grpo.utils.ports import free_port
 from tests.support import media
 from tests.support.proxy import Proxy
 

@@ -6,7 +6,7 @@ import sys
 import threading
 
 from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.ports import free_port
+from swift_omni_grpo.utils.ports import free_port
 
 
 def test_a_server_that_freezes_in_the_first_handshake_meets_a_deadline(miniature, videos, tmp_path):

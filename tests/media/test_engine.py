@@ -22,7 +22,7 @@ from swift_omni_grpo.media.engine import MediaEngine
 from swift_omni_grpo.media.job import Clip, Source
 from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.pool import Pool
-from swift_omni_grpo.processes import descendants, is_alive
+from swift_omni_grpo.utils.processes import descendants, is_alive
 from tests.support import media
 from tests.support.flashes import job
 from tests.support.runs import ROOT, wait_for

@@ -7,7 +7,7 @@ from swift_omni_grpo.checks import Diagnosis
 from swift_omni_grpo.checks.environment import check_packages
 from swift_omni_grpo.checks.spelling import check_spelling
 from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.recipe import Recipe
+from swift_omni_grpo.utils.recipe import Recipe
 from tests.support.runs import MEDIA
 
 

@@ -1,7 +1,7 @@
 """The example recipes, and what it takes to run one on a miniature."""
 
-from swift_omni_grpo.recipe import Recipe
 from swift_omni_grpo.rollout.described import DEVICES, TORCHRUN
+from swift_omni_grpo.utils.recipe import Recipe
 from tests.support import media
 from tests.support.runs import ROOT
 

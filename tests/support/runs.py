@@ -10,8 +10,8 @@ import psutil
 import requests
 
 from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.ports import free_port
-from swift_omni_grpo.processes import Child, swift_command
+from swift_omni_grpo.utils.ports import free_port
+from swift_omni_grpo.utils.processes import Child, swift_command
 from tests.support.warm import warm_command
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ import torch
 
 from swift_omni_grpo import install
 from swift_omni_grpo.host.families import FAMILIES
-from swift_omni_grpo.host.patching import applied, seam
+from swift_omni_grpo.utils.host import applied, seam
 
 
 def profile_largest_image(processor):

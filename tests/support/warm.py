@@ -43,7 +43,7 @@ def warm_command(*arguments):
 @contextlib.contextmanager
 def warm_process(path, env, log):
     """Commands may be started at once: they wait in the socket's queue until the imports are done."""
-    from swift_omni_grpo.processes import die_with_parent
+    from swift_omni_grpo.utils.processes import die_with_parent
 
     with socket.socket(socket.AF_UNIX) as listener, open(log, "wb") as output:
         listener.bind(str(path))
@@ -100,7 +100,7 @@ def _serve(listener):
 
 
 def _keep(worker, link):
-    from swift_omni_grpo.processes import descendants, kill_all
+    from swift_omni_grpo.utils.processes import descendants, kill_all
 
     link.setblocking(False)
     code = None

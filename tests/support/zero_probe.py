@@ -10,7 +10,7 @@ import sys
 
 import torch
 
-from swift_omni_grpo.ports import free_port
+from swift_omni_grpo.utils.ports import free_port
 
 os.environ.update(DS_ACCELERATOR="cpu", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
 os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", TORCHDYNAMO_DISABLE="1")

@@ -17,8 +17,8 @@ from swift_omni_grpo.checks.engine import check_heads
 from swift_omni_grpo.checks.spelling import check_spelling, command_of
 from swift_omni_grpo.cli import app
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.processes import Child
-from swift_omni_grpo.recipe import Recipe, as_flags, read_flags
+from swift_omni_grpo.utils.processes import Child
+from swift_omni_grpo.utils.recipe import Recipe, as_flags, read_flags
 from tests.support.doctor import pretend_installed, summary
 
 

@@ -7,8 +7,8 @@ from swift_omni_grpo.errors import ConfigError, DataError, ParityError
 from swift_omni_grpo.guards.drift import DriftAlarm, Sampler
 from swift_omni_grpo.guards.tokens import first_difference
 from swift_omni_grpo.media import settings as media_settings
-from swift_omni_grpo.rollout.prompts import RowFailure, describe, prompt_key
 from swift_omni_grpo.rollout.replacement import WINDOW, Replacements
+from swift_omni_grpo.utils.rows import RowFailure, describe, prompt_key
 from tests.support.media import row
 
 STUCK = RowFailure("stuck", "no token came")

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from swift_omni_grpo import ports
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.ports import free_port
+from swift_omni_grpo.utils import ports
+from swift_omni_grpo.utils.ports import free_port
 
 
 def test_a_port_can_be_bound_and_is_none_that_the_kernel_hands_out():

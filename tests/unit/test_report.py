@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from swift_omni_grpo.commands.report import report
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.report.charts import Plotter, Series
 from swift_omni_grpo.report.groups import groups_of
 from swift_omni_grpo.report.page import write_report
 from swift_omni_grpo.report.run import load
 from swift_omni_grpo.report.sample_file import SampleFile
+from swift_omni_grpo.utils.events import EventLog
 from tests.support.report import CLOSING, append, finish, group, log_step, start_run, text_of
 from tests.support.runs import ROOT, read_lines
 

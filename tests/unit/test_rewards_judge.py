@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swift_omni_grpo.errors import ConfigError, RewardError
-from swift_omni_grpo.ports import free_port
 from swift_omni_grpo.rewards import check_setup, judge_client, lookup
 from swift_omni_grpo.rewards.verdicts import Case
+from swift_omni_grpo.utils.ports import free_port
 
 TRICKLE = object()
 

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swift_omni_grpo.errors import HostError
-from swift_omni_grpo.processes import is_alive
 from swift_omni_grpo.rewards import lookup, omni_math, probe_answers, symbolic
+from swift_omni_grpo.utils.processes import is_alive
 
 WORDS = st.lists(st.text("bcdxyzé狗猫叫", min_size=2, max_size=6), min_size=1, max_size=8).map(" ".join)
 NUMBERS = st.integers(-(10**8), 10**12) | st.floats(-1e6, 1e20) | st.integers(0, 10**9).map("{:,}".format)

@@ -4,11 +4,11 @@ import contextlib
 import subprocess
 import sys
 
-from swift_omni_grpo.stacks import read_stacks
+from swift_omni_grpo.utils.stacks import read_stacks
 
 PROCESS = """
 import ctypes, os, sys, threading, time
-from swift_omni_grpo.stacks import answer_stack_requests
+from swift_omni_grpo.utils.stacks import answer_stack_requests
 answer_stack_requests()
 """
 

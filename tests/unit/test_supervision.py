@@ -17,13 +17,13 @@ import pytest
 
 from swift_omni_grpo import Settings
 from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, RecoveryFailed, ServerFault
-from swift_omni_grpo.ports import free_port
-from swift_omni_grpo.processes import Child, is_alive, start_helper
 from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.rollout.engine_process import EngineProcess
 from swift_omni_grpo.rollout.faults import RemoteError, pack_error
 from swift_omni_grpo.rollout.supervisor import RESTARTED, supervise
-from swift_omni_grpo.stacks import answer_stack_requests
+from swift_omni_grpo.utils.ports import free_port
+from swift_omni_grpo.utils.processes import Child, is_alive, start_helper
+from swift_omni_grpo.utils.stacks import answer_stack_requests
 from tests.support.runs import wait_for
 
 
@@ -179,7 +179,7 @@ def test_a_helper_outlives_sigterm_from_its_first_instant():
 def test_children_end_when_their_owner_is_killed(tmp_path):
     marker = tmp_path / "marker"
     sleeper = [sys.executable, "-c", "import time; time.sleep(99)", str(marker)]
-    code = f"import time; from swift_omni_grpo.processes import Child; Child({sleeper}); time.sleep(99)"
+    code = f"import time; from swift_omni_grpo.utils.processes import Child; Child({sleeper}); time.sleep(99)"
     with subprocess.Popen([sys.executable, "-c", code]) as owner:
         try:
             wait_for(lambda: len(started_with(marker)) == 2, 20, "the child and its keeper")

@@ -15,9 +15,9 @@ from swift_omni_grpo.launcher import session_rewards, watch
 from swift_omni_grpo.launcher.plan import plan
 from swift_omni_grpo.launcher.run import write_recipe
 from swift_omni_grpo.plugins import PLUGIN_PATH
-from swift_omni_grpo.recipe import Recipe, read_flags
 from swift_omni_grpo.rewards import registry
 from swift_omni_grpo.rollout.launch import server_command
+from swift_omni_grpo.utils.recipe import Recipe, read_flags
 from tests.support.runs import ROOT
 
 DEVICES = "OMNI_GRPO_SERVER_DEVICES"

@@ -11,12 +11,12 @@ from swift_omni_grpo import Settings
 from swift_omni_grpo.errors import ConfigError, RecoveryFailed
 from swift_omni_grpo.launcher.plan import Command, Plan
 from swift_omni_grpo.launcher.watch import TrainingFailed, carry_out, examine
-from swift_omni_grpo.ports import free_port
-from swift_omni_grpo.processes import is_alive
+from swift_omni_grpo.utils.ports import free_port
+from swift_omni_grpo.utils.processes import is_alive
 
 PRELUDE = """
 import json, os, pathlib, subprocess, sys, time
-from swift_omni_grpo.rollout import notes
+from swift_omni_grpo.utils import notes
 told, here = notes.Notes.of_launcher(), pathlib.Path(sys.argv[1])
 subprocess.Popen(["sh", "-c", "sleep 99; true", sys.argv[1]], start_new_session=True)
 def begin(): told.write(notes.OUTPUT_DIR, json.dumps([sys.argv[1], dict.fromkeys(notes.FOLLOWED, 0)]))

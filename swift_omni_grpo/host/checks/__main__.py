@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from swift_omni_grpo.host.checks.examination import examine
-from swift_omni_grpo.recipe import Recipe
+from swift_omni_grpo.utils.recipe import Recipe
 
 
 def main(replies: str, rows: str, path: str, *flags: str) -> None:

@@ -14,8 +14,8 @@ from swift_omni_grpo.checks.findings import Finding, cause, error, suggestion, w
 from swift_omni_grpo.checks.spelling import Command
 from swift_omni_grpo.errors import OmniGRPOError
 from swift_omni_grpo.host.checks.flags import arguments_class
-from swift_omni_grpo.host.patching import seam
-from swift_omni_grpo.rollout.deadline import within
+from swift_omni_grpo.utils.deadline import within
+from swift_omni_grpo.utils.host import seam
 
 _HUB_TIMEOUT = 120
 # These connect to a server, join a process group, claim a device, fetch weights or write to output_dir.

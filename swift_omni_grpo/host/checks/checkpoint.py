@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from swift_omni_grpo.checks.findings import Finding, count, error, note
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.host.patching import seam
+from swift_omni_grpo.utils.host import seam
 
 _INDEX = "model.safetensors.index.json"
 Shapes = dict[str, list[int] | None]

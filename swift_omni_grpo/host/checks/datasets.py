@@ -13,7 +13,7 @@ from swift_omni_grpo.checks.findings import Finding, cause, error, note
 from swift_omni_grpo.checks.tally import Fault, Tally
 from swift_omni_grpo.datasets.rows import Row, read_rows
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.host.patching import seam
+from swift_omni_grpo.utils.host import seam
 
 _INDEX = "omni_grpo_index"
 _JSON = (".json", ".jsonl")

@@ -12,10 +12,10 @@ from swift_omni_grpo.checks import engine as rules
 from swift_omni_grpo.checks.engine import Engine
 from swift_omni_grpo.checks.findings import Finding, error, warning
 from swift_omni_grpo.errors import HostError
-from swift_omni_grpo.host import versions
 from swift_omni_grpo.host.families import FAMILIES, QWEN3, Family, family_of
-from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.host.vllm.engine import require_native_model
+from swift_omni_grpo.utils import versions
+from swift_omni_grpo.utils.host import seam
 
 _LEAST_BATCHED_TOKENS = 2048  # vLLM's smallest default for max_num_batched_tokens on a GPU or a CPU
 

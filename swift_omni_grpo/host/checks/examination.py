@@ -11,15 +11,15 @@ from swift_omni_grpo.checks.engine import Engine, check_adapter
 from swift_omni_grpo.checks.findings import Finding, cause, error, note, warning
 from swift_omni_grpo.checks.spelling import as_meant, command_of
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
-from swift_omni_grpo.host import versions
 from swift_omni_grpo.host.checks import arguments, datasets, engine, flags, machine, rewards, rows, server
 from swift_omni_grpo.host.checks.checkpoint import check_checkpoint
 from swift_omni_grpo.host.install import install
-from swift_omni_grpo.host.patching import applied, seam
 from swift_omni_grpo.plugins import PLUGIN_PATH
-from swift_omni_grpo.recipe import Recipe
 from swift_omni_grpo.rollout.described import DEVICES
 from swift_omni_grpo.settings import PREFIX, Settings
+from swift_omni_grpo.utils import versions
+from swift_omni_grpo.utils.host import applied, seam
+from swift_omni_grpo.utils.recipe import Recipe
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from swift_omni_grpo.checks.findings import Finding, error, suggestion, warning
 from swift_omni_grpo.checks.spelling import Command
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.host.checks.megatron import megatron_arguments
-from swift_omni_grpo.host.patching import seam
-from swift_omni_grpo.recipe import as_flags
+from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.recipe import as_flags
 
 
 def arguments_class(command: Command) -> Any:

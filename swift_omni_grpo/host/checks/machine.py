@@ -17,8 +17,8 @@ from swift_omni_grpo.checks.findings import Finding, cause, count, error, note, 
 from swift_omni_grpo.checks.spelling import Command
 from swift_omni_grpo.compute.layout import advice
 from swift_omni_grpo.host.checks.engine import config_of, family_by_name
-from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import seam
 
 _COUNTS = (
     "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "vllm_tensor_parallel_size",

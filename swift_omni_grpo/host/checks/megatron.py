@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import List  # noqa: UP035
 
-from swift_omni_grpo.host.patching import seam
+from swift_omni_grpo.utils.host import seam
 
 _FILES = ("megatron_args", "megatron_base_args", "sft_args", "rlhf_args")  # each builds on those before it
 _TEXT_OR_LIST = str | List[str] | None  # noqa: UP006

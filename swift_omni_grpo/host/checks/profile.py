@@ -10,8 +10,8 @@ import psutil
 from swift_omni_grpo.checks.engine import parts_of
 from swift_omni_grpo.host import media_settings
 from swift_omni_grpo.host.checks.engine import config_of, engine_of
-from swift_omni_grpo.host.patching import patch, seam, wrap
-from swift_omni_grpo.processes import descendants
+from swift_omni_grpo.utils.host import patch, seam, wrap
+from swift_omni_grpo.utils.processes import descendants
 
 FORMAT = 1
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts", "vocab_size")

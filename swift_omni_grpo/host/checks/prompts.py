@@ -5,8 +5,8 @@ from typing import Any
 
 from swift_omni_grpo.host import media
 from swift_omni_grpo.host.families import QWEN2_5, family_of
-from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.media.token_counts import count_tokens
+from swift_omni_grpo.utils.host import seam
 
 KINDS = ("image", "audio", "video")
 

@@ -10,10 +10,10 @@ from swift_omni_grpo.checks.findings import Finding, cause, count, error, sugges
 from swift_omni_grpo.checks.tally import Fault, Tally
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.host.checks.datasets import Placed
-from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.rewards.answers import listed
 from swift_omni_grpo.rewards.auto import route
 from swift_omni_grpo.rewards.options import read_options
+from swift_omni_grpo.utils.host import seam
 
 _TRIED = 8  # rows, for a reward of which nothing is known: it may be slow, or cost money
 _WRONG = "<answer>-987654321</answer>"

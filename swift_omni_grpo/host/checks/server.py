@@ -17,10 +17,10 @@ from swift_omni_grpo.host.checks import flags
 from swift_omni_grpo.host.checks.engine import engine_of
 from swift_omni_grpo.host.checks.profile import model_of
 from swift_omni_grpo.media.settings import require_same
-from swift_omni_grpo.recipe import Recipe
 from swift_omni_grpo.rollout import described
 from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.recipe import Recipe
 
 _FIRST_SYNC_PORT = 51216  # ms-swift's default
 _PATIENCE = 10

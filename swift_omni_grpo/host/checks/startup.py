@@ -10,8 +10,8 @@ from swift_omni_grpo.checks.engine import check_adapter
 from swift_omni_grpo.checks.findings import Finding
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.host.checks import engine, rewards
-from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import patch, seam, wrap
 
 
 def check_arguments(args: Any) -> None:

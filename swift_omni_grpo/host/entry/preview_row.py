@@ -10,11 +10,11 @@ import numpy as np
 
 from swift_omni_grpo import install
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.host.trainer.launched import describe
-from swift_omni_grpo.recipe import Recipe, as_flags
-from swift_omni_grpo.rollout import notes
 from swift_omni_grpo.rollout.described import SHARED
+from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.recipe import Recipe, as_flags
 
 _DATA = ("dataset", "columns", "custom_dataset_info")
 

@@ -14,8 +14,8 @@ from swift_omni_grpo.evaluation.results import Answer
 from swift_omni_grpo.host import media_settings
 from swift_omni_grpo.host.evaluation.senses import TICKET, Senses, hidden_senses
 from swift_omni_grpo.host.families import QWEN3, family_of
-from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import seam
 
 logger = logging.getLogger("swift")
 _ENGINE_BATCH = 64  # rows at a time for an engine that does its own batching

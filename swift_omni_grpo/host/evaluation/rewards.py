@@ -12,10 +12,10 @@ from typing import Any
 from swift_omni_grpo.datasets.rows import Problem, Row
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.evaluation.results import Answer, Answered
-from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_columns
 from swift_omni_grpo.rewards.registry import require_columns
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import seam
 
 logger = logging.getLogger("swift")
 _SAMPLE = "swift.rl_core.data:GRPOSample"

@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from swift_omni_grpo.datasets.rows import Problem, Row
-from swift_omni_grpo.host.patching import seam
+from swift_omni_grpo.utils.host import seam
 
 
 def standardise(rows: Sequence[Row], args: Any) -> tuple[list[Row], list[Problem]]:

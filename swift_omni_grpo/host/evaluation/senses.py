@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from swift_omni_grpo.host.patching import patch, wrap
+from swift_omni_grpo.utils.host import patch, wrap
 
 TICKET = "omni_grpo_ticket"  # a request's key, which the template passes along, for its number in the batch
 _LISTS = {"images": "picture", "videos": "picture", "audios": "sound"}

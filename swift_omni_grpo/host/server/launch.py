@@ -8,11 +8,11 @@ import time
 from typing import Any
 
 from swift_omni_grpo.errors import ConfigError, HostError
-from swift_omni_grpo.host.patching import patch, replace, seam, wrap
-from swift_omni_grpo.processes import die_with_parent
 from swift_omni_grpo.rollout.engine_process import EngineProcess
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.stacks import answer_stack_requests
+from swift_omni_grpo.utils.host import patch, replace, seam, wrap
+from swift_omni_grpo.utils.processes import die_with_parent
+from swift_omni_grpo.utils.stacks import answer_stack_requests
 
 _ROLLOUT = "swift.pipelines.infer.rollout"
 _DEPLOY = f"{_ROLLOUT}:SwiftRolloutDeploy"

@@ -18,8 +18,8 @@ from swift_omni_grpo.errors import OmniGRPOError
 from swift_omni_grpo.host.server.stock_routes import SYNC_GRACE, adapt_stock_routes, sync_host, worker_count
 from swift_omni_grpo.rollout.connection import PROTOCOL
 from swift_omni_grpo.rollout.faults import pack_error
-from swift_omni_grpo.rollout.prompts import media_of
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.rows import media_of
 
 _CALLS = ("describe", "parameter_names", "close_links", "open_link", "begin", "bucket", "commit", "generate")
 _KEPT_CALLS = 4

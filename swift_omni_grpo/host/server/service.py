@@ -16,9 +16,9 @@ from swift_omni_grpo.host import media, media_settings
 from swift_omni_grpo.host.vllm.failure import failure_of
 from swift_omni_grpo.host.vllm.generation import Generation, ping
 from swift_omni_grpo.rollout.faults import pack_error, unpack_error
-from swift_omni_grpo.rollout.prompts import describe
 from swift_omni_grpo.rollout.supervisor import RESTARTED
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.rows import describe
 
 _BEAT = 0.25
 

@@ -21,12 +21,13 @@ from swift_omni_grpo.host import media_settings
 from swift_omni_grpo.host.link import CollectiveStuck, Link, abort_communicator
 from swift_omni_grpo.host.vllm.failure import failed_output
 from swift_omni_grpo.media.settings import require_same
-from swift_omni_grpo.rollout import buckets, notes
+from swift_omni_grpo.rollout import buckets
 from swift_omni_grpo.rollout.connection import Connection
-from swift_omni_grpo.rollout.deadline import in_background
 from swift_omni_grpo.rollout.faults import RemoteError
-from swift_omni_grpo.rollout.prompts import RowFailure
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.deadline import in_background
+from swift_omni_grpo.utils.rows import RowFailure
 
 T = TypeVar("T")
 

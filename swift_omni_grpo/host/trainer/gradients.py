@@ -14,15 +14,15 @@ from swift.utils import get_logger
 from transformers import TrainerCallback
 
 from swift_omni_grpo.errors import GradientError
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.norms import Squares, worst_modules
 from swift_omni_grpo.guards.rows import some_of
 from swift_omni_grpo.guards.spikes import NormHistory, Skip
 from swift_omni_grpo.host.trainer import zero
 from swift_omni_grpo.host.trainer.ranks import together
 from swift_omni_grpo.host.trainer.sample import OmniSample
-from swift_omni_grpo.rollout.prompts import describe
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.events import EventLog
+from swift_omni_grpo.utils.rows import describe
 
 logger = get_logger()
 

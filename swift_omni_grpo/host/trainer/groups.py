@@ -8,11 +8,11 @@ from accelerate.utils import gather_object
 from swift.utils import get_logger, remove_response
 
 from swift_omni_grpo.errors import DataError, MediaError
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.host.trainer.sample import OmniSample
-from swift_omni_grpo.rollout.prompts import RowFailure, describe, media_of, prompt_key
 from swift_omni_grpo.rollout.replacement import Replacements
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.events import EventLog
+from swift_omni_grpo.utils.rows import RowFailure, describe, media_of, prompt_key
 
 logger = get_logger()
 _ROUNDS = 100

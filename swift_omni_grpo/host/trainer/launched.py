@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError, ServerFault
-from swift_omni_grpo.host.patching import patch, replace, seam, wrap
-from swift_omni_grpo.rollout import notes
-from swift_omni_grpo.rollout.deadline import within
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.deadline import within
+from swift_omni_grpo.utils.host import patch, replace, seam, wrap
 
 _CLIENT = "swift.rlhf_trainers.vllm_client:VLLMClient"
 

@@ -16,8 +16,8 @@ from swift_omni_grpo.media.engine import Result
 from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.media.lookahead import Lookahead, Pairs
 from swift_omni_grpo.media.quarantine import Quarantine
-from swift_omni_grpo.rollout.prompts import RowFailure, prompt_key
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.rows import RowFailure, prompt_key
 
 logger = get_logger()
 

@@ -11,15 +11,15 @@ from swift.utils import get_logger
 
 from swift_omni_grpo.compute.constancy import has_dropout
 from swift_omni_grpo.errors import ParityError
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.drift import FP32_LIMIT, HALF_PRECISION_LIMIT, DriftAlarm, Sampler
 from swift_omni_grpo.guards.tokens import first_difference
 from swift_omni_grpo.host.families import family_of, has_known_media, media_token_ids
 from swift_omni_grpo.host.trainer.passes import plan_of
 from swift_omni_grpo.host.trainer.ranks import raise_together
 from swift_omni_grpo.host.trainer.sample import OmniSample
-from swift_omni_grpo.rollout.prompts import describe, media_of
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.events import EventLog
+from swift_omni_grpo.utils.rows import describe, media_of
 
 logger = get_logger()
 _BARRED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too

@@ -16,8 +16,8 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from swift_omni_grpo.errors import Preempted, ServerFault
-from swift_omni_grpo.events import SIGTERM_FILE
-from swift_omni_grpo.host.patching import patch, seam, wrap
+from swift_omni_grpo.utils.events import SIGTERM_FILE
+from swift_omni_grpo.utils.host import patch, seam, wrap
 
 
 class Preemption:

@@ -6,10 +6,10 @@ from typing import Any
 from swift.utils import get_logger
 
 from swift_omni_grpo.errors import ConfigError, RecoveryFailed, ServerFault
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.host.link import CollectiveStuck
 from swift_omni_grpo.host.trainer.ranks import together
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.events import EventLog
 
 logger = get_logger()
 

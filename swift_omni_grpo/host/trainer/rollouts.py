@@ -6,7 +6,6 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from swift_omni_grpo.errors import DataError, ServerFault
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.host.trainer.groups import Groups
 from swift_omni_grpo.host.trainer.parity import Parity
 from swift_omni_grpo.host.trainer.ranks import raise_together
@@ -14,8 +13,9 @@ from swift_omni_grpo.host.trainer.recovery import Recovery
 from swift_omni_grpo.host.trainer.weights import WeightSync
 from swift_omni_grpo.host.vllm.failure import failed_output, failure_of
 from swift_omni_grpo.host.vllm.generation import Generation
-from swift_omni_grpo.rollout.prompts import RowFailure, describe, prompt_key
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.events import EventLog
+from swift_omni_grpo.utils.rows import RowFailure, describe, prompt_key
 
 
 class Rollouts:

@@ -8,7 +8,7 @@ from swift.rl_core.data import GRPOSample
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.host.vllm.failure import failure_of
-from swift_omni_grpo.rollout.prompts import RowFailure
+from swift_omni_grpo.utils.rows import RowFailure
 
 
 @dataclass

@@ -13,7 +13,7 @@ from swift_omni_grpo.host import media
 from swift_omni_grpo.host.trainer.sample import OmniSample
 from swift_omni_grpo.media.job import Source
 from swift_omni_grpo.report.sample_file import SampleFile, shorten
-from swift_omni_grpo.rollout.prompts import media_of
+from swift_omni_grpo.utils.rows import media_of
 
 logger = get_logger()
 _TEXT = 6000  # characters

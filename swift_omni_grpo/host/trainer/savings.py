@@ -10,8 +10,8 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from swift_omni_grpo.compute.constancy import has_dropout
 from swift_omni_grpo.compute.layout import advice
 from swift_omni_grpo.host.families import family_of
-from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import seam
 
 logger = get_logger()
 _TITLES = {

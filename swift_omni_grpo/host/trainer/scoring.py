@@ -11,7 +11,6 @@ from accelerate.utils import gather_object
 from swift.utils import get_logger
 
 from swift_omni_grpo.errors import ConfigError, RewardError
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.learning import AnswerWatch
 from swift_omni_grpo.guards.missing import fill_within_groups
 from swift_omni_grpo.guards.rows import some_of
@@ -20,8 +19,9 @@ from swift_omni_grpo.rewards import check_setup, probe_answers
 from swift_omni_grpo.rewards.answers import NO_ANSWER
 from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_columns
 from swift_omni_grpo.rewards.registry import require_columns
-from swift_omni_grpo.rollout.prompts import describe
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.events import EventLog
+from swift_omni_grpo.utils.rows import describe
 
 logger = get_logger()
 

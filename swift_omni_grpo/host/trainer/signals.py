@@ -4,9 +4,9 @@ from typing import Any
 
 from swift.utils import get_logger
 
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.learning import SignalWatch
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.events import EventLog
 
 logger = get_logger()
 

@@ -18,7 +18,6 @@ from swift.utils import get_logger
 from transformers.trainer_utils import TrainOutput
 
 from swift_omni_grpo.errors import Preempted
-from swift_omni_grpo.events import EventLog
 from swift_omni_grpo.guards.stall import Orders
 from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.host import media_settings
@@ -37,8 +36,9 @@ from swift_omni_grpo.host.trainer.scoring import Scoring
 from swift_omni_grpo.host.trainer.signals import Signals
 from swift_omni_grpo.host.trainer.zero_trace import zero3_trace_before_generation
 from swift_omni_grpo.media import settings as stored_media
-from swift_omni_grpo.rollout.prompts import media_of
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.events import EventLog
+from swift_omni_grpo.utils.rows import media_of
 
 _TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
 

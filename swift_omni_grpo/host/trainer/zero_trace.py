@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from swift_omni_grpo.host.patching import patch, wrap
+from swift_omni_grpo.utils.host import patch, wrap
 
 
 @patch

@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 from swift_omni_grpo.errors import HostError
-from swift_omni_grpo.host import versions
 from swift_omni_grpo.host.families import Family, family_of
-from swift_omni_grpo.host.patching import patch, seam, wrap
 from swift_omni_grpo.host.vllm import entry, prompt, video_markers
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils import versions
+from swift_omni_grpo.utils.host import patch, seam, wrap
 
 _ENGINE = "swift.infer_engine.vllm_engine:VllmEngine"
 _STOCK_EXTENSION = "swift.pipelines.infer.rollout.WeightSyncWorkerExtension"

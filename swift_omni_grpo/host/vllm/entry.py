@@ -11,8 +11,8 @@ def register() -> None:
         return
     patch_process()
     if "SWIFT_ROLLOUT_DP_RANK" in os.environ:  # a process of `swift rollout`
-        from swift_omni_grpo.processes import die_with_parent
-        from swift_omni_grpo.stacks import answer_stack_requests
+        from swift_omni_grpo.utils.processes import die_with_parent
+        from swift_omni_grpo.utils.stacks import answer_stack_requests
 
         die_with_parent()
         answer_stack_requests()

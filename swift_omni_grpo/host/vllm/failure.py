@@ -4,7 +4,7 @@ from typing import Any
 
 from swift.infer_engine.protocol import RolloutOutput
 
-from swift_omni_grpo.rollout.prompts import RowFailure
+from swift_omni_grpo.utils.rows import RowFailure
 
 _KEY = "omni_failure"
 

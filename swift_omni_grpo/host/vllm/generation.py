@@ -19,9 +19,9 @@ from swift_omni_grpo.errors import DeadlineExceeded, HostError, MediaError
 from swift_omni_grpo.host import media
 from swift_omni_grpo.host.vllm.failure import failed_output
 from swift_omni_grpo.host.vllm.prompt import check_media_limits, encoder_demand
-from swift_omni_grpo.rollout.deadline import in_background, within
-from swift_omni_grpo.rollout.prompts import RowFailure, prompt_key
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.deadline import in_background, within
+from swift_omni_grpo.utils.rows import RowFailure, prompt_key
 
 _POLL = 0.5
 _PROBE = 5.0

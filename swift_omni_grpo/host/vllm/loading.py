@@ -9,9 +9,9 @@ import torch
 
 from swift_omni_grpo.errors import SyncError
 from swift_omni_grpo.host.families import FAMILIES
-from swift_omni_grpo.host.patching import seam
 from swift_omni_grpo.rollout.buckets import Named, listed
 from swift_omni_grpo.rollout.load_tracer import LoadTracer
+from swift_omni_grpo.utils.host import seam
 
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")

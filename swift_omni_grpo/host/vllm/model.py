@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.host.families import FAMILIES, Family
-from swift_omni_grpo.host.patching import patch, replace, seam, wrap
 from swift_omni_grpo.host.positions import position_source, whole_positions
+from swift_omni_grpo.utils.host import patch, replace, seam, wrap
 
 _SHARED = "vllm.model_executor.models.qwen2_5_omni_thinker"
 

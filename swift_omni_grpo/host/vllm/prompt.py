@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.host.families import family_of, media_token_ids
-from swift_omni_grpo.host.patching import patch, seam, wrap
+from swift_omni_grpo.utils.host import patch, seam, wrap
 
 PROMPT = "omni_prompt"
 _ENGINE = "swift.infer_engine.vllm_engine:VllmEngine"

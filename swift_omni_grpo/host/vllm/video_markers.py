@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from swift_omni_grpo.host.patching import patch, seam, wrap
+from swift_omni_grpo.utils.host import patch, seam, wrap
 
 _VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 

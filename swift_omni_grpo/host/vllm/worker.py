@@ -14,9 +14,9 @@ from swift_omni_grpo.host.link import CollectiveStuck, Link, abort_communicator,
 from swift_omni_grpo.host.vllm.entry import patch_process
 from swift_omni_grpo.host.vllm.loading import ModelUpdate
 from swift_omni_grpo.rollout import buckets
-from swift_omni_grpo.rollout.deadline import within
 from swift_omni_grpo.rollout.faults import pack_error
-from swift_omni_grpo.stacks import answer_stack_requests
+from swift_omni_grpo.utils.deadline import within
+from swift_omni_grpo.utils.stacks import answer_stack_requests
 
 patch_process()
 

@@ -10,8 +10,8 @@ import os
 import torch
 from triggers import FAULTS, RANK
 
-from swift_omni_grpo.host.patching import wrap
 from swift_omni_grpo.host.trainer.savings import Savings
+from swift_omni_grpo.utils.host import wrap
 
 TRAINER = "swift_omni_grpo.host.trainer.trainer:OmniGRPOTrainer"
 seen = {"stock": {}, "ours": {}}

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from swift_omni_grpo.errors import HostError
-from swift_omni_grpo.host.versions import INSTALL_TESTED
+from swift_omni_grpo.utils.versions import INSTALL_TESTED
 
 _outcomes: dict[str, bool] = {}
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import psutil
 
-from swift_omni_grpo.caches import leave_read_only_home
+from swift_omni_grpo.utils.caches import leave_read_only_home
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36

@@ -1,0 +1,30 @@
+"""Ports for processes that bind them much later, after their imports."""
+
+import errno
+import random
+import socket
+
+from swift_omni_grpo.errors import ConfigError
+
+# Below those that Linux, by default, hands to any connection or bind(0) meanwhile, and below torchrun's own.
+_PORTS = range(20000, 29000)
+_claims: list[socket.socket] = []
+
+
+def free_port() -> int:
+    """A TCP port that no other call gives, here or in another process, for as long as this process lives."""
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        # Its UDP twin is the claim: the kernel keeps that exclusive, and it is in no server's way.
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError as error:
+            claim.close()
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            _claims.append(claim)
+            return port
+    raise ConfigError(f"Every port from {_PORTS[0]} to {_PORTS[-1]} is taken. End the processes that hold them.")
