@@ -10,7 +10,7 @@ import time
 import psutil
 
 from benchmarks.common import FAMILY, clips, print_table, workspace
-from swift_omni_grpo.demo import recipes
+from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.processes import descendants
 from tests.support import media
 from tests.support.doctor import write_recipe

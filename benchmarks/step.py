@@ -9,7 +9,7 @@ import sys
 
 from benchmarks.common import FAMILY, PLUGINS, print_table, start_server, start_trainer, workspace
 from benchmarks.media import MEDIA, five_films
-from swift_omni_grpo.demo.miniature import build_miniature
+from swift_omni_grpo.tools.demo.miniature import build_miniature
 from tests.support import media
 from tests.support.runs import GAP, read_lines
 

@@ -4,7 +4,7 @@ import itertools
 import statistics
 
 from benchmarks.common import FAMILY, PLUGINS, clips, print_table, start_server, start_trainer, workspace
-from swift_omni_grpo.demo.miniature import build_miniature
+from swift_omni_grpo.tools.demo.miniature import build_miniature
 from tests.support import media
 from tests.support.runs import GAP, LORA, read_lines
 

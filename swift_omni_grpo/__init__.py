@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from swift_omni_grpo.checks import doctor
     from swift_omni_grpo.host.install import install
     from swift_omni_grpo.host.trainer.trainer import OmniGRPOTrainer
-    from swift_omni_grpo.launcher import train
-    from swift_omni_grpo.launcher.previews import preview
     from swift_omni_grpo.rewards import reward
     from swift_omni_grpo.settings import Settings
+    from swift_omni_grpo.tools.doctor.diagnose import doctor
+    from swift_omni_grpo.tools.launcher.preview import preview
+    from swift_omni_grpo.tools.launcher.train import train
 
 __version__ = "0.1.0"
 __all__ = ["OmniGRPOTrainer", "Settings", "doctor", "install", "preview", "reward", "train"]
@@ -19,11 +19,11 @@ __all__ = ["OmniGRPOTrainer", "Settings", "doctor", "install", "preview", "rewar
 _HOMES = {
     "OmniGRPOTrainer": "host.trainer.trainer",
     "Settings": "settings",
-    "doctor": "checks",
+    "doctor": "tools.doctor.diagnose",
     "install": "host.install",
-    "preview": "launcher.previews",
+    "preview": "tools.launcher.preview",
     "reward": "rewards",
-    "train": "launcher",
+    "train": "tools.launcher.train",
 }
 
 

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from swift_omni_grpo.commands.convert import convert
-from swift_omni_grpo.commands.doctor import doctor
-from swift_omni_grpo.commands.endings import plain_endings
-from swift_omni_grpo.commands.evaluate import evaluate
-from swift_omni_grpo.commands.report import report
-from swift_omni_grpo.commands.train import train
 from swift_omni_grpo.plugins import PLUGIN_PATH
+from swift_omni_grpo.tools.data.command import convert
+from swift_omni_grpo.tools.doctor.command import doctor
+from swift_omni_grpo.tools.evaluation.command import evaluate
+from swift_omni_grpo.tools.exit_codes import plain_endings
+from swift_omni_grpo.tools.launcher.command import train
+from swift_omni_grpo.tools.report.command import report
 
 app = typer.Typer(
     help="GRPO on Qwen-Omni models in ms-swift.",
@@ -44,7 +44,7 @@ def demo(
     ] = Family.qwen3_omni_moe,
 ) -> None:
     """Train a miniature with GRPO through real ms-swift and vLLM, and print held-out accuracy before and after."""
-    from swift_omni_grpo.demo.run import run_demo
+    from swift_omni_grpo.tools.demo.stages import run_demo
 
     with plain_endings():
         run_demo(output.expanduser().resolve(), family.value)
@@ -64,7 +64,7 @@ def demo_speech(
     ),
 ) -> None:
     """Teach a small model with Whisper's encoder to label speech: a brief `swift sft`, then GRPO through vLLM."""
-    from swift_omni_grpo.demo.speech import run_speech_demo
+    from swift_omni_grpo.tools.demo.speech import run_speech_demo
 
     with plain_endings():
         run_speech_demo(output.expanduser().resolve(), recordings and recordings.expanduser(), encoder)

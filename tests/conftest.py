@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from swift_omni_grpo.demo import recipes
+from swift_omni_grpo.tools.demo import recipes
 from tests.support import media
 from tests.support.runs import MEDIA
 

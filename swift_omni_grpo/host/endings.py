@@ -14,7 +14,7 @@ from swift_omni_grpo.utils.host import patch, seam
 def plain_errors() -> bool:
     """Mends nothing: our errors name their own place and remedy, which pages of frames would bury."""
     program = Path(getattr(sys.modules["__main__"], "__file__", None) or "").resolve()
-    commands = Path(seam("swift:__file__")).resolve().with_name("cli"), Path(__file__).resolve().with_name("entry")
+    commands = Path(seam("swift:__file__")).resolve().with_name("cli"), Path(__file__).resolve().parents[1] / "tools"
     if not any(map(program.is_relative_to, commands)):
         return False  # a user's own program keeps its tracebacks
     usual = sys.excepthook

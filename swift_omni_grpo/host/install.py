@@ -6,7 +6,6 @@ from typing import Any
 from swift_omni_grpo import __version__
 from swift_omni_grpo.guards import flight_recorder
 from swift_omni_grpo.host import cpu, endings, media, media_settings, template
-from swift_omni_grpo.host.checks import startup
 from swift_omni_grpo.host.families import QWEN3, Family, family_of, has_known_media
 from swift_omni_grpo.host.processor import install_proxy
 from swift_omni_grpo.host.rewards import rewards
@@ -16,6 +15,7 @@ from swift_omni_grpo.host.trainer.seams import OVERRIDDEN
 from swift_omni_grpo.host.vllm import engine
 from swift_omni_grpo.media.settings import FILE
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.tools.doctor import at_startup
 from swift_omni_grpo.utils import host as patching
 from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.caches import leave_read_only_home
@@ -70,7 +70,7 @@ def arguments_hook() -> None:
         elif hasattr(args, "external_plugins"):
             _announce(configure(args))
             if Settings.load().startup_checks:
-                startup.check_arguments(args)
+                at_startup.check_arguments(args)
 
 
 @patch
@@ -100,8 +100,8 @@ def configure(args: Any) -> list[str]:
             engine.require_native_model(family, seam("swift.utils:json_parse_to_dict")(args.vllm_engine_kwargs))
         engine.prepare_engines(family, settings)
     if serves:
-        from swift_omni_grpo.host.checks.profile import profile_route
         from swift_omni_grpo.host.server.launch import guarded_server
+        from swift_omni_grpo.tools.doctor.profile import profile_route
 
         guarded_server()
         profile_route()

@@ -2,8 +2,8 @@
 
 import pytest
 
-from swift_omni_grpo.datasets import convert
 from swift_omni_grpo.rewards import lookup
+from swift_omni_grpo.tools.data import convert
 from tests.support.media import write_rows
 from tests.support.published import SAMPLES, WINDOW, avqa, time_r1, write_media
 

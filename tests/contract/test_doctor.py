@@ -10,7 +10,7 @@ import pytest
 from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
-from swift_omni_grpo.demo import recipes
+from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.ports import free_port
 from tests.support import media
 from tests.support.doctor import diagnose, pretend_installed, summary, write_recipe
@@ -38,8 +38,8 @@ def gpus(monkeypatch):
     def pretend(number, driver="13.0"):
         monkeypatch.setattr("swift.utils.get_device_count", lambda: number)
         monkeypatch.setattr("torch.version.cuda", "13.0")
-        monkeypatch.setattr("swift_omni_grpo.checks.environment.driver_cuda", lambda: Version(driver))
-        monkeypatch.setattr("swift_omni_grpo.checks.environment.toolkit_cuda", lambda: None)
+        monkeypatch.setattr("swift_omni_grpo.tools.doctor.environment.driver_cuda", lambda: Version(driver))
+        monkeypatch.setattr("swift_omni_grpo.tools.doctor.environment.toolkit_cuda", lambda: None)
         return {"CUDA_VISIBLE_DEVICES": ...}
 
     return pretend
@@ -77,8 +77,8 @@ def test_an_example_lacks_only_what_this_machine_lacks(path, monkeypatch, tmp_pa
     """No hub and no server is asked: the examples name real ones."""
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("swift.model.model_meta.safe_snapshot_download", mock.Mock(side_effect=OSError("no hub")))
-    monkeypatch.setattr("swift_omni_grpo.host.checks.server.Connection.status", mock.Mock(side_effect=LookupError))
-    monkeypatch.setattr("swift_omni_grpo.host.checks.server._check_free", lambda *_: ())
+    monkeypatch.setattr("swift_omni_grpo.tools.doctor.servers.Connection.status", mock.Mock(side_effect=LookupError))
+    monkeypatch.setattr("swift_omni_grpo.tools.doctor.servers._check_free", lambda *_: ())
     found = diagnose(path)
     assert {f.code for f in found.findings} <= {"skipped", "no-gpu", "dataset", "missing-package", "server"}, found
     assert "could not be fetched: no hub. The checks of its heads" in found.render()

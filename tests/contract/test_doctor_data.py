@@ -32,8 +32,8 @@ def check(miniature, tmp_path):
 
 @pytest.mark.parametrize("with_sound", [True, False])
 def test_the_counted_length_is_the_encoded_one(template, kinds, with_sound, monkeypatch):
-    from swift_omni_grpo.host.checks.prompts import inputs_of, measure
     from swift_omni_grpo.host.vllm.prompt import PROMPT, _engine_input, encoder_demand
+    from swift_omni_grpo.tools.doctor.prompt_size import inputs_of, measure
 
     monkeypatch.setattr(template, "use_audio_in_video", with_sound)
     monkeypatch.setattr(template, "mode", "transformers")

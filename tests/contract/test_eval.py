@@ -10,8 +10,8 @@ import soundfile
 import torch
 from PIL import Image
 
-from swift_omni_grpo.host.evaluation.model import SwiftModel
-from swift_omni_grpo.host.evaluation.senses import TICKET, Senses, hidden_senses
+from swift_omni_grpo.tools.evaluation.ablation import TICKET, Senses, hidden_senses
+from swift_omni_grpo.tools.evaluation.model import SwiftModel
 from tests.support import media
 from tests.support.media import row
 from tests.unit.test_cli import invoke

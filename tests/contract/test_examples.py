@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from swift_omni_grpo import Settings
-from swift_omni_grpo.demo import recipes
 from swift_omni_grpo.rollout.described import DEVICES, local_server
+from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.recipe import Recipe
 from tests.support import examples
@@ -34,7 +34,7 @@ def test_ms_swift_parses_it(path):
     from swift.arguments import RLHFArguments, RolloutArguments
     from swift.model import get_matched_model_meta
 
-    from swift_omni_grpo.host.checks.megatron import megatron_arguments
+    from swift_omni_grpo.tools.doctor.megatron import megatron_arguments
 
     arguments = {"rollout": RolloutArguments, "qwen3_omni_audio_megatron": megatron_arguments()}.get(path.stem)
     assert (arguments is None) == (path.stem in examples.RUNS), "every `swift rlhf` recipe must also run a step"

@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 
 from swift_omni_grpo import Settings
-from swift_omni_grpo.report.groups import groups_of
-from swift_omni_grpo.report.run import load
+from swift_omni_grpo.tools.report.groups import groups_of
+from swift_omni_grpo.tools.report.stored_run import load
 from swift_omni_grpo.utils.events import EventLog
 from tests.support.runs import read_lines
 

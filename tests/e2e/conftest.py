@@ -2,7 +2,7 @@
 
 import pytest
 
-from swift_omni_grpo.demo import recipes
+from swift_omni_grpo.tools.demo import recipes
 from tests.support.runs import PROCESSES_AS_ON_A_GPU, Server, child_environment
 from tests.support.warm import warm_process
 

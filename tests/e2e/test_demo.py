@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from swift_omni_grpo.demo.recipes import STEPS
+from swift_omni_grpo.tools.demo.recipes import STEPS
 from swift_omni_grpo.utils.processes import is_alive
 from tests.support.eval_checks import assert_hears_and_sees
 from tests.support.runs import ROOT, read_lines, wait_for

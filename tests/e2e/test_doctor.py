@@ -8,7 +8,7 @@ import sys
 import pytest
 import requests
 
-from swift_omni_grpo.demo import recipes
+from swift_omni_grpo.tools.demo import recipes
 from tests.support import media
 from tests.support.doctor import write_recipe
 

@@ -7,7 +7,7 @@ import sysconfig
 
 import pytest
 
-from swift_omni_grpo.demo import recipes
+from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.ports import free_port
 from tests.support.runs import Trainer
 

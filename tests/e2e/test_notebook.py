@@ -11,7 +11,7 @@ import soundfile
 from nbclient import NotebookClient
 from PIL import Image
 
-from swift_omni_grpo.demo import recipes
+from swift_omni_grpo.tools.demo import recipes
 from tests.support.runs import ROOT
 
 # Run in the kernel, after the notebook's own cells.

@@ -7,8 +7,8 @@ import requests
 import torch
 from safetensors.torch import load_file
 
-from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.demo.miniature import END
+from swift_omni_grpo.tools.demo import recipes
+from swift_omni_grpo.tools.demo.miniature import END
 from tests.support import media
 from tests.support.runs import COLOCATE, GAP, LORA, ONE_PASS_OVER_ALL_KINDS, PLUGIN, Process, Trainer, read_lines
 from tests.support.warm import warm_command

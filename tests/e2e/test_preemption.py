@@ -8,9 +8,9 @@ import time
 import psutil
 import pytest
 
-from swift_omni_grpo.demo import recipes
-from swift_omni_grpo.report import incidents
-from swift_omni_grpo.report.run import load
+from swift_omni_grpo.tools.demo import recipes
+from swift_omni_grpo.tools.report import incidents
+from swift_omni_grpo.tools.report.stored_run import load
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import is_alive, swift_command
 from tests.support.runs import COLOCATE, Server, Trainer, wait_for

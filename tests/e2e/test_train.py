@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 
-from swift_omni_grpo.demo import recipes
+from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.ports import free_port
 
 

@@ -9,8 +9,8 @@ import pytest
 import soundfile
 from PIL import Image, ImageCms
 
-from swift_omni_grpo.demo.clips import tone
 from swift_omni_grpo.errors import MediaError
+from swift_omni_grpo.tools.demo.clips import tone
 from tests.media.test_timeline import OPEN_GOPS, X265, decode, moments
 from tests.support import flashes, media
 

@@ -11,8 +11,8 @@ import pytest
 import soundfile
 from PIL import Image
 
-from swift_omni_grpo.report.page import write_report
-from swift_omni_grpo.report.sample_file import SampleFile
+from swift_omni_grpo.rollout.sample_file import SampleFile
+from swift_omni_grpo.tools.report.page import write_report
 from swift_omni_grpo.utils.events import EventLog
 from tests.support import flashes, media
 from tests.support.report import CHROMIUM, append, browser, group, log_step, start_run, text_of

@@ -3,10 +3,10 @@
 import os
 from unittest import mock
 
-from swift_omni_grpo.checks import Diagnosis
-from swift_omni_grpo.checks.environment import check_packages
-from swift_omni_grpo.checks.spelling import check_spelling
-from swift_omni_grpo.demo import recipes
+from swift_omni_grpo.tools.demo import recipes
+from swift_omni_grpo.tools.doctor.environment import check_packages
+from swift_omni_grpo.tools.doctor.findings import Diagnosis
+from swift_omni_grpo.tools.doctor.spelling import check_spelling
 from swift_omni_grpo.utils.recipe import Recipe
 from tests.support.runs import MEDIA
 
@@ -24,7 +24,7 @@ def write_recipe(folder, model, family, dataset, env=None, **changes):
 
 def diagnose(path, *flags, rows=None):
     """What `doctor` finds, with its child's part run in this process to spare the imports."""
-    from swift_omni_grpo.host.checks.examination import examine
+    from swift_omni_grpo.tools.doctor.examination import examine
 
     recipe = Recipe.load(path, flags)
     shell = {name: value for name, value in os.environ.items() if name not in {*recipe.env, *recipes.LOCAL}}

@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import load_file, save_file
 
-from swift_omni_grpo.demo.miniature import build_miniature
+from swift_omni_grpo.tools.demo.miniature import build_miniature
 
 
 def build_test_miniature(family, folder, **options):

@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 
-from swift_omni_grpo.report.page import write_report
+from swift_omni_grpo.tools.report.page import write_report
 from tests.support.runs import read_lines
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

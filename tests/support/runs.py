@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import requests
 
-from swift_omni_grpo.demo import recipes
+from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import Child, swift_command
 from tests.support.warm import warm_command

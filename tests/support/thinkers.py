@@ -8,7 +8,7 @@ import transformers
 
 from swift_omni_grpo.compute.clips import ClipPool, hollow
 from swift_omni_grpo.compute.packing import Packing, Row, last_logits_only
-from swift_omni_grpo.demo.miniature import _thinker_config, _tokenizer
+from swift_omni_grpo.tools.demo.miniature import _thinker_config, _tokenizer
 
 QWEN3, QWEN2_5 = "qwen3_omni_moe", "qwen2_5_omni"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

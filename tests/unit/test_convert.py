@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from swift_omni_grpo.commands.convert import FormatName
-from swift_omni_grpo.datasets.formats import FORMATS
+from swift_omni_grpo.tools.data.command import FormatName
+from swift_omni_grpo.tools.data.formats import FORMATS
 from tests.support.media import write_rows
 from tests.support.published import SAMPLES, WINDOW, aqa, avqa, omni, time_r1, write_media
 from tests.unit.test_cli import invoke

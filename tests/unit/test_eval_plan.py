@@ -4,13 +4,13 @@ from unittest import mock
 
 import pytest
 
-from swift_omni_grpo.datasets.rows import Problem, Row
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.evaluation.plan import make_plan
-from swift_omni_grpo.evaluation.results import Answer, Results
-from swift_omni_grpo.evaluation.run import run
-from swift_omni_grpo.evaluation.terminal import progress_alone
 from swift_omni_grpo.plugins import PLUGIN_PATH
+from swift_omni_grpo.tools.data.reader import Problem, Row
+from swift_omni_grpo.tools.evaluation.answering import run
+from swift_omni_grpo.tools.evaluation.plan import make_plan
+from swift_omni_grpo.tools.evaluation.results import Answer, Results
+from swift_omni_grpo.tools.evaluation.terminal import progress_alone
 from tests.support.media import row, write_rows
 from tests.unit.test_cli import invoke
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from swift_omni_grpo.demo.recordings import split
 from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.tools.demo.recordings import split
 
 
 def fill(folder, labels=("dog", "狗 叫"), takes=10):

@@ -14,13 +14,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from swift_omni_grpo.commands.report import report
 from swift_omni_grpo.media import settings as stored_media
-from swift_omni_grpo.report.charts import Plotter, Series
-from swift_omni_grpo.report.groups import groups_of
-from swift_omni_grpo.report.page import write_report
-from swift_omni_grpo.report.run import load
-from swift_omni_grpo.report.sample_file import SampleFile
+from swift_omni_grpo.rollout.sample_file import SampleFile
+from swift_omni_grpo.tools.report.charts import Plotter, Series
+from swift_omni_grpo.tools.report.command import report
+from swift_omni_grpo.tools.report.groups import groups_of
+from swift_omni_grpo.tools.report.page import write_report
+from swift_omni_grpo.tools.report.stored_run import load
 from swift_omni_grpo.utils.events import EventLog
 from tests.support.report import CLOSING, append, finish, group, log_step, start_run, text_of
 from tests.support.runs import ROOT, read_lines
@@ -67,7 +67,7 @@ def test_the_status_follows_the_run(tmp_path):
     for path in run.rglob("*.json*"):
         os.utime(path, (0, time.time() - 3600))
     assert status().title == "Silent" and "60 min ago" in status().text
-    script = "import sys, pathlib, swift_omni_grpo.report.sample_file as s; s.SampleFile(pathlib.Path(sys.argv[1]))"
+    script = "import sys, pathlib, swift_omni_grpo.rollout.sample_file as s; s.SampleFile(pathlib.Path(sys.argv[1]))"
     subprocess.run([sys.executable, "-c", script + ".write(2, 10, {})", run / "omni_grpo"], check=True, cwd=ROOT)
     assert status().title == "Killed"
     append(run / "logging.jsonl", CLOSING)
@@ -202,5 +202,5 @@ def test_the_command_prints_the_page_and_explains_its_refusals(tmp_path, monkeyp
 
 
 def test_the_report_needs_neither_ms_swift_nor_torch():
-    script = "import json, sys, swift_omni_grpo.report.page; print(json.dumps(list(sys.modules)))"
+    script = "import json, sys, swift_omni_grpo.tools.report.page; print(json.dumps(list(sys.modules)))"
     assert not {"swift", "torch"} & set(json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)))

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift_omni_grpo.datasets.rows import read_rows
 from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.tools.data.reader import read_rows
 
 ROWS = [{"q": "什么\u2028声音?", "n": [1, 2]}, {"q": "] }, {", "n": []}]
 FIRST, SECOND = (json.dumps(row, ensure_ascii=False) for row in ROWS)

@@ -11,12 +11,12 @@ import pytest
 
 from swift_omni_grpo import reward, train
 from swift_omni_grpo.errors import ConfigError, HostError
-from swift_omni_grpo.launcher import session_rewards, watch
-from swift_omni_grpo.launcher.plan import plan
-from swift_omni_grpo.launcher.run import write_recipe
 from swift_omni_grpo.plugins import PLUGIN_PATH
 from swift_omni_grpo.rewards import registry
 from swift_omni_grpo.rollout.launch import server_command
+from swift_omni_grpo.tools.launcher import notebook_rewards, watch
+from swift_omni_grpo.tools.launcher.plan import plan
+from swift_omni_grpo.tools.launcher.train import write_recipe
 from swift_omni_grpo.utils.recipe import Recipe, read_flags
 from tests.support.runs import ROOT
 
@@ -177,8 +177,8 @@ def test_a_bad_call_is_explained(recipe, message):
 def test_the_newest_definition_of_a_reward_reaches_another_process(tmp_path):
     for scale in (2, 3):
         reward(name="scaled")(lambda completion, scale=scale: scale * len(completion))
-    assert session_rewards.write_plugin(["omni_choice", "accuracy"], tmp_path) == []
-    (plugin,) = session_rewards.write_plugin(["omni_choice", "scaled"], tmp_path)
+    assert notebook_rewards.write_plugin(["omni_choice", "accuracy"], tmp_path) == []
+    (plugin,) = notebook_rewards.write_plugin(["omni_choice", "scaled"], tmp_path)
     ask = "\nfrom swift_omni_grpo.rewards import registry\nprint(registry.lookup('scaled').score(['ab'], {}))"
     assert subprocess.check_output([sys.executable, "-c", plugin.read_text() + ask], text=True, cwd=ROOT) == "[6.0]\n"
 
@@ -187,4 +187,4 @@ def test_a_reward_that_cannot_be_sent_is_named(tmp_path):
     lock = threading.Lock()
     reward(name="locked")(lambda completion: float(lock.locked()))
     with pytest.raises(ConfigError, match=r"reward locked cannot be sent.*lock"):
-        session_rewards.write_plugin(["locked"], tmp_path)
+        notebook_rewards.write_plugin(["locked"], tmp_path)

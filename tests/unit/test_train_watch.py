@@ -9,8 +9,8 @@ import pytest
 
 from swift_omni_grpo import Settings
 from swift_omni_grpo.errors import ConfigError, RecoveryFailed
-from swift_omni_grpo.launcher.plan import Command, Plan
-from swift_omni_grpo.launcher.watch import TrainingFailed, carry_out, examine
+from swift_omni_grpo.tools.launcher.plan import Command, Plan
+from swift_omni_grpo.tools.launcher.watch import TrainingFailed, carry_out, examine
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import is_alive
 
@@ -106,7 +106,7 @@ def test_a_failed_trainer_takes_the_server_along_and_its_cause_is_given(run, tra
 
 
 def test_a_trainer_that_fails_and_cannot_exit_is_ended(run, monkeypatch):
-    monkeypatch.setattr("swift_omni_grpo.launcher.watch._EXIT_GRACE", 0.2)
+    monkeypatch.setattr("swift_omni_grpo.tools.launcher.watch._EXIT_GRACE", 0.2)
     with pytest.raises(TrainingFailed, match="no handshake"):
         run("told.write(notes.ERROR, 'no handshake'); time.sleep(9999)")
 

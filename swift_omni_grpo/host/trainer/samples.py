@@ -12,7 +12,7 @@ from swift.utils import get_logger
 from swift_omni_grpo.host import media
 from swift_omni_grpo.host.trainer.sample import OmniSample
 from swift_omni_grpo.media.job import Source
-from swift_omni_grpo.report.sample_file import SampleFile, shorten
+from swift_omni_grpo.rollout.sample_file import SampleFile, shorten
 from swift_omni_grpo.utils.rows import media_of
 
 logger = get_logger()

@@ -1,1 +1,0 @@
-"""What `omni-grpo eval` needs from ms-swift."""

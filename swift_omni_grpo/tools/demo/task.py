@@ -1,0 +1,44 @@
+"""The demo's task: colour by pitch. Either sense alone leaves two of the four answers open."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from swift_omni_grpo.tools.demo.clips import tone, write_clip
+
+QUESTION = "<video>Which?"
+SECONDS, FPS, SIDE = 0.5, 8, 56
+# answer: (the strong colour channel, the range of the pitch in Hz)
+CLASSES = {"A": (0, (200, 400)), "B": (0, (2000, 3000)), "C": (2, (200, 400)), "D": (2, (2000, 3000))}
+
+
+def write_split(folder: Path, name: str, rows: int, seed: int, *, lacking: int = 0) -> Path:
+    """Write `rows` clips, each with its own shade and pitch, and the ms-swift data set that lists them.
+
+    The first `lacking` are black, and as many more silent: a model that has never met either may answer at random.
+    Those have two right answers, so every solution is then a list.
+    """
+    random = np.random.default_rng(seed)
+    (folder / "clips").mkdir(parents=True, exist_ok=True)
+    lines = []
+    for index in range(rows):
+        answer = list(CLASSES)[index % len(CLASSES)]
+        channel, pitches = CLASSES[answer]
+        colour = random.integers(0, 70, size=3)
+        colour[channel] = random.integers(170, 256)
+        is_black, is_silent = index < lacking, lacking <= index < 2 * lacking
+        frames = np.full((round(SECONDS * FPS), SIDE, SIDE, 3), 0 if is_black else colour, dtype=np.uint8)
+        clip = folder / "clips" / f"{name}-{index:03}.mp4"
+        write_clip(clip, frames, FPS, tone(random.uniform(*pitches), SECONDS) * (not is_silent))
+        right = [
+            letter
+            for letter, (its_channel, its_pitches) in CLASSES.items()
+            if (is_black or its_channel == channel) and (is_silent or its_pitches == pitches)
+        ]
+        question = [{"role": "user", "content": QUESTION}]
+        row = {"messages": question, "videos": [str(clip)], "solution": right if lacking else answer}
+        lines.append(json.dumps(row) + "\n")
+    path = folder / f"{name}.jsonl"
+    path.write_text("".join(lines))
+    return path

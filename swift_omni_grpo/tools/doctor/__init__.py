@@ -1,0 +1,1 @@
+"""`omni-grpo doctor`: what can be known about a recipe before any weight loads."""

@@ -1,0 +1,27 @@
+"""The doctor's child. It appends one JSON line to a file for each finding and each step of progress."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from swift_omni_grpo.tools.doctor.examination import examine
+from swift_omni_grpo.utils.recipe import Recipe
+
+
+def main(replies: str, rows: str, path: str, *flags: str) -> None:
+    with open(replies, "a") as file:
+
+        def reply(**content: Any) -> None:
+            print(json.dumps(content), file=file, flush=True)
+
+        def progress(stage: str, done: int = 0, total: int | None = None) -> None:
+            reply(stage=stage, done=done, total=total)
+
+        for finding in examine(Recipe.load(path, flags), int(rows) or None, progress):
+            reply(finding=asdict(finding))
+        reply(finished=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,161 @@
+"""Lets ms-swift settle a run's arguments, but start nothing, and carry on past a mistake."""
+
+import functools
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from swift_omni_grpo.errors import OmniGRPOError
+from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, suggestion, warning
+from swift_omni_grpo.tools.doctor.flags import arguments_class
+from swift_omni_grpo.tools.doctor.spelling import Command
+from swift_omni_grpo.utils.deadline import within
+from swift_omni_grpo.utils.host import seam
+
+_HUB_TIMEOUT = 120
+# These connect to a server, join a process group, claim a device, fetch weights or write to output_dir.
+_LEFT_OUT = (
+    "_init_external_vllm", "_init_device", "_init_ddp", "_check_device_count", "_init_adapters", "_add_version",
+    "_init_result_path", "_init_swanlab",
+)  # fmt: skip
+_REGISTRIES = {
+    "model_type": "swift.model:MODEL_MAPPING",
+    "template": "swift.template:TEMPLATE_MAPPING",
+}
+
+
+def import_plugins(values: dict[str, Any]) -> Iterator[Finding]:
+    """Imports them, and takes them out of `values`."""
+    for name in [*values["external_plugins"], *values["custom_register_path"]]:
+        path = Path(name).expanduser()
+        if not path.is_file():
+            yield error("plugin", f"The plugin {name} does not exist.", f"Relative paths start at {Path.cwd()}.")
+            continue
+        try:
+            seam("swift.utils:import_external_file")(name)
+        except (Exception, SystemExit) as problem:
+            lines = [
+                f.lineno for f in traceback.extract_tb(problem.__traceback__) if f.filename == str(path.absolute())
+            ]
+            place = f"{name}, line {lines[-1]}," if lines else name
+            yield error("plugin", f"The plugin {place} raised: {cause(problem)}", "Mend the file.")
+    values["external_plugins"], values["custom_register_path"] = [], []
+
+
+def settle(command: Command, values: dict[str, Any]) -> Generator[Finding, None, Any]:
+    """Returns the arguments. Their `model_info` is None if the model's config could not be had."""
+    findings: list[Finding] = []
+    args: Any = object.__new__(_dry(arguments_class(command)))
+    vars(args).update(values, model_info=None, model_meta=None, model_dir=None, skip_megatron_init=True)
+    args.findings = findings
+    yield from _names(args)
+    if (checkpoint := getattr(args, "resume_from_checkpoint", None)) and not Path(checkpoint).expanduser().is_dir():
+        text = f"resume_from_checkpoint {checkpoint} is no folder."
+        yield error("resume", text, f"Name a checkpoint's folder. Relative paths start at {Path.cwd()}.")
+        args.resume_from_checkpoint = None  # or ms-swift would stop here, and leave the rest unsettled
+    if getattr(args, "vllm_mode", None) == "server" and not (args.vllm_server_host or args.vllm_server_base_url):
+        yield error("server", "vllm_mode is server, and the recipe does not say where.", "Add vllm_server_host.")
+        args.use_vllm, args.vllm_mode = False, None
+    args.adapters = [adapter for adapter in args.adapters if os.path.isdir(adapter)]
+    # ms-swift's complaint about a missing data set would end its other checks; check_datasets makes it instead.
+    datasets, port = args.dataset, getattr(args, "port", None)
+    args.dataset = datasets or (["-"] if command != "swift rollout" else [])
+    # This one process is not the run's: its ranks and devices are checked by arithmetic instead.
+    with (
+        mock.patch("swift.trainers.TrainerFactory.get_training_args", return_value=SimpleNamespace()),
+        mock.patch("swift.arguments.rlhf_args.set_default_ddp_config"),
+        mock.patch("swift.arguments.rlhf_args.is_mp", return_value=False),
+        mock.patch("swift.arguments.sft_args.is_mp", return_value=False),
+    ):
+        _tolerant(arguments_class(command).__post_init__)(args)
+    args.dataset, args.port = datasets, port
+    if command == "swift rlhf":
+        args._init_eval_strategy()  # in case a mistake ended the above early
+    yield from findings
+    return args
+
+
+def _names(args: Any) -> Iterator[Finding]:
+    """An unknown name is reported and dropped, so that ms-swift finds the right one by itself."""
+    known = {key: list(seam(path)) for key, path in _REGISTRIES.items()}
+    known["tuner_type"] = sorted(args.supported_tuners | {"lora_llm"})
+    for key, names in known.items():
+        if (name := getattr(args, key)) is not None and name not in names:
+            yield error("bad-value", f"There is no {key} {name!r}.", suggestion(name, names, "Remove the key."))
+            setattr(args, key, "lora" if key == "tuner_type" else None)
+
+
+@functools.cache
+def _dry(base: type) -> type:
+    steps = {
+        name: _tolerant(step)
+        for name in dir(base)
+        if name.startswith(("_init_", "_check_", "_process_"))
+        and inspect.isfunction(step := inspect.getattr_static(base, name))
+    }
+    steps |= dict.fromkeys(_LEFT_OUT, lambda *_: None)
+    steps["_init_model_info"] = functools.partialmethod(_find_model, base._init_model_info)  # type: ignore
+    return type(base.__name__, (base,), steps | {"is_dry_run": True})
+
+
+def _tolerant(step: Callable[..., Any]) -> Callable[..., Any]:
+    def run(args: Any, *others: Any) -> Any:
+        try:
+            return step(args, *others)
+        except Exception as problem:
+            # What trips over a model that is missing only repeats that finding.
+            if not (args.model_info is None and args.model and _follows_from_no_model(problem)):
+                ours = isinstance(problem, OmniGRPOError)
+                text = str(problem) if ours else f"ms-swift refuses the recipe: {_explained(problem)}"
+                args.findings.append(error("refused", text, "" if ours else "Change the keys that it names."))
+
+    return run
+
+
+def _follows_from_no_model(problem: Exception) -> bool:
+    return isinstance(problem, AttributeError) or "torch_dtype" in str(problem)
+
+
+def _explained(problem: Exception) -> str:
+    """Some of ms-swift's checks are bare assertions, whose line is all there is to show."""
+    if str(problem):
+        return cause(problem)
+    return f"`{traceback.extract_tb(problem.__traceback__)[-1].line}` fails."
+
+
+def _find_model(args: Any, original: Callable[[Any], Any]) -> Any:
+    """For a hub id, ms-swift fetches the small files and no weights."""
+    path = Path(args.model).expanduser()
+    is_id = not path.exists() and args.model.count("/") == 1 and not args.model.startswith((".", "/", "~"))
+    is_id = is_id and not Path(path.parts[0]).is_dir()
+    try:
+        if is_id or (path / "config.json").is_file():
+            dtype = within(_HUB_TIMEOUT, "Fetching it", lambda: original(args))
+            args.from_hub, args.model = is_id, args.model_dir  # or each later step asks the hub again
+            return dtype
+        args.findings.append(_no_model(path))
+    except Exception as problem:
+        skipped = "The checks of its heads, its tensors and the rows' media and lengths were skipped."
+        if is_id:
+            text = f"The config of {args.model} could not be fetched: {cause(problem)} {skipped}"
+            args.findings.append(warning("skipped", text, "Check the id and the network, or give a local folder."))
+        else:
+            text = f"ms-swift cannot read the model {args.model}: {cause(problem)} {skipped}"
+            args.findings.append(error("model", text, "Mend its config.json, or set model_type."))
+    return args.torch_dtype
+
+
+def _no_model(path: Path) -> Finding:
+    if not path.exists():
+        return error("model", f"The model {path} does not exist.", f"Relative paths start at {Path.cwd()}.")
+    remedy = "Name the folder that holds config.json and the weights."
+    if (path / "adapter_config.json").is_file():
+        remedy = "It is a LoRA adapter: name it in `adapters`, and its base in `model`."
+    elif (path / "latest_checkpointed_iteration.txt").is_file():
+        remedy = "It is in Megatron's format: convert it with `megatron export --to_hf true`."
+    return error("model", f"The model {path} has no config.json.", remedy)

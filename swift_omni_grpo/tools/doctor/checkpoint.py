@@ -1,0 +1,107 @@
+"""A checkpoint's tensor names and shapes, from its headers alone, against the model that its config builds."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.tools.doctor.findings import Finding, count, error, note
+from swift_omni_grpo.utils.host import seam
+
+_INDEX = "model.safetensors.index.json"
+Shapes = dict[str, list[int] | None]
+
+
+def check_checkpoint(folder: Path, *, from_hub: bool, quantized: bool) -> Iterator[Finding]:
+    try:
+        stored = _stored(folder, from_hub)
+    except ConfigError as problem:
+        yield error("checkpoint", str(problem), "Download or copy the checkpoint again.")
+        return
+    model = _skeleton(folder) if stored and not quantized else None
+    if model is None:
+        yield note(
+            "skipped",
+            "The checkpoint's tensor names were not checked: that takes unquantized safetensors or their index, a "
+            "class that transformers has, and transformers 5.",
+        )
+        return
+    wanted = model.state_dict()
+    rename = _renamer(model, wanted)
+    given = {name: rename(name) for name in stored}
+    optional = [*map(re.escape, model.all_tied_weights_keys), *(model._keys_to_ignore_on_load_missing or ())]
+    found = {target for target, _ in given.values()}
+    missing = [name for name in wanted if name not in found and not any(re.search(p, name) for p in optional)]
+    if missing:
+        strays = [name for name, (target, _) in given.items() if target not in wanted]
+        has = f" It has {count(len(strays), 'other')}, such as {strays[0]}." if strays else ""
+        yield error(
+            "checkpoint",
+            f"{folder} lacks {len(missing):,} of the {len(wanted):,} tensors of {type(model).__name__}, such as "
+            f"{missing[0]}.{has} transformers would fill the gaps at random and train on.",
+            "Convert the checkpoint to this class's names (`swift export`, `megatron export`), or use the original.",
+        )
+    for name, (target, merged) in given.items():
+        if target in wanted and not merged and stored[name] not in (None, list(wanted[target].shape)):
+            yield error(
+                "checkpoint",
+                f"{name} in {folder} has the shape {stored[name]}, and config.json gives {list(wanted[target].shape)}.",
+                "Use the config.json that was saved with these weights.",
+            )
+            break
+
+
+def _stored(folder: Path, from_hub: bool) -> Shapes:
+    files = [path for path in [folder / "model.safetensors"] if path.exists()]
+    if not files and (folder / _INDEX).exists():
+        try:
+            index = dict(json.loads((folder / _INDEX).read_bytes())["weight_map"])
+        except (ValueError, KeyError, TypeError) as problem:
+            raise ConfigError(f"{folder / _INDEX} cannot be read: {problem!r}.") from problem
+        if from_hub:
+            return dict.fromkeys(index)
+        files = [folder / name for name in sorted(set(index.values()))]
+    if not (files or from_hub or any(folder.glob("*.bin")) or any(folder.glob("*.safetensors"))):
+        raise ConfigError(f"{folder} holds no weights.")
+    shapes: Shapes = {}
+    for path in files:
+        try:
+            with safe_open(path, "np") as file:
+                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as problem:
+            raise ConfigError(f"{path} is missing or damaged: {problem}.") from problem
+    return shapes
+
+
+def _skeleton(folder: Path) -> Any:
+    """The model on the meta device, which holds no numbers."""
+    architecture = (json.loads((folder / "config.json").read_bytes()).get("architectures") or [""])[0]
+    # The released Qwen2.5-Omni configs name a class that transformers calls otherwise.
+    architecture = architecture.replace("OmniModel", "OmniForConditionalGeneration")
+    if not hasattr(transformers, architecture) or transformers.__version__.startswith("4."):
+        return None
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.enable_audio_output = False  # the talker is neither trained nor served
+    with torch.device("meta"):
+        return getattr(transformers, architecture)._from_config(config, attn_implementation="eager")
+
+
+def _renamer(model: Any, wanted: dict[str, Any]) -> Callable[[str], tuple[str, str | None]]:
+    """transformers' own renaming. Its second result is set for a tensor that is merged with others, or reshaped."""
+    loading = seam("transformers.core_model_loading")
+    rules = seam("transformers.conversion_mapping:get_model_conversion_mapping")(model)
+    merges = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    renames = [rule for rule in rules if not isinstance(rule, loading.WeightConverter)]
+
+    def rename(name: str) -> tuple[str, str | None]:
+        if name in wanted:
+            return name, None
+        return loading.rename_source_key(name, renames, merges, model.base_model_prefix, wanted)
+
+    return rename

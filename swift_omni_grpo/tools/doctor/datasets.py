@@ -1,0 +1,175 @@
+"""Loads the data as ms-swift does, keeping each row's place, and says what its loader refuses, drops or alters."""
+
+import json
+import os
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.tools.data.reader import Row, read_rows
+from swift_omni_grpo.tools.doctor.batches import Batch, check_rows
+from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note
+from swift_omni_grpo.tools.doctor.tally import Fault, Tally
+from swift_omni_grpo.utils.host import seam
+
+_INDEX = "omni_grpo_index"
+_JSON = (".json", ".jsonl")
+_SUFFIXES = (*_JSON, ".csv", ".txt", ".parquet", ".arrow")
+_SHAPE = 'Each row needs "messages": [{"role": "user", "content": "..."}].'
+_ALTERED = Fault(
+    "misread",
+    "ms-swift's loader alters a value",
+    "It gives each column one type, and takes text such as 2024-01-31 for a time. Write the column alike in every row.",
+    "warning",
+)
+
+
+@dataclass(frozen=True)
+class Placed:
+    place: str
+    values: dict[str, Any]
+
+
+def load(args: Any, recipe: Path, batch: Batch | None) -> Generator[Finding, None, list[Placed]]:
+    """The rows that a run would train and evaluate on, as far as they are on this machine."""
+    if not args.dataset and not args.cached_dataset:
+        yield error("dataset", "The recipe names no data set.", "Add `dataset: [FILE]`, or pass --dataset FILE.")
+    if args.streaming or args.cached_dataset:
+        yield note("skipped", "The rows of a streamed or cached data set were not checked.")
+        return []
+    if args.dataset_num_proc == 1:
+        args.dataset_num_proc = None  # the same work, without a process for each pass
+    lines: dict[str, list[int]] = {}
+    usable = []
+    for entry in dict.fromkeys([*args.dataset, *args.val_dataset]):
+        if (yield from _check_entry(args, entry, recipe, lines)):
+            usable.append(entry)
+    whole = set(args.dataset) <= set(usable)
+    training, evaluation = [name for name in args.dataset if name in usable], set(args.val_dataset) & set(usable)
+    changes = {"dataset": training, "val_dataset": sorted(evaluation), "remove_unused_columns": False}
+    with _numbered(), mock.patch.dict(vars(args), changes | ({} if whole else {"interleave_prob": None})):
+        train, val = args.load_dataset()
+    if batch and whole and args.dataset:
+        yield from check_rows(len(train or ()), batch)
+    placed = {}  # sampling repeats rows
+    for position, row in enumerate(row for part in (train, val) for row in part or ()):
+        index = row.pop(_INDEX, None)  # None from a folder, or a preprocessor that builds new rows
+        place = (
+            f"{row['dataset']}, loaded row {position + 1}" if index is None else _place(row["dataset"], index, lines)
+        )
+        placed[row["dataset"], position if index is None else index] = Placed(place, row)
+    return [placed[key] for key in sorted(placed)]
+
+
+def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]]) -> Generator[Finding, None, bool]:
+    try:
+        name = seam("swift.dataset.dataset_syntax:DatasetSyntax").parse(entry).dataset
+    except (ValueError, AttributeError):
+        yield error(
+            "dataset", f"The data set {entry!r} cannot be understood.", "Write FILE, or FILE#ROWS for a sample."
+        )
+        return False
+    registered = seam("swift.dataset:DATASET_MAPPING").get(name)
+    file = getattr(registered, "dataset_path", None) or name
+    if not os.path.exists(file):
+        yield _absent(name, recipe, known=registered is not None)
+        return False
+    written: list[Row] = []
+    try:
+        if os.path.isfile(file) and Path(file).suffix not in _SUFFIXES:
+            raise DataError(f"ms-swift picks a reader by the ending, and {file} has none of {', '.join(_SUFFIXES)}.")
+        written = read_rows(Path(file)) if Path(file).suffix in _JSON else []
+        loaded = _load_whole(args, name, strict=False)
+    except DataError as problem:
+        yield error("dataset", str(problem), "Mend the file.")
+        return False
+    except ZeroDivisionError:  # how ms-swift 4.6 ends once it has dropped every row
+        remedy = f"{_SHAPE} A CSV file needs commas and a `query` column. `omni-grpo convert` reads other layouts."
+        yield error("dataset", f"ms-swift finds no usable row in {file}.", remedy)
+        return False
+    except Exception as problem:
+        yield error(
+            "dataset",
+            f"ms-swift cannot load {file}: {cause(problem.__cause__ or problem)}{_not_json(written)}",
+            "Write one JSON row a line, in UTF-8, each column with one type. `omni-grpo convert` writes such files.",
+        )
+        return False
+    lines[file] = [row.line for row in written]
+    if written and (not len(loaded) or _INDEX in loaded.column_names):
+        yield from _compare(args, name, file, written, {row[_INDEX]: row for row in loaded})
+    return bool(len(loaded))
+
+
+def _not_json(rows: list[Row]) -> str:
+    """Python writes and reads NaN, and the loader's error does not say where it met one."""
+    for row in rows:
+        try:
+            json.dumps(row.values, allow_nan=False)
+        except ValueError:
+            return f" Line {row.line} holds NaN or Infinity, which JSON lacks: write null."
+    return ""
+
+
+def _absent(name: str, recipe: Path, *, known: bool) -> Finding:
+    is_path = Path(name).suffix in _SUFFIXES or name.startswith((".", "/", "~")) or name.count("/") != 1
+    if known or not (is_path or Path(name).parent.is_dir()):
+        return note("skipped", f"The rows of {name} were not checked: the doctor downloads no data set.")
+    remedy = f"Relative paths start at {Path.cwd()}."
+    if name.startswith("~"):
+        remedy = "ms-swift does not expand ~ here: write the full path."
+    elif (recipe.parent / name).exists():
+        remedy = f"Paths start at the working folder, not at the recipe: write {recipe.parent / name}."
+    elif " " in name or "," in name:
+        remedy += " Write several as a list: [a.jsonl, b.jsonl]."
+    return error("dataset", f"The data set {name} does not exist.", remedy)
+
+
+def _load_whole(args: Any, name: str, *, strict: bool) -> Any:
+    options = args.get_dataset_kwargs() | {"strict": strict, "remove_unused_columns": False, "interleave_prob": None}
+    with _numbered():
+        return seam("swift.dataset:load_dataset")([name], **options)[0] or []
+
+
+def _numbered() -> Any:
+    """While it is entered, each row of a file carries its position through ms-swift's preprocessing."""
+    loader = seam("swift.dataset.loader")
+    original = loader.hf_load_dataset
+
+    def read(*args: Any, **kwargs: Any) -> Any:
+        rows = original(*args, **kwargs)
+        return rows.add_column(_INDEX, list(range(len(rows))))
+
+    return mock.patch.object(loader, "hf_load_dataset", read)
+
+
+def _compare(args: Any, name: str, file: str, written: list[Row], loaded: dict[int, Any]) -> Iterator[Finding]:
+    tally = Tally()
+    if dropped := [row for index, row in enumerate(written) if index not in loaded]:
+        reason = "It found no messages there."
+        try:
+            _load_whole(args, name, strict=True)
+        except Exception as problem:
+            reason = f"The first cause: {cause(problem)}"
+        summary = "ms-swift's loader drops the row"
+        fault = Fault("dropped-rows", summary, f"{reason} {_SHAPE}", "error" if args.strict else None)
+        for row in dropped:
+            tally.add(fault, f"{file}, line {row.line}")
+    for index, row in enumerate(written):
+        for column, value in row.values.items():
+            read = loaded.get(index, {}).get(column, value)
+            if _is_plain(value) and _is_plain(read) and read not in (value, [value]):
+                tally.add(_ALTERED, f"{file}, line {row.line}", f"{column} {value!r:.60} becomes {read!r:.60}")
+    yield from tally.findings(len(written))
+
+
+def _is_plain(value: Any) -> bool:
+    """Records are left out: the loader reshapes messages and images on purpose."""
+    return all(map(_is_plain, value)) if isinstance(value, list) else not isinstance(value, dict)
+
+
+def _place(file: str, index: int, lines: dict[str, list[int]]) -> str:
+    known = lines.get(file) or []
+    return f"{file}, line {known[index]}" if index < len(known) else f"{file}, row {index + 1}"

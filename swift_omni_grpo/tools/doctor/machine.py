@@ -1,0 +1,153 @@
+"""A recipe against the machine: its packages, its GPUs, and the batch that its processes make."""
+
+import os
+from collections.abc import Generator, Iterator
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from transformers.utils.versions import require_version
+
+from swift_omni_grpo.compute.layout import advice
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.tools.doctor import devices, environment
+from swift_omni_grpo.tools.doctor.batches import Batch
+from swift_omni_grpo.tools.doctor.devices import Processes
+from swift_omni_grpo.tools.doctor.findings import Finding, cause, count, error, note, warning
+from swift_omni_grpo.tools.doctor.spelling import Command
+from swift_omni_grpo.tools.doctor.vllm_rules import check_heads, parts_of
+from swift_omni_grpo.tools.doctor.vllm_support import config_of, family_by_name
+from swift_omni_grpo.utils.host import seam
+
+_COUNTS = (
+    "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "vllm_tensor_parallel_size",
+    "micro_batch_size", "global_batch_size", "tensor_model_parallel_size", "pipeline_model_parallel_size",
+    "context_parallel_size", "expert_model_parallel_size",
+)  # fmt: skip
+
+
+def check_needs(args: Any, command: Command) -> Iterator[Finding]:
+    modules = {"megatron": "`megatron rlhf`", "mcore_bridge": "`megatron rlhf`"} if command == "megatron rlhf" else {}
+    if args.attn_impl == "flash_attention_2" or (args.attn_impl == "flash_attn" and not modules):
+        modules["flash_attn"] = f"attn_impl {args.attn_impl}"
+    for module, user in modules.items():
+        if find_spec(module) is None:
+            yield error("missing-package", f"{user} needs {module}, which is not installed.", "Install it.")
+    for requirement in getattr(args.model_meta, "requires", ()):
+        try:
+            require_version(requirement)
+        except ImportError:
+            yield warning(
+                "missing-package", f"ms-swift wants {requirement} for this model.", f"Run: pip install '{requirement}'."
+            )
+    if not on_cpu(args):
+        yield from environment.check_cuda(torch.version.cuda, environment.driver_cuda(), environment.toolkit_cuda())
+
+
+def on_cpu(args: Any) -> bool:
+    """By the recipe's wish."""
+    wishes = (os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"), os.environ.get("DS_ACCELERATOR") == "cpu")
+    return getattr(args, "use_cpu", False) or any(wishes)
+
+
+def check_devices(args: Any, command: Command, taken: list[str]) -> Generator[Finding, None, Processes]:
+    """`taken` are the GPUs of the recipe's own server."""
+    found = 0 if on_cpu(args) else seam("swift.utils:get_device_count")()
+    named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+    if not on_cpu(args):
+        yield from devices.check_visible(named, found)
+    gpus = [] if on_cpu(args) else named or [str(index) for index in range(found)]
+    left = len([gpu for gpu in gpus if gpu not in taken])
+    # Beside a server, `omni-grpo train` starts a process on each GPU that is left, and hides any spare ones.
+    default = {"NPROC_PER_NODE": str(left)} if taken and left else {}
+    processes = Processes.of(default | dict(os.environ), left)
+    if not gpus:
+        return processes
+    if command == "swift rollout":
+        yield from devices.check_server(args.vllm_tensor_parallel_size, args.vllm_data_parallel_size, left)
+    elif taken:
+        if not named and (absent := [gpu for gpu in taken if gpu.isdecimal() and gpu not in gpus]):
+            text = f"OMNI_GRPO_SERVER_DEVICES names GPU {absent[0]}, and this machine has {count(found, 'GPU')}."
+            yield error("devices", text, "GPUs are numbered from 0.")
+        yield from devices.check_share(taken, left, processes.per_node)
+    elif not args.use_ray:
+        if command == "megatron rlhf" or os.environ.get("SWIFT_SINGLE_DEVICE_MODE") == "1":
+            left = min(left, processes.per_node)  # spare GPUs just idle
+        strict = next((key for key in ("deepspeed", "fsdp", "use_vllm") if getattr(args, key, None)), None)
+        yield from devices.check_trainer(processes.per_node, left, strict)
+    return processes
+
+
+def check_batch(args: Any, command: Command, processes: Processes) -> Generator[Finding, None, Batch | None]:
+    """Returns the rows that one batch takes, where an incomplete batch is dropped."""
+    if args.use_ray:
+        yield note("skipped", "Ray places the processes, so the batch arithmetic was not checked.")
+        return None
+    if small := [key for key in _COUNTS if getattr(args, key, None) is not None and getattr(args, key) < 1]:
+        yield error("bad-value", f"{' and '.join(small)} must be 1 or more.", "Correct the value.")
+        return None
+    if args.vllm_mode == "colocate" and processes.total % args.vllm_tensor_parallel_size:
+        yield error(
+            "process-count",
+            f"vllm_tensor_parallel_size {args.vllm_tensor_parallel_size} does not divide the trainer's "
+            f"{count(processes.total, 'process')}, in which a colocated vLLM runs.",
+            "Change it, or NPROC_PER_NODE.",
+        )
+    if command == "megatron rlhf":
+        return (yield from _megatron_batch(args, processes.total))
+    if args.rlhf_type == "ppo":
+        return Batch.of_ppo(args.per_device_train_batch_size, args.gradient_accumulation_steps, processes.total)
+    if args.rlhf_type != "grpo":
+        return None
+    yield from _check_layout(args)
+    sizes = SimpleNamespace(**vars(args) | {"world_size": processes.total})
+    try:
+        seam("swift.arguments:RLHFArguments")._init_generation_batch_params(sizes)
+    except ValueError as problem:
+        yield error(
+            "batch",
+            cause(problem),
+            f"The generation batch is per_device_train_batch_size {args.per_device_train_batch_size} x "
+            f"{count(processes.total, 'process')} x steps_per_generation (by default gradient_accumulation_steps, "
+            f"{args.gradient_accumulation_steps}). It, and an evaluation's batch, must hold whole groups.",
+        )
+    return Batch.of_groups(sizes.generation_batch_size, args.num_generations)
+
+
+def _check_layout(args: Any) -> Iterator[Finding]:
+    if Settings.load().shared_prefix and family_by_name(args) and args.num_generations > 1:
+        text = advice(args.per_device_train_batch_size, args.gradient_accumulation_steps, args.num_generations)
+        if text:
+            problem, _, remedy = text.partition(". ")
+            yield warning("layout", f"{problem}.", remedy)
+
+
+def _megatron_batch(args: Any, processes: int) -> Generator[Finding, None, Batch | None]:
+    config = config_of(args)
+    yield from check_heads(config, "tensor_model_parallel_size", args.tensor_model_parallel_size)
+    if (experts := parts_of(config)["text"].get("num_experts") or 0) % args.expert_model_parallel_size:
+        text = f"expert_model_parallel_size {args.expert_model_parallel_size} cannot split {experts} experts."
+        yield error("tensor-parallel", text, "Use a divisor of that number.")
+    replica = args.tensor_model_parallel_size * args.pipeline_model_parallel_size * args.context_parallel_size
+    if processes % replica:
+        yield error(
+            "process-count",
+            f"Tensor x pipeline x context parallelism takes {replica} processes a replica, and there are {processes}.",
+            "Set NPROC_PER_NODE x NNODES to a multiple of that.",
+        )
+        return None
+    replicas, remedy = processes // replica, "Change global_batch_size, micro_batch_size or num_generations."
+    if args.global_batch_size % (args.micro_batch_size * replicas):
+        text = f"micro_batch_size {args.micro_batch_size} x {count(replicas, 'data-parallel replica')}"
+        yield error("batch", f"global_batch_size {args.global_batch_size} is no multiple of {text}.", remedy)
+    if args.rlhf_type != "grpo" or not args.generation_batch_size:
+        return None
+    try:
+        args.validate_batch_dp_alignment(
+            args.generation_batch_size, args.num_generations, replicas, args.micro_batch_size, processes
+        )
+    except ValueError as problem:
+        yield error("batch", cause(problem), remedy)
+    # Megatron's loader starts over when it runs dry, so it needs only one micro-batch for each replica.
+    return Batch(args.micro_batch_size * replicas, f"micro_batch_size {args.micro_batch_size} x {replicas} replicas")

@@ -1,0 +1,136 @@
+"""The rewards: they exist, find their columns, and tell a right answer from a wrong one."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from swift_omni_grpo import rewards
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.rewards.answers import listed
+from swift_omni_grpo.rewards.auto import route
+from swift_omni_grpo.rewards.options import read_options
+from swift_omni_grpo.tools.doctor.datasets import Placed
+from swift_omni_grpo.tools.doctor.findings import Finding, cause, count, error, suggestion, warning
+from swift_omni_grpo.tools.doctor.tally import Fault, Tally
+from swift_omni_grpo.utils.host import seam
+
+_TRIED = 8  # rows, for a reward of which nothing is known: it may be slow, or cost money
+_WRONG = "<answer>-987654321</answer>"
+_READS_OPTIONS = ("omni_choice", "omni_multi_choice", "omni_label")
+_INDEX = Fault(
+    "solution-index",
+    "The solution is a number that is no option's text",
+    "A number is not taken for an index, so no option would be paid. Write the option's letter, or its text.",
+)
+_ADDED_LATER = {"infer_requests", "trainer_state", "trajectory_inputs"}  # by the trainer, beside a row's columns
+
+
+def check_names(args: Any) -> Iterator[Finding]:
+    known = seam("swift.rewards:orms")
+    for name in args.reward_funcs:
+        if isinstance(name, str) and name not in known:
+            remedy = suggestion(name, known, "Load the file that defines it with external_plugins.")
+            if {" ", ","} & set(name):
+                remedy = f"Write several as a list: [{', '.join(name.replace(',', ' ').split())}]."
+            yield error("unknown-reward", f"There is no reward named {name!r}.", remedy)
+
+
+def check_rewards(args: Any) -> Iterator[Finding]:
+    if args.rlhf_type != "grpo":
+        return
+    yield from check_names(args)
+    for name in args.reward_funcs:
+        try:
+            rewards.check_setup(name)
+        except ConfigError as problem:
+            yield error("reward-setup", str(problem))
+    if args.use_gym_env or args.gym_env or args.multi_turn_scheduler:  # these may bring a reward of their own
+        return
+    total = len(args.reward_funcs) + len(args.reward_model or ())
+    if not (total or args.teacher_model or args.teacher_model_server or vars(args).get("_teacher_use_disable_adapter")):
+        yield error("no-reward", "GRPO has no reward.", "Add reward_funcs, such as [omni_choice].")
+    elif args.reward_weights is not None and len(args.reward_weights) != total:
+        text = f"reward_weights has {count(len(args.reward_weights), 'number')} for {count(total, 'reward')}."
+        yield error("reward-weights", text, "Give one weight for each.")
+
+
+def check_scores(args: Any, rows: list[Placed], progress: Callable[[str, int, int | None], None]) -> Iterator[Finding]:
+    known, tally = seam("swift.rewards:orms"), Tally()
+    for name in [name for name in args.reward_funcs if name in known] if args.rlhf_type == "grpo" else ():
+        columns = _reward_row(rows[0].values, "")
+        needed = _required_columns(name)
+        if missing := [column for column in needed if column not in {*columns, *_ADDED_LATER}]:
+            present = [column for column, value in rows[0].values.items() if value is not None and column != "dataset"]
+            yield error(
+                "reward-column",
+                f"The reward {name} needs the column {missing[0]}, and the rows have {', '.join(present)}.",
+                f"Add it, or rename one: `columns: {{answer: {missing[0]}}}`.",
+            )
+        elif rewards.probe_answers(name, rows[0].values):
+            for done, row in enumerate(rows, 1):
+                _probe(name, row, tally)
+                progress(f"Trying {name}", done, len(rows))
+        elif "solution" in needed and name != "cosine" and not inspect.iscoroutinefunction(known[name].__call__):
+            yield from _try_unknown(name, known[name](args=args), rows[:: -(-len(rows) // _TRIED)])
+    yield from tally.findings(len(rows))
+
+
+def _required_columns(name: str) -> list[str]:
+    if name in rewards.names():
+        return list(rewards.lookup(name).required_columns)
+    parameters = list(inspect.signature(seam("swift.rewards:orms")[name].__call__).parameters.values())[2:]
+    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+
+def _probe(name: str, row: Placed, tally: Tally) -> None:
+    """A built-in accuracy reward, whose right and wrong answers are known."""
+    remedy = "Such a row teaches nothing. Mend its solution, or choose the reward that fits it."
+    fault = Fault("reward-blind", f"{name} does not score the gold answer above a wrong one", remedy)
+    try:
+        answers = rewards.probe_answers(name, row.values) or ()
+        gold, wrong = rewards.lookup(name).score(answers, {key: [value] * 2 for key, value in row.values.items()})
+    except Exception as problem:
+        tally.add(fault, row.place, cause(problem))
+        return
+    if gold is not None and gold <= (wrong or 0):  # None leaves the row to another reward
+        tally.add(fault, row.place, f"the solution {row.values.get('solution')!r:.80} scores {gold:g}")
+    elif _is_an_index(name, row.values):
+        tally.add(_INDEX, row.place, f"the solution is {row.values['solution']!r}")
+
+
+def _is_an_index(name: str, row: dict[str, Any]) -> bool:
+    if (route(row["problem_type"]).name if name == "omni_auto" else name) not in _READS_OPTIONS:
+        return False
+    options = read_options(row.get("options") or row.get("choices"), row.get("messages"))
+    numbers = [text for item in listed(row["solution"]) if re.fullmatch(r"\d+(\.0)?", text := str(item).strip())]
+    return bool(options.texts) and any(options.only(number) is None for number in numbers)
+
+
+def _try_unknown(name: str, reward: Any, rows: list[Placed]) -> Iterator[Finding]:
+    """Any other reward that reads `solution`. The form of answer that it wants can only be guessed, so this warns."""
+    for row in rows:
+        gold = str(row.values["solution"])
+        tagged = gold if "<answer>" in gold else f"<answer>{gold}</answer>"
+        answers = [_WRONG, gold, tagged, f"<think>.</think>{tagged}", f"\\boxed{{{gold}}}"]
+        columns = seam("swift.dataset:RowPreprocessor.rows_to_batched")([_reward_row(row.values, a) for a in answers])
+        try:
+            wrong, *right = reward(answers, trainer_state=None, **columns)
+        except Exception as problem:
+            yield warning("reward-raised", f"The reward {name} raised on {row.place}: {cause(problem)}", "Mend it.")
+            return
+        if any(score is not None and score > (wrong or 0) for score in right):
+            return
+    yield warning(
+        "reward-blind",
+        f"The reward {name} scores the solution no higher than a wrong answer in any of the "
+        f"{count(len(rows), 'row')} tried, such as {rows[0].place}.",
+        "Check that it suits these solutions. It was given each bare, in <answer> tags and in \\boxed{}.",
+    )
+
+
+def _reward_row(row: dict[str, Any], answer: str) -> dict[str, Any]:
+    sample = seam("swift.rl_core.data:GRPOSample").from_row({"messages": []} | row)
+    sample.messages = [*(sample.messages or ()), {"role": "assistant", "content": answer}]
+    sample.finish_reason, sample.response_token_ids = "stop", [[0]]
+    return sample.to_reward_row()

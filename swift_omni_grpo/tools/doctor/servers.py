@@ -1,0 +1,162 @@
+"""The engines that a run would use: a colocated one, the recipe's own server, or servers that are up."""
+
+import os
+import socket
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, OmniGRPOError, ServerFault
+from swift_omni_grpo.host import media_settings
+from swift_omni_grpo.media.settings import require_same
+from swift_omni_grpo.rollout import described
+from swift_omni_grpo.rollout.connection import Connection
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.tools.doctor import flags
+from swift_omni_grpo.tools.doctor.findings import Finding, error, note, warning
+from swift_omni_grpo.tools.doctor.profile import model_of
+from swift_omni_grpo.tools.doctor.vllm_rules import Engine
+from swift_omni_grpo.tools.doctor.vllm_support import engine_of
+from swift_omni_grpo.utils.recipe import Recipe
+
+_FIRST_SYNC_PORT = 51216  # ms-swift's default
+_PATIENCE = 10
+_PROFILE_PATIENCE = 120  # at the first question, the server loads its tokenizer
+_OTHER_PORT = "End the process that holds it, or choose another port."
+
+
+class _Asker(Connection):
+    def profile(self, sync_port: int) -> dict[str, Any]:
+        options = {"attempt": _PROFILE_PATIENCE, "params": {"sync_port": sync_port}}
+        return self._request("GET", "/omni/profile", _PROFILE_PATIENCE, **options).json()  # type: ignore[arg-type]
+
+
+def find(recipe: Recipe, args: Any, template: Any) -> Generator[Finding, None, tuple[list[Engine], list[str]]]:
+    """Returns the engines, and the GPUs that the recipe's own server takes."""
+    if not hasattr(args, "rlhf_type"):
+        yield from _check_free("port", args.host if "host" in recipe.values else "127.0.0.1", args.port)
+        return [engine_of(args)], []
+    own = bool(Settings.load().server_devices)
+    if not own and args.vllm_mode != "server":
+        return [engine_of(args)] * (args.use_vllm and args.vllm_mode == "colocate"), []
+    addresses = described.addresses(recipe)
+    sync_ports = args.vllm_server_group_port or [_FIRST_SYNC_PORT + index for index in range(len(addresses))]
+    if len(sync_ports) != len(addresses):
+        raise ConfigError("vllm_server_group_port must have one port for each server.")
+    if wrong := [port for port in (*sync_ports, *(port for _, port in addresses)) if not 0 < port < 65536]:
+        raise ConfigError(f"{wrong[0]} cannot be a server's port. Choose one from 1024 to 65535.")
+    for (_, port), sync_port in zip(addresses, sync_ports, strict=True):
+        if port == sync_port:
+            yield error("port", f"The server's two ports are both {port}.", "Change vllm_server_group_port.")
+    if own:
+        return (yield from _own(recipe, addresses, sync_ports))
+    urls = args.vllm_server_base_url or [f"http://{f'[{h}]' if ':' in h else h}:{port}" for h, port in addresses]
+    engines = []
+    for url, sync_port in zip(urls, sync_ports, strict=True):
+        engines += yield from _running(url, sync_port, args, template)
+    return engines, []
+
+
+def _own(
+    recipe: Recipe, addresses: list[tuple[str, int]], sync_ports: list[int]
+) -> Generator[Finding, None, tuple[list[Engine], list[str]]]:
+    engines = yield from _described_engine(recipe)
+    try:
+        server = described.local_server(recipe)
+    except ConfigError as problem:
+        yield error("server", str(problem))
+        return engines, []
+    if server is None or (described.is_loopback(addresses[0][0]) and os.environ.get("NODE_RANK", "0") != "0"):
+        return engines, []  # another node starts it
+    host, port = str(server.values["host"]), described.whole(server.values, "port", 0)
+    sync_port = {port: sync for (_, port), sync in zip(addresses, sync_ports, strict=True)}.get(port)
+    if sync_port is None:
+        text = f"{described.FLAGS} moves the server to port {port}, where the trainer does not look."
+        yield error("port", text, "Set vllm_server_port instead.")
+    else:
+        yield from _check_free("vllm_server_port", host, port)
+        yield from _check_free("vllm_server_group_port", host, sync_port)
+    return engines, server.gpus or []
+
+
+def _described_engine(recipe: Recipe) -> Generator[Finding, None, list[Engine]]:
+    """It is judged wherever it will start, and whatever its devices."""
+    here = replace(recipe, values=recipe.values | {"vllm_server_base_url": "http://127.0.0.1"})
+    with mock.patch.dict(os.environ, {described.DEVICES: "cpu"}):
+        server = described.local_server(here)
+    assert server is not None
+    values = yield from flags.parse("swift rollout", server.values)
+    return [engine_of(SimpleNamespace(**values))]
+
+
+def _check_free(key: str, host: str, port: int) -> Iterator[Finding]:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as problem:
+        number = getattr(problem, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else problem
+        yield error("port", f"The server could not listen on {host}:{port} ({key}): {reason}.", _OTHER_PORT)
+
+
+def _running(url: str, sync_port: int, args: Any, template: Any) -> Generator[Finding, None, list[Engine]]:
+    server = _Asker(url, Settings.load())
+    name, skipped = server.name.capitalize(), "Its ports, model, media settings and limits were not checked."
+    try:
+        status = server.status(_PATIENCE)
+    except DeadlineExceeded:
+        yield warning("server", f"{name} does not answer. {skipped}", "Check its address, a firewall, and no_proxy.")
+        return []
+    except ServerFault:
+        yield note("skipped", f"{name} is not up. {skipped}", "Start it, and run the doctor again.")
+        return []
+    except OmniGRPOError as problem:
+        yield error("server", str(problem))
+        return []
+    except (ValueError, LookupError, TypeError):
+        yield error("server", f"{name} is not a rollout server.", "Correct vllm_server_host and vllm_server_port.")
+        return []
+    if status["status"] == "failed":
+        yield error("server", f"{name} has failed: {status['reason'].splitlines()[0]}", "Restart it.")
+    elif any(engine["phase"] not in ("idle", "starting") for engine in status["engines"]):
+        yield warning("server", f"{name} is at work for a trainer.", "A second one would take it over: wait for that.")
+    try:
+        profile = server.profile(sync_port)
+    except ConfigError:
+        yield note("skipped", f"{name} runs an older swift-omni-grpo. {skipped}", "Restart it with this release.")
+        return []
+    yield from _check_sync_port(urlsplit(url).hostname or "", sync_port, profile["sync_port"])
+    if args.model_info:
+        yield from _check_model(args, profile, server.name)
+    if template and Settings.load().media_check:
+        try:
+            require_same(media_settings.current(template), profile["media"], server.name)
+        except ConfigError as problem:
+            yield error("server-media", str(problem))
+    return [Engine(**profile["engine"])]
+
+
+def _check_sync_port(host: str, port: int, holder: str) -> Iterator[Finding]:
+    """The server opens this port only for a trainer. Until then, a refusal shows that packets get through."""
+    if holder == "other":
+        text = f"Another program on {host} holds the port for weights, {port} (vllm_server_group_port)."
+        yield error("port", text, _OTHER_PORT)
+    elif holder == "nobody":
+        try:
+            socket.create_connection((host, port), _PATIENCE).close()
+        except ConnectionRefusedError:
+            return
+        except OSError as problem:
+            text = f"The port for weights, {host}:{port} (vllm_server_group_port), cannot be reached: {problem}."
+            yield warning("port", text, "Open it in the firewall, or the first sync hangs.")
+
+
+def _check_model(args: Any, profile: dict[str, Any], name: str) -> Iterator[Finding]:
+    ours, theirs, remedy = model_of(args), profile["model"], "Start the server with the trainer's model."
+    if differences := [f"{key} {theirs.get(key)}, not {ours[key]}" for key in ours if ours[key] != theirs.get(key)]:
+        yield error("server-model", f"The model of {name} has {'; '.join(differences)}.", remedy)
+    elif profile["name"] != args.model_suffix:
+        text = f"The trainer has {args.model_suffix}, and {name} has {profile['name']}, of the same sizes."
+        yield warning("server-model", text, remedy)

@@ -1,0 +1,124 @@
+"""Asks the installed vLLM what it can serve. It is imported only where its version does not answer that."""
+
+import json
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, get_args
+
+from packaging.version import Version
+
+from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.host.families import FAMILIES, QWEN3, Family, family_of
+from swift_omni_grpo.host.vllm.engine import require_native_model
+from swift_omni_grpo.tools.doctor import vllm_rules as rules
+from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
+from swift_omni_grpo.tools.doctor.vllm_rules import Engine
+from swift_omni_grpo.utils import versions
+from swift_omni_grpo.utils.host import seam
+
+_LEAST_BATCHED_TOKENS = 2048  # vLLM's smallest default for max_num_batched_tokens on a GPU or a CPU
+
+
+def engine_of(args: Any) -> Engine:
+    """The engine that a server's arguments, or a trainer's in colocate mode, ask for."""
+    as_dict = seam("swift.utils:json_parse_to_dict")
+    if hasattr(args, "rlhf_type"):
+        rank = args.lora_rank if args.tuner_type == "lora" else None
+    else:
+        rank = args.vllm_max_lora_rank
+    return Engine(
+        args.vllm_tensor_parallel_size,
+        args.vllm_max_model_len,
+        dict(as_dict(args.vllm_limit_mm_per_prompt)),
+        dict(as_dict(args.vllm_engine_kwargs)),
+        rank if args.vllm_enable_lora else None,
+    )
+
+
+def config_of(args: Any) -> dict[str, Any]:
+    """The model's config.json; empty if it could not be had."""
+    path = Path(args.model_dir or "", "config.json")
+    return json.loads(path.read_bytes()) if args.model_dir and path.is_file() else {}
+
+
+def family_by_name(args: Any) -> Family | None:
+    """Known even where the hub cannot be reached."""
+    if args.model_meta:
+        return family_of(args)
+    meta = seam("swift.model.model_meta:get_matched_model_meta")(args.model or "")
+    return FAMILIES.get(args.model_type or getattr(meta, "model_type", ""))
+
+
+def check_native(args: Any, engine: Engine) -> Iterator[Finding]:
+    version, family = versions.installed("vllm"), family_by_name(args)
+    if version is None:
+        yield error("missing-package", "The recipe uses vLLM, which is not installed.", versions.INSTALL_TESTED)
+    elif family and Version(version).release < Version(family.first_vllm).release:
+        yield error(
+            "vllm-support",
+            f"vLLM {version} has no native class for {family.title}, which needs {family.first_vllm} or newer. It "
+            "would fall back to its image-only Transformers backend, and crash on `_get_num_multimodal_tokens`.",
+            versions.INSTALL_TESTED,
+        )
+    elif family and "model_impl" in engine.options:
+        try:
+            require_native_model(family, engine.options)
+        except HostError as problem:
+            yield error("vllm-support", str(problem))
+    elif not family and (names := config_of(args).get("architectures")):
+        known = seam("vllm:ModelRegistry").get_supported_archs()
+        if not set(names) & set(known):
+            yield warning(
+                "vllm-support",
+                f"vLLM {version} has no native class for {names[0]}, and would try its Transformers backend.",
+                "Install a vLLM that lists this model.",
+            )
+
+
+def check_engine(args: Any, engine: Engine) -> Iterator[Finding]:
+    """What would stop the engine as it loads."""
+    family = family_by_name(args)
+    source = _source(family) if family else ""
+    # vLLM 0.23 splits Qwen3-Omni's audio tower whatever its heads; later ones keep it whole when they do not divide.
+    splits_audio = family is QWEN3 and "disable_tp" not in source and engine.media_limits.get("audio") != 0
+    splits_vision = family is not None and engine.options.get("mm_encoder_tp_mode") != "data"
+    towers = ("vision",) * splits_vision + ("audio",) * splits_audio
+    yield from rules.check_heads(config_of(args), "vllm_tensor_parallel_size", engine.tensor_parallel, towers)
+    if engine.lora_rank is None or versions.installed("vllm") is None:
+        return
+    if family and source and "SupportsLoRA" not in source:
+        yield rules.no_lora(family.title, versions.installed("vllm"))
+    elif engine.lora_rank not in (ranks := get_args(seam("vllm.config.lora:MaxLoRARanks"))):
+        yield error(
+            "lora",
+            f"vLLM cannot be set up for a LoRA rank of {engine.lora_rank}.",
+            f"Use one of {', '.join(map(str, ranks))}, or set vllm_enable_lora: false.",
+        )
+
+
+def _source(family: Family) -> str:
+    """Of vLLM's model file. Importing it would take a quarter of a minute."""
+    spec = find_spec("vllm")
+    if spec is None or spec.origin is None:
+        return ""
+    path = Path(spec.origin).parent / "model_executor" / "models" / f"{family.vllm_module}.py"
+    return path.read_text(encoding="utf-8") if path.is_file() else ""
+
+
+def encoder_budget(args: Any, engine: Engine, demand: int) -> int | None:
+    """The embeddings that vLLM's encoder cache holds, or None if it surely holds `demand`."""
+    if demand <= (engine.options.get("max_num_batched_tokens") or _LEAST_BATCHED_TOKENS):
+        return None
+    sizing = ("max_num_batched_tokens", "mm_processor_kwargs", "hf_overrides", "enable_chunked_prefill")
+    config = seam("vllm:EngineArgs")(
+        model=args.model_dir,
+        dtype=args.torch_dtype,
+        max_model_len=engine.max_model_len,
+        limit_mm_per_prompt=engine.media_limits,
+        enforce_eager=True,
+        mm_processor_cache_gb=0,
+        **{name: engine.options[name] for name in sizing if name in engine.options},
+    ).create_engine_config()
+    budget = seam("vllm.multimodal.encoder_budget:MultiModalBudget")
+    return budget(config, seam("vllm.multimodal:MULTIMODAL_REGISTRY")).encoder_cache_size

@@ -1,0 +1,56 @@
+"""Answers and scores the rows, a batch at a time, under each condition."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.tools.data.reader import Problem, Row, listing
+from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE, Answer, Answered, Results
+
+_HOPELESS = 32  # bad rows before the first good one, as with a wrong media root
+
+
+class Model(Protocol):
+    batch_size: int
+
+    def answer(self, rows: Sequence[Row], hidden: str | None) -> list[Answer | Problem]: ...
+
+
+Score = Callable[[Sequence[Answered]], list[Problem]]  # fills in each answer's scores, and returns its failures
+
+
+def run(model: Model, score: Score, rows: Sequence[Row], results: Results, advance: Callable[[int], None]) -> None:
+    """Adds to `results` as it goes, so that an interruption keeps what is done."""
+    for start in range(0, len(rows), model.batch_size):
+        batch = rows[start : start + model.batch_size]
+        answered, problems = _answer(model, batch)
+        results.bad_rows += problems
+        results.reward_failures += score(answered)
+        results.rows += answered
+        advance(len(batch))
+        if not results.rows and start + len(batch) >= _HOPELESS:
+            break
+    if not results.rows:
+        raise DataError(
+            f"None of the {len(results.bad_rows)} rows tried could be answered:\n{listing(results.bad_rows)}"
+        )
+
+
+def _answer(model: Model, batch: Sequence[Row]) -> tuple[list[Answered], list[Problem]]:
+    """All conditions in a row, while the batch's media are in memory. A row that fails in one counts in none."""
+    answers: list[dict[str, Answer]] = [{} for _ in batch]
+    problems: dict[int, Problem] = {}
+    for condition, sense in {WHOLE: None, **HIDES}.items():
+        asked = [
+            index
+            for index, known in enumerate(answers)
+            if index not in problems and (sense is None or sense in known[WHOLE].senses)
+        ]
+        outcomes = model.answer([batch[index] for index in asked], sense) if asked else []
+        for index, outcome in zip(asked, outcomes, strict=True):
+            if isinstance(outcome, Problem):
+                problems[index] = outcome
+            else:
+                answers[index][condition] = outcome
+    answered = [Answered(row.values, row.line, answers[i]) for i, row in enumerate(batch) if i not in problems]
+    return answered, list(problems.values())

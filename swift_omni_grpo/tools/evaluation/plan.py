@@ -1,0 +1,114 @@
+"""What to evaluate: the user's flags, and for those not given, what the checkpoint was trained with."""
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.plugins import PLUGIN_PATH
+from swift_omni_grpo.tools.data.reader import Row, read_rows
+
+_NEW_TOKENS = 1024
+# They shape the prompt, and `swift infer` does not take them from the checkpoint.
+_REMEMBERED = ("max_pixels", "enable_thinking", "preserve_thinking", "add_non_thinking_prefix", "columns")
+_REPLACED = {
+    "--model": "the first argument",
+    "--adapters": "the first argument",
+    "--val_dataset": "--dataset",
+    "--result_path": "--output",
+    "--metric": "--reward_funcs",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    checkpoint: str
+    dataset: Path
+    rows: list[Row]
+    rewards: list[str]
+    flags: list[str]  # for `swift infer`
+    training: dict[str, Any]  # the checkpoint's args.json
+    notes: list[str]
+
+
+def make_plan(checkpoint: str, dataset: Path, flags: Sequence[str]) -> Plan:
+    checkpoint = _locate(checkpoint)
+    is_adapter = Path(checkpoint, "adapter_config.json").is_file()
+    training, rows = _training_arguments(Path(checkpoint, "args.json")), read_rows(dataset)
+    given, others = _split(flags)
+    names = {flag.partition("=")[0].replace("-", "_").replace("__", "--") for flag in others}
+    for flag, instead in _REPLACED.items():
+        if flag in names and not (flag == "--model" and is_adapter):
+            raise ConfigError(f"`omni-grpo eval` takes {instead} in the place of {flag}.")
+
+    rewards = given.reward_funcs or training.get("reward_funcs")
+    if not rewards and not any("problem_type" in row.values for row in rows):
+        raise ConfigError(f"{checkpoint} records no rewards. Name some, as in --reward_funcs omni_choice.")
+    plugins, notes = _plugins(given.external_plugins, training.get("external_plugins") or [])
+    defaults = {
+        "adapters" if is_adapter else "model": checkpoint,
+        "temperature": 0,
+        "stream": False,
+        "truncation_strategy": "delete",  # a prompt that is too long is reported, not cut
+        "max_new_tokens": training.get("max_completion_length") or _NEW_TOKENS,
+        **{name: training[name] for name in _REMEMBERED if training.get(name) is not None},
+    }
+    ours = [part for name, value in defaults.items() for part in (f"--{name}", _spell(value))]
+    # Of a flag given twice, the last counts.
+    flags = [*ours, *others, "--external_plugins", str(PLUGIN_PATH), *plugins]
+    return Plan(checkpoint, dataset, rows, list(dict.fromkeys(rewards or ["omni_auto"])), flags, training, notes)
+
+
+def _locate(checkpoint: str) -> str:
+    """A folder's full path, or a hub's model id as it is."""
+    if checkpoint.startswith("-"):
+        raise ConfigError(f"Give the checkpoint first, before {checkpoint}.")
+    folder = Path(checkpoint).expanduser()
+    if not os.path.exists(folder):
+        if re.fullmatch(r"\w[\w.-]*/(?!checkpoint-)[\w.-]+", checkpoint) and not folder.parent.exists():
+            return checkpoint
+        raise ConfigError(f"The checkpoint {checkpoint} does not exist.")
+    if not any(os.path.isfile(folder / name) for name in ("config.json", "adapter_config.json")):
+        inside = [path for pattern in ("checkpoint-*", "*/checkpoint-*") for path in folder.glob(pattern)]
+        hint = f" Did you mean {max(inside, key=os.path.getmtime)}?" if inside else ""
+        raise ConfigError(f"{checkpoint} is no checkpoint: it holds no config.json or adapter_config.json.{hint}")
+    return os.path.abspath(folder)
+
+
+def _training_arguments(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"{path} cannot be read ({error}). Copy it again from the run's folder.") from error
+
+
+def _split(flags: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Click has no options with several values, which these are in ms-swift."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--reward_funcs", "--reward-funcs", nargs="+", action="extend")
+    parser.add_argument("--external_plugins", "--external-plugins", nargs="*", action="extend")
+    try:
+        return parser.parse_known_args(flags)
+    except argparse.ArgumentError as error:
+        raise ConfigError(f"--reward_funcs needs at least one name ({error.message}).") from error
+
+
+def _plugins(given: list[str] | None, remembered: list[str]) -> tuple[list[str], list[str]]:
+    """As in `swift infer`, the checkpoint's are loaded unless the user names some. Returns them, and notes."""
+    files = [os.path.expanduser(name) for name in (remembered if given is None else given)]
+    if given is None:  # the copy of ours that it was trained with may be gone, or of another release
+        files = [name for name in files if Path(name).name != PLUGIN_PATH.name]
+    absent = [name for name in files if not os.path.isfile(name)]
+    if given and absent:
+        raise ConfigError(f"The plugin {absent[0]} does not exist.")
+    notes = [f"The checkpoint was trained with the plugin {name}, which is not here." for name in absent]
+    return [name for name in files if name not in absent], notes
+
+
+def _spell(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

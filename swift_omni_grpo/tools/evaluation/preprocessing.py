@@ -1,0 +1,43 @@
+"""Gives rows the form that training sees, one at a time: ms-swift's loader drops a bad row without its line."""
+
+import functools
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+from swift_omni_grpo.tools.data.reader import Problem, Row
+from swift_omni_grpo.utils.host import seam
+
+
+def standardise(rows: Sequence[Row], args: Any) -> tuple[list[Row], list[Problem]]:
+    """Columns renamed, messages built, and a closing reference answer taken off."""
+
+    @functools.cache
+    def layout(names: tuple[str, ...]) -> tuple[Any, dict[str, str]]:
+        """The preprocessor for such rows, and the old name of each column under its new one."""
+        rename = seam("swift.dataset:RowPreprocessor.safe_rename_columns")
+        header = rename(seam("datasets:Dataset").from_dict({name: [name] for name in names}), args.columns)
+        preprocessor = seam("swift.dataset:AutoPreprocessor")()._get_preprocessor(header)
+        # ms-swift keeps `solution` under this name, since the column itself may become the response.
+        kept = {"__#solution": header[0]["solution"]} if "solution" in header.features else {}
+        if not args.disable_auto_column_mapping:
+            header = rename(header, preprocessor.columns)
+        return preprocessor, header[0] | kept
+
+    good, problems = [], []
+    for row in rows:
+        try:
+            preprocessor, names = layout(tuple(name for name, value in row.values.items() if value is not None))
+            columns = {new: [deepcopy(row.values[old])] for new, old in names.items()}
+            columns = preprocessor.batched_preprocess(columns, strict=True, ignore_max_length_error=False)
+        except Exception as error:  # it checks with assertions, or not at all
+            problems.append(Problem(row.line, f"ms-swift cannot read it ({error!r:.300})"))
+            continue
+        values = {name: column[0] for name, column in columns.items() if column}
+        messages = values.get("messages", [])
+        if any(message["role"] == "user" for message in messages):
+            seam("swift.infer_engine:InferRequest.remove_response")(messages)
+            good.append(Row(row.line, values))
+        else:
+            problems.append(Problem(row.line, "it has no message from the user"))
+    return good, problems

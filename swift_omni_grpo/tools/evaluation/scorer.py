@@ -1,0 +1,81 @@
+"""Calls any reward that `--reward_funcs` can name, guarded as in training and with the same columns."""
+
+import dataclasses
+import difflib
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from swift_omni_grpo.errors import ConfigError, RewardError
+from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_columns
+from swift_omni_grpo.rewards.registry import require_columns
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.tools.data.reader import Problem, Row
+from swift_omni_grpo.tools.evaluation.results import Answer, Answered
+from swift_omni_grpo.utils.host import seam
+
+logger = logging.getLogger("swift")
+_SAMPLE = "swift.rl_core.data:GRPOSample"
+
+
+class Scorer:
+    def __init__(self, names: Sequence[str], rows: Sequence[Row], arguments: Mapping[str, Any]) -> None:
+        """`arguments` are for rewards that read flags, such as `cosine`. Training's defaults fill the gaps."""
+        self._settings = Settings.load()
+        self._columns = dict.fromkeys(name for row in rows for name in row.values)
+        fields = dataclasses.fields(seam("swift.arguments:RLHFArguments"))
+        args = SimpleNamespace(**{field.name: field.default for field in fields} | dict(arguments))
+        self._rewards = {name: _build(name, args) for name in names}
+        self._in_a_row: Counter[str] = Counter()
+        supplied = {*seam(_SAMPLE)(messages=[]).to_reward_row(), "trainer_state"}
+        for name, reward in self._rewards.items():
+            require_columns(name, [c for c in required_columns(reward) if c not in supplied], "rows", self._columns)
+
+    def __call__(self, rows: Sequence[Answered]) -> list[Problem]:
+        """Fills in each answer's scores. Returns the rows on which a reward failed."""
+        return [problem for name in self._rewards for problem in self._score(name, rows)] if rows else []
+
+    def _score(self, name: str, rows: Sequence[Answered]) -> list[Problem]:
+        cases = [(row, answer) for row in rows for answer in row.answers.values()]
+        columns = seam("swift.dataset:RowPreprocessor.rows_to_batched")([self._reward_row(*case) for case in cases])
+        batch = GuardedBatch([self._rewards[name]], self._settings.reward_timeout)
+        scores = batch.score(0, [answer.completion for _, answer in cases], **{"trainer_state": None} | columns)
+        for (_, answer), score in zip(cases, scores, strict=True):
+            answer.scores[name] = score if score is not None and math.isfinite(score) else None
+        if not batch.failures:
+            self._in_a_row[name] = 0
+            return []
+        if len(rows) > 1:  # so that one row does not cost the others their scores
+            return [problem for row in rows for problem in self._score(name, [row])]
+        return [self._settle(name, rows[0].line, batch.failures[0])]
+
+    def _settle(self, name: str, line: int, failure: Failure) -> Problem:
+        where = f"On line {line}, the reward {name}"
+        logger.warning(f"{where} {failure.cause}\n{failure.traceback}")
+        if failure.kind == "misconfigured":
+            raise ConfigError(f"{where} could not be used. {failure.cause}")
+        self._in_a_row[name] += 1
+        if self._in_a_row[name] > self._settings.max_reward_failures:
+            raise RewardError(
+                f"{where} {failure.cause}\nIt has failed on {self._in_a_row[name]} rows running "
+                "(OMNI_GRPO_MAX_REWARD_FAILURES). The log has the tracebacks."
+            )
+        return Problem(line, f"{name} {failure.cause}")
+
+    def _reward_row(self, row: Answered, answer: Answer) -> dict[str, Any]:
+        sample = seam(_SAMPLE).from_row(self._columns | row.row)
+        sample.messages.append({"role": "assistant", "content": answer.completion})
+        sample.finish_reason, sample.response_token_ids = answer.finish_reason, [answer.token_ids]
+        return sample.to_reward_row()
+
+
+def _build(name: str, args: Any) -> Any:
+    orms = seam("swift.rewards:orms")
+    if name not in orms:
+        nearest = difflib.get_close_matches(name, orms, n=1)
+        hint = f"Did you mean {nearest[0]}? " if nearest else ""
+        raise ConfigError(f"There is no reward named {name!r}. {hint}Load one of your own with --external_plugins.")
+    return orms[name](args=args)

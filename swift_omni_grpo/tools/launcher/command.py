@@ -1,0 +1,23 @@
+"""`omni-grpo train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swift_omni_grpo.tools.exit_codes import plain_endings
+
+
+def train(
+    recipe: Annotated[Path, typer.Argument(help="A recipe for `swift rlhf` or `megatron rlhf`.")],
+    flags: Annotated[list[str] | None, typer.Argument(help="ms-swift's flags, which override the recipe.")] = None,
+    doctor: Annotated[bool, typer.Option(help="Check the recipe, the environment and the data first.")] = True,
+    verbose: Annotated[bool, typer.Option(help="Show the trainer's whole log in place of a line a step.")] = False,
+) -> None:
+    """Run the doctor, start the server that the recipe describes, train, and stop everything."""
+    from swift_omni_grpo.tools.launcher.train import train
+
+    with plain_endings():
+        result = train(recipe, *(flags or ()), doctor=doctor, verbose=verbose)
+    typer.echo(f"Done. The last checkpoint is {result.checkpoint}" if result.checkpoint else "Done.")
+    typer.echo(f"To see how it went: omni-grpo report {result.output_dir}")

@@ -1,0 +1,12 @@
+"""One rank of `megatron rlhf`, as `omni-grpo train` starts it."""
+
+import os
+import signal
+
+if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # see ranks.py
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron needs it before CUDA starts
+
+    from swift_omni_grpo.tools.launcher.rank import run_rank
+
+    run_rank("swift.megatron:megatron_rlhf_main")

@@ -1,0 +1,49 @@
+"""`preview_row.py RECIPE ROW OUTPUT`: encodes one row as the trainer would, and stores what reaches the processor."""
+
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from swift_omni_grpo import install
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.rollout.described import SHARED
+from swift_omni_grpo.tools.launcher.rank import describe
+from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.recipe import Recipe, as_flags
+
+_DATA = ("dataset", "columns", "custom_dataset_info")
+
+
+def encode_row(recipe: Recipe, index: int) -> dict[str, Any]:
+    install()
+    flags = as_flags({name: value for name, value in recipe.values.items() if name in (*SHARED, *_DATA)})
+    args, _ = seam("swift.utils:parse_args")(seam("swift.arguments:BaseArguments"), flags)
+    options = args.get_dataset_kwargs() | {"remove_unused_columns": False}
+    rows, _ = seam("swift.dataset:load_dataset")(args.dataset, shuffle=False, **options)
+    if not -len(rows) <= index < len(rows):
+        raise ConfigError(f"There is no row {index}: the data set has {len(rows)}, counted from 0.")
+    template = args.get_template()
+    with mock.patch.object(template, "_encode", wraps=template._encode) as encode:
+        tokens = template.encode(rows[index])["input_ids"]
+    inputs = encode.call_args.args[0]  # by now it holds the decoded media in place of their names
+    return {
+        "prompt": template.safe_decode(tokens),
+        "tokens": len(tokens),
+        "images": [np.asarray(image) for image in inputs.images],
+        "videos": [np.asarray(video).astype(np.uint8).transpose(0, 2, 3, 1) for video in inputs.videos],
+        "sounds": [np.asarray(sound) for sound in inputs.audios],
+        "rate": getattr(template, "sampling_rate", None),
+    }
+
+
+if __name__ == "__main__":
+    try:
+        Path(sys.argv[3]).write_bytes(pickle.dumps(encode_row(Recipe.load(sys.argv[1]), int(sys.argv[2]))))
+    except Exception as error:
+        notes.Notes.of_launcher().write(notes.ERROR, describe(error))
+        raise

@@ -1,0 +1,12 @@
+"""`ranks.py swift|megatron RECIPE FLAGS`: ms-swift's own way into torchrun, with our program in each rank."""
+
+import signal
+import sys
+
+if __name__ == "__main__":
+    from swift.cli.main import cli_main
+
+    # torchrun would kill its ranks 30 s after the signal, even while they save. The ranks unblock it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    program, sys.argv[1] = sys.argv[1], "rlhf"
+    cli_main({"rlhf": f"swift_omni_grpo.tools.launcher.entry.{program}_rlhf"}, is_megatron=program == "megatron")

@@ -1,0 +1,135 @@
+"""Decides what runs on this machine, and on which devices. It starts nothing."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from swift_omni_grpo.errors import ConfigError, HostError
+from swift_omni_grpo.plugins import PLUGIN_PATH
+from swift_omni_grpo.rollout import described
+from swift_omni_grpo.rollout.described import DEVICES, listed, whole
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.tools.doctor.spelling import command_of
+from swift_omni_grpo.utils.recipe import Recipe, as_flags
+
+ENTRY = Path(__file__).with_name("entry")
+_SUPERVISED_START = 7 * 86400  # the supervisor bounds it, and does not count a download
+_OURS = [sys.executable, "-m", "swift_omni_grpo"]
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    environ: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    doctor: Command
+    trainer: Command
+    settings: Settings
+    server: Command | None = None
+    address: tuple[str, int] | None = None  # on which that server listens
+
+
+def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> Plan:
+    """`plugins` are for the trainer alone, and load after the recipe's own."""
+    environ = recipe.environ
+    if "rlhf_type" not in recipe.values:
+        raise ConfigError(f"{recipe.path} is no training recipe: it lacks `rlhf_type: grpo`.")
+    if "TORCHELASTIC_RUN_ID" in environ:
+        raise ConfigError("Run `omni-grpo train` once on each node, not under torchrun: NPROC_PER_NODE sets the ranks.")
+    settings = _settings(environ)
+    program = _program(recipe)
+    added: dict[str, object] = {"external_plugins": [*_with_our_plugin(recipe), *plugins]}
+    server, serve, address = None, None, None
+    if settings.server_devices:
+        server = _server_of_this_node(recipe, program)
+        if "vllm_server_timeout" not in recipe.values:  # ms-swift's four minutes are too few for a large model
+            added["vllm_server_timeout"] = _SUPERVISED_START if server else settings.recovery_timeout
+    if server:
+        address = str(server.values["host"]), whole(server.values, "port", 0)
+        serve = Command([*_OURS, "serve", *server.flags], server.environ(environ))
+        environ = environ | _trainers_share(server.gpus or [], environ) | _no_proxy(recipe, environ)
+    arguments = [str(recipe.path), *recipe.flags, *as_flags(added)]
+    entry = "ranks.py" if "NPROC_PER_NODE" in environ or "NNODES" in environ else f"{program}_rlhf.py"
+    trainer = [sys.executable, str(ENTRY / entry), *([program] if entry == "ranks.py" else []), *arguments]
+    # A sample of the rows: decoding a large set whole could take hours before every run.
+    doctor = Command([*_OURS, "doctor", *arguments, "--rows", "1000"], environ)
+    return Plan(doctor, Command(trainer, environ), settings, serve, address)
+
+
+def _settings(environ: dict[str, str]) -> Settings:
+    try:
+        with mock.patch.dict(os.environ, environ):
+            return Settings.load()
+    except (ValueError, OSError) as error:
+        raise ConfigError(f"The recipe's ENV cannot be set: {error}. Write each variable as `NAME: value`.") from error
+
+
+def _program(recipe: Recipe) -> str:
+    if command_of(recipe) != "megatron rlhf":
+        return "swift"
+    if missing := [name for name in ("megatron", "mcore_bridge") if importlib.util.find_spec(name) is None]:
+        raise HostError(
+            f"{recipe.path} is a recipe for `megatron rlhf`, but {' and '.join(missing)} cannot be imported. "
+            "Install what ms-swift's Megatron guide lists."
+        )
+    return "megatron"
+
+
+def _with_our_plugin(recipe: Recipe) -> list[str]:
+    return list(dict.fromkeys([str(PLUGIN_PATH), *listed(recipe.values.get("external_plugins"))]))
+
+
+def _server_of_this_node(recipe: Recipe, program: str) -> described.Server | None:
+    """Every node has a loopback address, but only one rank talks to the server: the first, or Megatron's last."""
+    talks = whole(recipe.environ, "NNODES", 1) - 1 if program == "megatron" else 0
+    on_loopback = all(described.is_loopback(host) for host, _ in described.addresses(recipe))
+    if on_loopback and whole(recipe.environ, "NODE_RANK", 0) != talks:
+        return None
+    return described.local_server(recipe)
+
+
+def _trainers_share(taken: list[str], environ: dict[str, str]) -> dict[str, str]:
+    if not taken:
+        return {}
+    visible = environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = _all_gpus() if visible is None else [gpu.strip() for gpu in visible.split(",") if gpu.strip()]
+    if visible is None and (absent := [gpu for gpu in taken if gpu not in gpus]):
+        raise ConfigError(f"{DEVICES} names GPU {absent[0]}, but this machine has {', '.join(gpus) or 'none'}.")
+    if len({gpu.isdecimal() for gpu in (*gpus, *taken)}) > 1:
+        raise ConfigError(f"{DEVICES} and CUDA_VISIBLE_DEVICES must name GPUs alike: both by number, or both by UUID.")
+    left = [gpu for gpu in gpus if gpu not in taken]
+    one_each = environ.get("NPROC_PER_NODE", "gpu") in ("gpu", "auto")  # torchrun's words for it
+    ranks = max(len(left), 1) if one_each else whole(environ, "NPROC_PER_NODE", 1)
+    if ranks > len(left):
+        raise ConfigError(
+            f"The trainer needs {ranks} of this machine's GPUs, but the server ({DEVICES}={','.join(taken)}) leaves "
+            f"it {len(left)}. Lower NPROC_PER_NODE, or give the server fewer. On a node that only serves, run "
+            "`omni-grpo serve` with this recipe."
+        )
+    # ms-swift would spread a rank over any spare GPUs, which it cannot do together with vLLM.
+    return {"CUDA_VISIBLE_DEVICES": ",".join(left[:ranks]), "NPROC_PER_NODE": str(ranks)}
+
+
+def _all_gpus() -> list[str]:
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
+    except (OSError, subprocess.SubprocessError) as error:
+        raise ConfigError(
+            f"{DEVICES} names GPUs, but nvidia-smi cannot list this machine's ({error}). "
+            f"List them in CUDA_VISIBLE_DEVICES; or, without any, set {DEVICES}=cpu."
+        ) from error
+
+
+def _no_proxy(recipe: Recipe, environ: dict[str, str]) -> dict[str, str]:
+    """A proxy that is set for downloads cannot reach a server on this machine."""
+    hosts = [environ.get("no_proxy") or environ.get("NO_PROXY"), *(host for host, _ in described.addresses(recipe))]
+    return {"no_proxy": ",".join(dict.fromkeys(filter(None, hosts)))}

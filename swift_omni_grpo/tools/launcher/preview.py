@@ -1,0 +1,71 @@
+"""`preview()`: the frames, the sound and the prompt that the model gets for one row."""
+
+import base64
+import html
+import io
+import pickle
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+from PIL import Image
+
+from swift_omni_grpo.errors import ConfigError, DataError
+from swift_omni_grpo.tools.launcher.plan import ENTRY
+from swift_omni_grpo.tools.launcher.train import Source, with_overrides, write_recipe
+from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.processes import Child, log_tail
+from swift_omni_grpo.utils.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Shows itself in a notebook. Pictures are uint8 (height, width, RGB), and a video is a stack of them."""
+
+    prompt: str  # a run of media tokens reads as [id * count]
+    tokens: int
+    images: list[np.ndarray] = field(repr=False)
+    videos: list[np.ndarray] = field(repr=False)
+    sounds: list[np.ndarray] = field(repr=False)  # mono; a video's own sound is one of them
+    rate: int | None
+
+    def _repr_html_(self) -> str:
+        parts = [f"<pre>{html.escape(self.prompt)}</pre><p>{self.tokens} tokens</p>"]
+        for frames in (*self.videos, *(image[None] for image in self.images)):
+            count, height, width = frames.shape[:3]
+            parts += [f"<p>{count} of {width} x {height} pixels</p>", *map(_picture, frames)]
+        for sound in self.sounds:
+            assert self.rate is not None
+            soundfile.write(wave := io.BytesIO(), sound, self.rate, format="WAV")
+            parts.append(f"<p>{len(sound) / self.rate:.2f} s at {self.rate} Hz</p>")
+            parts.append(f'<audio controls src="{_inline("audio/wav", wave)}"></audio>')
+        return "\n".join(parts)
+
+
+def preview(recipe: Source, /, row: int = 0, **overrides: Any) -> Preview:
+    """Encode a row of the recipe's data set as its trainer would. Loads no weights; takes what `train()` takes."""
+    values, environ = with_overrides(recipe, overrides)
+    if missing := [key for key in ("model", "dataset") if not values.get(key)]:
+        raise ConfigError(f"A preview needs the recipe's {' and '.join(missing)}. Add {missing[0]}=... to the call.")
+    with tempfile.TemporaryDirectory(prefix="omni-grpo-") as name:
+        folder = Path(name)
+        path, output, log = write_recipe(values, folder), folder / "row.pickle", folder / "log"
+        # In a child, because ms-swift reads the media settings once, from the environment.
+        command = [sys.executable, str(ENTRY / "preview_row.py"), str(path), str(row), str(output)]
+        with Child(command, env=Recipe.load(path).env | environ | {notes.FOLDER: name}, log=log) as child:
+            if child.process.wait():
+                raise DataError(f"Row {row} cannot be shown. {notes.Notes(folder).read(notes.ERROR) or log_tail(log)}")
+        return Preview(**pickle.loads(output.read_bytes()))
+
+
+def _picture(pixels: np.ndarray) -> str:
+    Image.fromarray(pixels).save(file := io.BytesIO(), format="PNG")
+    return f'<img style="display:inline;margin:2px" src="{_inline("image/png", file)}">'
+
+
+def _inline(kind: str, file: io.BytesIO) -> str:
+    return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,112 @@
+"""Runs a plan's processes. Whatever ends the run, none of them outlives it."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from swift_omni_grpo.errors import ConfigError, OmniGRPOError, Preempted, RecoveryFailed
+from swift_omni_grpo.tools.launcher.plan import Command, Plan
+from swift_omni_grpo.tools.launcher.progress import Progress, Result
+from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.processes import Child, log_tail
+
+Say = Callable[[str], None]
+_POLL = 0.2
+_EXIT_GRACE = 60.0  # for a trainer that has failed: a thread stuck in torch or NCCL can block its exit
+
+
+class TrainingFailed(OmniGRPOError):
+    """The trainer ended with an error."""
+
+
+def examine(doctor: Command, logs: Path, say: Say) -> None:
+    log = None if sys.stdout.isatty() else logs / "doctor.log"  # a terminal gets its progress bar
+    with Child(doctor.words, env=doctor.environ, log=log) as child:
+        code = child.process.wait()
+    if log:
+        say(log.read_text(errors="replace").strip())
+    if code:
+        raise ConfigError("The doctor found errors, so nothing was started. --no-doctor, or doctor=False, skips it.")
+
+
+def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result:
+    log, server_log = logs / "train.log", logs / "rollout.log"
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".notes-", dir=logs))
+        told, server = notes.Notes(folder), None
+        if plan.server and plan.address:
+            _require_free(*plan.address)
+            say(f"Starting the server on {plan.address[0]}:{plan.address[1]}. Its log is {server_log}")
+            server = stack.enter_context(_start(plan.server, server_log))
+        # At once: the trainer waits for the server by itself, and their imports overlap.
+        say(f"Starting the trainer. Its log is {log}")
+        trainer = stack.enter_context(_start(plan.trainer, log, **{notes.FOLDER: folder}))
+        signalled = stack.enter_context(_passing_sigterm_to(trainer))
+        progress, give_up = Progress(log, told, say, verbose), float("inf")
+        while (code := trainer.process.poll()) is None and time.monotonic() < give_up:
+            progress.show()
+            if signalled.is_set():
+                give_up = min(give_up, time.monotonic() + plan.settings.watchdog_deadline + plan.settings.save_timeout)
+            elif server and server.process.poll() is not None and not told.read(notes.SERVER_GONE):
+                told.write(notes.SERVER_GONE, "Its supervisor has given up")
+                # A trainer at work finds the note at its next rollout, and saves a checkpoint.
+                grace = plan.settings.watchdog_deadline + plan.settings.save_timeout if progress.output_dir else 0
+                give_up = min(give_up, time.monotonic() + grace)
+            if told.read(notes.ERROR):
+                give_up = min(give_up, time.monotonic() + _EXIT_GRACE)
+            time.sleep(_POLL)
+        progress.show()
+        ending = progress.ending()
+        if ending.get("event") == "preempted":
+            resume = f" Resume with --resume_from_checkpoint {ending['checkpoint']}" if ending["checkpoint"] else ""
+            raise Preempted(f"Pre-empted: {ending['cause']}{resume}")
+        if code == 0:
+            return progress.result()
+        error = ending.get("cause") or told.read(notes.ERROR)
+        if signalled.is_set():
+            raise Preempted(f"Pre-empted, with no new checkpoint. {error or '--enable_jit_checkpoint true saves one.'}")
+        if told.read(notes.SERVER_GONE):
+            ended = f"The server is gone, so the trainer was ended. The end of {server_log}:\n{log_tail(server_log)}"
+            raise RecoveryFailed(f"{ended}\n\n{error}" if error else ended)
+        if error:
+            raise TrainingFailed(f"The trainer failed. {error}\nIts whole log is {log}")
+        raise TrainingFailed(f"The trainer ended with code {code}. The end of {log}:\n{log_tail(log)}")
+
+
+@contextlib.contextmanager
+def _passing_sigterm_to(trainer: Child) -> Iterator[threading.Event]:
+    """Kubernetes signals this process alone, and Slurm all. Either way the trainer gets it, and time to save."""
+    signalled = threading.Event()
+
+    def pass_on(*_: object) -> None:
+        signalled.set()
+        trainer.preempt()
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, pass_on) or signal.SIG_DFL)
+        yield signalled
+
+
+def _start(command: Command, log: Path, **variables: str) -> Child:
+    log.write_bytes(b"")
+    return Child(command.words, env=command.environ | variables | {"PYTHONUNBUFFERED": "1"}, log=log)
+
+
+def _require_free(host: str, port: int) -> None:
+    """Else the trainer would attach to whichever server holds the port, and overwrite its weights."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+        raise ConfigError(
+            f"The server cannot listen on {host}:{port} ({reason}). Choose another vllm_server_port; or, to use a "
+            "server that is running there, set OMNI_GRPO_SERVER_DEVICES to nothing."
+        ) from error

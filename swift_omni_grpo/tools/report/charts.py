@@ -1,0 +1,163 @@
+"""The geometry of the charts, in percent of their width and height. However long the run, their size is bounded."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from swift_omni_grpo.tools.report.figures import figure, mean
+from swift_omni_grpo.tools.report.stored_run import Points
+
+_COLUMNS = 160  # steps beyond this are pooled
+_DOTS = 40
+_LOG_FROM = 100  # the ratio of the largest value to the smallest
+
+Column = dict[int, list[float]]
+Place = Callable[[float], float]
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    colour: int
+    points: Points
+    dashed: bool = False  # an evaluation's
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} in evaluation" if self.dashed else self.name
+
+
+@dataclass(frozen=True)
+class Mark:
+    step: int
+    tone: str
+    title: str
+
+
+@dataclass(frozen=True)
+class Shape:
+    series: Series
+    line: str = ""
+    area: str = ""
+    dots: Sequence[tuple[float, float]] = ()
+
+
+@dataclass
+class Chart:
+    title: str
+    caption: str
+    log: bool = False
+    pooled: int = 1
+    shapes: list[Shape] = field(default_factory=list)
+    x_ticks: list[tuple[float, str]] = field(default_factory=list)
+    y_ticks: list[tuple[float, str]] = field(default_factory=list)
+    marks: list[tuple[float, Mark]] = field(default_factory=list)
+    hovers: list[tuple[float, float, str]] = field(default_factory=list)  # left, width, text
+
+
+class Plotter:
+    """Draws charts over the same steps, so that they can be read against each other."""
+
+    def __init__(self, first: int, last: int) -> None:
+        self._first, self._last = first, max(last, first + 1)
+        self._width = math.ceil((self._last - first + 1) / _COLUMNS)
+
+    def lines(
+        self, title: str, caption: str, series: list[Series], marks: Sequence[Mark] = (), *, may_log: bool = False
+    ) -> Chart:
+        series = [one for one in series if one.points]
+        values = [value for one in series for _, value in one.points if math.isfinite(value)]
+        positive = [value for value in values if value > 1e-30]
+        log = may_log and bool(positive) and max(positive) > _LOG_FROM * min(positive)
+        odd = [
+            Mark(step, "bad", "Not finite") for one in series for step, value in one.points if not math.isfinite(value)
+        ]
+        chart, y = self._frame(title, caption, series, [*marks, *odd], positive if log else values, log)
+        for one in series:
+            columns = [(self._x(step), pool) for step, pool in self._pools(one.points).items()]
+            finite = [(x, pool) for x, whole in columns if (pool := list(filter(math.isfinite, whole)))]
+            # A step without a finite value breaks the line.
+            stretches = itertools.groupby([(x, mean(pool)) for x, pool in columns], lambda point: point[1] is None)
+            drawn = [[(x, y(value)) for x, value in stretch if value is not None] for _, stretch in stretches]
+            band = [(x, y(max(pool))) for x, pool in finite] + [(x, y(min(pool))) for x, pool in reversed(finite)]
+            dots = [p for part in drawn if len(part) == 1 or (one.dashed and len(finite) <= _DOTS) for p in part]
+            chart.shapes.append(Shape(one, "".join(map(_path, drawn)), _path(band) if self._width > 1 else "", dots))
+        return chart
+
+    def stack(self, title: str, caption: str, series: list[Series], marks: Sequence[Mark] = ()) -> Chart:
+        pools = [self._pools(one.points) for one in series]
+        steps = sorted(set().union(*pools))
+        levels = [[0.0] * len(steps)]
+        for pool in pools:
+            levels.append([low + (mean(pool.get(step, ())) or 0) for step, low in zip(steps, levels[-1], strict=True)])
+        chart, y = self._frame(title, caption, series, marks, levels[-1], False)
+        edges = [[(self._x(step), y(value)) for step, value in zip(steps, level, strict=True)] for level in levels]
+        for one, (low, high) in zip(series, itertools.pairwise(edges), strict=True):
+            chart.shapes.append(Shape(one, area=_path(high + low[::-1])))
+        return chart
+
+    def _frame(
+        self, title: str, caption: str, series: list[Series], marks: Sequence[Mark], values: list[float], log: bool
+    ) -> tuple[Chart, Place]:
+        chart = Chart(title, caption, log, self._width)
+        y, chart.y_ticks = _log_axis(values) if log else _linear_axis(values)
+        stride = max(math.ceil(_round_step((self._last - self._first) / 5)), 1)
+        steps = range(-(-self._first // stride) * stride, self._last + 1, stride)
+        chart.x_ticks = [(self._x(step), f"{step:,}") for step in steps]
+        # One mark for each column: its gravest.
+        columns = {self._column(mark.step): mark for mark in sorted(marks, key=lambda mark: mark.tone == "bad")}
+        chart.marks = [(self._x(mark.step), mark) for mark in columns.values()]
+        texts = defaultdict(list)
+        for one in series:
+            for step, pool in self._pools(one.points).items():
+                texts[step].append(f"{one.label}: {figure(pool[0] if len(pool) == 1 else mean(pool))}")
+        width = min(100 / max(len(texts) - 1, 1), 5)
+        for step, lines in texts.items():
+            label = f"Step {step:,}" if self._width == 1 else f"The {self._width} steps from {step:,}"
+            chart.hovers.append((round(self._x(step) - width / 2, 2), round(width, 2), "\n".join([label, *lines])))
+        return chart, y
+
+    def _column(self, step: int) -> int:
+        return step - (step - self._first) % self._width
+
+    def _pools(self, points: Points) -> Column:
+        pools = defaultdict(list)
+        for step, value in points:
+            pools[self._column(step)].append(value)
+        return pools
+
+    def _x(self, step: int) -> float:
+        return round(100 * min(max((step - self._first) / (self._last - self._first), 0), 1), 2)
+
+
+def _linear_axis(values: list[float]) -> tuple[Place, list[tuple[float, str]]]:
+    low, high = min([0, *values]), max([0, *values])
+    stride = _round_step((high - low) / 4) if high - low > 1e-30 else 1
+    first = math.floor(low / stride + 1e-6)
+    last = max(math.ceil(high / stride - 1e-6), first + 1)
+
+    def y(value: float) -> float:
+        return round(100 * (last - value / stride) / (last - first), 2)
+
+    return y, [(y(index * stride), figure(index * stride)) for index in range(first, last + 1)]
+
+
+def _log_axis(values: list[float]) -> tuple[Place, list[tuple[float, str]]]:
+    first, last = math.floor(math.log10(min(values))), math.ceil(math.log10(max(values)))
+
+    def y(value: float) -> float:  # a zero lies on the floor
+        return round(100 * (last - math.log10(max(value, 10.0**first))) / (last - first), 2)
+
+    powers = range(last, first - 1, -math.ceil((last - first) / 5))
+    return y, [(y(10.0**power), figure(10.0**power)) for power in powers]
+
+
+def _round_step(rough: float) -> float:
+    power = 10.0 ** math.floor(math.log10(rough))
+    return next(factor * power for factor in (1, 2, 2.5, 5, 10) if factor * power >= 0.8 * rough)
+
+
+def _path(points: Sequence[tuple[float, float]]) -> str:
+    return "M" + " ".join(f"{x:g},{y:g}" for x, y in points) if points else ""

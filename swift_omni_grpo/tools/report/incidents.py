@@ -1,0 +1,135 @@
+"""The run's state, and its events in words."""
+
+import time
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from swift_omni_grpo.rollout.sample_file import shorten, writer_is_alive
+from swift_omni_grpo.tools.report.figures import duration, spelt
+from swift_omni_grpo.tools.report.records import Record, number, whole
+from swift_omni_grpo.tools.report.stored_run import LOG, Run
+from swift_omni_grpo.utils.events import SIGTERM_FILE
+
+# Each kind's title and tone. A kind that is not here is shown by its own name.
+_KINDS = {
+    "fault": ("Server fault", "bad"),
+    "reconnected": ("Recovered", "good"),
+    "gave_up": ("Gave up", "bad"),
+    "preempted": ("Pre-empted", "warn"),
+    "stall": ("Stall", "bad"),
+    "skipped_step": ("Skipped step", "bad"),
+    "reward_failure": ("Reward failed", "warn"),
+    "drift": ("Drift alarm", "warn"),
+    "replaced": ("Group replaced", "warn"),
+    "unanswered": ("Unanswered in evaluation", "warn"),
+    "left_out": ("Left out of evaluation", "warn"),
+    "warning": ("Warning", "warn"),
+}
+_FATAL = ("gave_up", "stall", "preempted")
+_MESSAGES = ("cause", "message", "reason")
+_FRAME = ("time", "format", "event", "step", "earlier", "traceback")
+_QUIET = 900  # seconds without a line before a run is doubted, unless its lines come slowly anyway
+
+
+@dataclass(frozen=True)
+class Incident:
+    kind: str
+    title: str
+    tone: str
+    step: int | None
+    time: str
+    message: str
+    details: list[tuple[str, str]]
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Status:
+    title: str
+    tone: str
+    text: str
+
+
+def incident(record: Record) -> Incident:
+    kind = shorten(record.get("event"), 40)
+    title, tone = _KINDS.get(kind, (kind.replace("_", " ").capitalize(), "plain"))
+    said = next((key for key in _MESSAGES if record.get(key)), None)
+    details = [
+        (shorten(key, 40), spelt(value))
+        for key, value in record.items()
+        if key not in (*_FRAME, said) and value not in (None, [], "")
+    ]
+    message = shorten(record[said], 800) if said else ""
+    traceback = shorten(record.get("traceback") or "", 3000)
+    return Incident(kind, title, tone, step_of(record), clock(_seconds(record)), message, details[:10], traceback)
+
+
+def step_of(record: Record) -> int | None:
+    """A record counts the steps finished before it; the log numbers the step itself."""
+    step = whole(record.get("step"))
+    return None if step is None else step + (record.get("event") not in ("unanswered", "left_out", "preempted"))
+
+
+def clock(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC") if seconds else ""
+
+
+def status(run: Run) -> Status:
+    if run.finished and not run.step:
+        return Status("No step ran", "bad", "It ended without an error. Check that there are rows for a whole batch.")
+    if run.finished:
+        took = f" in {run.train[-1]['elapsed_time']}" if run.train and "elapsed_time" in run.train[-1] else ""
+        return Status("Finished", "good", f"Trained to step {run.step:,}{'' if run.resumes else shorten(took, 30)}.")
+    if fatal := _fatal_event(run):
+        resume = f" Resume with --resume_from_checkpoint {fatal['checkpoint']}" if fatal.get("checkpoint") else ""
+        title, tone = _KINDS["preempted"] if fatal["event"] == "preempted" else ("Stopped by a fault", "bad")
+        return Status(title, tone, incident(fatal).message + shorten(resume, 500))
+    if (trace := run.folder / "omni_grpo" / SIGTERM_FILE).is_file() and trace.stat().st_size:
+        cause = f"SIGTERM came after step {run.step:,}, from a scheduler, an interrupt, or torchrun when a rank died."
+        return Status("Pre-empted", "warn", f"{cause} With --enable_jit_checkpoint true it would have saved that step.")
+    if run.ended:
+        return Status("Stopped early", "bad", "An error or an interrupt ended it. The trainer's own output says which.")
+    age = max(time.time() - _last_write(run), 0)
+    last = f"It last wrote {duration(age)} ago."
+    alive = writer_is_alive(run.samples[-1]) if run.samples else None
+    if alive is False:
+        return Status(
+            "Killed", "bad", f"Its process has gone and left no closing line, as when memory runs out. {last}"
+        )
+    if age > max(_QUIET, 3 * _seconds_a_line(run)):
+        guess = (
+            "Its process is still there."
+            if alive
+            else "It left no closing line: it failed to start, was killed, or hangs."
+        )
+        return Status("Silent", "warn", f"{guess} {last}")
+    left = run.train[-1].get("remaining_time") if run.train else None
+    ahead = f" About {shorten(left, 30)} to go." if left else "" if run.train else " It has logged no step yet."
+    return Status("Running" if alive else "Probably running", "live", last + ahead)
+
+
+def _fatal_event(run: Run) -> Record | None:
+    """Unless the run has been resumed since, in the same folder."""
+    last = run.events[-1] if run.events else {}
+    if last.get("event") not in _FATAL or last.get("earlier") or (whole(last.get("step")) or 0) < run.step:
+        return None
+    return None if run.samples and _seconds(run.samples[-1]) > _seconds(last) else last
+
+
+def _seconds(record: Record) -> float:
+    try:
+        return max(datetime.fromisoformat(record["time"]).timestamp(), 0)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return 0
+
+
+def _last_write(run: Run) -> float:
+    paths = [run.folder / LOG, run.folder / "args.json", *run.folder.glob("omni_grpo/*.jsonl")]
+    return max((path.stat().st_mtime for path in paths if path.exists()), default=run.folder.stat().st_mtime)
+
+
+def _seconds_a_line(run: Run) -> float:
+    if len(run.train) < 2:
+        return 0
+    before, last = run.train[-2:]
+    return (number(last.get("train_speed(s/it)")) or 0) * (last["step"] - before["step"])
