@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo demo-speech test test-all test-newest lint lock bench-sync bench-media bench-step bench-compute fault-table soak
+.PHONY: install demo demo-speech test test-unit test-all test-newest lint lock bench-sync bench-media bench-step bench-compute fault-table soak
 
 install: $(VENV)/.installed
 
@@ -25,6 +25,9 @@ demo-speech: install
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+test-unit:
+	$(MAKE) test ARGS=tests/unit
 
 test-all:
 	sh scripts/install-espeak.sh

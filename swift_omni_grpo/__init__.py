@@ -3,24 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from swift_omni_grpo.install import install
+from swift_omni_grpo.utils.versions import VERSION as __version__  # noqa: F401
+
 if TYPE_CHECKING:
-    from swift_omni_grpo.host.install import install
-    from swift_omni_grpo.host.trainer.trainer import OmniGRPOTrainer
+    from swift_omni_grpo.backends.transformers.step import OmniGRPOTrainer
     from swift_omni_grpo.rewards import reward
     from swift_omni_grpo.settings import Settings
     from swift_omni_grpo.tools.doctor.diagnose import doctor
     from swift_omni_grpo.tools.launcher.preview import preview
     from swift_omni_grpo.tools.launcher.train import train
 
-__version__ = "0.1.0"
 __all__ = ["OmniGRPOTrainer", "Settings", "doctor", "install", "preview", "reward", "train"]
 
 # Resolved on first use, because the trainer alone takes many seconds to import.
 _HOMES = {
-    "OmniGRPOTrainer": "host.trainer.trainer",
+    "OmniGRPOTrainer": "backends.transformers.step",
     "Settings": "settings",
     "doctor": "tools.doctor.diagnose",
-    "install": "host.install",
     "preview": "tools.launcher.preview",
     "reward": "rewards",
     "train": "tools.launcher.train",

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from swift_omni_grpo.plugins import PLUGIN_PATH
 from swift_omni_grpo.tools.data.command import convert
 from swift_omni_grpo.tools.doctor.command import doctor
 from swift_omni_grpo.tools.evaluation.command import evaluate
-from swift_omni_grpo.tools.exit_codes import plain_endings
+from swift_omni_grpo.tools.exit_codes import exit_on_error
 from swift_omni_grpo.tools.launcher.command import train
 from swift_omni_grpo.tools.report.command import report
+from swift_omni_grpo.utils.host import PLUGIN_PATH
 
 app = typer.Typer(
     help="GRPO on Qwen-Omni models in ms-swift.",
@@ -46,7 +46,7 @@ def demo(
     """Train a miniature with GRPO through real ms-swift and vLLM, and print held-out accuracy before and after."""
     from swift_omni_grpo.tools.demo.stages import run_demo
 
-    with plain_endings():
+    with exit_on_error():
         run_demo(output.expanduser().resolve(), family.value)
 
 
@@ -66,7 +66,7 @@ def demo_speech(
     """Teach a small model with Whisper's encoder to label speech: a brief `swift sft`, then GRPO through vLLM."""
     from swift_omni_grpo.tools.demo.speech import run_speech_demo
 
-    with plain_endings():
+    with exit_on_error():
         run_speech_demo(output.expanduser().resolve(), recordings and recordings.expanduser(), encoder)
 
 
@@ -79,10 +79,10 @@ def plugin_path() -> None:
 @app.command(context_settings=_TAKES_SWIFT_FLAGS)
 def serve(context: typer.Context) -> None:
     """Run `swift rollout` with the plugin, and restart it on failure. Takes a recipe, a trainer's too, and flags."""
-    from swift_omni_grpo.rollout.launch import server_command
-    from swift_omni_grpo.rollout.supervisor import supervise
+    from swift_omni_grpo.server.command_line import server_command
+    from swift_omni_grpo.server.supervisor import supervise
     from swift_omni_grpo.settings import Settings
 
-    with plain_endings():
+    with exit_on_error():
         command, url = server_command(context.args)
         supervise(command, url, Settings.load(), lambda line: typer.echo(f"omni-grpo: {line}", err=True))

@@ -16,8 +16,8 @@ if __name__ == "__main__":
 from swift.pipelines.infer import rollout
 from swift.rlhf_trainers import vllm_client
 
-from swift_omni_grpo.host import cpu
-from swift_omni_grpo.host.link import _Gloo
+from swift_omni_grpo.patches import cpu
+from swift_omni_grpo.weight_sync.link import _Gloo
 
 A_DAY = 86400  # NCCL has no deadline
 

@@ -24,11 +24,10 @@ def timed(name, path):
         return result
 
 
-OURS = "swift_omni_grpo.host.trainer"
-timed("checksums", "swift_omni_grpo.rollout.buckets:_checksums")
+timed("checksums", "swift_omni_grpo.weight_sync.buckets:_checksums")
 if "rollout" in sys.argv[0]:
 
-    @wrap("swift_omni_grpo.host.vllm.loading:ModelUpdate._load")
+    @wrap("swift_omni_grpo.weight_sync.loading:ModelUpdate._load")
     def _(original, update, tensors):
         """The load itself is no check, so repeat it untraced and take the difference."""
         started = time.perf_counter()
@@ -42,18 +41,18 @@ if "rollout" in sys.argv[0]:
         return skipped
 
 else:
-    trainer = "swift.rlhf_trainers:GRPOTrainer" if "stock" in sys.argv[0] else f"{OURS}.trainer:OmniGRPOTrainer"
+    trainer = "swift.rlhf_trainers:GRPOTrainer" if "stock" in sys.argv[0] else "swift_omni_grpo:OmniGRPOTrainer"
     timed("sync", f"{trainer}._move_model_to_vllm")
     timed("step", f"{trainer}.training_step")
-    timed("tokens and drift", f"{OURS}.parity:Parity.check")
-    timed("tokens and drift", f"{OURS}.parity:Parity.scored")
+    timed("tokens and drift", "swift_omni_grpo.guards.parity:Parity.check")
+    timed("tokens and drift", "swift_omni_grpo.guards.parity:Parity.scored")
 
     @wrap("swift.rlhf_trainers.vllm_client:VLLMClient.update_flattened_params")
     def _(original, client, metadata, buffer):
         record("bytes", buffer.nbytes)
         return original(client, metadata, buffer)
 
-    @wrap("swift_omni_grpo.host.link:Link.broadcast")
+    @wrap("swift_omni_grpo.weight_sync.link:Link.broadcast")
     def _(original, link, buffer, timeout):
         record("bytes", buffer.nbytes)
         return original(link, buffer, timeout)

@@ -66,7 +66,7 @@ class ClipPool:
         return alike[-1]
 
 
-def hollow(encoded: Mapping[str, Any]) -> dict[str, Any]:
+def without_values(encoded: Mapping[str, Any]) -> dict[str, Any]:
     """The sample with empty tensors for its pixels and sound. Its grids and masks still say what belongs there."""
     result = dict(encoded)
     for name in _PICTURES:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.compute.attention import BLOCKS, Block, admit_packed_groups
+from swift_omni_grpo.models import spec_by_class
 
 _UNSCORED = -100
 _WORTHWHILE = 0.8  # with more of the tokens left than this, packing costs about what it saves
@@ -101,9 +102,10 @@ class Packing:
         return torch.tensor(values, device=self._device).view(len(self._rows), -1)
 
     @contextlib.contextmanager
-    def running(self, thinker: Any) -> Iterator[None]:
-        """Within it the thinker takes the packed row, and its logits but the last of each line predict `targets`."""
-        admit_packed_groups(thinker.model)
+    def running(self, model: Any) -> Iterator[None]:
+        """Within it the model takes the packed row, and its logits but the last of each line predict `targets`."""
+        spec = spec_by_class(model)
+        admit_packed_groups(spec.language_model(model))
 
         def to_language_model(_module: Any, arguments: Any, options: dict[str, Any]) -> Any:
             # transformers builds no mask of its own when given one with four dimensions.
@@ -114,8 +116,8 @@ class Packing:
             return (arguments[0].squeeze(0)[self._predictors.to(arguments[0].device)],)
 
         with (
-            thinker.model.register_forward_pre_hook(to_language_model, with_kwargs=True),
-            thinker.lm_head.register_forward_pre_hook(to_head),
+            spec.language_model(model).register_forward_pre_hook(to_language_model, with_kwargs=True),
+            spec.head(model).register_forward_pre_hook(to_head),
         ):
             yield
 

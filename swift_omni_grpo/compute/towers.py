@@ -7,20 +7,20 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
 
 from swift_omni_grpo.compute.clips import Clip, Media
-from swift_omni_grpo.compute.constancy import has_adapters, has_dropout, is_trained
-from swift_omni_grpo.media.token_counts import sound_tokens
+from swift_omni_grpo.compute.determinism import has_adapters, has_dropout, is_trained
+from swift_omni_grpo.models import spec_by_class
+from swift_omni_grpo.utils.overrides import temporarily
 
 
 class Tower(abc.ABC):
-    """Stands in for a tower's forward when the model is given hollow samples.
+    """Stands in for a tower's forward when the model is given samples without pixels or sound.
 
-    Each call of the model's is at most one call of the tower. With `sharded` it is exactly one, on a speck if need be,
+    Each call of the model's is at most one call of the tower. With `sharded` it is exactly one, on a dummy if need be,
     so that all ranks gather the same weights in the same order whatever their clips and cache hits.
     """
 
@@ -48,7 +48,7 @@ class Tower(abc.ABC):
                 uses = [queue.popleft() for _ in options[self._SHAPES]]
                 return self._features(uses, lambda todo: original(**self._arguments(todo, values, options)))
 
-        with mock.patch.object(self.module, "forward", forward):
+        with temporarily(self.module, forward=forward):
             yield
 
     def _features(self, uses: list[Clip], run: Callable[[list[Clip]], Any]) -> Any:
@@ -64,7 +64,7 @@ class Tower(abc.ABC):
                     clip.features[self.weights] = known[clip]
             self.clips_run += len(todo)
         elif self._sharded:
-            run([self._speck(uses[0])])
+            run([self._dummy(uses[0])])
         columns = zip(*(known[clip][0] for clip in uses), strict=True)
         return pytree.tree_unflatten([torch.cat(column) for column in columns], known[uses[0]][1])
 
@@ -75,7 +75,7 @@ class Tower(abc.ABC):
     def _tokens(self, clip: Clip) -> int: ...
 
     @abc.abstractmethod
-    def _speck(self, like: Clip) -> Clip: ...
+    def _dummy(self, like: Clip) -> Clip: ...
 
     def _trimmed(self, output: Any) -> Any:
         return output
@@ -91,7 +91,7 @@ class VisionTower(Tower):
     def _tokens(self, clip: Clip) -> int:
         return math.prod(clip.shape) // self.module.spatial_merge_size**2
 
-    def _speck(self, like: Clip) -> Clip:
+    def _dummy(self, like: Clip) -> Clip:
         side = self.module.spatial_merge_size
         return Clip(like.values[: side * side], (1, side, side))
 
@@ -107,8 +107,8 @@ class AudioTower(Tower):
 
     def __init__(self, module: Any, *, sharded: bool = False) -> None:
         super().__init__(module, sharded=sharded)
-        self._is_qwen3 = hasattr(module, "conv_chunksize")
-        if sharded and self._is_qwen3:  # else a rank with over 500 s of sound calls the convolutions more often
+        self._spec = spec_by_class(module)
+        if sharded and hasattr(module, "conv_chunksize"):  # else a rank with much sound convolves more often
             module.conv_chunksize = sys.maxsize
 
     def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,9 +119,9 @@ class AudioTower(Tower):
         return arguments
 
     def _tokens(self, clip: Clip) -> int:
-        return sound_tokens(clip.shape[0], is_qwen3=self._is_qwen3)
+        return self._spec.sound_tokens(clip.shape[0])
 
-    def _speck(self, like: Clip) -> Clip:
+    def _dummy(self, like: Clip) -> Clip:
         return Clip(like.values.new_zeros(len(like.values), 8), (8,))
 
 
@@ -131,11 +131,11 @@ def _joined(clips: list[Clip], like: torch.Tensor, dimension: int) -> torch.Tens
 
 
 class Towers:
-    """Both towers of one thinker."""
+    """Both towers of one model."""
 
-    def __init__(self, thinker: Any, *, sharded: bool = False) -> None:
-        self.vision = VisionTower(thinker.visual, sharded=sharded)
-        self.audio = AudioTower(thinker.audio_tower, sharded=sharded)
+    def __init__(self, model: Any, *, sharded: bool = False) -> None:
+        vision, audio = spec_by_class(model).towers(model)
+        self.vision, self.audio = VisionTower(vision, sharded=sharded), AudioTower(audio, sharded=sharded)
 
     def __iter__(self) -> Iterator[Tower]:
         return iter((self.vision, self.audio))

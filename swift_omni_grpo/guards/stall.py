@@ -20,6 +20,7 @@ from swift_omni_grpo.guards import flight_recorder
 from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.events import EventLog
+from swift_omni_grpo.utils.files import write_whole
 from swift_omni_grpo.utils.processes import descendants, is_alive, kill_all
 from swift_omni_grpo.utils.stacks import read_stacks
 
@@ -125,7 +126,7 @@ class Judge:
             own = self._states[orders.rank]
             stacks = read_stacks(orders.pid, doomed=True)
             (self._folder / f"rank-{orders.rank}.txt").write_text(f"Phase {own.phase}\n\n{stacks}")
-            _write_whole(self._folder / f"rank-{orders.rank}.json", json.dumps({"format": 1, **asdict(own)}))
+            write_whole(self._folder / f"rank-{orders.rank}.json", [json.dumps({"format": 1, **asdict(own)})])
             self._dump_servers()
             flight_recorder.dump(orders.rank, self._folder)
             if first:
@@ -175,13 +176,7 @@ class Judge:
         sys.stderr.flush()
         EventLog(self._folder.parent).record("stall", step=states[0].step, cause=cause, stacks=self._folder.name)
         time.sleep(1)  # for the servers' stacks, which rank 0's watchdog is fetching
-        _write_whole(self._folder / "summary.txt", summary)
-
-
-def _write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}")
-    draft.write_text(text)
-    draft.rename(path)
+        write_whole(self._folder / "summary.txt", [summary])
 
 
 def main() -> None:

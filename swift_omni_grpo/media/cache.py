@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.utils.files import replacing
 
 logger = logging.getLogger("swift")
 _SWEEPS = 16  # for each time that the cache's size is written
@@ -66,16 +67,14 @@ class Cache:
         """Readers see all of an entry or none. A full disk costs speed only."""
         if len(data) > self._limit // 2:
             return
-        draft = self._folder / f"{key}.{os.getpid()}.draft"
         try:
             self._unswept += len(data)
             if self._unswept >= self._limit // _SWEEPS:
                 self._sweep(self._limit - self._limit // _SWEEPS - len(data))
-            draft.write_bytes(data)
-            draft.rename(self._folder / f"{key}.clip")
+            with replacing(self._folder / f"{key}.clip") as draft:
+                draft.write_bytes(data)
         except OSError as error:
             self._warn(error)
-            self._remove(draft)
 
     @contextlib.contextmanager
     def turn(self, key: str, patience: float) -> Iterator[None]:

@@ -103,7 +103,7 @@ def _image(file: IO[bytes], options: dict[str, Any]) -> tuple[Image.Image, bool]
         image = Image.open(file)
     except UnidentifiedImageError:
         raise Unreadable("it is not an image") from None
-    _refuse_if_larger(*image.size, options)
+    _refuse_if_larger(image.width, image.height, options)
     if max(image.size) > (ratio := sampling.vision_process.MAX_RATIO) * min(image.size):
         raise Unreadable(f"it is {image.width} x {image.height}, and the model takes no sides beyond {ratio} to 1")
     return as_shown(image)
@@ -113,7 +113,7 @@ def _playable(file: IO[bytes], options: dict[str, Any]) -> IO[bytes]:
     if file.read(12)[8:] != b"WEBP":
         return file
     image: Any = Image.open(file)
-    _refuse_if_larger(*image.size, options)
+    _refuse_if_larger(image.width, image.height, options)
     if 4 * image.width * image.height * image.n_frames > options["max_bytes"]:
         raise Unreadable(f"its {image.n_frames} frames are larger than OMNI_GRPO_MAX_MEDIA_GB")
     return as_animated_png(image)

@@ -89,4 +89,5 @@ def from_bytes(data: bytes) -> Clip | MediaError:
     fields = safetensors.numpy.load(data)
     if "error" in fields:
         return MediaError(*json.loads(fields["error"].tobytes()))
-    return Clip(**{name: value if name in ("frames", "sound") else value.item() for name, value in fields.items()})
+    values: dict[str, Any] = {name: v if name in ("frames", "sound") else v.item() for name, v in fields.items()}
+    return Clip(**values)

@@ -8,6 +8,7 @@ from typing import Any
 from swift_omni_grpo.errors import ConfigError, DataError, MediaError
 from swift_omni_grpo.media.job import Source
 from swift_omni_grpo.utils.events import append_record
+from swift_omni_grpo.utils.files import replacing
 
 FILE = "quarantine.jsonl"
 FORMAT = 1
@@ -34,12 +35,11 @@ class Quarantine:
         records = [_parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
         self._records = {(r["file"], r.get("use")): r for r in records if not Source(r["file"]).is_url}
         if self._writes:
-            draft = self._path.with_suffix(".draft")  # the other ranks may be reading this very file
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text("")
-            for record in self._records.values():
-                append_record(draft, record)
-            draft.replace(self._path)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as draft:  # the other ranks may be reading this very file
+                draft.write_text("")
+                for record in self._records.values():
+                    append_record(draft, record)
 
     def verdict(self, source: Source, use: str | None = None) -> MediaError | None:
         """The recorded error, unless the file has changed since. A record without a use holds for all."""

@@ -1,7 +1,6 @@
 """How many frames, which, and at what size: asked of qwen-omni-utils, so that the answers are stock's."""
 
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from qwen_omni_utils import vision_process
 from torchvision.transforms import InterpolationMode, functional
 
 from swift_omni_grpo.media.timeline import Timeline, Unreadable
+from swift_omni_grpo.utils.overrides import temporarily
 
 
 def use_constants(constants: dict[str, Any]) -> None:
@@ -33,10 +33,7 @@ def choose(timeline: Timeline, request: dict[str, Any]) -> tuple[list[int], floa
 def fetch(video: Any, request: dict[str, Any], patch_size: int, reader: Any = None) -> tuple[Any, float]:
     """Stock's `fetch_video`, with `reader` in the place of its backends and of their fallback."""
     backends = dict.fromkeys(vision_process.VIDEO_READER_BACKENDS, reader)
-    with (
-        mock.patch.dict(vision_process.VIDEO_READER_BACKENDS, backends),
-        mock.patch.object(vision_process, "get_video_reader_backend", lambda: "decord"),
-    ):
+    with temporarily(vision_process, VIDEO_READER_BACKENDS=backends, get_video_reader_backend=lambda: "decord"):
         return vision_process.fetch_video({**request, "video": video}, patch_size, return_video_sample_fps=True)
 
 
@@ -55,6 +52,6 @@ class Resizer:
     def _size_for(self, height: int, width: int) -> list[int]:
         """The pixel budget is inside `fetch_video`, so run that on a video without pixels, and see what it asks for."""
         shape_only = torch.empty(1).expand(self._count, 3, height, width)
-        with mock.patch.object(functional, "resize", lambda video, size, **_: torch.tensor(size)):
+        with temporarily(functional, resize=lambda video, size, **_: torch.tensor(size)):
             size, _ = fetch("", self._request, self._patch_size, lambda _: (shape_only, None, 0))
         return size.long().tolist()

@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
-from unittest import mock
 
 from swift_omni_grpo.utils.deadline import in_background
+from swift_omni_grpo.utils.overrides import temporarily
 
 Result = TypeVar("Result")
 _SIGNAL = signal.SIGVTALRM  # SIGALRM is taken by math-verify and its like
@@ -58,7 +58,7 @@ def _interrupted(deadline: float, action: Callable[[], Result], alive: Callable[
     signal.setitimer(signal.ITIMER_VIRTUAL, max(deadline - time.monotonic(), _AGAIN), _AGAIN)
     try:
         # Threads inherit this flag, so none that the action starts can keep the process from ending.
-        with mock.patch.object(main, "_daemonic", True):
+        with temporarily(main, _daemonic=True):
             try:
                 armed = True
                 result = action()

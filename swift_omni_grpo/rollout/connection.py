@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import requests
 
 from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, ServerFault
-from swift_omni_grpo.rollout.faults import RemoteError, unpack_error
+from swift_omni_grpo.rollout.remote_errors import RemoteError, unpack_error
 from swift_omni_grpo.settings import Settings
 
 PROTOCOL = 1

@@ -10,7 +10,7 @@ from swift_omni_grpo.errors import OmniGRPOError, Preempted
 
 
 @contextlib.contextmanager
-def plain_endings() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     """Our errors end in their message, and a signal unwinds like Ctrl-C, so that children are stopped."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

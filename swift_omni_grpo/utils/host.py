@@ -1,40 +1,19 @@
-"""Named patches that apply once, and fail at start-up when their target is gone."""
+"""Names in ms-swift, vLLM and the other hosts. One that is gone fails at start-up, with the versions to install."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.utils.versions import INSTALL_TESTED
 
-_outcomes: dict[str, bool] = {}
+PLUGIN_PATH = Path(__file__).parents[1] / "plugins" / "omni_grpo.py"  # for --external_plugins
 
 
-@dataclass(frozen=True)
-class Patch:
-    """Calling it applies it, once. Its function returns False where the host is already right."""
-
-    name: str
-    function: Callable[[], bool | None]
-
-    def __call__(self) -> None:
-        if self.name not in _outcomes:
-            _outcomes[self.name] = self.function() is not False
-
-
-def patch(function: Callable[[], bool | None]) -> Patch:
-    """Declare a patch. The function's docstring gives the fault, the versions, and when it can go."""
-    return Patch(function.__name__.replace("_", "-"), function)
-
-
-def applied() -> list[str]:
-    return [name for name, outcome in _outcomes.items() if outcome]
-
-
-def seam(path: str) -> Any:
-    """Resolve 'module:attribute.attribute' in the host."""
+def resolve(path: str) -> Any:
+    """'module:attribute.attribute', for a patch's target, or for a host that may not be installed."""
     module, _, attributes = path.partition(":")
     try:
         return functools.reduce(getattr, filter(None, attributes.split(".")), import_module(module))
@@ -44,17 +23,17 @@ def seam(path: str) -> Any:
 
 def replace(path: str, value: Any) -> None:
     """Rebind a name that must already exist."""
-    seam(path)
+    resolve(path)
     module, _, attributes = path.partition(":")
     owner, _, name = attributes.rpartition(".")
-    setattr(seam(f"{module}:{owner}"), name, value)
+    setattr(resolve(f"{module}:{owner}"), name, value)
 
 
 def wrap(path: str) -> Callable[[Callable[..., Any]], None]:
     """Decorator: put `wrapper(original, *args, **kwargs)` in the place of a host function or method."""
 
     def decorate(wrapper: Callable[..., Any]) -> None:
-        original = seam(path)
+        original = resolve(path)
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -63,3 +42,7 @@ def wrap(path: str) -> Callable[[Callable[..., Any]], None]:
         replace(path, wrapped)
 
     return decorate
+
+
+def on_cpu() -> bool:
+    return resolve("swift.utils:get_device_count")() == 0

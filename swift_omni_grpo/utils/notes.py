@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from swift_omni_grpo.utils.files import replacing
+
 FOLDER = "SWIFT_OMNI_GRPO_NOTES"
 OUTPUT_DIR, ERROR, SERVER_GONE = "output-dir", "error", "server-gone"
 FOLLOWED = ("logging.jsonl", "omni_grpo/events.jsonl")  # in the output_dir
@@ -21,9 +23,8 @@ class Notes:
     def write(self, name: str, text: str) -> None:
         """The first writer wins: of several ranks' errors, the first is the cause."""
         if self._folder and not (self._folder / name).exists():
-            draft = self._folder / f"{name}.{os.getpid()}"
-            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-            draft.replace(self._folder / name)
+            with replacing(self._folder / name) as draft:
+                draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def read(self, name: str) -> str | None:
         if self._folder and (self._folder / name).exists():

@@ -1,6 +1,7 @@
-"""Ports for processes that bind them much later, after their imports."""
+"""Listening on a port, and finding one for a process that binds it much later, after its imports."""
 
 import errno
+import os
 import random
 import socket
 
@@ -9,6 +10,19 @@ from swift_omni_grpo.errors import ConfigError
 # Below those that Linux, by default, hands to any connection or bind(0) meanwhile, and below torchrun's own.
 _PORTS = range(20000, 29000)
 _claims: list[socket.socket] = []
+
+
+def listen(host: str, port: int, remedy: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else error
+        raise ConfigError(f"The server cannot listen on {host}:{port} ({reason}). {remedy}") from error
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def free_port() -> int:

@@ -1,4 +1,4 @@
-"""Which host versions are installed, and which of them the plugin has been tested with."""
+"""This release's version, the hosts' that are installed, and those with which it has been tested."""
 
 from importlib import metadata
 
@@ -6,6 +6,7 @@ from packaging.version import Version
 
 from swift_omni_grpo.errors import HostError
 
+VERSION = "0.1.0"
 # The minor releases in requirements/.
 TESTED = {
     "ms-swift": ("4.6",),

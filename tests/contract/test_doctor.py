@@ -86,7 +86,7 @@ def test_an_example_lacks_only_what_this_machine_lacks(path, monkeypatch, tmp_pa
 
 def test_the_server_that_stopped_at_56_of_64_requests(check, miniature, tmp_path, monkeypatch):
     """ms-swift #6882, once on ms-swift 4. Its hang had two suspects: a decoder, and a clip that is never admitted."""
-    from swift_omni_grpo.host.media import engine
+    from swift_omni_grpo.media.reading import engine
 
     monkeypatch.setattr(engine(), "timeout", 3)
     never = media.bad_videos(tmp_path)[-1]
@@ -190,12 +190,13 @@ def test_a_mistake_gives_one_error(check, changes, words):
 def test_lora_that_vllm_cannot_serve(check):
     from vllm.model_executor.models import supports_lora
 
-    from swift_omni_grpo.host.families import FAMILIES
-    from swift_omni_grpo.utils.host import seam
+    from swift_omni_grpo.models import spec_named
+    from swift_omni_grpo.utils.host import resolve
 
     lora = {"tuner_type": "lora", "vllm_enable_lora": True}
-    for name, family in FAMILIES.items():
-        assert check(name, **COLOCATE | lora).ok == supports_lora(seam(family.vllm_model))
+    for name in (QWEN2_5, QWEN3):
+        served = resolve(f"{spec_named(name).vllm}ThinkerForConditionalGeneration")
+        assert check(name, **COLOCATE | lora).ok == supports_lora(served) == spec_named(name).vllm_takes_adapters
     assert "a LoRA rank of 24" in check(QWEN2_5, lora_rank=24, **COLOCATE | lora).render()
     found = check(QWEN2_5, lora_rank=32, vllm_max_lora_rank=16, use_dora=True, freeze_vit=False, **own_server() | lora)
     assert summary(found) == ["error lora", "error lora", "warning lora"], found
@@ -213,7 +214,8 @@ def test_the_recipes_own_server_needs_its_ports_and_its_gpus(check, gpus):
     assert "names GPU 7, and this machine has 4" in beside("7", 2).render()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for key in ("vllm_server_port", "vllm_server_group_port"):
-            assert f"({key}): Address already in use" in check(**own_server() | {key: taken.getsockname()[1]}).render()
+            found = check(**own_server() | {key: taken.getsockname()[1]}).render()
+            assert "(Address already in use)" in found and f"choose another {key}." in found
 
 
 def test_a_server_that_is_not_up_is_a_note(check):

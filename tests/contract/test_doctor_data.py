@@ -32,7 +32,7 @@ def check(miniature, tmp_path):
 
 @pytest.mark.parametrize("with_sound", [True, False])
 def test_the_counted_length_is_the_encoded_one(template, kinds, with_sound, monkeypatch):
-    from swift_omni_grpo.host.vllm.prompt import PROMPT, _engine_input, encoder_demand
+    from swift_omni_grpo.rollout.engine_input import PROMPT, encoder_demand, engine_input
     from swift_omni_grpo.tools.doctor.prompt_size import inputs_of, measure
 
     monkeypatch.setattr(template, "use_audio_in_video", with_sound)
@@ -40,7 +40,7 @@ def test_the_counted_length_is_the_encoded_one(template, kinds, with_sound, monk
     for name, row in kinds.items():
         size, encoded = measure(template, inputs_of(row)), template.encode(row)
         assert size.tokens == len(encoded["input_ids"]), name
-        assert size.demand == encoder_demand({PROMPT: _engine_input(template, encoded)}), name
+        assert size.demand == encoder_demand({PROMPT: engine_input(template, encoded)}), name
 
 
 def test_each_bad_row_is_named_by_its_line(check, kinds, tmp_path):

@@ -14,11 +14,14 @@ from tests.support.thinkers import QWEN3, build_thinker
     [(0.0, "torch.float32", True), (0.05, "torch.float32", False), (0.0, "torch.bfloat16", False)],
 )
 def test_a_small_gap_is_a_fault_only_where_both_sides_are_exact(dropout, server_dtype, alarms):
+    from accelerate import PartialState
     from peft import LoraConfig, inject_adapter_in_model
     from swift.infer_engine import RequestConfig
 
-    from swift_omni_grpo.host.trainer.parity import Parity
+    from swift_omni_grpo import OmniGRPOTrainer
+    from swift_omni_grpo.guards.parity import Parity
 
+    PartialState(cpu=True)
     model = SimpleNamespace(
         thinker=inject_adapter_in_model(
             LoraConfig(target_modules=["o_proj"], lora_dropout=dropout), build_thinker(QWEN3)
@@ -26,8 +29,10 @@ def test_a_small_gap_is_a_fault_only_where_both_sides_are_exact(dropout, server_
         model_meta=SimpleNamespace(model_type=QWEN3),
         model_info=SimpleNamespace(torch_dtype=torch.float32),
     )
-    args = SimpleNamespace(bf16=False, fp16=False, neftune_noise_alpha=None, async_generate=False)
-    trainer = SimpleNamespace(model=model, args=args, request_config=RequestConfig(), use_fast_infer=True)
-    alarm = Parity(trainer, Settings(), None, [server_dtype])._alarm
+    args = SimpleNamespace(bf16=False, fp16=False, neftune_noise_alpha=None, async_generate=False, use_vllm=True)
+    client = SimpleNamespace(servers=[SimpleNamespace(description={"dtype": server_dtype})])
+    exact = OmniGRPOTrainer._is_exact(SimpleNamespace(model=model, args=args, vllm_client=client))
+    backend = SimpleNamespace(settings=Settings(), args=args)
+    alarm = Parity(backend, RequestConfig(), exact=exact, whole_logits=True)._alarm
     assert bool(alarm.observe(0.01, "a row")) == alarms
     assert "drifted" in alarm.observe(0.5, "a row")

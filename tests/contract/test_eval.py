@@ -10,7 +10,7 @@ import soundfile
 import torch
 from PIL import Image
 
-from swift_omni_grpo.tools.evaluation.ablation import TICKET, Senses, hidden_senses
+from swift_omni_grpo.tools.evaluation.ablation import TICKET, Ablation, enable_ablation
 from swift_omni_grpo.tools.evaluation.model import SwiftModel
 from tests.support import media
 from tests.support.media import row
@@ -41,9 +41,9 @@ def omni(run, miniature):
 
 
 def encode(template, values, hidden=None):
-    hidden_senses()
+    enable_ablation()
     template.set_mode("transformers")
-    with mock.patch.object(template, "omni_senses", Senses(hidden), create=True):
+    with mock.patch.object(template, "omni_ablation", Ablation(hidden), create=True):
         return template.encode(values | {TICKET: 0})
 
 

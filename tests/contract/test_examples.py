@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from swift_omni_grpo import Settings
-from swift_omni_grpo.rollout.described import DEVICES, local_server
+from swift_omni_grpo.server.from_recipe import DEVICES, local_server
 from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.recipe import Recipe

@@ -11,7 +11,7 @@ from swift_omni_grpo.utils.ports import free_port
 
 
 def test_the_launchers_note_ends_the_wait(tmp_path, monkeypatch):
-    from swift_omni_grpo.host.trainer.client import GuardedClient
+    from swift_omni_grpo.rollout.client import GuardedClient
 
     where = {"base_urls": [f"http://127.0.0.1:{free_port()}"], "hosts": ["127.0.0.1"], "group_ports": [free_port()]}
     stock = SimpleNamespace(**where, pynccl_comms=[], close_communicator=lambda: None)

@@ -7,8 +7,8 @@ from tests.support import media
 
 
 def test_the_batch_is_listed_only_for_the_beats_that_are_sent(monkeypatch):
-    from swift_omni_grpo.host.server import service
-    from swift_omni_grpo.host.vllm.generation import Generation
+    from swift_omni_grpo.rollout.generation import Generation
+    from swift_omni_grpo.server import service
 
     class Results(list):
         def __iter__(self):
@@ -17,7 +17,7 @@ def test_the_batch_is_listed_only_for_the_beats_that_are_sent(monkeypatch):
 
     walks, sent = [], []
     monkeypatch.setattr(service, "_BEAT", 3600)
-    engine = SimpleNamespace(engine=None, template=None, use_async_engine=True)
+    engine = SimpleNamespace(engine=None, template=SimpleNamespace(model_meta=None), use_async_engine=True)
     beat = service.EngineService(engine, None, SimpleNamespace(send=sent.append))._beat
     generation = Generation(engine, [media.row("?")] * 3000, None, Settings(), beat)
     generation._results = Results(generation._results)

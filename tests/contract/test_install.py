@@ -2,7 +2,9 @@
 
 import ast
 import importlib.util
+import inspect
 import os
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +12,13 @@ from unittest import mock
 
 import pytest
 
+from scripts.patch_table import table
 from swift_omni_grpo import install, reward
 from swift_omni_grpo.errors import ConfigError, HostError
-from swift_omni_grpo.host import cpu
 from swift_omni_grpo.media import settings as stored
-from swift_omni_grpo.utils import host as patching
+from swift_omni_grpo.models import SPECS
+from swift_omni_grpo.patches import applied, cpu, every_patch
+from swift_omni_grpo.utils.host import resolve, wrap
 from tests.support.runs import PLUGIN, ROOT
 
 QWEN3 = "qwen3_omni_moe"
@@ -28,9 +32,9 @@ def test_install_registers_the_trainer_and_every_reward_once(configured):
     from swift_omni_grpo import OmniGRPOTrainer
 
     configured(QWEN3)
-    patches = patching.applied()
+    patches = applied()
     install()
-    assert patching.applied() == patches
+    assert applied() == patches
     assert TrainerFactory.get_trainer_cls(mock.Mock(rlhf_type="grpo")) is OmniGRPOTrainer
     assert issubclass(OmniGRPOTrainer, GRPOTrainer)
 
@@ -45,16 +49,39 @@ def test_install_registers_the_trainer_and_every_reward_once(configured):
 def test_every_private_method_of_the_trainer_that_calls_super_has_one_to_call():
     from swift.rlhf_trainers import GRPOTrainer
 
-    tree = ast.parse((ROOT / "swift_omni_grpo/host/trainer/trainer.py").read_text())
-    called = {
-        node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "super()"
-    }
+    folder = ROOT / "swift_omni_grpo/backends/transformers"
+    nodes = [node for name in ("step.py", "trainer.py") for node in ast.walk(ast.parse((folder / name).read_text()))]
+    called = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "super()"}
     assert len(called) > 10 and not [name for name in called if not hasattr(GRPOTrainer, name)]
 
 
-def test_a_missing_seam_names_what_to_install():
+def test_a_rollout_has_the_stages_of_ms_swifts_own_in_their_order():
+    """step.py spells them out, so a stage that ms-swift adds would otherwise be skipped in silence."""
+    from swift.rlhf_trainers import GRPOTrainer
+
+    from swift_omni_grpo import OmniGRPOTrainer
+
+    def stages(trainer):
+        return re.findall(r"self\.(_\w+)\(", inspect.getsource(trainer._generate_and_score_completions))
+
+    assert stages(OmniGRPOTrainer) == [*stages(GRPOTrainer), "_report_on"]
+
+
+def test_every_patch_finds_its_target_or_is_for_another_version():
+    for patch in every_patch():
+        if patch.name not in ("cpu-plain-experts", "cpu-repacked-experts"):  # these look for their vLLM first
+            assert all(map(resolve, patch.targets)), patch.name
+
+
+def test_the_table_of_patches_in_the_docs_is_the_registrys():
+    assert table() in (ROOT / "docs/upstream.md").read_text(), "run: python -m scripts.patch_table"
+    names = {patch.name for patch in every_patch()}
+    assert len(names) == len(every_patch()) and all(spec.patches <= names for spec in SPECS)
+
+
+def test_a_missing_host_name_says_what_to_install():
     with pytest.raises(HostError, match=r"swift\.rewards:gone.*pip install 'ms-swift==4\.6"):
-        patching.wrap("swift.rewards:gone")(print)
+        wrap("swift.rewards:gone")(print)
 
 
 @pytest.fixture
@@ -126,7 +153,7 @@ def test_a_taken_port_is_an_error_before_any_engine_starts(miniature):
 
 
 def test_a_checkpoints_media_settings_yield_to_the_users_and_set_nothing_else(tmp_path):
-    from swift_omni_grpo.host.media_settings import restore
+    from swift_omni_grpo.media.active_settings import restore
 
     stored.save(
         {"FPS": 4.0, "SAMPLING_RATE": 8000, "IMAGE_MAX_TOKEN_NUM": 9, "LD_PRELOAD": "x", "--max_pixels": 7}, tmp_path
@@ -142,4 +169,4 @@ def test_cpu_adaptations_are_inactive_on_a_gpu():
     args = mock.Mock(sleep_level=1, deepspeed="zero3")
     with mock.patch("swift.utils.get_device_count", return_value=8):
         cpu.adapt_arguments_to_cpu(args)
-    assert args.sleep_level == 1 and "cpu-deepspeed" not in patching.applied()
+    assert args.sleep_level == 1 and "cpu-deepspeed" not in applied()

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from swift_omni_grpo.errors import DeadlineExceeded, ServerFault
-from swift_omni_grpo.host import link
 from swift_omni_grpo.utils.deadline import in_background
 from swift_omni_grpo.utils.ports import free_port
+from swift_omni_grpo.weight_sync import link
 
 CPU = torch.device("cpu")
 

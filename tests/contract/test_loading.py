@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from swift_omni_grpo.errors import SyncError
-from swift_omni_grpo.host.vllm.loading import ModelUpdate
+from swift_omni_grpo.weight_sync.loading import ModelUpdate
 
 EXPERTS = torch.arange(1.0, 17).view(4, 2, 2)
 
@@ -26,6 +26,7 @@ class OneByOne(torch.nn.Module):
 
 def load(*, full, skips=None):
     model, config = OneByOne(skips), SimpleNamespace(parallel_config=SimpleNamespace(enable_expert_parallel=False))
+    config.model_config = SimpleNamespace(hf_config=SimpleNamespace(model_type="qwen3_omni_moe"))
     ModelUpdate(model, config, torch.device("cpu"), full=full, receipts=True).load([("mlp.experts.down_proj", EXPERTS)])
     return model.weight
 

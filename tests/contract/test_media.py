@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from swift_omni_grpo.errors import MediaError
-from swift_omni_grpo.host import media as host_media
+from swift_omni_grpo.patches import media_decoding
 from tests.support import media
 
 
@@ -33,7 +33,7 @@ def test_the_model_gets_what_stock_gives_it(template, kinds, monkeypatch, tmp_pa
 
     monkeypatch.setenv("SWIFT_AUDIO_LOAD_BACKEND", "soundfile_pyav")
     monkeypatch.setattr("qwen_omni_utils.v2_5.vision_process.get_video_reader_backend", lambda: "decord")
-    monkeypatch.setattr(host_media, "_jobs", lambda *_: [])
+    monkeypatch.setattr(media_decoding, "jobs_of", lambda *_: [])
     assert_same(listed, encode(template, frame_row))
     monkeypatch.setattr(template, "use_audio_in_video", True)
     for row, encoded in zip(rows, ours, strict=True):
@@ -64,10 +64,10 @@ def test_install_is_enough_for_a_plain_template(stock):
 def test_a_group_shares_one_decode_and_one_processor_pass(template, family, tmp_path):
     row = media.row("<video>?", videos=[media.clip(tmp_path / "new.mp4", seed=77)])
     processor = template.processor
-    host_media.engine().take_counts()
+    media_decoding.engine().take_counts()
     with mock.patch.object(
         processor.video_processor, "preprocess", wraps=processor.video_processor.preprocess
     ) as passes:
         for _ in range(8):
             encode(template, row)
-    assert passes.call_count == 1 and host_media.engine().take_counts() == {"decodes": 1}
+    assert passes.call_count == 1 and media_decoding.engine().take_counts() == {"decodes": 1}

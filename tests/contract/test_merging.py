@@ -19,7 +19,7 @@ def test_the_merged_weights_are_the_fp32_sum_rounded_once_and_the_model_is_untou
     import peft
     import transformers
 
-    from swift_omni_grpo.host.trainer.merging import merged_parts
+    from swift_omni_grpo.weight_sync.merging import merged_parts
 
     torch.manual_seed(0)
     shape = {"hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

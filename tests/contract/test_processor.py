@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from swift_omni_grpo.host.vllm.entry import ACTIVE
+from swift_omni_grpo.server.vllm_entry import ACTIVE
 from tests.support.stock_probe import profile_largest_image
 
 sides = st.integers(8, 400)

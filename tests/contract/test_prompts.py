@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from swift_omni_grpo.host.vllm.prompt import PROMPT, encoder_demand
+from swift_omni_grpo.rollout.engine_input import PROMPT, encoder_demand
 from tests.support.stock_probe import position_errors
 
 
@@ -94,7 +94,7 @@ def test_two_videos_share_the_cache_entry_of_their_sound_and_no_other(template, 
 def test_a_video_that_fits_the_encoder_cache_only_without_its_sound_is_not_admitted(template, kinds):
     """vLLM would accept it, and never schedule it."""
     from swift_omni_grpo import Settings
-    from swift_omni_grpo.host.vllm.generation import Generation
+    from swift_omni_grpo.rollout.generation import Generation
 
     encoded = for_vllm(template, kinds["video"])
     sizes = [ranges[0].get_num_embeds() for ranges in encoded[PROMPT]["mm_placeholders"].values()]

@@ -4,38 +4,27 @@ import math
 from pathlib import Path
 from unittest import mock
 
-import torch
-
 from swift_omni_grpo import Settings
 from swift_omni_grpo.tools.report.groups import groups_of
 from swift_omni_grpo.tools.report.stored_run import load
-from swift_omni_grpo.utils.events import EventLog
 from tests.support.runs import read_lines
 
 
 def keep(template, folder, settings=None, **media):
     """The lines that one rollout of two groups leaves."""
-    from swift_omni_grpo.host.trainer.sample import OmniSample
-    from swift_omni_grpo.host.trainer.samples import keep_group
+    from swift_omni_grpo.records import OmniSample
+    from swift_omni_grpo.rollout.sample_log import SampleLog
+    from tests.support.backend import OneRank
 
-    trainer = mock.Mock(
-        template=template,
-        settings=settings or Settings(),
-        events=EventLog(folder / "omni_grpo"),
-        state=mock.Mock(global_step=0, max_steps=1),
-        dynamic_num_samples=False,
-        num_generations=2,
-        reward_func_names=["mine"],
-        _rewards_per_func=torch.tensor([[1], [math.nan], [0], [0]]),
-        _logs={"completion": ["an earlier one", *"abcd"], "advantages": [9, 1, -1, 0, 0]},
-    )
+    backend = OneRank(folder / "omni_grpo", settings or Settings(), template=template, step=0, group_size=2)
     messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "a"}]
-    keep_group(trainer, [OmniSample(messages=messages, **media)])
+    completions = zip("abcd", [[1], [math.nan], [0], [0]], [1, -1, 0, 0], strict=True)
+    SampleLog(backend, ["mine"]).keep(OmniSample(messages=messages, **media), completions, max_steps=1)
     return read_lines(folder / "omni_grpo" / "samples.jsonl")
 
 
 def test_the_report_gets_the_jobs_that_the_trainer_ran(template, kinds, tmp_path, monkeypatch):
-    from swift_omni_grpo.host.media import jobs_of_row
+    from swift_omni_grpo.media.reading import jobs_of_row
 
     row = kinds["all three"]
     image, video = row["images"][0], Path(row["videos"][0])
@@ -61,6 +50,6 @@ def test_the_report_gets_the_jobs_that_the_trainer_ran(template, kinds, tmp_path
 def test_keeping_can_be_turned_off_and_never_stops_a_run(template, tmp_path):
     assert keep(template, tmp_path, Settings(keep_samples=False)) == []
     (tmp_path / "omni_grpo").touch()
-    with mock.patch("swift_omni_grpo.host.trainer.samples.logger") as logger:
+    with mock.patch("swift_omni_grpo.rollout.sample_log.logger") as logger:
         assert keep(template, tmp_path) == []
     assert "cannot be written" in logger.warning_once.call_args.args[0]

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ import torch
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.rewards import lookup
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.utils.events import EventLog
 
 ANSWERS = ["<answer>1/2</answer>", "<answer>0.5</answer>", "<answer>3</answer>", "<answer>4</answer>"]
 
@@ -23,25 +21,14 @@ def scoring(tmp_path):
     from swift.rl_core.advantage import compute_advantages
     from swift.rl_core.grpo_algorithm import compute_rewards_per_func
 
-    from swift_omni_grpo.host.trainer.sample import OmniSample
-    from swift_omni_grpo.host.trainer.scoring import Scoring
+    from swift_omni_grpo.records import OmniSample
+    from swift_omni_grpo.rewards.scoring import Scoring
+    from tests.support.backend import OneRank
 
     def build(*rewards, turns=False, **settings):
-        trainer = SimpleNamespace(
-            reward_funcs=list(rewards),
-            reward_func_names=[getattr(reward, "__name__", "orm") for reward in rewards],
-            train_dataset=Dataset.from_dict({"messages": [[]], "solution": ["0.5"]}),
-            model=SimpleNamespace(training=True),
-            state=SimpleNamespace(global_step=6),
-            watchdog=SimpleNamespace(tick=object),
-            record_metrics=build.metrics.update,
-            save_resumable_checkpoint=lambda: "out/checkpoint-6",
-            num_generations=4,
-            dynamic_num_samples=turns,
-            scale_rewards="none",
-            **dict.fromkeys(["eval_dataset", "multi_turn_scheduler", "enable_server_multi_turn", "use_gym_env"]),
-        )
-        guard = Scoring(trainer, Settings(**settings), EventLog(tmp_path))
+        backend = OneRank(tmp_path, Settings(**settings), log=build.metrics.update, whole_groups=not turns)
+        guard = Scoring(backend, list(rewards), [getattr(reward, "__name__", "orm") for reward in rewards])
+        guard.check_columns({"training rows": Dataset.from_dict({"messages": [[]], "solution": ["0.5"]})}, False)
         samples = [
             OmniSample(
                 messages=[{"role": "user", "content": f"Question {index}"}, {"role": "assistant", "content": answer}],
@@ -52,9 +39,7 @@ def scoring(tmp_path):
         ]
 
         def advantages():
-            scores = guard.score(
-                samples, lambda rows: compute_rewards_per_func(rows, trainer.reward_funcs, None, "cpu")
-            )
+            scores = guard.score(samples, lambda guarded: compute_rewards_per_func(samples, guarded, None, "cpu"))
             return compute_advantages(scores, torch.ones(len(rewards)), 4, scale_rewards="none")[0].tolist()
 
         return advantages

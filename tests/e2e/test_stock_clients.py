@@ -17,7 +17,7 @@ def post(url, route, **body):
 
 
 def test_the_handshake_that_a_gpu_trainer_makes_before_it_loads_plugins(qwen3_server):
-    from swift_omni_grpo.host.link import rendezvous
+    from swift_omni_grpo.weight_sync.link import rendezvous
 
     server, port = qwen3_server.ready(), free_port()
     for _ in range(2):

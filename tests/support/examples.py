@@ -1,6 +1,6 @@
 """The example recipes, and what it takes to run one on a miniature."""
 
-from swift_omni_grpo.rollout.described import DEVICES, TORCHRUN
+from swift_omni_grpo.server.from_recipe import DEVICES, TORCHRUN
 from swift_omni_grpo.utils.recipe import Recipe
 from tests.support import media
 from tests.support.runs import ROOT

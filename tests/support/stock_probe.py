@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import torch
 
 from swift_omni_grpo import install
-from swift_omni_grpo.host.families import FAMILIES
-from swift_omni_grpo.utils.host import applied, seam
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.patches import applied
+from swift_omni_grpo.utils.host import resolve
 
 
 def profile_largest_image(processor):
@@ -27,7 +28,7 @@ def profile_largest_image(processor):
 
 def vllm_model(template):
     """vLLM's model class with its config and no weights: enough to ask it for positions."""
-    cls = seam(FAMILIES[template.model_meta.model_type].vllm_model)
+    cls = resolve(f"{spec_of(template).vllm}ThinkerForConditionalGeneration")
     model = cls.__new__(cls)
     torch.nn.Module.__init__(model)
     model.config = template.config.thinker_config
@@ -36,11 +37,11 @@ def vllm_model(template):
 
 def position_errors(template, row):
     """How many prompt tokens vLLM places elsewhere than the trainer, counting the first sampled one."""
-    from swift_omni_grpo.host.vllm.prompt import _engine_input
+    from swift_omni_grpo.rollout.engine_input import engine_input
 
     template.set_mode("transformers")
     encoded = template.encode(dict(row))
-    prompt, tokens = _engine_input(template, encoded), encoded["input_ids"]
+    prompt, tokens = engine_input(template, encoded), encoded["input_ids"]
     features = []
     for modality, ranges in prompt.get("mm_placeholders", {}).items():
         for span, item in zip(ranges, prompt["mm_kwargs"][modality], strict=True):
@@ -86,7 +87,7 @@ def main(folder):
             except RuntimeError as error:
                 positions[kind] = str(error)
         found[family] = {"profiling": profiling, "positions": positions}
-    guess = seam("vllm.model_executor.models.qwen2_5_omni_thinker:check_interleaved_audio_video")
+    guess = resolve("vllm.model_executor.models.qwen2_5_omni_thinker:check_interleaved_audio_video")
     found["interleaving"] = {
         layout: guess(
             *(torch.tensor([c == kind for c in layout]) for kind in "VA"), layout.count("V"), layout.count("A")

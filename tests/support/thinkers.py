@@ -6,7 +6,7 @@ import peft
 import torch
 import transformers
 
-from swift_omni_grpo.compute.clips import ClipPool, hollow
+from swift_omni_grpo.compute.clips import ClipPool, without_values
 from swift_omni_grpo.compute.packing import Packing, Row, last_logits_only
 from swift_omni_grpo.tools.demo.miniature import _thinker_config, _tokenizer
 
@@ -128,7 +128,7 @@ class Shared:
         markers = {thinker.config.vision_end_token_id, thinker.config.audio_end_token_id}
         rows = [Row.of(s["input_ids"], s["labels"], own, markers) for s, own in zip(samples, media, strict=True)]
         self.packing = Packing(rows, DEVICE)
-        leaders = [hollow(samples[index]) for index in self.packing.leaders]
+        leaders = [without_values(samples[index]) for index in self.packing.leaders]
         self._media = [media[index] for index in self.packing.leaders]
         self._inputs = _media_inputs(leaders) | self.packing.lay_out([_positions(thinker, one) for one in leaders])
         self._scored = sum(len(row.scored) for row in rows)

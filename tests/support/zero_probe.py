@@ -39,7 +39,7 @@ class Model(torch.nn.Module):
 def probe(config):
     import deepspeed
 
-    from swift_omni_grpo.host.trainer import zero
+    from swift_omni_grpo.backends.transformers import zero
 
     torch.manual_seed(0)
     model = Model()

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.tools.exit_codes import plain_endings
+from swift_omni_grpo.tools.exit_codes import exit_on_error
 
 
 class FormatName(str, Enum):
@@ -43,7 +43,7 @@ def convert(
     from swift_omni_grpo.tools.data.reader import listing
     from swift_omni_grpo.utils.files import require_apart, write_whole
 
-    with plain_endings():
+    with exit_on_error():
         source = source.expanduser()
         output = output.expanduser() if output else source.parent / f"{source.stem}.swift.jsonl"
         require_apart(output, source)

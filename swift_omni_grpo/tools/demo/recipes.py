@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from swift_omni_grpo.plugins import PLUGIN_PATH
-from swift_omni_grpo.rollout.described import DEVICES, FLAGS, TORCHRUN
+from swift_omni_grpo.server.from_recipe import DEVICES, FLAGS, TORCHRUN
+from swift_omni_grpo.utils.host import PLUGIN_PATH
 
 STEPS = 35
 # In groups of 4, an unlucky start can leave one answer so rare that it is never drawn, and so never learnt.

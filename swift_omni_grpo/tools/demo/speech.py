@@ -1,15 +1,14 @@
 """The speech demo: Whisper's released encoder in a small Qwen2.5-Omni, warmed up by `swift sft`, improved by GRPO."""
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 from swift_omni_grpo.tools.demo import recipes, recordings
 from swift_omni_grpo.tools.demo.stages import Demo, prepare
 from swift_omni_grpo.tools.launcher.train import train
+from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import Child
 
@@ -59,7 +58,7 @@ class SpeechDemo(Demo):
         }
         recipe = self._write("train.yaml", recipes.with_server(values, free_port(), free_port()), "omni-grpo train")
         with self._start_scoring("before", warm) as scoring:
-            with mock.patch.dict(os.environ, recipes.clean_environment(), clear=True):
+            with environment(recipes.clean_environment()):
                 checkpoint = train(recipe, logs=folder / "logs", say=self._say).checkpoint
             before = self._scores("before", scoring)["whole"]
         assert checkpoint is not None

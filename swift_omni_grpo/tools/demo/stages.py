@@ -2,14 +2,12 @@
 
 import importlib.util
 import json
-import os
 import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from rich.console import Console
 
@@ -18,6 +16,7 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.tools.demo.task import write_split
 from swift_omni_grpo.tools.launcher.train import train
+from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import Child, log_tail
 from swift_omni_grpo.utils.recipe import as_flags
@@ -83,7 +82,7 @@ class Demo:
 
         self._say(f"Scoring {ROWS} held-out clips before training")
         with self._start_scoring("before", model) as scoring:
-            with mock.patch.dict(os.environ, recipes.clean_environment(), clear=True):
+            with environment(recipes.clean_environment()):
                 checkpoint = train(recipe, logs=folder / "logs", say=self._say).checkpoint
             before = self._scores("before", scoring)["whole"]
         assert checkpoint is not None

@@ -8,14 +8,19 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
+
+from swift.arguments import rlhf_args, sft_args
+from swift.model import MODEL_MAPPING
+from swift.template import TEMPLATE_MAPPING
+from swift.trainers import TrainerFactory
 
 from swift_omni_grpo.errors import OmniGRPOError
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, suggestion, warning
 from swift_omni_grpo.tools.doctor.flags import arguments_class
 from swift_omni_grpo.tools.doctor.spelling import Command
 from swift_omni_grpo.utils.deadline import within
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.overrides import temporarily
 
 _HUB_TIMEOUT = 120
 # These connect to a server, join a process group, claim a device, fetch weights or write to output_dir.
@@ -23,10 +28,6 @@ _LEFT_OUT = (
     "_init_external_vllm", "_init_device", "_init_ddp", "_check_device_count", "_init_adapters", "_add_version",
     "_init_result_path", "_init_swanlab",
 )  # fmt: skip
-_REGISTRIES = {
-    "model_type": "swift.model:MODEL_MAPPING",
-    "template": "swift.template:TEMPLATE_MAPPING",
-}
 
 
 def import_plugins(values: dict[str, Any]) -> Iterator[Finding]:
@@ -37,7 +38,7 @@ def import_plugins(values: dict[str, Any]) -> Iterator[Finding]:
             yield error("plugin", f"The plugin {name} does not exist.", f"Relative paths start at {Path.cwd()}.")
             continue
         try:
-            seam("swift.utils:import_external_file")(name)
+            resolve("swift.utils:import_external_file")(name)
         except (Exception, SystemExit) as problem:
             lines = [
                 f.lineno for f in traceback.extract_tb(problem.__traceback__) if f.filename == str(path.absolute())
@@ -67,10 +68,9 @@ def settle(command: Command, values: dict[str, Any]) -> Generator[Finding, None,
     args.dataset = datasets or (["-"] if command != "swift rollout" else [])
     # This one process is not the run's: its ranks and devices are checked by arithmetic instead.
     with (
-        mock.patch("swift.trainers.TrainerFactory.get_training_args", return_value=SimpleNamespace()),
-        mock.patch("swift.arguments.rlhf_args.set_default_ddp_config"),
-        mock.patch("swift.arguments.rlhf_args.is_mp", return_value=False),
-        mock.patch("swift.arguments.sft_args.is_mp", return_value=False),
+        temporarily(TrainerFactory, get_training_args=lambda _: SimpleNamespace()),
+        temporarily(rlhf_args, set_default_ddp_config=lambda: None, is_mp=lambda: False),
+        temporarily(sft_args, is_mp=lambda: False),
     ):
         _tolerant(arguments_class(command).__post_init__)(args)
     args.dataset, args.port = datasets, port
@@ -82,7 +82,7 @@ def settle(command: Command, values: dict[str, Any]) -> Generator[Finding, None,
 
 def _names(args: Any) -> Iterator[Finding]:
     """An unknown name is reported and dropped, so that ms-swift finds the right one by itself."""
-    known = {key: list(seam(path)) for key, path in _REGISTRIES.items()}
+    known = {"model_type": list(MODEL_MAPPING), "template": list(TEMPLATE_MAPPING)}
     known["tuner_type"] = sorted(args.supported_tuners | {"lora_llm"})
     for key, names in known.items():
         if (name := getattr(args, key)) is not None and name not in names:

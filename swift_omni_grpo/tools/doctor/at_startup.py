@@ -5,17 +5,18 @@ from collections.abc import Iterable, Sized
 from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.patches.data_loading import data_before_weights
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import environment, rewards, vllm_support
 from swift_omni_grpo.tools.doctor.batches import Batch, check_rows
 from swift_omni_grpo.tools.doctor.findings import Finding
 from swift_omni_grpo.tools.doctor.vllm_rules import check_adapter
-from swift_omni_grpo.utils.host import patch, seam, wrap
+from swift_omni_grpo.utils.host import resolve
 
 
 def check_arguments(args: Any) -> None:
     """As soon as the model is known."""
-    serves = isinstance(args, seam("swift.arguments:RolloutArguments"))
+    serves = isinstance(args, resolve("swift.arguments:RolloutArguments"))
     if not (serves or hasattr(args, "rlhf_type")):
         return
     findings = list(environment.check_requirements()) if _speaks() else []
@@ -24,31 +25,21 @@ def check_arguments(args: Any) -> None:
         findings += vllm_support.check_engine(args, asked)
         if asked.lora_rank and not serves:
             findings += check_adapter(args, asked.lora_rank, args.model_meta.is_multimodal)
-    if isinstance(args, seam("swift.arguments:RLHFArguments")):
-        data_before_weights()
+    if isinstance(args, resolve("swift.arguments:RLHFArguments")):
+        data_before_weights(_check_data)
     _conclude(findings)
 
 
-@patch
-def data_before_weights() -> None:
-    """ms-swift 4.6 reads the data after the weights, and ends with exit code 0 if no batch can be filled."""
-    early: list[tuple[Any, Any]] = []
-
-    # The first call of a pipeline once its arguments are complete.
-    @wrap("swift.pipelines.base:SwiftPipeline._set_seed")
-    def _check(original: Any, pipeline: Any) -> None:
-        args = pipeline.args
-        if getattr(args, "rlhf_type", None) in ("grpo", "ppo") and Settings.load().startup_checks:
-            _conclude(rewards.check_names(args) if args.rlhf_type == "grpo" else ())
-            if args.dataset and not (args.streaming or args.use_ray or args.cached_dataset):
-                train, _ = loaded = args.load_dataset()
-                _conclude(check_rows(len(train), _batch(args)) if isinstance(train, Sized) else ())
-                early[:] = [(args, loaded)]
-        original(pipeline)
-
-    @wrap("swift.arguments:BaseArguments.load_dataset")
-    def _once(original: Any, args: Any) -> Any:
-        return early.pop()[1] if early and early[0][0] is args else original(args)
+def _check_data(args: Any) -> Any:
+    """Returns the training and evaluation sets, if it has loaded them."""
+    if getattr(args, "rlhf_type", None) not in ("grpo", "ppo") or not Settings.load().startup_checks:
+        return None
+    _conclude(rewards.check_names(args) if args.rlhf_type == "grpo" else ())
+    if not args.dataset or args.streaming or args.use_ray or args.cached_dataset:
+        return None
+    train, _ = loaded = args.load_dataset()
+    _conclude(check_rows(len(train), _batch(args)) if isinstance(train, Sized) else ())
+    return loaded
 
 
 def _batch(args: Any) -> Batch:
@@ -68,6 +59,6 @@ def _conclude(findings: Iterable[Finding]) -> None:
     findings = list(findings)
     for finding in findings:
         if finding.level != "error" and _speaks():
-            seam("swift.utils:get_logger")().warning(str(finding))
+            resolve("swift.utils:get_logger")().warning(str(finding))
     if errors := [str(finding) for finding in findings if finding.level == "error"]:
         raise ConfigError("\n".join([*errors, "`omni-grpo doctor RECIPE` checks the rest without loading weights."]))

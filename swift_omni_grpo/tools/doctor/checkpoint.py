@@ -11,8 +11,9 @@ import transformers
 from safetensors import SafetensorError, safe_open
 
 from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.models.spec import class_name
 from swift_omni_grpo.tools.doctor.findings import Finding, count, error, note
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.host import resolve
 
 _INDEX = "model.safetensors.index.json"
 Shapes = dict[str, list[int] | None]
@@ -81,9 +82,7 @@ def _stored(folder: Path, from_hub: bool) -> Shapes:
 
 def _skeleton(folder: Path) -> Any:
     """The model on the meta device, which holds no numbers."""
-    architecture = (json.loads((folder / "config.json").read_bytes()).get("architectures") or [""])[0]
-    # The released Qwen2.5-Omni configs name a class that transformers calls otherwise.
-    architecture = architecture.replace("OmniModel", "OmniForConditionalGeneration")
+    architecture = class_name(json.loads((folder / "config.json").read_bytes()))
     if not hasattr(transformers, architecture) or transformers.__version__.startswith("4."):
         return None
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -94,8 +93,8 @@ def _skeleton(folder: Path) -> Any:
 
 def _renamer(model: Any, wanted: dict[str, Any]) -> Callable[[str], tuple[str, str | None]]:
     """transformers' own renaming. Its second result is set for a tensor that is merged with others, or reshaped."""
-    loading = seam("transformers.core_model_loading")
-    rules = seam("transformers.conversion_mapping:get_model_conversion_mapping")(model)
+    loading = resolve("transformers.core_model_loading")
+    rules = resolve("transformers.conversion_mapping:get_model_conversion_mapping")(model)
     merges = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     renames = [rule for rule in rules if not isinstance(rule, loading.WeightConverter)]
 

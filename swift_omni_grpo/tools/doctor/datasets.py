@@ -6,14 +6,14 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.data.reader import Row, read_rows
 from swift_omni_grpo.tools.doctor.batches import Batch, check_rows
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note
 from swift_omni_grpo.tools.doctor.tally import Fault, Tally
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.overrides import temporarily
 
 _INDEX = "omni_grpo_index"
 _JSON = (".json", ".jsonl")
@@ -50,7 +50,7 @@ def load(args: Any, recipe: Path, batch: Batch | None) -> Generator[Finding, Non
     whole = set(args.dataset) <= set(usable)
     training, evaluation = [name for name in args.dataset if name in usable], set(args.val_dataset) & set(usable)
     changes = {"dataset": training, "val_dataset": sorted(evaluation), "remove_unused_columns": False}
-    with _numbered(), mock.patch.dict(vars(args), changes | ({} if whole else {"interleave_prob": None})):
+    with _numbered(), temporarily(args, **changes, interleave_prob=args.interleave_prob if whole else None):
         train, val = args.load_dataset()
     if batch and whole and args.dataset:
         yield from check_rows(len(train or ()), batch)
@@ -66,13 +66,13 @@ def load(args: Any, recipe: Path, batch: Batch | None) -> Generator[Finding, Non
 
 def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]]) -> Generator[Finding, None, bool]:
     try:
-        name = seam("swift.dataset.dataset_syntax:DatasetSyntax").parse(entry).dataset
+        name = resolve("swift.dataset.dataset_syntax:DatasetSyntax").parse(entry).dataset
     except (ValueError, AttributeError):
         yield error(
             "dataset", f"The data set {entry!r} cannot be understood.", "Write FILE, or FILE#ROWS for a sample."
         )
         return False
-    registered = seam("swift.dataset:DATASET_MAPPING").get(name)
+    registered = resolve("swift.dataset:DATASET_MAPPING").get(name)
     file = getattr(registered, "dataset_path", None) or name
     if not os.path.exists(file):
         yield _absent(name, recipe, known=registered is not None)
@@ -130,19 +130,19 @@ def _absent(name: str, recipe: Path, *, known: bool) -> Finding:
 def _load_whole(args: Any, name: str, *, strict: bool) -> Any:
     options = args.get_dataset_kwargs() | {"strict": strict, "remove_unused_columns": False, "interleave_prob": None}
     with _numbered():
-        return seam("swift.dataset:load_dataset")([name], **options)[0] or []
+        return resolve("swift.dataset:load_dataset")([name], **options)[0] or []
 
 
 def _numbered() -> Any:
     """While it is entered, each row of a file carries its position through ms-swift's preprocessing."""
-    loader = seam("swift.dataset.loader")
+    loader = resolve("swift.dataset.loader")
     original = loader.hf_load_dataset
 
     def read(*args: Any, **kwargs: Any) -> Any:
         rows = original(*args, **kwargs)
         return rows.add_column(_INDEX, list(range(len(rows))))
 
-    return mock.patch.object(loader, "hf_load_dataset", read)
+    return temporarily(loader, hf_load_dataset=read)
 
 
 def _compare(args: Any, name: str, file: str, written: list[Row], loaded: dict[int, Any]) -> Iterator[Finding]:

@@ -1,16 +1,15 @@
 """The order of the doctor's checks. One that cannot run says so, and the others go on."""
 
 import os
+import runpy
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
-from swift_omni_grpo.host.install import install
-from swift_omni_grpo.plugins import PLUGIN_PATH
-from swift_omni_grpo.rollout.described import DEVICES
+from swift_omni_grpo.patches import applied
+from swift_omni_grpo.server.from_recipe import DEVICES
 from swift_omni_grpo.settings import PREFIX, Settings
 from swift_omni_grpo.tools.doctor import arguments, datasets, flags, machine, rewards, row_checks, servers, vllm_support
 from swift_omni_grpo.tools.doctor.checkpoint import check_checkpoint
@@ -18,7 +17,8 @@ from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, w
 from swift_omni_grpo.tools.doctor.spelling import as_meant, command_of
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine, check_adapter
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import applied, seam
+from swift_omni_grpo.utils.host import PLUGIN_PATH, resolve
+from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.recipe import Recipe
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ def _settings() -> Iterator[Finding]:
     """Each on its own, to name them all. A bad one is then unset."""
     for name in [name for name in os.environ if name.upper().startswith(PREFIX)]:
         try:
-            with mock.patch.dict(os.environ, {name: os.environ[name]}, clear=True):
+            with environment({name: os.environ[name]}):
                 Settings.load()
         except ConfigError as problem:
             yield error("setting", str(problem))
@@ -97,7 +97,7 @@ def _plugins(values: dict[str, Any]) -> Iterator[Finding]:
             "external_plugins does not load swift-omni-grpo. `omni-grpo train` and `omni-grpo serve` add it.",
             "For plain `swift` or `megatron`, add the file that `omni-grpo plugin-path` prints.",
         )
-    install()
+    runpy.run_path(str(PLUGIN_PATH))
 
 
 def _checkpoint(args: Any) -> Iterable[Finding]:
@@ -109,7 +109,7 @@ def _checkpoint(args: Any) -> Iterable[Finding]:
 def _template(args: Any) -> Generator[Finding, None, Any]:
     try:
         # Not args.get_template() alone: with unsloth, it loads the weights.
-        processor = seam("swift.model:get_model_processor")(**args.get_model_kwargs(), load_model=False)[1]
+        processor = resolve("swift.model:get_model_processor")(**args.get_model_kwargs(), load_model=False)[1]
         return args.get_template(processor)
     except Exception as problem:
         yield error(

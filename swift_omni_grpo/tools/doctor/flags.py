@@ -10,23 +10,23 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.tools.doctor.findings import Finding, error, suggestion, warning
 from swift_omni_grpo.tools.doctor.megatron import megatron_arguments
 from swift_omni_grpo.tools.doctor.spelling import Command
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.host import resolve
 from swift_omni_grpo.utils.recipe import as_flags
 
 
 def arguments_class(command: Command) -> Any:
     if command == "megatron rlhf":
         return megatron_arguments()
-    return seam(f"swift.arguments:{'RLHFArguments' if command == 'swift rlhf' else 'RolloutArguments'}")
+    return resolve(f"swift.arguments:{'RLHFArguments' if command == 'swift rlhf' else 'RolloutArguments'}")
 
 
 @functools.cache
 def _parser(command: Command) -> Any:
-    class Parser(seam("transformers:HfArgumentParser")):  # type: ignore[misc]
+    class Parser(resolve("transformers:HfArgumentParser")):  # type: ignore[misc]
         def error(self, message: str) -> NoReturn:
             raise ConfigError(message)
 
-    with seam("swift.utils.utils:_patch_get_type_hints")():
+    with resolve("swift.utils.utils:_patch_get_type_hints")():
         return Parser([arguments_class(command)])
 
 

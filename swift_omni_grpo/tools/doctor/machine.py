@@ -10,15 +10,16 @@ import torch
 from transformers.utils.versions import require_version
 
 from swift_omni_grpo.compute.layout import advice
+from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import devices, environment
 from swift_omni_grpo.tools.doctor.batches import Batch
 from swift_omni_grpo.tools.doctor.devices import Processes
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, count, error, note, warning
 from swift_omni_grpo.tools.doctor.spelling import Command
-from swift_omni_grpo.tools.doctor.vllm_rules import check_heads, parts_of
-from swift_omni_grpo.tools.doctor.vllm_support import config_of, family_by_name
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.tools.doctor.vllm_rules import check_heads
+from swift_omni_grpo.tools.doctor.vllm_support import config_of, spec_by_name
+from swift_omni_grpo.utils.host import resolve
 
 _COUNTS = (
     "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "vllm_tensor_parallel_size",
@@ -53,7 +54,7 @@ def on_cpu(args: Any) -> bool:
 
 def check_devices(args: Any, command: Command, taken: list[str]) -> Generator[Finding, None, Processes]:
     """`taken` are the GPUs of the recipe's own server."""
-    found = 0 if on_cpu(args) else seam("swift.utils:get_device_count")()
+    found = 0 if on_cpu(args) else resolve("swift.utils:get_device_count")()
     named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
     if not on_cpu(args):
         yield from devices.check_visible(named, found)
@@ -103,7 +104,7 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
     yield from _check_layout(args)
     sizes = SimpleNamespace(**vars(args) | {"world_size": processes.total})
     try:
-        seam("swift.arguments:RLHFArguments")._init_generation_batch_params(sizes)
+        resolve("swift.arguments:RLHFArguments")._init_generation_batch_params(sizes)
     except ValueError as problem:
         yield error(
             "batch",
@@ -116,7 +117,7 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
 
 
 def _check_layout(args: Any) -> Iterator[Finding]:
-    if Settings.load().shared_prefix and family_by_name(args) and args.num_generations > 1:
+    if Settings.load().shared_prefix and spec_by_name(args).shares_compute and args.num_generations > 1:
         text = advice(args.per_device_train_batch_size, args.gradient_accumulation_steps, args.num_generations)
         if text:
             problem, _, remedy = text.partition(". ")
@@ -126,7 +127,7 @@ def _check_layout(args: Any) -> Iterator[Finding]:
 def _megatron_batch(args: Any, processes: int) -> Generator[Finding, None, Batch | None]:
     config = config_of(args)
     yield from check_heads(config, "tensor_model_parallel_size", args.tensor_model_parallel_size)
-    if (experts := parts_of(config)["text"].get("num_experts") or 0) % args.expert_model_parallel_size:
+    if (experts := config_parts(config)["text"].get("num_experts") or 0) % args.expert_model_parallel_size:
         text = f"expert_model_parallel_size {args.expert_model_parallel_size} cannot split {experts} experts."
         yield error("tensor-parallel", text, "Use a divisor of that number.")
     replica = args.tensor_model_parallel_size * args.pipeline_model_parallel_size * args.context_parallel_size

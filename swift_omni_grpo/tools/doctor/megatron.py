@@ -1,38 +1,40 @@
 """`megatron rlhf`'s argument class, without Megatron.
 
-Importing it starts Megatron and needs its CUDA libraries. Its flags and most of its validation need neither, so the
-installed source is run without those imports, in the mode that ms-swift has for Ray's driver (`skip_megatron_init`).
+Importing it starts Megatron and needs its CUDA libraries. Its flags and most of its validation need neither, in the
+mode that ms-swift has for Ray's driver (`skip_megatron_init`), so those imports meet empty stand-ins.
 """
 
-import ast
 import functools
 import sys
-from pathlib import Path
-from types import ModuleType
-from typing import List  # noqa: UP035
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any, List  # noqa: UP035
 
-from swift_omni_grpo.utils.host import seam
+import swift
 
-_FILES = ("megatron_args", "megatron_base_args", "sft_args", "rlhf_args")  # each builds on those before it
-_TEXT_OR_LIST = str | List[str] | None  # noqa: UP006
+from swift_omni_grpo.utils.versions import installed
+
+_STAND_INS: dict[str, Any] = {
+    "megatron": SimpleNamespace(core=SimpleNamespace(__version__=installed("megatron-core") or "0.16")),
+    "megatron.core": SimpleNamespace(mpu=None),
+    "megatron.core.transformer.enums": SimpleNamespace(AttnBackend=None),
+    "mcore_bridge.model": SimpleNamespace(get_mcore_model_type=None, get_model_meta=None),
+    "swift.megatron.utils": SimpleNamespace(initialize_megatron=None),
+    "swift.megatron.arguments": SimpleNamespace(__path__=[f"{swift.__path__[0]}/megatron/arguments"], __spec__=None),
+}
 
 
 @functools.cache
 def megatron_arguments() -> type:
-    folder = Path(seam("swift:__path__")[0], "megatron", "arguments")
-    module = sys.modules[f"{__name__}_arguments"] = ModuleType(f"{__name__}_arguments")
-    for name in _FILES:
-        path = folder / f"{name}.py"
-        tree = ast.parse(path.read_bytes())
-        tree.body = [statement for statement in tree.body if not _needs_megatron(statement)]
-        exec(compile(tree, path, "exec"), vars(module))
+    before = dict(sys.modules)
+    sys.modules.update(_STAND_INS)
+    try:
+        arguments = import_module("swift.megatron.arguments.rlhf_args").MegatronRLHFArguments
+    finally:  # a user's plugin may import the real ones
+        for name in [name for name in sys.modules if name in _STAND_INS or name.startswith("swift.megatron.")]:
+            del sys.modules[name]
+        sys.modules.update(before)
     # transformers' parser takes or refuses this union by the order in which `typing` happens to have cached it.
-    hints = module.MegatronArguments.__annotations__
-    hints.update({name: list[str] | None for name, hint in hints.items() if hint == _TEXT_OR_LIST})
-    return module.MegatronRLHFArguments
-
-
-def _needs_megatron(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.ClassDef):
-        return False
-    return any(mark in ast.unparse(statement) for mark in ("megatron", "mcore", "from ."))
+    for hints in (vars(cls).get("__annotations__", {}) for cls in arguments.__mro__ if "megatron" in cls.__module__):
+        hints.update({name: list[str] | None for name, hint in hints.items() if hint == str | List[str] | None})  # noqa: UP006
+    return arguments

@@ -7,26 +7,26 @@ from typing import Any
 
 import psutil
 
-from swift_omni_grpo.host import media_settings
-from swift_omni_grpo.tools.doctor.vllm_rules import parts_of
+from swift_omni_grpo.media import active_settings
+from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.tools.doctor.vllm_support import config_of, engine_of
-from swift_omni_grpo.utils.host import patch, seam, wrap
+from swift_omni_grpo.utils.host import resolve, wrap
 from swift_omni_grpo.utils.processes import descendants
 
 FORMAT = 1
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts", "vocab_size")
 
 
-@patch
-def profile_route() -> None:
-    """Mends nothing: adds the route. It must follow `guarded_server`, whose key check it uses."""
+@functools.cache
+def add_profile_route() -> None:
+    """It must follow `guarded_server`, whose key check it uses."""
 
     @wrap("swift.pipelines.infer.rollout:SwiftRolloutDeploy._register_rl_rollout_app")
     def _(original: Any, deploy: Any) -> None:
         original(deploy)
-        media = functools.cache(lambda: media_settings.current(deploy.args.get_template()))
+        media = functools.cache(lambda: active_settings.current(deploy.args.get_template()))
 
-        @deploy.app.get("/omni/profile", dependencies=[seam("fastapi:Depends")(deploy._require_api_key())])
+        @deploy.app.get("/omni/profile", dependencies=[resolve("fastapi:Depends")(deploy._require_api_key())])
         def profile(sync_port: int) -> dict[str, Any]:
             return {
                 "format": FORMAT,
@@ -40,7 +40,7 @@ def profile_route() -> None:
 
 def model_of(args: Any) -> dict[str, Any]:
     """What must be equal for one side's weights to fit the other."""
-    text = parts_of(config_of(args))["text"]
+    text = config_parts(config_of(args))["text"]
     return {"model_type": args.model_type} | {name: text.get(name) for name in _SIZES}
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from swift_omni_grpo.host import media
-from swift_omni_grpo.host.families import QWEN2_5, family_of
-from swift_omni_grpo.media.token_counts import count_tokens
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.media import reading
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.models.token_counts import count_tokens
+from swift_omni_grpo.utils.host import resolve
 
 KINDS = ("image", "audio", "video")
 
@@ -21,8 +21,8 @@ class Size:
 
 def inputs_of(row: dict[str, Any]) -> Any:
     """The row as a prompt: a closing reference answer is taken off."""
-    inputs = seam("swift.template:StdTemplateInputs").from_dict({k: v for k, v in row.items() if v is not None})
-    seam("swift.utils:remove_response")(inputs.messages)
+    inputs = resolve("swift.template:StdTemplateInputs").from_dict({k: v for k, v in row.items() if v is not None})
+    resolve("swift.utils:remove_response")(inputs.messages)
     return inputs
 
 
@@ -34,12 +34,12 @@ def tags_of(inputs: Any) -> dict[str, tuple[int, int]]:
 
 def measure(template: Any, inputs: Any) -> Size:
     """`template` must have no max_length. Raises MediaError for a file that cannot be read."""
-    if not (family_of(template) and media.reads_for(template)):
+    if not reading.reads_for(template):
         items = {kind: given for kind, (_, given) in tags_of(inputs).items()}
         return Size(len(template._encode_truncated(inputs)["input_ids"]), items=items)
     template._preprocess_inputs(inputs)
     # The base class leaves one placeholder for each item, and the item itself resized.
-    text = len(seam("swift.template:Template")._encode(template, inputs)["input_ids"])
+    text = len(resolve("swift.template:Template")._encode(template, inputs)["input_ids"])
     sounds = [s if isinstance(s, tuple) else (s, "audio") for s in template._trim_omni_v3_audios(inputs.audios)]
     counts = count_tokens(
         template.processor,
@@ -59,7 +59,7 @@ def measure(template: Any, inputs: Any) -> Size:
         *map(sum, zip(videos, heard["video"] or [0] * len(videos), strict=True)),
     ]
     extractor = template.processor.feature_extractor
-    is_cut = family_of(template) is QWEN2_5 and any(len(samples) > extractor.n_samples for samples, _ in sounds)
+    is_cut = spec_of(template).cuts_long_sound and any(len(samples) > extractor.n_samples for samples, _ in sounds)
     return Size(
         text + sum(spans) - len(spans),
         max(spans, default=0),

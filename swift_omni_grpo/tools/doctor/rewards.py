@@ -13,7 +13,7 @@ from swift_omni_grpo.rewards.options import read_options
 from swift_omni_grpo.tools.doctor.datasets import Placed
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, count, error, suggestion, warning
 from swift_omni_grpo.tools.doctor.tally import Fault, Tally
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.host import resolve
 
 _TRIED = 8  # rows, for a reward of which nothing is known: it may be slow, or cost money
 _WRONG = "<answer>-987654321</answer>"
@@ -27,7 +27,7 @@ _ADDED_LATER = {"infer_requests", "trainer_state", "trajectory_inputs"}  # by th
 
 
 def check_names(args: Any) -> Iterator[Finding]:
-    known = seam("swift.rewards:orms")
+    known = resolve("swift.rewards:orms")
     for name in args.reward_funcs:
         if isinstance(name, str) and name not in known:
             remedy = suggestion(name, known, "Load the file that defines it with external_plugins.")
@@ -56,7 +56,7 @@ def check_rewards(args: Any) -> Iterator[Finding]:
 
 
 def check_scores(args: Any, rows: list[Placed], progress: Callable[[str, int, int | None], None]) -> Iterator[Finding]:
-    known, tally = seam("swift.rewards:orms"), Tally()
+    known, tally = resolve("swift.rewards:orms"), Tally()
     for name in [name for name in args.reward_funcs if name in known] if args.rlhf_type == "grpo" else ():
         columns = _reward_row(rows[0].values, "")
         needed = _required_columns(name)
@@ -79,7 +79,7 @@ def check_scores(args: Any, rows: list[Placed], progress: Callable[[str, int, in
 def _required_columns(name: str) -> list[str]:
     if name in rewards.names():
         return list(rewards.lookup(name).required_columns)
-    parameters = list(inspect.signature(seam("swift.rewards:orms")[name].__call__).parameters.values())[2:]
+    parameters = list(inspect.signature(resolve("swift.rewards:orms")[name].__call__).parameters.values())[2:]
     return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
 
@@ -113,7 +113,9 @@ def _try_unknown(name: str, reward: Any, rows: list[Placed]) -> Iterator[Finding
         gold = str(row.values["solution"])
         tagged = gold if "<answer>" in gold else f"<answer>{gold}</answer>"
         answers = [_WRONG, gold, tagged, f"<think>.</think>{tagged}", f"\\boxed{{{gold}}}"]
-        columns = seam("swift.dataset:RowPreprocessor.rows_to_batched")([_reward_row(row.values, a) for a in answers])
+        columns = resolve("swift.dataset:RowPreprocessor.rows_to_batched")(
+            [_reward_row(row.values, a) for a in answers]
+        )
         try:
             wrong, *right = reward(answers, trainer_state=None, **columns)
         except Exception as problem:
@@ -130,7 +132,7 @@ def _try_unknown(name: str, reward: Any, rows: list[Placed]) -> Iterator[Finding
 
 
 def _reward_row(row: dict[str, Any], answer: str) -> dict[str, Any]:
-    sample = seam("swift.rl_core.data:GRPOSample").from_row({"messages": []} | row)
+    sample = resolve("swift.rl_core.data:GRPOSample").from_row({"messages": []} | row)
     sample.messages = [*(sample.messages or ()), {"role": "assistant", "content": answer}]
     sample.finish_reason, sample.response_token_ids = "stop", [[0]]
     return sample.to_reward_row()

@@ -9,9 +9,9 @@ from dataclasses import asdict
 from typing import Any
 
 from swift_omni_grpo.errors import HostError, MediaError
-from swift_omni_grpo.host.trainer.media import plan
-from swift_omni_grpo.host.trainer.sample import OmniSample
+from swift_omni_grpo.media.gate import plan
 from swift_omni_grpo.media.pool import cores_per_rank
+from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.tools.doctor.datasets import Placed
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, count
 from swift_omni_grpo.tools.doctor.prompt_size import Size, inputs_of, measure, tags_of

@@ -6,26 +6,26 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, OmniGRPOError, ServerFault
-from swift_omni_grpo.host import media_settings
+from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media.settings import require_same
-from swift_omni_grpo.rollout import described
 from swift_omni_grpo.rollout.connection import Connection
+from swift_omni_grpo.server import from_recipe
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import flags
 from swift_omni_grpo.tools.doctor.findings import Finding, error, note, warning
 from swift_omni_grpo.tools.doctor.profile import model_of
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine
 from swift_omni_grpo.tools.doctor.vllm_support import engine_of
+from swift_omni_grpo.utils.overrides import environment
+from swift_omni_grpo.utils.ports import listen, url_of
 from swift_omni_grpo.utils.recipe import Recipe
 
 _FIRST_SYNC_PORT = 51216  # ms-swift's default
 _PATIENCE = 10
 _PROFILE_PATIENCE = 120  # at the first question, the server loads its tokenizer
-_OTHER_PORT = "End the process that holds it, or choose another port."
 
 
 class _Asker(Connection):
@@ -42,7 +42,7 @@ def find(recipe: Recipe, args: Any, template: Any) -> Generator[Finding, None, t
     own = bool(Settings.load().server_devices)
     if not own and args.vllm_mode != "server":
         return [engine_of(args)] * (args.use_vllm and args.vllm_mode == "colocate"), []
-    addresses = described.addresses(recipe)
+    addresses = from_recipe.addresses(recipe)
     sync_ports = args.vllm_server_group_port or [_FIRST_SYNC_PORT + index for index in range(len(addresses))]
     if len(sync_ports) != len(addresses):
         raise ConfigError("vllm_server_group_port must have one port for each server.")
@@ -53,7 +53,7 @@ def find(recipe: Recipe, args: Any, template: Any) -> Generator[Finding, None, t
             yield error("port", f"The server's two ports are both {port}.", "Change vllm_server_group_port.")
     if own:
         return (yield from _own(recipe, addresses, sync_ports))
-    urls = args.vllm_server_base_url or [f"http://{f'[{h}]' if ':' in h else h}:{port}" for h, port in addresses]
+    urls = args.vllm_server_base_url or [url_of(*address) for address in addresses]
     engines = []
     for url, sync_port in zip(urls, sync_ports, strict=True):
         engines += yield from _running(url, sync_port, args, template)
@@ -65,16 +65,16 @@ def _own(
 ) -> Generator[Finding, None, tuple[list[Engine], list[str]]]:
     engines = yield from _described_engine(recipe)
     try:
-        server = described.local_server(recipe)
+        server = from_recipe.local_server(recipe)
     except ConfigError as problem:
         yield error("server", str(problem))
         return engines, []
-    if server is None or (described.is_loopback(addresses[0][0]) and os.environ.get("NODE_RANK", "0") != "0"):
+    if server is None or (from_recipe.is_loopback(addresses[0][0]) and os.environ.get("NODE_RANK", "0") != "0"):
         return engines, []  # another node starts it
-    host, port = str(server.values["host"]), described.whole(server.values, "port", 0)
+    host, port = str(server.values["host"]), from_recipe.whole(server.values, "port", 0)
     sync_port = {port: sync for (_, port), sync in zip(addresses, sync_ports, strict=True)}.get(port)
     if sync_port is None:
-        text = f"{described.FLAGS} moves the server to port {port}, where the trainer does not look."
+        text = f"{from_recipe.FLAGS} moves the server to port {port}, where the trainer does not look."
         yield error("port", text, "Set vllm_server_port instead.")
     else:
         yield from _check_free("vllm_server_port", host, port)
@@ -85,8 +85,8 @@ def _own(
 def _described_engine(recipe: Recipe) -> Generator[Finding, None, list[Engine]]:
     """It is judged wherever it will start, and whatever its devices."""
     here = replace(recipe, values=recipe.values | {"vllm_server_base_url": "http://127.0.0.1"})
-    with mock.patch.dict(os.environ, {described.DEVICES: "cpu"}):
-        server = described.local_server(here)
+    with environment(os.environ | {from_recipe.DEVICES: "cpu"}):
+        server = from_recipe.local_server(here)
     assert server is not None
     values = yield from flags.parse("swift rollout", server.values)
     return [engine_of(SimpleNamespace(**values))]
@@ -94,11 +94,9 @@ def _described_engine(recipe: Recipe) -> Generator[Finding, None, list[Engine]]:
 
 def _check_free(key: str, host: str, port: int) -> Iterator[Finding]:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except (OSError, OverflowError) as problem:
-        number = getattr(problem, "errno", None) or 0
-        reason = os.strerror(number) if number > 0 else problem
-        yield error("port", f"The server could not listen on {host}:{port} ({key}): {reason}.", _OTHER_PORT)
+        listen(host, port, f"End the process that holds it, or choose another {key}.").close()
+    except ConfigError as problem:
+        yield error("port", str(problem))
 
 
 def _running(url: str, sync_port: int, args: Any, template: Any) -> Generator[Finding, None, list[Engine]]:
@@ -132,7 +130,7 @@ def _running(url: str, sync_port: int, args: Any, template: Any) -> Generator[Fi
         yield from _check_model(args, profile, server.name)
     if template and Settings.load().media_check:
         try:
-            require_same(media_settings.current(template), profile["media"], server.name)
+            require_same(active_settings.current(template), profile["media"], server.name)
         except ConfigError as problem:
             yield error("server-media", str(problem))
     return [Engine(**profile["engine"])]
@@ -142,7 +140,7 @@ def _check_sync_port(host: str, port: int, holder: str) -> Iterator[Finding]:
     """The server opens this port only for a trainer. Until then, a refusal shows that packets get through."""
     if holder == "other":
         text = f"Another program on {host} holds the port for weights, {port} (vllm_server_group_port)."
-        yield error("port", text, _OTHER_PORT)
+        yield error("port", text, "End the process that holds it, or choose another port.")
     elif holder == "nobody":
         try:
             socket.create_connection((host, port), _PATIENCE).close()

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import yaml
 
-from swift_omni_grpo.rollout.described import DEVICES
+from swift_omni_grpo.server.from_recipe import DEVICES
 from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
 from swift_omni_grpo.utils.recipe import Recipe
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
 
 _MERGE = "Set vllm_enable_lora: false; the adapter is then merged into the weights that vLLM gets."
@@ -20,17 +21,9 @@ class Engine:
     lora_rank: int | None  # the most that it serves; None without vllm_enable_lora
 
 
-def parts_of(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    """The language model's and the towers' sections of a config.json."""
-    inner = config.get("thinker_config") or config
-    return {"text": inner.get("text_config") or inner} | {
-        part: inner.get(f"{part}_config") or {} for part in ("vision", "audio")
-    }
-
-
 def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[str, ...] = ()) -> Iterator[Finding]:
     """`key` splits the language model and `towers` over `size` devices."""
-    parts = parts_of(config)
+    parts = config_parts(config)
     heads = {
         "attention heads": parts["text"].get("num_attention_heads"),
         "linear-attention heads": parts["text"].get("linear_num_key_heads"),

@@ -9,20 +9,20 @@ from typing import Any, get_args
 from packaging.version import Version
 
 from swift_omni_grpo.errors import HostError
-from swift_omni_grpo.host.families import FAMILIES, QWEN3, Family, family_of
-from swift_omni_grpo.host.vllm.engine import require_native_model
+from swift_omni_grpo.models import ModelSpec, spec_named, spec_of
+from swift_omni_grpo.server.vllm_setup import require_native_model
 from swift_omni_grpo.tools.doctor import vllm_rules as rules
 from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.host import resolve
 
 _LEAST_BATCHED_TOKENS = 2048  # vLLM's smallest default for max_num_batched_tokens on a GPU or a CPU
 
 
 def engine_of(args: Any) -> Engine:
     """The engine that a server's arguments, or a trainer's in colocate mode, ask for."""
-    as_dict = seam("swift.utils:json_parse_to_dict")
+    as_dict = resolve("swift.utils:json_parse_to_dict")
     if hasattr(args, "rlhf_type"):
         rank = args.lora_rank if args.tuner_type == "lora" else None
     else:
@@ -42,32 +42,32 @@ def config_of(args: Any) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if args.model_dir and path.is_file() else {}
 
 
-def family_by_name(args: Any) -> Family | None:
+def spec_by_name(args: Any) -> ModelSpec:
     """Known even where the hub cannot be reached."""
     if args.model_meta:
-        return family_of(args)
-    meta = seam("swift.model.model_meta:get_matched_model_meta")(args.model or "")
-    return FAMILIES.get(args.model_type or getattr(meta, "model_type", ""))
+        return spec_of(args)
+    meta = resolve("swift.model.model_meta:get_matched_model_meta")(args.model or "")
+    return spec_named(args.model_type or getattr(meta, "model_type", ""))
 
 
 def check_native(args: Any, engine: Engine) -> Iterator[Finding]:
-    version, family = versions.installed("vllm"), family_by_name(args)
+    version, spec = versions.installed("vllm"), spec_by_name(args)
     if version is None:
         yield error("missing-package", "The recipe uses vLLM, which is not installed.", versions.INSTALL_TESTED)
-    elif family and Version(version).release < Version(family.first_vllm).release:
+    elif spec.first_vllm and Version(version).release < Version(spec.first_vllm).release:
         yield error(
             "vllm-support",
-            f"vLLM {version} has no native class for {family.title}, which needs {family.first_vllm} or newer. It "
+            f"vLLM {version} has no native class for {spec.title}, which needs {spec.first_vllm} or newer. It "
             "would fall back to its image-only Transformers backend, and crash on `_get_num_multimodal_tokens`.",
             versions.INSTALL_TESTED,
         )
-    elif family and "model_impl" in engine.options:
+    elif spec.first_vllm and "model_impl" in engine.options:
         try:
-            require_native_model(family, engine.options)
+            require_native_model(spec, engine.options)
         except HostError as problem:
             yield error("vllm-support", str(problem))
-    elif not family and (names := config_of(args).get("architectures")):
-        known = seam("vllm:ModelRegistry").get_supported_archs()
+    elif not spec.first_vllm and (names := config_of(args).get("architectures")):
+        known = resolve("vllm:ModelRegistry").get_supported_archs()
         if not set(names) & set(known):
             yield warning(
                 "vllm-support",
@@ -78,18 +78,19 @@ def check_native(args: Any, engine: Engine) -> Iterator[Finding]:
 
 def check_engine(args: Any, engine: Engine) -> Iterator[Finding]:
     """What would stop the engine as it loads."""
-    family = family_by_name(args)
-    source = _source(family) if family else ""
-    # vLLM 0.23 splits Qwen3-Omni's audio tower whatever its heads; later ones keep it whole when they do not divide.
-    splits_audio = family is QWEN3 and "disable_tp" not in source and engine.media_limits.get("audio") != 0
-    splits_vision = family is not None and engine.options.get("mm_encoder_tp_mode") != "data"
-    towers = ("vision",) * splits_vision + ("audio",) * splits_audio
+    spec = spec_by_name(args)
+    source = _source(spec)
+    whole = {
+        "audio": engine.media_limits.get("audio") == 0,
+        "vision": engine.options.get("mm_encoder_tp_mode") == "data",
+    }
+    towers = tuple(tower for tower in spec.split_towers(source) if not whole[tower])
     yield from rules.check_heads(config_of(args), "vllm_tensor_parallel_size", engine.tensor_parallel, towers)
     if engine.lora_rank is None or versions.installed("vllm") is None:
         return
-    if family and source and "SupportsLoRA" not in source:
-        yield rules.no_lora(family.title, versions.installed("vllm"))
-    elif engine.lora_rank not in (ranks := get_args(seam("vllm.config.lora:MaxLoRARanks"))):
+    if source and "SupportsLoRA" not in source:
+        yield rules.no_lora(spec.title, versions.installed("vllm"))
+    elif engine.lora_rank not in (ranks := get_args(resolve("vllm.config.lora:MaxLoRARanks"))):
         yield error(
             "lora",
             f"vLLM cannot be set up for a LoRA rank of {engine.lora_rank}.",
@@ -97,12 +98,12 @@ def check_engine(args: Any, engine: Engine) -> Iterator[Finding]:
         )
 
 
-def _source(family: Family) -> str:
+def _source(spec: ModelSpec) -> str:
     """Of vLLM's model file. Importing it would take a quarter of a minute."""
-    spec = find_spec("vllm")
-    if spec is None or spec.origin is None:
+    vllm = find_spec("vllm")
+    if vllm is None or vllm.origin is None:
         return ""
-    path = Path(spec.origin).parent / "model_executor" / "models" / f"{family.vllm_module}.py"
+    path = Path(vllm.origin).parent / "model_executor" / "models" / f"{spec.vllm_module}.py"
     return path.read_text(encoding="utf-8") if path.is_file() else ""
 
 
@@ -111,7 +112,7 @@ def encoder_budget(args: Any, engine: Engine, demand: int) -> int | None:
     if demand <= (engine.options.get("max_num_batched_tokens") or _LEAST_BATCHED_TOKENS):
         return None
     sizing = ("max_num_batched_tokens", "mm_processor_kwargs", "hf_overrides", "enable_chunked_prefill")
-    config = seam("vllm:EngineArgs")(
+    config = resolve("vllm:EngineArgs")(
         model=args.model_dir,
         dtype=args.torch_dtype,
         max_model_len=engine.max_model_len,
@@ -120,5 +121,5 @@ def encoder_budget(args: Any, engine: Engine, demand: int) -> int | None:
         mm_processor_cache_gb=0,
         **{name: engine.options[name] for name in sizing if name in engine.options},
     ).create_engine_config()
-    budget = seam("vllm.multimodal.encoder_budget:MultiModalBudget")
-    return budget(config, seam("vllm.multimodal:MULTIMODAL_REGISTRY")).encoder_cache_size
+    budget = resolve("vllm.multimodal.encoder_budget:MultiModalBudget")
+    return budget(config, resolve("vllm.multimodal:MULTIMODAL_REGISTRY")).encoder_cache_size

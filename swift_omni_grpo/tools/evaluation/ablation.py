@@ -4,6 +4,7 @@ The blanks are new arrays of the same shape: token counts stay, the media caches
 keyed on content (the processor memo, vLLM's caches) sees other content.
 """
 
+import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,24 +13,24 @@ import numpy as np
 import torch
 from PIL import Image
 
-from swift_omni_grpo.utils.host import patch, wrap
+from swift_omni_grpo.utils.host import wrap
 
 TICKET = "omni_grpo_ticket"  # a request's key, which the template passes along, for its number in the batch
 _LISTS = {"images": "picture", "videos": "picture", "audios": "sound"}
 
 
 @dataclass
-class Senses:
-    """Set on a template for one batch, as `omni_senses`."""
+class Ablation:
+    """Set on a template for one batch, as `omni_ablation`."""
 
     hidden: str | None
     found: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     unreachable: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
 
 
-@patch
-def hidden_senses() -> None:
-    """Mends nothing. The base template's `_encode` calls the readers; a model's template then calls its processor."""
+@functools.cache
+def enable_ablation() -> None:
+    """The base template's `_encode` calls the readers; a model's template then calls its processor."""
 
     @wrap("swift.template:Template._preprocess_inputs")
     def _images(original: Any, template: Any, inputs: Any) -> None:
@@ -45,18 +46,18 @@ def hidden_senses() -> None:
 
 
 def _visit(template: Any, inputs: Any, name: str, last_chance: bool = False) -> None:
-    senses, ticket = getattr(template, "omni_senses", None), inputs.extra_kwargs.get(TICKET)
-    if senses is None or ticket is None:
+    ablation, ticket = getattr(template, "omni_ablation", None), inputs.extra_kwargs.get(TICKET)
+    if ablation is None or ticket is None:
         return
-    items, sense = getattr(inputs, name), _LISTS[name]
+    items, modality = getattr(inputs, name), _LISTS[name]
     for index, item in enumerate(items):
         parts = _decoded_parts(item)
         if not parts and last_chance:
-            senses.unreachable[ticket].add(sense)
+            ablation.unreachable[ticket].add(modality)
         # Silence stands in for a video's missing track.
-        if any(sense == "picture" or part.any() for part in parts):
-            senses.found[ticket].add(sense)
-        if sense == senses.hidden:
+        if any(modality == "picture" or part.any() for part in parts):
+            ablation.found[ticket].add(modality)
+        if modality == ablation.hidden:
             items[index] = _blank(item)
 
 

@@ -40,13 +40,13 @@ def _answer(model: Model, batch: Sequence[Row]) -> tuple[list[Answered], list[Pr
     """All conditions in a row, while the batch's media are in memory. A row that fails in one counts in none."""
     answers: list[dict[str, Answer]] = [{} for _ in batch]
     problems: dict[int, Problem] = {}
-    for condition, sense in {WHOLE: None, **HIDES}.items():
+    for condition, modality in {WHOLE: None, **HIDES}.items():
         asked = [
             index
             for index, known in enumerate(answers)
-            if index not in problems and (sense is None or sense in known[WHOLE].senses)
+            if index not in problems and (modality is None or modality in known[WHOLE].modalities)
         ]
-        outcomes = model.answer([batch[index] for index in asked], sense) if asked else []
+        outcomes = model.answer([batch[index] for index in asked], modality) if asked else []
         for index, outcome in zip(asked, outcomes, strict=True):
             if isinstance(outcome, Problem):
                 problems[index] = outcome

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from swift_omni_grpo.tools.exit_codes import plain_endings
+from swift_omni_grpo.tools.exit_codes import exit_on_error
 
 
 def evaluate(
@@ -30,7 +30,7 @@ def evaluate(
     from swift_omni_grpo.tools.evaluation.terminal import show
     from swift_omni_grpo.utils.files import require_apart
 
-    with plain_endings():
+    with exit_on_error():
         Settings.load()
         plan = make_plan(checkpoint, dataset.expanduser().absolute(), context.args)
         name = f"eval-{Path(plan.checkpoint).name}-{time.strftime('%Y%m%d-%H%M%S')}.json"

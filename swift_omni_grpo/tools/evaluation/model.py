@@ -1,4 +1,4 @@
-"""One model, loaded as `swift infer` loads it, that answers rows with or without a sense."""
+"""One model, loaded as `swift infer` loads it, that answers rows with or without a modality."""
 
 import contextlib
 import dataclasses
@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
-from swift_omni_grpo.host import media_settings
-from swift_omni_grpo.host.families import QWEN3, family_of
+from swift_omni_grpo.media import active_settings
+from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
-from swift_omni_grpo.tools.evaluation.ablation import TICKET, Senses, hidden_senses
+from swift_omni_grpo.tools.evaluation.ablation import TICKET, Ablation, enable_ablation
 from swift_omni_grpo.tools.evaluation.results import Answer
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.host import resolve
 
 logger = logging.getLogger("swift")
 _ENGINE_BATCH = 64  # rows at a time for an engine that does its own batching
@@ -23,8 +23,8 @@ _ENGINE_BATCH = 64  # rows at a time for an engine that does its own batching
 
 def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
     """`swift infer`'s arguments, and notes for the user. This loads the plugins, but no weights."""
-    kind = seam("swift.arguments:InferArguments")
-    parser = seam("swift.utils:parse_args")
+    kind = resolve("swift.arguments:InferArguments")
+    parser = resolve("swift.utils:parse_args")
     try:
         with contextlib.redirect_stderr(io.StringIO()) as said:
             args, unknown = parser(kind, flags)
@@ -34,16 +34,18 @@ def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
         nearest = difflib.get_close_matches(unknown[0], [f"--{field.name}" for field in dataclasses.fields(kind)], 1)
         hint = f" Did you mean {nearest[0]}?" if nearest else ""
         raise ConfigError(f"Neither `omni-grpo eval` nor `swift infer` takes {unknown[0]}.{hint}")
-    if args.infer_backend == "vllm" and args.adapters and family_of(args) is QWEN3 and not args.merge_lora:
-        raise ConfigError(f"vLLM takes no adapter for {QWEN3.title}. Add --merge_lora true, or use transformers.")
+    if args.infer_backend == "vllm" and args.adapters and not spec_of(args).vllm_takes_adapters and not args.merge_lora:
+        raise ConfigError(
+            f"vLLM takes no adapter for {spec_of(args).title}. Add --merge_lora true, or use transformers."
+        )
     # The plugin has restored them already, but its notes went to the log.
-    return args, media_settings.restore(args)[1:] if Settings.load().remember_media else []
+    return args, active_settings.restore(args)[1:] if Settings.load().remember_media else []
 
 
 class SwiftModel:
     def __init__(self, args: Any) -> None:
-        hidden_senses()
-        self._pipeline = seam("swift.pipelines.infer.infer:SwiftInfer")(args)
+        enable_ablation()
+        self._pipeline = resolve("swift.pipelines.infer.infer:SwiftInfer")(args)
         self._engine = self._pipeline.infer_engine
         self._engine.strict = False  # a row that cannot be encoded comes back as its exception
         self._config = dataclasses.replace(args.get_request_config(), return_details=True, stream=False)
@@ -52,7 +54,7 @@ class SwiftModel:
         self.is_deaf_to_videos = not getattr(self._engine.template, "use_audio_in_video", True)
 
     def answer(self, rows: Sequence[Row], hidden: str | None) -> list[Answer | Problem]:
-        senses = self._engine.template.omni_senses = Senses(hidden)
+        ablation = self._engine.template.omni_ablation = Ablation(hidden)
         requests = [row.values | {TICKET: ticket} for ticket, row in enumerate(rows)]
         try:
             responses = self._engine.infer(requests, self._config, use_tqdm=False, **self._pipeline.infer_kwargs)
@@ -62,13 +64,13 @@ class SwiftModel:
                 return [self.answer([row], hidden)[0] for row in rows]
             responses = [error]
         return [
-            _problem(row, response) if isinstance(response, Exception) else _answer(response, senses, ticket)
+            _problem(row, response) if isinstance(response, Exception) else _answer(response, ablation, ticket)
             for ticket, (row, response) in enumerate(zip(rows, responses, strict=True))
         ]
 
 
-def _answer(response: Any, senses: Senses, ticket: int) -> Answer:
-    choice, found, unreachable = response.choices[0], senses.found[ticket], senses.unreachable[ticket]
+def _answer(response: Any, ablation: Ablation, ticket: int) -> Answer:
+    choice, found, unreachable = response.choices[0], ablation.found[ticket], ablation.unreachable[ticket]
     text, tokens = choice.message.content, response.usage.prompt_tokens
     return Answer(text, tokens, choice.finish_reason, list(choice.token_ids or ()), found - unreachable, unreachable)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.plugins import PLUGIN_PATH
 from swift_omni_grpo.tools.data.reader import Row, read_rows
+from swift_omni_grpo.utils.host import PLUGIN_PATH
 
 _NEW_TOKENS = 1024
 # They shape the prompt, and `swift infer` does not take them from the checkpoint.

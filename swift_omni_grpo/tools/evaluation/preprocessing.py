@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from swift_omni_grpo.tools.data.reader import Problem, Row
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.host import resolve
 
 
 def standardise(rows: Sequence[Row], args: Any) -> tuple[list[Row], list[Problem]]:
@@ -15,9 +15,9 @@ def standardise(rows: Sequence[Row], args: Any) -> tuple[list[Row], list[Problem
     @functools.cache
     def layout(names: tuple[str, ...]) -> tuple[Any, dict[str, str]]:
         """The preprocessor for such rows, and the old name of each column under its new one."""
-        rename = seam("swift.dataset:RowPreprocessor.safe_rename_columns")
-        header = rename(seam("datasets:Dataset").from_dict({name: [name] for name in names}), args.columns)
-        preprocessor = seam("swift.dataset:AutoPreprocessor")()._get_preprocessor(header)
+        rename = resolve("swift.dataset:RowPreprocessor.safe_rename_columns")
+        header = rename(resolve("datasets:Dataset").from_dict({name: [name] for name in names}), args.columns)
+        preprocessor = resolve("swift.dataset:AutoPreprocessor")()._get_preprocessor(header)
         # ms-swift keeps `solution` under this name, since the column itself may become the response.
         kept = {"__#solution": header[0]["solution"]} if "solution" in header.features else {}
         if not args.disable_auto_column_mapping:
@@ -36,7 +36,7 @@ def standardise(rows: Sequence[Row], args: Any) -> tuple[list[Row], list[Problem
         values = {name: column[0] for name, column in columns.items() if column}
         messages = values.get("messages", [])
         if any(message["role"] == "user" for message in messages):
-            seam("swift.infer_engine:InferRequest.remove_response")(messages)
+            resolve("swift.infer_engine:InferRequest.remove_response")(messages)
             good.append(Row(row.line, values))
         else:
             problems.append(Problem(row.line, "it has no message from the user"))

@@ -9,7 +9,7 @@ from swift_omni_grpo.tools.data.reader import Problem
 
 FORMAT = 1
 WHOLE = "whole"
-HIDES = {"muted": "sound", "blanked": "picture"}  # each other condition, and the sense that it takes away
+HIDES = {"muted": "sound", "blanked": "picture"}  # each other condition, and the modality that it takes away
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Answer:
     prompt_tokens: int
     finish_reason: str | None
     token_ids: list[int]
-    senses: set[str]  # what the model got from the row's media
+    modalities: set[str]  # what the model got from the row's media
     unreachable: set[str]  # what the template reads in a way that leaves no chance to hide it
     scores: dict[str, float | None] = field(default_factory=dict)
 
@@ -46,11 +46,11 @@ class Results:
     def left_out(self) -> dict[str, str]:
         """The conditions that do not apply, each with the reason."""
         reasons = {}
-        for condition, sense in HIDES.items():
-            if any(sense in row.under(WHOLE).unreachable for row in self.rows):
-                reasons[condition] = f"this model's template reads the files itself, so the {sense} cannot be hidden"
+        for condition, modality in HIDES.items():
+            if any(modality in row.under(WHOLE).unreachable for row in self.rows):
+                reasons[condition] = f"this model's template reads the files itself, so the {modality} cannot be hidden"
             elif not self._changed(condition):
-                reasons[condition] = f"the model gets no {sense} from any row"
+                reasons[condition] = f"the model gets no {modality} from any row"
         return reasons
 
     def summary(self) -> dict[str, Any]:

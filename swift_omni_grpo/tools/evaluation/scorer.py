@@ -15,7 +15,7 @@ from swift_omni_grpo.rewards.registry import require_columns
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.results import Answer, Answered
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.host import resolve
 
 logger = logging.getLogger("swift")
 _SAMPLE = "swift.rl_core.data:GRPOSample"
@@ -26,11 +26,11 @@ class Scorer:
         """`arguments` are for rewards that read flags, such as `cosine`. Training's defaults fill the gaps."""
         self._settings = Settings.load()
         self._columns = dict.fromkeys(name for row in rows for name in row.values)
-        fields = dataclasses.fields(seam("swift.arguments:RLHFArguments"))
+        fields = dataclasses.fields(resolve("swift.arguments:RLHFArguments"))
         args = SimpleNamespace(**{field.name: field.default for field in fields} | dict(arguments))
         self._rewards = {name: _build(name, args) for name in names}
         self._in_a_row: Counter[str] = Counter()
-        supplied = {*seam(_SAMPLE)(messages=[]).to_reward_row(), "trainer_state"}
+        supplied = {*resolve(_SAMPLE)(messages=[]).to_reward_row(), "trainer_state"}
         for name, reward in self._rewards.items():
             require_columns(name, [c for c in required_columns(reward) if c not in supplied], "rows", self._columns)
 
@@ -40,7 +40,7 @@ class Scorer:
 
     def _score(self, name: str, rows: Sequence[Answered]) -> list[Problem]:
         cases = [(row, answer) for row in rows for answer in row.answers.values()]
-        columns = seam("swift.dataset:RowPreprocessor.rows_to_batched")([self._reward_row(*case) for case in cases])
+        columns = resolve("swift.dataset:RowPreprocessor.rows_to_batched")([self._reward_row(*case) for case in cases])
         batch = GuardedBatch([self._rewards[name]], self._settings.reward_timeout)
         scores = batch.score(0, [answer.completion for _, answer in cases], **{"trainer_state": None} | columns)
         for (_, answer), score in zip(cases, scores, strict=True):
@@ -66,14 +66,14 @@ class Scorer:
         return Problem(line, f"{name} {failure.cause}")
 
     def _reward_row(self, row: Answered, answer: Answer) -> dict[str, Any]:
-        sample = seam(_SAMPLE).from_row(self._columns | row.row)
+        sample = resolve(_SAMPLE).from_row(self._columns | row.row)
         sample.messages.append({"role": "assistant", "content": answer.completion})
         sample.finish_reason, sample.response_token_ids = answer.finish_reason, [answer.token_ids]
         return sample.to_reward_row()
 
 
 def _build(name: str, args: Any) -> Any:
-    orms = seam("swift.rewards:orms")
+    orms = resolve("swift.rewards:orms")
     if name not in orms:
         nearest = difflib.get_close_matches(name, orms, n=1)
         hint = f"Did you mean {nearest[0]}? " if nearest else ""

@@ -64,11 +64,11 @@ def _cell(score: Mapping[str, Any]) -> str:
 def _remarks(record: Mapping[str, Any]) -> Iterator[str]:
     rows, conditions = record["rows_scored"], record["conditions"]
     yield f"Means over {rows} of the file's {record['rows_in_file']} rows."
-    for name, sense in HIDES.items():
+    for name, modality in HIDES.items():
         if name in record["left_out"]:
             yield f"Not {name}: {record['left_out'][name]}."
-        elif conditions[name]["rows"] < rows:
-            yield f"{conditions[name]['rows']} of them were {name}; the others have no {sense}, and keep their answer."
+        elif (changed := conditions[name]["rows"]) < rows:
+            yield f"{changed} of them were {name}; the others have no {modality}, and keep their answer."
     if (cut := conditions[WHOLE]["cut_off"]) and record["max_new_tokens"] > 1:
         yield f"{cut} answers were cut off at --max_new_tokens {record['max_new_tokens']}."
     for title, key in (("Rows that could not be answered", "bad_rows"), ("Rewards that failed", "reward_failures")):

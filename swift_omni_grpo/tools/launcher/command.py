@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from swift_omni_grpo.tools.exit_codes import plain_endings
+from swift_omni_grpo.tools.exit_codes import exit_on_error
 
 
 def train(
@@ -17,7 +17,7 @@ def train(
     """Run the doctor, start the server that the recipe describes, train, and stop everything."""
     from swift_omni_grpo.tools.launcher.train import train
 
-    with plain_endings():
+    with exit_on_error():
         result = train(recipe, *(flags or ()), doctor=doctor, verbose=verbose)
     typer.echo(f"Done. The last checkpoint is {result.checkpoint}" if result.checkpoint else "Done.")
     typer.echo(f"To see how it went: omni-grpo report {result.output_dir}")

@@ -1,20 +1,19 @@
 """Decides what runs on this machine, and on which devices. It starts nothing."""
 
 import importlib.util
-import os
 import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 from swift_omni_grpo.errors import ConfigError, HostError
-from swift_omni_grpo.plugins import PLUGIN_PATH
-from swift_omni_grpo.rollout import described
-from swift_omni_grpo.rollout.described import DEVICES, listed, whole
+from swift_omni_grpo.server import from_recipe
+from swift_omni_grpo.server.from_recipe import DEVICES, listed, whole
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor.spelling import command_of
+from swift_omni_grpo.utils.host import PLUGIN_PATH
+from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.recipe import Recipe, as_flags
 
 ENTRY = Path(__file__).with_name("entry")
@@ -66,7 +65,7 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> Plan:
 
 def _settings(environ: dict[str, str]) -> Settings:
     try:
-        with mock.patch.dict(os.environ, environ):
+        with environment(environ):
             return Settings.load()
     except (ValueError, OSError) as error:
         raise ConfigError(f"The recipe's ENV cannot be set: {error}. Write each variable as `NAME: value`.") from error
@@ -87,13 +86,13 @@ def _with_our_plugin(recipe: Recipe) -> list[str]:
     return list(dict.fromkeys([str(PLUGIN_PATH), *listed(recipe.values.get("external_plugins"))]))
 
 
-def _server_of_this_node(recipe: Recipe, program: str) -> described.Server | None:
+def _server_of_this_node(recipe: Recipe, program: str) -> from_recipe.Server | None:
     """Every node has a loopback address, but only one rank talks to the server: the first, or Megatron's last."""
     talks = whole(recipe.environ, "NNODES", 1) - 1 if program == "megatron" else 0
-    on_loopback = all(described.is_loopback(host) for host, _ in described.addresses(recipe))
+    on_loopback = all(from_recipe.is_loopback(host) for host, _ in from_recipe.addresses(recipe))
     if on_loopback and whole(recipe.environ, "NODE_RANK", 0) != talks:
         return None
-    return described.local_server(recipe)
+    return from_recipe.local_server(recipe)
 
 
 def _trainers_share(taken: list[str], environ: dict[str, str]) -> dict[str, str]:
@@ -131,5 +130,5 @@ def _all_gpus() -> list[str]:
 
 def _no_proxy(recipe: Recipe, environ: dict[str, str]) -> dict[str, str]:
     """A proxy that is set for downloads cannot reach a server on this machine."""
-    hosts = [environ.get("no_proxy") or environ.get("NO_PROXY"), *(host for host, _ in described.addresses(recipe))]
+    hosts = [environ.get("no_proxy") or environ.get("NO_PROXY"), *(host for host, _ in from_recipe.addresses(recipe))]
     return {"no_proxy": ",".join(dict.fromkeys(filter(None, hosts)))}

@@ -78,7 +78,7 @@ class Progress:
             except (ValueError, TypeError) as error:  # not worth ending a run for
                 self._say(f"warning: a line of logging.jsonl cannot be shown ({error}): {line[:200]}")
 
-    def ending(self) -> dict[str, Any]:
+    def last_event(self) -> dict[str, Any]:
         """The event of a stall or a pre-emption, if there was one: neither leaves an error of the trainer's."""
         events = map(json.loads, self._events.lines() if self._events else ())
         return next((event for event in events if event["event"] in ("stall", "preempted")), {})

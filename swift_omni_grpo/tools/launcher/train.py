@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import yaml
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.rollout.described import listed
+from swift_omni_grpo.server.from_recipe import listed
 from swift_omni_grpo.tools.launcher import notebook_rewards, watch
 from swift_omni_grpo.tools.launcher.plan import plan
 from swift_omni_grpo.tools.launcher.progress import Result
+from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.recipe import Recipe, read_flags, read_recipe
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -44,7 +44,7 @@ def train(
     folder = _log_folder(logs, str(final.get("output_dir") or "output"))
     path = write_recipe(values, folder) if isinstance(recipe, Mapping) or overrides else Path(recipe)
     plugins = notebook_rewards.write_plugin(listed(final.get("reward_funcs")), folder)
-    with mock.patch.dict(os.environ, environ, clear=True):
+    with environment(environ):
         planned = plan(Recipe.load(path, flags), plugins)
     if doctor:
         say("Checking the recipe, the environment and the data")

@@ -1,9 +1,7 @@
 """Runs a plan's processes. Whatever ends the run, none of them outlives it."""
 
 import contextlib
-import os
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -15,9 +13,11 @@ from swift_omni_grpo.errors import ConfigError, OmniGRPOError, Preempted, Recove
 from swift_omni_grpo.tools.launcher.plan import Command, Plan
 from swift_omni_grpo.tools.launcher.progress import Progress, Result
 from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.ports import listen
 from swift_omni_grpo.utils.processes import Child, log_tail
 
 Say = Callable[[str], None]
+_TAKEN = "Choose another vllm_server_port; or, to use a server that is there, set OMNI_GRPO_SERVER_DEVICES to nothing."
 _POLL = 0.2
 _EXIT_GRACE = 60.0  # for a trainer that has failed: a thread stuck in torch or NCCL can block its exit
 
@@ -42,7 +42,8 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".notes-", dir=logs))
         told, server = notes.Notes(folder), None
         if plan.server and plan.address:
-            _require_free(*plan.address)
+            # Else the trainer would attach to whichever server holds the port, and overwrite its weights.
+            listen(*plan.address, _TAKEN).close()
             say(f"Starting the server on {plan.address[0]}:{plan.address[1]}. Its log is {server_log}")
             server = stack.enter_context(_start(plan.server, server_log))
         # At once: the trainer waits for the server by itself, and their imports overlap.
@@ -63,13 +64,13 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
                 give_up = min(give_up, time.monotonic() + _EXIT_GRACE)
             time.sleep(_POLL)
         progress.show()
-        ending = progress.ending()
-        if ending.get("event") == "preempted":
-            resume = f" Resume with --resume_from_checkpoint {ending['checkpoint']}" if ending["checkpoint"] else ""
-            raise Preempted(f"Pre-empted: {ending['cause']}{resume}")
+        last = progress.last_event()
+        if last.get("event") == "preempted":
+            resume = f" Resume with --resume_from_checkpoint {last['checkpoint']}" if last["checkpoint"] else ""
+            raise Preempted(f"Pre-empted: {last['cause']}{resume}")
         if code == 0:
             return progress.result()
-        error = ending.get("cause") or told.read(notes.ERROR)
+        error = last.get("cause") or told.read(notes.ERROR)
         if signalled.is_set():
             raise Preempted(f"Pre-empted, with no new checkpoint. {error or '--enable_jit_checkpoint true saves one.'}")
         if told.read(notes.SERVER_GONE):
@@ -98,15 +99,3 @@ def _passing_sigterm_to(trainer: Child) -> Iterator[threading.Event]:
 def _start(command: Command, log: Path, **variables: str) -> Child:
     log.write_bytes(b"")
     return Child(command.words, env=command.environ | variables | {"PYTHONUNBUFFERED": "1"}, log=log)
-
-
-def _require_free(host: str, port: int) -> None:
-    """Else the trainer would attach to whichever server holds the port, and overwrite its weights."""
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except (OSError, OverflowError) as error:
-        reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
-        raise ConfigError(
-            f"The server cannot listen on {host}:{port} ({reason}). Choose another vllm_server_port; or, to use a "
-            "server that is running there, set OMNI_GRPO_SERVER_DEVICES to nothing."
-        ) from error

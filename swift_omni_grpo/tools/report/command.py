@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from swift_omni_grpo.tools.exit_codes import plain_endings
+from swift_omni_grpo.tools.exit_codes import exit_on_error
 
 
 def report(
@@ -22,7 +22,7 @@ def report(
     """Write one self-contained HTML page on a run, whether it has finished, is running or has crashed."""
     from swift_omni_grpo.tools.report.page import write_report
 
-    with plain_endings():
+    with exit_on_error():
         written = write_report(output_dir, output, groups=groups, media=media, fetch_urls=fetch_urls)
     for line in (f"{written.status.title}. {written.status.text}", *written.notes):
         typer.echo(line.encode(errors="backslashreplace").decode(), err=True)

@@ -12,7 +12,6 @@ from typing import Any
 
 import jinja2
 
-from swift_omni_grpo import __version__
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.rollout.sample_file import shorten
 from swift_omni_grpo.tools.report import incidents, previews
@@ -21,6 +20,8 @@ from swift_omni_grpo.tools.report.groups import groups_of
 from swift_omni_grpo.tools.report.metrics import Metrics
 from swift_omni_grpo.tools.report.records import plural
 from swift_omni_grpo.tools.report.stored_run import Run, load
+from swift_omni_grpo.utils.files import write_whole
+from swift_omni_grpo.utils.versions import VERSION
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _ROWS = 200  # of a table
@@ -57,7 +58,9 @@ def write_report(
     run.notes = list(dict.fromkeys(run.notes))
     path = Path(output or run.folder).expanduser()
     path = path / "report.html" if os.path.isdir(path) else path
-    _save(path, _render(run, status=status, groups=shown))
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"{path} is neither a folder nor a name that ends in .html. Give --output one of these.")
+    write_whole(path, [_render(run, status=status, groups=shown)], errors="backslashreplace")
     return Report(path, status, run.notes)
 
 
@@ -88,7 +91,7 @@ def _render(run: Run, **parts: Any) -> str:
         style=style,
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         made=incidents.clock(time.time()),
-        version=__version__,
+        version=VERSION,
         **parts,
     )
     return page.translate(_CONTROLS)
@@ -103,19 +106,3 @@ def _some_of_each(happened: list[incidents.Incident]) -> list[incidents.Incident
         if seen[one.kind] <= _EACH_KIND:
             kept.append(one)
     return kept[:_ROWS]
-
-
-def _save(path: Path, page: str) -> None:
-    """Whole or not at all: a browser may be reloading it."""
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise ConfigError(f"{path} is neither a folder nor a name that ends in .html. Give --output one of these.")
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(page, encoding="utf-8", errors="backslashreplace")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place with --output.") from error

@@ -10,8 +10,8 @@ def install():
     import swift.rlhf_trainers.vllm_client as stock_client
     from swift.trainers import SwiftMixin
 
-    from swift_omni_grpo.host.link import Link
-    from swift_omni_grpo.host.trainer.client import GuardedClient
+    from swift_omni_grpo.rollout.client import GuardedClient
+    from swift_omni_grpo.weight_sync.link import Link
 
     def before(owner, name, action):
         original = getattr(owner, name)
@@ -34,17 +34,16 @@ def install():
     before(GuardedClient, "_send_bucket", damage)
     before(Link, "broadcast", mid_sync)
     before(stock_client, "_broadcast_tensors_for_vllm_weight_sync", mid_sync)
-    from swift_omni_grpo.host.trainer.weights import WeightSync
+    from swift_omni_grpo.backends.transformers.weights import Weights
 
-    def compared(sync, stock_sync, push=WeightSync.push):
+    def compared(weights, send, full, export=Weights.export):
         """Notes each parameter that a sync alters."""
-        model = sync._trainer.model
+        model = weights._trainer.model
         before = {name: getattr(p, "ds_tensor", p).detach().clone() for name, p in model.named_parameters()}
-        metrics = push(sync, stock_sync)
+        export(weights, send, full)
         altered = [name for name, p in model.named_parameters() if not getattr(p, "ds_tensor", p).equal(before[name])]
         with (FAULTS.parent / f"altered-{RANK}.jsonl").open("a") as file:
             print(json.dumps(altered), file=file)
-        return metrics
 
-    WeightSync.push = compared if os.environ.get("TEST_COMPARE_SYNCS") else WeightSync.push
+    Weights.export = compared if os.environ.get("TEST_COMPARE_SYNCS") else Weights.export
     before(SwiftMixin, "_save", lambda *args, **kwargs: suffer(fires(f"save-rank-{RANK}")))

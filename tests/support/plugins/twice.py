@@ -1,4 +1,4 @@
-"""Trains on each rollout twice at a learning rate of 0: as stock ms-swift computes it, then with the savings.
+"""Trains on each rollout twice at a learning rate of 0: as stock ms-swift computes it, then with the optimizations.
 
 Writes how far the second step's log-probs and gradients are from the first's, into differences-RANK.jsonl.
 """
@@ -10,10 +10,10 @@ import os
 import torch
 from triggers import FAULTS, RANK
 
-from swift_omni_grpo.host.trainer.savings import Savings
+from swift_omni_grpo.backends.transformers.optimizations import Optimizations
 from swift_omni_grpo.utils.host import wrap
 
-TRAINER = "swift_omni_grpo.host.trainer.trainer:OmniGRPOTrainer"
+TRAINER = "swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer"
 seen = {"stock": {}, "ours": {}}
 run = {}
 
@@ -24,7 +24,7 @@ def side():
 
 @wrap(f"{TRAINER}.train")
 def _(original, trainer, *args, **kwargs):
-    run.update(trainer=trainer, savings=trainer.passes._savings)
+    run.update(trainer=trainer, allowed=trainer.passes.allowed)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in trainer.model.named_parameters():
         if "lora_B" in name:  # at zero, A would get no gradient and the reference would equal the policy
@@ -47,7 +47,7 @@ def _(original, trainer, *args, **kwargs):
 
 @wrap(f"{TRAINER}._rollout_samples")
 def _(original, trainer, inputs):
-    trainer.passes._savings = run["savings"] if side() == "ours" else Savings()
+    trainer.passes.allowed = run["allowed"] if side() == "ours" else Optimizations()
     # Stock's padding_free needs flash attention, which a packed batch never calls.
     trainer.template.padding_free = side() == "ours" and "TEST_PADDING_FREE" in os.environ
     if side() == "stock":

@@ -1,36 +1,42 @@
 """`preview_row.py RECIPE ROW OUTPUT`: encodes one row as the trainer would, and stores what reaches the processor."""
 
 import pickle
+import runpy
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
-from swift_omni_grpo import install
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.rollout.described import SHARED
+from swift_omni_grpo.server.from_recipe import SHARED
 from swift_omni_grpo.tools.launcher.rank import describe
 from swift_omni_grpo.utils import notes
-from swift_omni_grpo.utils.host import seam
+from swift_omni_grpo.utils.host import PLUGIN_PATH, resolve
+from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import Recipe, as_flags
 
 _DATA = ("dataset", "columns", "custom_dataset_info")
 
 
 def encode_row(recipe: Recipe, index: int) -> dict[str, Any]:
-    install()
+    runpy.run_path(str(PLUGIN_PATH))
     flags = as_flags({name: value for name, value in recipe.values.items() if name in (*SHARED, *_DATA)})
-    args, _ = seam("swift.utils:parse_args")(seam("swift.arguments:BaseArguments"), flags)
+    args, _ = resolve("swift.utils:parse_args")(resolve("swift.arguments:BaseArguments"), flags)
     options = args.get_dataset_kwargs() | {"remove_unused_columns": False}
-    rows, _ = seam("swift.dataset:load_dataset")(args.dataset, shuffle=False, **options)
+    rows, _ = resolve("swift.dataset:load_dataset")(args.dataset, shuffle=False, **options)
     if not -len(rows) <= index < len(rows):
         raise ConfigError(f"There is no row {index}: the data set has {len(rows)}, counted from 0.")
     template = args.get_template()
-    with mock.patch.object(template, "_encode", wraps=template._encode) as encode:
+    seen: list[Any] = []
+
+    def encode(inputs: Any, original: Any = template._encode) -> Any:
+        seen.append(inputs)
+        return original(inputs)
+
+    with temporarily(template, _encode=encode):
         tokens = template.encode(rows[index])["input_ids"]
-    inputs = encode.call_args.args[0]  # by now it holds the decoded media in place of their names
+    inputs = seen[-1]  # by now it holds the decoded media in place of their names
     return {
         "prompt": template.safe_decode(tokens),
         "tokens": len(tokens),

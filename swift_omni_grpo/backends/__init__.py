@@ -1,0 +1,1 @@
+"""One folder for each trainer: which of its methods calls which feature. Each implements backend.Backend."""

@@ -1,0 +1,131 @@
+"""The Backend of ms-swift's transformers trainer."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from swift.rlhf_trainers import GRPOTrainer
+
+from swift_omni_grpo.backend import Backend, Send, T
+from swift_omni_grpo.backends.transformers import zero
+from swift_omni_grpo.backends.transformers.preemption import Preemption
+from swift_omni_grpo.backends.transformers.weights import Weights
+from swift_omni_grpo.guards.norms import Squares
+from swift_omni_grpo.guards.watchdog import Watchdog
+from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.events import EventLog
+from swift_omni_grpo.utils.overrides import temporarily
+
+
+class TransformersBackend(Backend):
+    def __init__(self, trainer: GRPOTrainer, args: Any, template: Any) -> None:
+        """Made before the trainer's own set-up, which already builds data loaders and meets the server."""
+        self._trainer, self.args, self.template = trainer, args, template
+        self.rank, self.device, self.settings = args.process_index, args.device, Settings.load()
+        self.events = EventLog(Path(args.output_dir, "omni_grpo"), writes=self.rank == 0)
+        self.watchdog, self.preemption, self.weights = Watchdog(self.rank), Preemption(), Weights(trainer)
+        self._skipped_norm: float | None = None
+
+    @property
+    def dataset(self) -> Any:
+        return self._trainer.train_dataset
+
+    @property
+    def step(self) -> int:
+        return self._trainer.state.global_step
+
+    @property
+    def training(self) -> bool:
+        return self._trainer.model.training
+
+    @property
+    def group_size(self) -> int:
+        return self._trainer.num_generations if self.training else self._trainer.num_generations_eval
+
+    @property
+    def whole_groups(self) -> bool:
+        return not self._trainer.dynamic_num_samples
+
+    @property
+    def preempted(self) -> bool:
+        return self.preemption.requested and self._trainer.is_in_train
+
+    @property
+    def syncs_adapter(self) -> bool:
+        return self._trainer.rollout_enable_lora and self._trainer.base_sync_done
+
+    def gather(self, items: list[T]) -> list[T]:
+        return gather_object(items)
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        self._trainer.record_metrics(metrics)
+
+    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self.watchdog.phase(name)
+
+    def tick(self) -> None:
+        self.watchdog.tick()
+
+    def stop_if_preempted(self) -> None:
+        self.preemption.check()
+
+    def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
+        return self._trainer._preprocess_inputs(samples)
+
+    def export_weights(self, send: Send, full: bool) -> None:
+        self.weights.export(send, full)
+
+    def save(self, *, keep_all: bool = False) -> str | None:
+        with temporarily(self.args, save_total_limit=None if keep_all else self.args.save_total_limit):
+            return self._trainer.save_resumable_checkpoint()
+
+    def gradient_norm(self) -> float | None:
+        squares, scaler_reacts = self._squares()
+        total = squares.values.sum()
+        if self.args.world_size > 1:
+            torch.distributed.all_reduce(total)
+        norm = math.sqrt(total.item())
+        return None if scaler_reacts and not math.isfinite(norm) else norm
+
+    def gradient_shares(self) -> list[tuple[int, str, float]]:
+        return self._squares()[0].by_module(self._trainer.model)
+
+    def skip_step(self, norm: float) -> None:
+        self._skipped_norm = norm
+
+    @contextlib.contextmanager
+    def before_update(self, judge: Callable[[], None]) -> Iterator[None]:
+        """Around a micro-step. If an update follows, `judge` runs when the gradient is whole and not yet clipped."""
+        trainer, engine, self._skipped_norm = self._trainer, self._trainer.model_wrapped, None
+        if not trainer.is_deepspeed_enabled:
+            yield
+            if trainer.accelerator.sync_gradients:
+                judge()
+            return
+
+        def judged(step: Callable[[], None] = engine.step) -> None:
+            judge()
+            step() if self._skipped_norm is None else zero.skip(engine, step, self._skipped_norm)
+
+        with temporarily(engine, step=judged):  # DeepSpeed steps inside accelerate's backward, before any callback
+            yield
+
+    def drop_skipped_gradient(self) -> None:
+        """After clipping, whose norm is logged. Optimizers pass over a parameter with no gradient."""
+        if self._skipped_norm is not None and not self._trainer.is_deepspeed_enabled:
+            self._trainer.model.zero_grad(set_to_none=True)
+
+    def _squares(self) -> tuple[Squares, bool]:
+        """Also whether fp16's loss scaler would answer an overflow with a lower scale, which is routine."""
+        trainer, accelerator, engine = self._trainer, self._trainer.accelerator, self._trainer.model_wrapped
+        if trainer.is_deepspeed_enabled:
+            return zero.squares(engine), zero.lowers_its_scale(engine) and zero.loss_scale(engine) > 1
+        scale = accelerator.scaler.get_scale() if accelerator.scaler else 1
+        copies = 1 if trainer.is_fsdp_enabled else accelerator.num_processes
+        gradients = ((parameter, parameter.grad) for parameter in trainer.model.parameters())
+        return Squares.of(gradients, accelerator.device, scale=scale, copies=copies), scale > 1

@@ -1,0 +1,120 @@
+"""One GRPO step, from top to bottom: sync, sample, score, check, passes, guard. The mathematics is ms-swift's."""
+
+import contextlib
+from collections import Counter, deque
+from typing import Any
+
+import torch
+from swift.rlhf_trainers.utils import profiling_context, profiling_decorator
+
+from swift_omni_grpo.backends.transformers.passes import UNWANTED, PlannedBatch
+from swift_omni_grpo.backends.transformers.trainer import GuardedTrainer
+from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.rows import media_of
+
+
+class OmniGRPOTrainer(GuardedTrainer):
+    """ms-swift's GRPO trainer, with each phase handed through a guard."""
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        """One micro-batch, forward and backward. ms-swift first makes a rollout, if its last one is used up."""
+        self._begin_micro_step()
+        self.backend.stop_if_preempted()
+        self.backend.weights.note_trainable()
+        guarded, place = self.settings.gradient_guard, self._step
+        judged = self.backend.before_update(self.gradients.judge) if guarded else contextlib.nullcontext()
+        with self.backend.phase("backward"), judged:
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        if guarded:
+            self.gradients.passed(loss, self._buffered_inputs[place % len(self._buffered_inputs)]["grpo_batch"].samples)
+        return loss
+
+    @profiling_decorator
+    def _generate_and_score_completions(self, rows: list[Any]) -> list[dict[str, Any]]:
+        """A rollout: from rows to micro-batches with their advantages, through ms-swift's five stages."""
+        self.media.expect(rows)
+        samples = self._rollout_samples(rows)
+        samples = self._score_completions(samples)
+        with self.backend.phase("decode"), self.passes.collating(samples):
+            inputs = self._prepare_batch_inputs(samples)  # with the old-policy and reference passes
+        if self.use_fast_infer:
+            self.parity.check([one["grpo_batch"] for one in inputs])
+        self._postprocess_batch(samples, inputs)
+        self._log_rollout(samples)
+        self._report_on(samples)
+        return inputs
+
+    # Sync and sample
+
+    def _generate_completions(self, samples: list[OmniSample]) -> list[OmniSample]:
+        with self.backend.phase("decode"):
+            samples = self.groups.with_readable_media(samples)
+        self.media.prefetch()
+        bar = contextlib.nullcontext() if self.use_fast_infer else self.placeholders.barred_in(self.model)
+        with self.backend.phase("rollout"), bar:
+            samples = super()._generate_completions(samples)  # which comes to the next two
+        return self.groups.finish(samples)
+
+    def _move_model_to_vllm(self, skip_async_check: bool = False) -> None:
+        if self.args.async_generate and not skip_async_check:
+            self._wait_queue()
+        self.rollouts.sync()
+
+    def _engine_infer(self, infer_requests: list[Any], request_config: Any = None, **options: Any) -> list[Any]:
+        if not self.use_fast_infer:
+            return super()._engine_infer(infer_requests, request_config, **options)
+        with profiling_context(self, "generate"), self._disable_sp_context():
+            return self.rollouts.generate(infer_requests, request_config, self.placeholders.ids)
+
+    # Score
+
+    def _compute_rewards_per_func(self, samples: list[OmniSample]) -> torch.Tensor:
+        stock = super()._compute_rewards_per_func
+
+        def with_rewards(guarded: list[Any]) -> torch.Tensor:
+            with temporarily(self, reward_funcs=guarded):
+                return stock(samples)
+
+        with self.backend.phase("reward"):
+            return self.scoring.score(samples, with_rewards)
+
+    # Passes: the old policy's, the reference's, and the one that trains
+
+    def _get_per_token_logps_and_entropies(self, model: Any, model_inputs: Any, grpo_batch: Any, **options: Any) -> Any:
+        batch = PlannedBatch.of(grpo_batch)
+        if batch.old_per_token_logps is UNWANTED:
+            return None, None
+        with (
+            self.backend.phase("forward"),
+            self.placeholders.barred_in(self.accelerator.unwrap_model(model), scoring=True),
+            self.passes.probing(model, batch, self.parity.places_to_probe(batch)),
+        ):
+            logps, entropies = super()._get_per_token_logps_and_entropies(model, model_inputs, batch, **options)
+        self.parity.scored(batch, logps)
+        return self.placeholders.tidy(logps, batch.completion_mask), entropies
+
+    def _get_per_token_logps_and_entropies_single(
+        self, model: Any, model_inputs: Any, grpo_batch: Any, compute_entropy: bool = False
+    ) -> Any:
+        stock = super()._get_per_token_logps_and_entropies_single
+        return self.passes.score(stock, model, model_inputs, PlannedBatch.of(grpo_batch), compute_entropy)
+
+    # Report
+
+    def _report_on(self, samples: list[OmniSample]) -> None:
+        """From what ms-swift has just gathered and logged."""
+        backend, logged, scores = self.backend, self._metrics["train"], self._rewards_per_func
+        if backend.training:
+            backend.warn("cut_off", self.signal.cut_off(logged["completions/clipped_ratio"][-1]))
+        if backend.training and self.reward_func_names:  # a teacher alone gives no rewards
+            tied = logged["frac_reward_zero_std"][-1]
+            backend.warn("flat_rewards", self.signal.flat_groups(tied, logged["reward"][-1]))
+        backend.log(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
+        column = self._logs.setdefault("media", deque(maxlen=self.args.generation_batch_size))
+        column.extend(backend.gather([media_of(sample.as_row()) for sample in samples]))
+        texts, advantages = (list(self._logs[name])[-len(scores) :] for name in ("completion", "advantages"))
+        if samples:  # a scheduler may leave a rank without any
+            self.sample_log.keep(
+                samples[0], zip(texts, scores.tolist(), advantages, strict=False), self.state.max_steps
+            )

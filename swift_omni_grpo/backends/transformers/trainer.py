@@ -1,0 +1,252 @@
+"""What surrounds the steps: the features' set-up, failed rollouts, checkpoints, and the end of a run."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from accelerate.utils import broadcast_object_list, gather_object
+from swift.rlhf_trainers import GRPOTrainer
+from swift.utils import get_logger
+from transformers import TrainerCallback
+from transformers.trainer_utils import TrainOutput
+
+from swift_omni_grpo.backends.transformers.backend import TransformersBackend
+from swift_omni_grpo.backends.transformers.passes import Passes
+from swift_omni_grpo.compute.determinism import has_dropout
+from swift_omni_grpo.errors import Preempted
+from swift_omni_grpo.guards.gradients import GradientGuard
+from swift_omni_grpo.guards.learning import SignalWatch
+from swift_omni_grpo.guards.parity import Parity
+from swift_omni_grpo.guards.placeholders import Placeholders
+from swift_omni_grpo.guards.stall import Orders
+from swift_omni_grpo.media import active_settings
+from swift_omni_grpo.media import settings as stored_media
+from swift_omni_grpo.media.gate import MediaGate
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.patches.zero3_trace import zero3_trace_before_generation
+from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.rewards.scoring import Scoring
+from swift_omni_grpo.rollout.client import GuardedClient
+from swift_omni_grpo.rollout.groups import Groups
+from swift_omni_grpo.rollout.rollouts import Rollouts
+from swift_omni_grpo.rollout.sample_log import SampleLog
+from swift_omni_grpo.utils.overrides import temporarily
+
+_TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
+
+
+class GuardedTrainer(GRPOTrainer):
+    sample_cls = OmniSample
+    vllm_client: Any
+    eval_dataset: Any
+    control: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.backend = backend = TransformersBackend(self, kwargs["args"], kwargs["template"])
+        self.settings, self.events, self.watchdog = backend.settings, backend.events, backend.watchdog
+        self._logged_step: int | None = None
+        self._resumable_step: int | None = None
+        self._first_step = 0
+        self.media = MediaGate(backend)
+        super().__init__(*args, **kwargs)
+        backend.preemption.take_over(self)
+        self.groups = Groups(backend, self.media)
+        colocated = self.engine if self.use_fast_infer and self.vllm_mode == "colocate" else None
+        self.rollouts = Rollouts(backend, self.groups, colocated, self.vllm_client)
+        self.placeholders = Placeholders(backend, liger=self.args.use_liger_kernel)
+        self.scoring = Scoring(backend, self.reward_funcs, self.reward_func_names)
+        multi_turn = bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
+        self.scoring.check_columns(
+            {"training rows": self.train_dataset, "evaluation rows": self.eval_dataset}, multi_turn
+        )
+        self.passes = Passes(self, self.settings)
+        whole_logits = self.template.sequence_parallel_size == 1 and not self.enable_server_multi_turn
+        self.parity = Parity(backend, self.request_config, exact=self._is_exact(), whole_logits=whole_logits)
+        self.signal = SignalWatch(self.max_completion_length)
+        self.sample_log = SampleLog(backend, self.reward_func_names)
+        self.gradients = GradientGuard(backend)
+        if self.settings.gradient_guard:
+            self.add_callback(_GradientCallback(backend, self.gradients))
+        if self.template.truncation_strategy == "raise" and hasattr(self.eval_dataset, "select"):  # the flag's "delete"
+            self.eval_dataset = self.groups.without_unencodable(self.eval_dataset)
+        if self.is_deepspeed_enabled and not self.use_fast_infer:
+            zero3_trace_before_generation()
+
+    def _prepare_vllm(self) -> None:
+        if self.args.use_vllm and self.vllm_mode == "server":
+            if (stock := self.vllm_client) is not None:
+                backend = self.backend
+                self.vllm_client = GuardedClient(stock, self.template, backend.device, self.settings, backend.waiting)
+            self.backend.together(lambda: self.vllm_client and self.vllm_client.attach())
+        super()._prepare_vllm()
+
+    def _is_exact(self) -> bool:
+        """Both sides compute in fp32, and the trainer adds no noise: vLLM has none, and the gap would grow."""
+        served = gather_object([server.description["dtype"] for server in getattr(self.vllm_client, "servers", [])])
+        noisy = has_dropout(spec_of(self.model).core(self.model)) or self.args.neftune_noise_alpha
+        half = self.args.bf16 or self.args.fp16
+        return {str(self.model.model_info.torch_dtype), *served} == {"torch.float32"} and not (half or noisy)
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        return self.media.watch(super()._get_train_sampler(*args, **kwargs))
+
+    # A rollout that fails, in any of the places where ms-swift makes one
+
+    def _fast_infer(self, samples: list[OmniSample]) -> list[OmniSample]:
+        samples = super()._fast_infer(samples)
+        if self.args.async_generate:  # that thread may run no collective, so its failures are settled here
+            if any(gather_object([any(sample.rollout_failure for sample in samples)])):
+                self._wait_queue()
+                self.media.screen([sample for sample in samples if sample.rollout_failure])  # the first batch was not
+            generate = functools.partial(super()._infer_single_or_multi_turn, request_config=self.request_config)
+            samples = self.groups.settle(samples, generate)
+        return samples
+
+    def _infer_single_or_multi_turn(
+        self, samples: list[OmniSample], request_config: Any, is_global_inputs: bool = False
+    ) -> list[OmniSample]:
+        generate = functools.partial(super()._infer_single_or_multi_turn, request_config=request_config)
+        samples = generate(samples, is_global_inputs=is_global_inputs)
+        if is_global_inputs or not self.use_fast_infer or self._turns_prevent_replacement:
+            return samples
+        return self.groups.settle(samples, generate)
+
+    @property
+    def _turns_prevent_replacement(self) -> bool:
+        return self.dynamic_num_samples or bool(self.multi_turn_scheduler and not self.enable_server_multi_turn)
+
+    def _rollout(self, samples: list[Any], request_config: Any, is_global_inputs: bool = False) -> list[Any]:
+        outputs = super()._rollout(samples, request_config, is_global_inputs)
+        if self._turns_prevent_replacement:
+            self.rollouts.require_all(self.samples2requests(samples), outputs)
+        return outputs
+
+    def _server_rollout(self, samples: list[Any], request_config: Any, is_global_inputs: bool) -> list[Any]:
+        rollout = functools.partial(super()._server_rollout, samples, request_config, is_global_inputs)
+        return rollout() if is_global_inputs else self.rollouts.from_server(rollout)
+
+    def resample_encode_failed_inputs(
+        self, inputs: list[Any], max_resample_rounds: int = 10, strip_response: bool = True
+    ) -> list[Any]:
+        with self.watchdog.phase("decode"):
+            return self.groups.drop_unencodable(inputs, strip_response)
+
+    # The run
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._resumed_from = resume_from_checkpoint if isinstance(resume_from_checkpoint, str) else None
+        with (
+            self.backend.preemption.watching(self.events.folder if self.accelerator.is_main_process else None),
+            self._watched(),
+            self.events.recording_the_end(lambda: self.state.global_step),
+        ):
+            try:
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+            except Preempted:
+                return self._end_preempted()
+
+    def _end_preempted(self) -> Any:
+        """It returns, as transformers' trainer does after such a checkpoint."""
+        step, checkpoint = self.state.global_step, self.save_resumable_checkpoint()
+        resume = f"Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "There was nothing to save."
+        self.events.record("preempted", step=step, cause=f"SIGTERM came after step {step}.", checkpoint=checkpoint)
+        get_logger().warning(f"Pre-empted after step {step}. {resume}")
+        self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
+        return TrainOutput(step, float("nan"), {})
+
+    def _begin_micro_step(self) -> None:
+        self.watchdog.enter("optimizer", self.state.global_step)  # what remains once the micro-step has returned
+        if self._logged_step is None:
+            self._first_step = self._logged_step = self.state.global_step
+            self.watchdog.take_seconds()
+
+    def record_metrics(self, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._metrics["train" if self.model.training else "eval"][name].append(value)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._logged_step is not None:
+            seconds, steps = self.watchdog.take_seconds(), self.state.global_step - self._logged_step
+            self._logged_step = self.state.global_step
+            if steps and self.model.training:
+                self.record_metrics(self.passes.take_metrics(steps))
+                self.record_metrics({f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED})
+        super().log(logs, *args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        with self.watchdog.phase("save", self._checkpoint_folder):
+            result = super()._save_checkpoint(*args, **kwargs)
+            if self.settings.remember_media and spec_of(self.template).media_roles and self.args.should_save:
+                stored_media.save(active_settings.current(self.template), self._checkpoint_folder)
+            self.gradients.saved(self._checkpoint_folder, self.settings.gradient_guard and self.args.should_save)
+            self.accelerator.wait_for_everyone()  # so that the other ranks wait under the deadline of a save
+        self._resumable_step = None if self.args.save_only_model else self.state.global_step
+        return result
+
+    def save_resumable_checkpoint(self) -> str | None:
+        """Save the last finished step, with its optimizer state. All ranks must call it."""
+        if self.state.global_step == self._first_step:
+            return self._resumed_from
+        if self._resumable_step != self.state.global_step:  # writing it again could only damage it
+            sentinel = self._checkpoint_folder / "checkpoint-is-incomplete.txt"  # transformers' name
+            sentinel.parent.mkdir(parents=True, exist_ok=True)
+            sentinel.touch()
+            with temporarily(self.args, save_only_model=False):
+                self._save_checkpoint(self.model_wrapped, None)
+            sentinel.unlink(missing_ok=True)
+        return str(self._checkpoint_folder)
+
+    @property
+    def _checkpoint_folder(self) -> Path:
+        return Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        settings, several = self.settings, self.accelerator.num_processes > 1
+        if not settings.watchdog:
+            yield
+            return
+        (name,) = broadcast_object_list([time.strftime("stall-%Y%m%d-%H%M%S")])
+        waits = settings.watchdog_deadline + settings.sync_timeout
+        orders = Orders(
+            rank=self.accelerator.process_index,
+            world_size=self.accelerator.num_processes,
+            pid=os.getpid(),
+            folder=str(self.events.folder / name),
+            deadline=settings.watchdog_deadline,
+            # A broadcast or a handshake has its own deadline, which can recover, so that one goes first.
+            longer={
+                "setup": max(settings.recovery_timeout, waits),
+                "save": settings.save_timeout,
+                "sync": max(settings.watchdog_deadline, settings.sync_timeout + 12),
+                "recovery": waits,
+            },
+            servers=[server.http.url for server in getattr(self.vllm_client, "servers", [])],
+        )
+        store = dist.distributed_c10d._get_default_store() if several else None
+        world: Any = dist.group.WORLD
+        collectives = world._get_sequence_number_for_group if several else int
+        # Any pass is progress: a token of transformers' generate, say, or of an evaluation by EvalScope.
+        passes = self.model.get_input_embeddings().register_forward_hook(lambda *_: self.watchdog.tick())
+        with passes, self.watchdog.watching(orders, store, collectives):
+            yield
+
+
+class _GradientCallback(TrainerCallback):
+    def __init__(self, backend: TransformersBackend, guard: GradientGuard) -> None:
+        self._backend, self._guard = backend, guard
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        if isinstance(args.resume_from_checkpoint, str):
+            self._guard.resume(Path(args.resume_from_checkpoint))
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._backend.drop_skipped_gradient()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._guard.step_ended()

@@ -1,0 +1,98 @@
+"""Takes the weights out of ms-swift's own sync: only those that training changes, and without writing to any."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate.utils import is_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+from swift.rlhf_trainers import GRPOTrainer, rollout_mixin
+from swift.rlhf_trainers.utils import add_base_layer_suffix_by_param_names
+
+from swift_omni_grpo.backend import Send
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.weight_sync.buckets import Named, bucket_bytes
+from swift_omni_grpo.weight_sync.merging import merged_parts
+
+
+class Weights:
+    def __init__(self, trainer: GRPOTrainer) -> None:
+        self._trainer = trainer
+        self._trained: set[str] = set()
+
+    def note_trainable(self) -> None:
+        """Called on every step, because a callback such as LISA's may unfreeze a layer for a while."""
+        self._trained |= {_plain(name) for name, p in self._trainer.model.named_parameters() if p.requires_grad}
+
+    def export(self, send: Send, full: bool) -> None:
+        trainer, model, client = self._trainer, self._trainer.model, self._trainer.vllm_client
+        stock_collect, adapter_of = trainer._collect_state_dict_for_vllm, rollout_mixin.get_peft_model_state_dict
+        # A quantised base has no fp32 copy to merge into, so it keeps ms-swift's way.
+        adapted = is_peft_model(model) and not model.model_info.quant_method
+
+        def load(state_dict: dict[str, Any]) -> None:
+            trainer.watchdog.tick()
+            if state_dict:
+                send(self._as_vllm_names(state_dict), None)
+
+        def collect(names: list[str], names_without_lora: Any) -> dict[str, Any]:
+            """One gathered group. With adapters to merge it is sent from here, part by part, and nothing is left."""
+            if not adapted or trainer.rollout_enable_lora or trainer._is_fsdp2:  # which merges out of place itself
+                return stock_collect(names, names_without_lora)
+            with contextlib.closing(merged_parts(model, names, bucket_bytes())) as parts:
+                for part in parts:
+                    load(stock_collect(part, names_without_lora))
+            return {}
+
+        def copied(*args: Any) -> dict[str, Any]:
+            """A colocated vLLM keeps the tensors that it is given, and scales lora_B in place."""
+            return {name: tensor.detach().clone() for name, tensor in adapter_of(*args).items()}
+
+        trainer.base_sync_done = trainer.base_sync_done and not full
+        merges = adapted or (trainer.rollout_enable_lora and hasattr(model, "merge_adapter"))  # even to send an adapter
+        with (
+            temporarily(trainer, _load_state_dict_to_vllm=load, _collect_state_dict_for_vllm=collect),
+            temporarily(trainer, **self._groups_of(self._selection(full))),
+            # Stock's finish repacks every layer and hides its errors; the sync's commit does it instead.
+            temporarily(rollout_mixin, get_peft_model_state_dict=copied, finish_vllm_weight_reload=_nothing),
+            temporarily(model, **dict.fromkeys(("merge_adapter", "unmerge_adapter") if merges else (), _nothing)),
+            temporarily(client, adapter_sink=send) if client else contextlib.nullcontext(),
+        ):
+            GRPOTrainer._move_model_to_vllm(trainer, skip_async_check=True)
+
+    def _as_vllm_names(self, state_dict: dict[str, Any]) -> Iterator[Named]:
+        """Lazy, since it may ask the server, whose fault is the sync's to handle."""
+        trainer, tensors = self._trainer, state_dict.items()
+        if trainer.rollout_enable_lora:
+            tensors = add_base_layer_suffix_by_param_names(tensors, trainer._get_vllm_param_names_for_mapping())
+        yield from tensors
+
+    def _selection(self, full: bool) -> set[str]:
+        model = self._trainer.model
+        unserved = spec_of(model).unserved
+        names = {_plain(name) for name, _ in model.named_parameters() if unserved.isdisjoint(name.split("."))}
+        if full:
+            return names
+        self.note_trainable()
+        # A merged adapter changes its base layer. vLLM repacks a layer's experts as one, so they travel as one.
+        modules = {_plain(name) for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+        changed = self._trained | modules
+        modules |= {name.partition(".experts")[0] + ".experts" for name in changed if ".experts" in name}
+        prefixes = tuple(f"{name}." for name in modules)
+        return {name for name in names if name in self._trained or name.startswith(prefixes)}
+
+    def _groups_of(self, names: set[str]) -> dict[str, list[Any]]:
+        """ms-swift's parameter groups, narrowed, so that ZeRO-3 does not even gather the rest."""
+        whole = zip(self._trainer.parameter_groups, self._trainer.parameter_groups_no_lora, strict=True)
+        narrowed = [([name for name in group if _plain(name) in names], no_lora) for group, no_lora in whole]
+        kept = [pair for pair in narrowed if pair[0]]  # to ms-swift an empty group means everything
+        return {"parameter_groups": [pair[0] for pair in kept], "parameter_groups_no_lora": [pair[1] for pair in kept]}
+
+
+def _plain(name: str) -> str:
+    return name.replace("_checkpoint_wrapped_module.", "")
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass

@@ -1,0 +1,33 @@
+"""Takes media tokens out of the policy's distribution, where it samples and where it is scored."""
+
+import contextlib
+from typing import Any
+
+import torch
+from swift.utils import get_logger
+
+from swift_omni_grpo.backend import Backend
+from swift_omni_grpo.models import spec_of
+
+_BARRED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too
+
+
+class Placeholders:
+    def __init__(self, backend: Backend, *, liger: bool) -> None:
+        template, bars = backend.template, backend.settings.bar_placeholders
+        self.ids = sorted(spec_of(template).media_token_ids(template.processor).values()) if bars else []
+        self._scored, self._device = bool(self.ids) and not liger, backend.device
+        if self.ids and liger:
+            get_logger().warning(
+                "Liger's loss makes its own logits: media tokens are barred from sampling, not from scoring."
+            )
+
+    def barred_in(self, model: Any, *, scoring: bool = False) -> contextlib.AbstractContextManager[None]:
+        if not (self._scored if scoring else self.ids) or not spec_of(model).media_roles:  # a teacher may have none
+            return contextlib.nullcontext()
+        head, ids = spec_of(model).head(model), torch.tensor(self.ids, device=self._device)
+        return head.register_forward_hook(lambda _, __, out: out.index_fill_(-1, ids.to(out.device), _BARRED_LOGIT))
+
+    def tidy(self, logps: torch.Tensor, completion_mask: torch.Tensor) -> torch.Tensor:
+        """A longer prompt's placeholders are scored too, then masked; in bf16 their ratio could overflow first."""
+        return logps.masked_fill(~completion_mask, 0) if self._scored else logps

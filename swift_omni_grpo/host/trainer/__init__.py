@@ -1,1 +1,0 @@
-"""`swift rlhf`: the trainer subclass and its collaborators."""

@@ -1,1 +1,0 @@
-"""What runs inside vLLM, or hands it requests."""

@@ -1,0 +1,79 @@
+"""Reads the media settings that are in force, and restores a checkpoint's."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from swift_omni_grpo.media import settings as stored
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import resolve
+
+# ms-swift copies these variables into qwen-omni-utils. Each pair's second is an older spelling, in pixels.
+_VISION = {
+    "FPS": None,
+    "FPS_MIN_FRAMES": None,
+    "FPS_MAX_FRAMES": None,
+    "FRAME_FACTOR": None,
+    "MAX_RATIO": None,
+    "MODEL_SEQ_LEN": None,
+    "SPATIAL_MERGE_SIZE": None,
+    "IMAGE_MIN_TOKEN_NUM": "MIN_PIXELS",
+    "IMAGE_MAX_TOKEN_NUM": "MAX_PIXELS",
+    "VIDEO_MIN_TOKEN_NUM": "VIDEO_MIN_PIXELS",
+    "VIDEO_MAX_TOKEN_NUM": "VIDEO_MAX_PIXELS",
+}
+_AUDIO_BACKEND = "SWIFT_AUDIO_LOAD_BACKEND"
+_OTHER = ("USE_AUDIO_IN_VIDEO", "SAMPLING_RATE", _AUDIO_BACKEND, "OMNI_GRPO_MEDIA_ENGINE", "OMNI_GRPO_VIDEO_BACKEND")
+_MAX_PIXELS = "--max_pixels"
+
+
+def current(template: Any) -> dict[str, Any]:
+    """Resolved values, so that a default on one side equals the same number spelt out on the other."""
+    values: dict[str, Any] = {_MAX_PIXELS: template.max_pixels}
+    if not spec_of(template).reads_media:
+        return values | {k.upper(): v for k, v in (getattr(template.processor, "global_vars", None) or {}).items()}
+    values |= vision_constants()
+    values |= {"USE_AUDIO_IN_VIDEO": template.use_audio_in_video, "SAMPLING_RATE": template.sampling_rate}
+    settings = Settings.load()
+    if settings.media_engine:
+        return values | {"OMNI_GRPO_VIDEO_BACKEND": video_backend(settings)}
+    return values | {"OMNI_GRPO_MEDIA_ENGINE": False, _AUDIO_BACKEND: os.environ.get(_AUDIO_BACKEND, "librosa")}
+
+
+def vision_constants() -> dict[str, Any]:
+    vision = resolve("qwen_omni_utils:vision_process")
+    return {name: getattr(vision, name) for name in _VISION if hasattr(vision, name)}
+
+
+def video_backend(settings: Settings) -> str:
+    return settings.video_backend or ("decord" if os.environ.get("FORCE_QWENVL_VIDEO_READER") == "decord" else "pyav")
+
+
+def use_one_audio_reader() -> None:
+    """ms-swift picks this reader only with vLLM. Its other one resamples differently, and needs ffmpeg for a video."""
+    os.environ.setdefault(_AUDIO_BACKEND, "soundfile_pyav")
+
+
+def restore(args: Any) -> list[str]:
+    """Apply the settings of the checkpoint in `args` wherever the user gave none. Returns lines for the log."""
+    folders = [getattr(args, "resume_from_checkpoint", None), *args.adapters, args.model_dir]
+    for folder in filter(None, folders):
+        if (settings := stored.load(Path(folder))) is not None:
+            break
+    else:
+        return []
+    args.max_pixels = args.max_pixels or settings.get(_MAX_PIXELS)
+    notes = [f"media settings from {folder}"]
+    # Known names only: a downloaded checkpoint must not be able to set any variable it likes.
+    for name in (name for name in (*_VISION, *_OTHER) if name in settings):
+        given = next((spelling for spelling in (name, _VISION.get(name)) if spelling and spelling in os.environ), None)
+        if given is None:
+            os.environ[name] = str(settings[name])
+        elif given != name or os.environ[name].lower().removesuffix(".0") != str(settings[name]).lower().removesuffix(
+            ".0"
+        ):
+            notes.append(
+                f"{given}={os.environ[given]} is kept; the checkpoint was trained with {name}={settings[name]}"
+            )
+    return notes

@@ -1,0 +1,152 @@
+"""Reads a batch's media before it is rolled out, and the next batch's while this one trains."""
+
+import contextlib
+from collections import Counter, deque
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+from swift.utils import get_logger
+
+from swift_omni_grpo.backend import Backend
+from swift_omni_grpo.errors import DataError, HostError, MediaError, OmniGRPOError
+from swift_omni_grpo.media import reading
+from swift_omni_grpo.media.engine import Result
+from swift_omni_grpo.media.job import Clip, Job
+from swift_omni_grpo.media.lookahead import Lookahead, Pairs
+from swift_omni_grpo.media.quarantine import Quarantine
+from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.utils.rows import RowFailure, prompt_key
+
+logger = get_logger()
+
+
+class MediaGate:
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._active = backend, reading.reads_for(backend.template)
+        self.quarantine = Quarantine(backend.events.folder, backend.settings.max_quarantined, writes=backend.rank == 0)
+        if isinstance(checkpoint := backend.args.resume_from_checkpoint, str):
+            self.quarantine.resume(Path(checkpoint).resolve().parent / "omni_grpo")
+        self._pairs: Pairs = deque(maxlen=64)  # the data loader runs some batches ahead of the trainer
+        self._next_rows: list[Any] = []
+        self._oddities: Counter[str] = Counter()
+        if self._active:
+            reading.engine().pool.start()
+
+    def watch(self, sampler: Any) -> Any:
+        if not (self._active and self._backend.settings.prefetch):
+            return sampler
+        return Lookahead(sampler, sampler.batch_size * sampler.mini_repeat_count, sampler.repeat_count, self._pairs)
+
+    def expect(self, rows: list[Any]) -> None:
+        """Find the batch that follows `rows`, and start on this one. `prefetch` then starts on that one."""
+        self._start(rows)
+        dataset, first = self._backend.dataset, self._backend.rank * len(rows)
+        mine, ends = slice(first, first + len(rows)), [prompt_key(rows[0]), prompt_key(rows[-1])]
+        for position, (batch, following) in enumerate(self._pairs if self._backend.training else ()):
+            if batch[mine] and [prompt_key(dataset[batch[mine][end]]) for end in (0, -1)] == ends:
+                self._next_rows = [dataset[index] for index in dict.fromkeys(following[mine])]
+                for _ in range(position + 1):
+                    self._pairs.popleft()
+                return
+
+    def prefetch(self) -> None:
+        rows, self._next_rows = self._next_rows, []
+        self._start(rows)
+
+    def screen(self, samples: list[OmniSample]) -> list[OmniSample]:
+        """Mark each sample that cannot be asked, or whose media cannot be read. All ranks must call it."""
+        backend = self._backend
+        keys = [prompt_key(sample.as_row()) for sample in samples]
+        plans: dict[str, list[Job]] = {}
+        failures: dict[str, RowFailure | None] = {}
+        for key, sample in dict(zip(keys, samples, strict=True)).items():
+            try:
+                plans[key] = plan(backend.template, sample)
+            except DataError as error:
+                failures[key] = RowFailure("unusable", str(error))
+        if self._active:
+            failures |= self._read(plans)
+        for key, sample in zip(keys, samples, strict=True):
+            if not (backend.args.use_vllm or key in failures):  # vLLM's side reports this itself, at no extra cost
+                failures[key] = _unencodable(backend.template, sample)
+            sample.rollout_failure = failures.get(key) or sample.rollout_failure
+        return samples
+
+    def _read(self, plans: dict[str, list[Job]]) -> dict[str, RowFailure]:
+        backend = self._backend
+        known = {key: self._quarantined(jobs) for key, jobs in plans.items()}
+        wanted = [job for key, jobs in plans.items() if not known[key] for job in jobs]
+        with backend.phase("decode"):
+            results = iter(reading.engine().read(wanted, backend.tick))
+        failures, verdicts = {}, []
+        for key, jobs in plans.items():
+            mine = known[key] or [(job, next(results)) for job in jobs]
+            clips = [(job.name, clip.made_up_sound, clip.damaged) for job, clip in mine if isinstance(clip, Clip)]
+            if errors := [(job, result) for job, result in mine if isinstance(result, MediaError)]:
+                failures[key] = _failure(errors)
+            elif jobs:
+                verdicts.append((key, clips))
+        for clips in dict(self._backend.gather(verdicts)).values():
+            for name, silent, damaged in clips:
+                self._oddities.update(silent_videos=silent, damaged_media=damaged)
+                if damaged:
+                    logger.warning_once(f"{name} is damaged. It is read as a player plays it.", hash_id=name)
+            if backend.training:
+                self.quarantine.passed()
+        return failures
+
+    def take_metrics(self, server_counts: Counter[str]) -> dict[str, float]:
+        """Since the last rollout, over all ranks and servers."""
+        if not self._active:
+            return {}
+        counts = sum(self._backend.gather([reading.engine().take_counts() + server_counts]), Counter[str]())
+        oddities, self._oddities = self._oddities, Counter()
+        return {
+            "omni/decodes": counts["decodes"],
+            "omni/cache_hits": counts["cache_hits"],
+            "omni/silent_videos": oddities["silent_videos"],
+            "omni/damaged_media": oddities["damaged_media"],
+        }
+
+    def _start(self, rows: list[Any]) -> None:
+        for row in {prompt_key(row): row for row in rows}.values() if self._active else ():
+            with contextlib.suppress(DataError):  # `screen` reports it, when the row's turn comes
+                jobs = plan(self._backend.template, OmniSample.from_row(row))
+                if not self._quarantined(jobs):
+                    reading.engine().start(jobs)
+
+    def _quarantined(self, jobs: list[Job]) -> list[tuple[Job, Result]]:
+        verdicts = ((job, self.quarantine.verdict(source, job.use)) for job in jobs for source in job.sources)
+        return [(job, verdict) for job, verdict in verdicts if verdict]
+
+
+def plan(template: Any, sample: OmniSample) -> list[Job]:
+    """What to read for a row. Raises DataError if it could not reach vLLM. The doctor sends its rows here too."""
+    try:
+        sample.to_infer_request()
+        return reading.jobs_of_row(template, sample.as_row()) if reading.reads_for(template) else []
+    except OmniGRPOError:
+        raise
+    except Exception as error:  # ms-swift checks a row with assertions, or not at all
+        raise DataError(f"ms-swift cannot make a request of it ({type(error).__name__}: {error!s:.300})") from error
+
+
+def _unencodable(template: Any, sample: OmniSample) -> RowFailure | None:
+    template = copy(template)
+    template.mode, template.max_length = "transformers", None
+    try:
+        template.encode(sample.as_row())
+    except HostError:
+        raise
+    except Exception as error:
+        return RowFailure.unencodable(error)
+    return None
+
+
+def _failure(errors: list[tuple[Job, MediaError]]) -> RowFailure:
+    sources = {source.name: source for job, _ in errors for source in job.sources}
+    files = tuple(
+        (e.file, sources[e.file].identity() if e.file in sources else "", job.use, e.reason) for job, e in errors
+    )
+    return RowFailure("media", "; ".join(str(error) for _, error in errors), files)

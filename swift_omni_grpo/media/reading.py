@@ -1,0 +1,99 @@
+"""Turns the media of ms-swift's rows into jobs for this process's media engine."""
+
+import base64
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from swift_omni_grpo.media import active_settings
+from swift_omni_grpo.media.engine import MediaEngine
+from swift_omni_grpo.media.job import Job, Source
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import resolve
+
+# What a row's chat_template_kwargs may say about its videos.
+_REQUEST = (
+    "fps", "nframes", "min_frames", "max_frames", "video_start", "video_end",
+    "min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width",
+)  # fmt: skip
+
+_LONGEST_PATH = 400  # that has no dot, hyphen or underscore
+
+Place = tuple[list[Any], int]  # where in a row's inputs a job's result belongs
+
+
+@functools.cache
+def engine() -> MediaEngine:
+    return MediaEngine(Settings.load())
+
+
+os.register_at_fork(after_in_child=engine.cache_clear)  # a data loader's worker inherits no thread
+
+
+def reads_for(template: Any) -> bool:
+    return spec_of(template).reads_media and Settings.load().media_engine
+
+
+def jobs_of_row(template: Any, row: Mapping[str, Any]) -> list[Job]:
+    inputs = resolve("swift.template:StdTemplateInputs").from_dict(dict(row))
+    return [job for _, job in jobs_of(template, inputs)]
+
+
+def jobs_of(template: Any, inputs: Any) -> Iterator[tuple[Place, Job]]:
+    template._replace_image_tags(inputs)  # <img>PATH</img>, which ms-swift would read later by itself
+    if not (inputs.images or inputs.videos or inputs.audios):
+        return
+    settings, asked = Settings.load(), inputs.chat_template_kwargs
+    limits = {
+        "max_bytes": int(settings.max_media_gb * 1e9),
+        "max_pixels": int(settings.max_media_megapixels * 1e6),
+        "max_seconds": settings.max_media_seconds,
+    }
+    rate = asked.get("sampling_rate") or template.sampling_rate
+    video = limits | {
+        "request": {name: asked[name] for name in _REQUEST if asked.get(name) is not None},
+        "constants": active_settings.vision_constants(),
+        "patch_size": spec_of(template).video_patch_size(template.processor),
+        "rate": rate if template.use_audio_in_video else None,
+        "backend": active_settings.video_backend(settings),
+    }
+    kinds: list[tuple[Any, list[Any], dict[str, Any]]] = [
+        ("image", inputs.images, limits),
+        ("audio", inputs.audios, limits | {"rate": rate}),
+        ("video", inputs.videos, video),
+    ]
+    for kind, items, options in kinds:
+        for index, item in enumerate(items):
+            is_list = kind == "video" and isinstance(item, list | tuple)
+            sources = [_source(part) for part in (item if is_list else [item])]
+            if all(sources):  # else it is decoded already
+                yield (items, index), Job("frames" if is_list else kind, tuple(filter(None, sources)), options)
+
+
+def _source(item: Any) -> Source | None:
+    """Whatever ms-swift accepts: a path, a URL, base64, bytes, or a data set's image record."""
+    if isinstance(item, Mapping):
+        item = item.get("bytes") or item.get("path")
+    if isinstance(item, bytes | io.BytesIO):
+        return Source(content=item if isinstance(item, bytes) else item.getvalue())
+    if not isinstance(item, str):
+        return None
+    text = item.strip()
+    if Source(text).is_url:
+        return Source(text)
+    literal = text.removeprefix("file://localhost").removeprefix("file://")
+    for path in (literal, unquote(literal)) if literal != text else (text,):
+        found = resolve("swift.template.vision_utils:_check_path")(path)
+        if found and os.path.exists(found):
+            return Source(found)
+    # Many a missing path is valid base64. Only a tiny picture's is as short as a path.
+    if text.startswith(("data:", "iVBORw0K", "R0lGOD", "UklGR")) or len(text) > _LONGEST_PATH:
+        encoded = text.partition(";base64,")[2] if text.startswith("data:") else text
+        with contextlib.suppress(ValueError):  # then it is a path after all, and is named
+            return Source(content=base64.b64decode("".join(encoded.split()), validate=True))
+    return Source(os.path.abspath(os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), os.path.expanduser(path[:500]))))

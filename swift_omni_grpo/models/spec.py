@@ -1,0 +1,75 @@
+"""What the plugin knows about a model. A family's subclass says what differs from these defaults."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+class ModelSpec:
+    """As it stands, that of a model without a spec: it gets the guards and the sync, and ms-swift's own encoding."""
+
+    title = "this model"
+    model_types: tuple[str, ...] = ()  # ms-swift's
+    patches: frozenset[str] = frozenset()  # those that only some families need
+
+    media_roles: tuple[str, ...] = ()  # the processor has a ROLE_token for each. None of them may be sampled
+    reads_media = False  # the media engine decodes its rows, and vLLM gets the trainer's encoding
+    shares_compute = False  # tower reuse and the shared prefix are proven for it
+    cuts_long_sound = False  # at the feature extractor's window
+
+    stem = ""  # how its class names begin
+    vllm_module = ""
+    first_vllm = ""  # the first vLLM with a native class
+    vllm_takes_adapters = True
+    unserved: frozenset[str] = frozenset()  # modules that vLLM does not hold
+    syncs_every_parameter = False  # a full sync writes all that vLLM holds
+    fused_experts = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+
+    def core(self, model: Any) -> Any:
+        """The part that is trained and served."""
+        return model
+
+    def language_model(self, model: Any) -> Any:
+        return self.core(model).model
+
+    def head(self, model: Any) -> Any:
+        return self.core(model).lm_head
+
+    def towers(self, model: Any) -> tuple[Any, Any]:
+        """Vision, then audio."""
+        return self.core(model).visual, self.core(model).audio_tower
+
+    def media_token_ids(self, processor: Any) -> dict[str, int]:
+        spellings = {role: getattr(processor, f"{role}_token") for role in self.media_roles}
+        return {role: processor.tokenizer.convert_tokens_to_ids(token) for role, token in spellings.items()}
+
+    def video_patch_size(self, processor: Any) -> int:
+        """The one by which ms-swift sizes frames."""
+        return processor.image_processor.patch_size
+
+    def sound_tokens(self, frames: int) -> int:
+        """Of so many mel frames. A model without an audio tower makes none."""
+        return 0
+
+    def split_towers(self, vllm_source: str) -> tuple[str, ...]:
+        """Those that vLLM's tensor parallelism splits by their heads, given the text of its model file."""
+        return ()
+
+    def expert_weights(self, fused_name: str, index: int, expert: Any) -> Iterator[tuple[str, Any]]:
+        """One expert's slice of a fused tensor, under the names that it has alone."""
+        prefix, _, kind = fused_name.rpartition(".")
+        parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
+        for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
+            yield f"{prefix}.{index}.{part}.weight", weight
+
+
+def config_parts(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """The language model's and the towers' sections of any config.json."""
+    inner = config.get("thinker_config") or config
+    towers = {part: inner.get(f"{part}_config") or {} for part in ("vision", "audio")}
+    return {"text": inner.get("text_config") or inner} | towers
+
+
+def class_name(config: Mapping[str, Any]) -> str:
+    """The released Qwen2.5-Omni configs name a class that transformers calls otherwise."""
+    return (config.get("architectures") or [""])[0].replace("OmniModel", "OmniForConditionalGeneration")

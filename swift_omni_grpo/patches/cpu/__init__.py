@@ -1,0 +1,116 @@
+"""What vLLM and DeepSpeed need to train on a CPU. None of it is applied on a machine with an accelerator."""
+
+import importlib.util
+import os
+from typing import Any
+
+import torch
+
+from swift_omni_grpo.patches import patch
+from swift_omni_grpo.utils.host import on_cpu, replace, resolve, wrap
+
+_PLAIN_MOE = "vllm.model_executor.layers.fused_moe.cpu_fused_moe"
+_MOE = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod"
+
+
+def adapt_arguments_to_cpu(args: Any) -> None:
+    if not on_cpu():
+        return
+    if hasattr(args, "_check_device_count"):
+        cpu_device_count()
+    if getattr(args, "sleep_level", 0):
+        resolve("swift.utils:get_logger")().warning("vLLM cannot sleep on a CPU; using --sleep_level 0.")
+        args.sleep_level = 0
+    if getattr(args, "deepspeed", None):
+        cpu_deepspeed()
+    if getattr(args, "resume_from_checkpoint", None):
+        cpu_numbered_device()
+
+
+def adapt_vllm_to_cpu() -> None:
+    if resolve("vllm.platforms:current_platform").is_cpu():
+        cpu_plain_linear()
+        cpu_plain_experts()
+        cpu_repacked_experts()
+        cpu_unpinned_memory()
+
+
+@patch("swift.arguments.deploy_args:RolloutArguments._check_device_count", "ms-swift 4.6", "it serves on a CPU")
+def cpu_device_count(target: str) -> None:
+    """`swift rollout` counts accelerators, and refuses to start with none."""
+    replace(target, lambda args: None)
+
+
+@patch("torch.serialization:register_package", "transformers 5.12", "it loads onto plain `cpu`")
+def cpu_numbered_device(target: str) -> None:
+    """With several ranks, transformers loads the optimizer onto "cpu:0", a place that torch.load does not know."""
+    resolve(target)(99, lambda storage: None, lambda storage, place: storage if place.startswith("cpu:") else None)
+
+
+@patch("vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm", "vLLM 0.23, 0.32", "a reload repacks")
+def cpu_plain_linear(target: str) -> None:
+    """vLLM packs each linear layer for oneDNN or AMX and drops the weight that a sync must overwrite."""
+
+    def dispatch(layer: Any, remove_weight: bool) -> None:
+        layer.cpu_linear = torch.nn.functional.linear
+
+    replace(target, dispatch)
+
+
+@patch(_PLAIN_MOE, "vLLM 0.23", "vLLM 0.32 is the oldest supported")
+def cpu_plain_experts(name: str) -> bool:
+    """vLLM repacks experts on AVX-512 and AMX, and its plain path builds a layer at run time, which raises."""
+    if importlib.util.find_spec(name) is None:
+        return False
+
+    def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return torch.nn.functional.silu(gate) * up
+
+    resolve(f"{name}:_CPU_MOE_ACT_FN")[resolve(f"{name}:MoEActivation.SILU")] = silu_and_mul
+    replace(f"{name}:CPUFusedMOE.check_grouped_gemm", lambda moe, layer: (False, "none"))
+    replace("vllm._custom_ops:_supports_onednn", False)
+    return True
+
+
+@patch(f"{_MOE}._setup_kernel", "vLLM 0.32", "a reload repacks")
+def cpu_repacked_experts(target: str) -> bool:
+    """vLLM has only packed experts on a CPU, and packs them at the first load alone."""
+    if importlib.util.find_spec(_PLAIN_MOE) is not None:
+        return False
+
+    @wrap(target)
+    def _(original: Any, method: Any, *args: Any, **kwargs: Any) -> None:
+        method.moe_kernel = None
+        original(method, *args, **kwargs)
+
+    return True
+
+
+@patch("vllm.utils.torch_utils:async_tensor_h2d", "vLLM 0.23", "vLLM 0.32 is the oldest supported")
+def cpu_unpinned_memory(target: str) -> bool:
+    """vLLM pins memory by default, which needs CUDA; only its own worker processes know better."""
+    function = resolve(target)
+    if function.__defaults__ != (True,):
+        return False
+    function.__defaults__ = (False,)
+    return True
+
+
+@patch("accelerate.state:PartialState._prepare_backend", "DeepSpeed 0.18", "accelerate runs it on gloo")
+def cpu_deepspeed(target: str) -> None:
+    """accelerate refuses DeepSpeed with --use_cpu and picks NCCL without it; gloo's all-gather minds autograd."""
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+    @wrap(target)
+    def _backend(original: Any, state: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+        return original(state, True, *args, **kwargs)
+
+    @wrap("deepspeed.comm.torch:TorchBackend.all_gather_into_tensor")
+    def _gather(original: Any, backend: Any, output_tensor: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        work = original(backend, output_tensor.detach(), input_tensor.detach(), *args, **kwargs)
+        if work is not None:
+            work.wait()  # left asynchronous on gloo, gathered weights can be read before they have arrived
+        return work
+
+    replace("deepspeed.comm.torch:build_shm_op", lambda: None)  # optional, and a minute of compiling

@@ -1,0 +1,45 @@
+"""Mends how ms-swift loads a data set, and when."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from swift_omni_grpo.patches import patch
+from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.utils.overrides import temporarily
+
+
+@patch("swift.dataset.loader:DatasetLoader._load_dataset_path", "ms-swift 4.6", "solutions are read as text")
+def solutions_as_typed(target: str) -> None:
+    """pandas makes 7.0 of a CSV file's solution `007`, and a number is put where the templates need text."""
+    loader = resolve("swift.dataset.loader")
+
+    @wrap(target)
+    def _load(original: Any, self: Any, dataset_path: str, *args: Any, **kwargs: Any) -> Any:
+        if not dataset_path.endswith(".csv"):
+            return original(self, dataset_path, *args, **kwargs)
+        names = ["solution", *(old for old, new in (self.columns or {}).items() if new == "solution")]
+        read = functools.partial(loader.hf_load_dataset, converters=dict.fromkeys(names, str))
+        with temporarily(loader, hf_load_dataset=read):
+            return original(self, dataset_path, *args, **kwargs)
+
+    @wrap("swift.dataset.preprocessor.core:history_to_messages")
+    def _messages(original: Any, *args: Any, **kwargs: Any) -> Any:
+        messages = original(*args, **kwargs)
+        return [m | {"content": str(m["content"])} if isinstance(m["content"], int | float) else m for m in messages]
+
+
+@patch("swift.pipelines.base:SwiftPipeline._set_seed", "ms-swift 4.6", "it checks the data first")
+def data_before_weights(target: str, load: Callable[[Any], Any]) -> None:
+    """The data are read after the weights, and a run that can fill no batch ends with exit code 0."""
+    early: list[tuple[Any, Any]] = []
+
+    @wrap(target)  # the first call of a pipeline once its arguments are complete
+    def _first(original: Any, pipeline: Any) -> None:
+        if loaded := load(pipeline.args):
+            early[:] = [(pipeline.args, loaded)]
+        original(pipeline)
+
+    @wrap("swift.arguments:BaseArguments.load_dataset")
+    def _once(original: Any, args: Any) -> Any:
+        return early.pop()[1] if early and early[0][0] is args else original(args)

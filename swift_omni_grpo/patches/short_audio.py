@@ -1,0 +1,43 @@
+"""Makes Qwen3-Omni hear a sound of under a second the same way, whatever else is in the batch.
+
+Its tower pads every one-second chunk to the batch's longest, and its convolutions see that padding. The trainer and
+vLLM batch differently, so both now always pad to the full second, as they already do beside any longer sound.
+"""
+
+from typing import Any
+
+import torch
+
+from swift_omni_grpo.patches import patch
+from swift_omni_grpo.utils.host import wrap
+
+_TOKENS_PER_CHUNK = 13
+
+
+@patch("{spec.modeling}AudioEncoder.forward", "transformers 4.57 to 5.19", "the tower masks its padding")
+def short_audio(target: str) -> None:
+    """Qwen3-Omni hears a sound of under a second differently in each batch."""
+    wrap(target)(_beside_a_full_chunk)
+
+
+@patch("{spec.vllm}AudioEncoder.forward", "vLLM 0.23, 0.32", "`short-audio` goes")
+def short_audio_in_vllm(target: str) -> None:
+    """vLLM's copy of that tower does the same."""
+    wrap(target)(_beside_a_full_chunk)
+
+
+def _beside_a_full_chunk(
+    original: Any, tower: Any, input_features: torch.Tensor, feature_lens: torch.Tensor, **kwargs: Any
+) -> Any:
+    chunk = 2 * tower.n_window
+    if feature_lens.max() >= chunk:
+        return original(tower, input_features, feature_lens=feature_lens, **kwargs)
+    pad = torch.nn.functional.pad
+    if kwargs.get("aftercnn_lens") is not None:
+        kwargs["aftercnn_lens"] = pad(kwargs["aftercnn_lens"], (0, 1), value=_TOKENS_PER_CHUNK)
+    lengths = pad(feature_lens, (0, 1), value=chunk)
+    output = original(tower, pad(input_features, (0, chunk)), feature_lens=lengths, **kwargs)
+    if isinstance(output, torch.Tensor):
+        return output[:-_TOKENS_PER_CHUNK]
+    output.last_hidden_state = output.last_hidden_state[:-_TOKENS_PER_CHUNK]
+    return output

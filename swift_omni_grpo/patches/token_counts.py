@@ -1,0 +1,63 @@
+"""Makes the Omni processors answer vLLM's multimodal profiling, directly and through every proxy."""
+
+from typing import Any
+
+from swift_omni_grpo.models.token_counts import count_tokens
+from swift_omni_grpo.patches import patch
+from swift_omni_grpo.utils.host import resolve, wrap
+
+COUNT = "_get_num_multimodal_tokens"
+
+
+@patch("{spec.processor}", "transformers 5.12, 5.19", "the processors have it", "modelscope/ms-swift#8035")
+def token_counts(processor: str) -> bool:
+    """The Omni processors lack `_get_num_multimodal_tokens`, with which vLLM profiles."""
+    if lacks := COUNT not in vars(resolve(processor)):
+        setattr(resolve(processor), COUNT, count_tokens)
+    return lacks
+
+
+@patch("{spec.processor}", "ms-swift 4.6", "`patch_getattr` does neither", "modelscope/ms-swift#7296")
+def tokenizer_proxy(processor: str) -> None:
+    """A processor's proxy blames the tokenizer for what both lack, and forwards the hooks of copy and pickle."""
+    resolve(processor).__getattr__ = _forward_to_tokenizer
+    resolve(processor)._patch = True  # ms-swift's mark for "has a proxy already"
+
+
+def _forward_to_tokenizer(processor: Any, name: str) -> Any:
+    # Through vars(), because copy and pickle probe an instance before it has any state.
+    tokenizer = vars(processor).get("tokenizer")
+    if tokenizer is not None and not name.startswith("__") and hasattr(tokenizer, name):
+        return getattr(tokenizer, name)
+    raise AttributeError(f"{type(processor).__name__!r} object has no attribute {name!r}", name=name, obj=processor)
+
+
+@patch("{spec.processor}.__init__", "ms-swift 4.6", "vLLM is given the processor")
+def tokenizer_counts(target: str) -> None:
+    """vLLM gets the bare tokenizer and copies it into its cached one, and neither can count media tokens."""
+
+    @wrap(target)
+    def _(original: Any, processor: Any, *args: Any, **kwargs: Any) -> None:
+        original(processor, *args, **kwargs)
+        setattr(processor.tokenizer, COUNT, _Counter(processor))
+
+
+def install_proxy() -> None:
+    token_counts()
+    tokenizer_counts()
+    tokenizer_proxy()
+
+
+class _Counter:
+    """The processor's parts without its tokenizer, so that copying or pickling a tokenizer meets no cycle."""
+
+    def __init__(self, processor: Any) -> None:
+        self._class = type(processor)
+        self._parts = {
+            name: getattr(processor, name) for name in ("image_processor", "video_processor", "feature_extractor")
+        }
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        processor = object.__new__(self._class)
+        vars(processor).update(self._parts)
+        return count_tokens(processor, *args, **kwargs)

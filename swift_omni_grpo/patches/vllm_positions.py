@@ -1,0 +1,85 @@
+"""Mends the Omni models inside vLLM's workers."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+
+from swift_omni_grpo.models import spec_by_class
+from swift_omni_grpo.models.positions import position_source, whole_positions
+from swift_omni_grpo.patches import patch
+from swift_omni_grpo.utils.host import replace, resolve, wrap
+
+_MODEL = "{spec.vllm}ThinkerForConditionalGeneration"
+_MERGE = "vllm.model_executor.models.qwen2_5_omni_thinker:merge_interleaved_embeddings"
+
+
+@patch(f"{_MODEL}.get_mrope_input_positions", "vLLM 0.23, 0.32", "its positions are transformers'")
+def reference_positions(target: str) -> None:
+    """M-RoPE positions are not transformers': for video with sound, and in 0.23 for any Qwen3-Omni picture.
+
+    Replaces the computation rather than adjusting it, so it cannot overshoot where vLLM is right.
+    """
+
+    @functools.lru_cache(maxsize=16)  # a group asks G times
+    def compute(model: Any, tokens: tuple[int, ...], media: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
+        images, videos, with_sound, sounds, seconds = (torch.tensor(values) if values else None for values in media)
+        ids = torch.tensor([tokens])
+        mask = torch.ones_like(ids)
+        positions, _ = position_source(spec_by_class(model), model.config).get_rope_index(
+            ids, images, videos, mask, with_sound is not None and bool(with_sound.any()), sounds, seconds
+        )
+        positions, offset = whole_positions(positions, mask)
+        return positions[:, 0], int(offset)
+
+    def get_mrope_input_positions(model: Any, input_tokens: list[int], mm_features: list[Any]) -> Any:
+        items = [feature.data for feature in sorted(mm_features, key=lambda feature: feature.mm_position.offset)]
+
+        def column(name: str) -> tuple[Any, ...]:
+            values = (item[name].data.tolist() for item in items if name in item)
+            return tuple(tuple(value) if isinstance(value, list) else value for value in values)
+
+        names = "image_grid_thw video_grid_thw use_audio_in_video audio_feature_lengths second_per_grid_ts"
+        positions, offset = compute(model, tuple(input_tokens), tuple(map(column, names.split())))
+        return positions.clone(), offset
+
+    replace(target, get_mrope_input_positions)
+
+
+@patch(_MODEL, "vLLM 0.23, 0.32", "it always merges by modality", "vllm-project/vllm#47788")
+def interleaved_embeddings(model: str) -> None:
+    """vLLM guesses from the tokens whether picture and sound interleave, and then puts one in the other's place.
+
+    0.23 guesses wrong for any two such prompts in a batch; 0.32 still does for a chunk that begins in the sound, as
+    the prefix cache makes them.
+    """
+    by_modality = "num_video" not in inspect.signature(resolve(_MERGE)).parameters
+    guess = f"{model.partition(':')[0]}:check_interleaved_audio_video"
+    replace(guess, lambda is_video, is_audio, videos, sounds: by_modality and bool(videos and sounds))
+    if not by_modality:
+        wrap(f"{model}._process_audio_input")(_mark_sound)
+        wrap(f"{model}.embed_input_ids")(_embed_in_prompt_order)
+
+
+def _mark_sound(original: Any, model: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+    """One spare column marks an embedding as sound; unlike an attribute, it survives the encoder cache's slicing."""
+    return tuple(torch.nn.functional.pad(embedding, (0, 1)) for embedding in original(model, *args, **kwargs))
+
+
+def _embed_in_prompt_order(
+    original: Any, model: Any, input_ids: torch.Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Any = None
+) -> torch.Tensor:
+    width = model.config.text_config.hidden_size
+    sounds = [embedding[:, :width] for embedding in multimodal_embeddings or () if embedding.shape[-1] == width + 1]
+    if sounds:
+        pictures = [embedding for embedding in multimodal_embeddings if embedding.shape[-1] != width + 1]
+        is_sound = (input_ids.cpu() == model.config.audio_token_id)[is_multimodal.cpu()]
+        kinds, lengths = is_sound.unique_consecutive(return_counts=True)
+        runs = {
+            kind: iter(torch.cat(embeddings).split(lengths[kinds == kind].tolist()))
+            for kind, embeddings in ((True, sounds), (False, pictures))
+            if embeddings
+        }
+        multimodal_embeddings = [next(runs[kind]) for kind in kinds.tolist()]
+    return original(model, input_ids, multimodal_embeddings, is_multimodal=is_multimodal)

@@ -1,0 +1,57 @@
+"""Mends what ms-swift asks of vLLM: the prompt, and the tokens that may be sampled."""
+
+import inspect
+from copy import copy
+from typing import Any
+
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.patches import patch
+from swift_omni_grpo.rollout.engine_input import FIELDS, PROMPT, check_media_limits, engine_input, sent_once
+from swift_omni_grpo.utils.host import resolve, wrap
+
+_ENGINE = "swift.infer_engine.vllm_engine:VllmEngine"
+
+
+@patch(f"{_ENGINE}._add_request", "ms-swift 4.6 with vLLM 0.23, 0.32", "the two share one encoder")
+def trainer_encoding(target: str) -> None:
+    """The trainer and vLLM each encode a row's media, and get different prompts."""
+    for needed in ("vllm.inputs:mm_input", "vllm.multimodal.inputs:MultiModalKwargsItems", FIELDS):
+        resolve(needed)
+
+    @wrap("swift.template.templates.qwen:Qwen2_5OmniTemplate._encode_truncated")
+    def _encode(original: Any, template: Any, inputs: Any) -> Any:
+        if template.mode != "vllm" or not spec_of(template).reads_media:
+            return original(template, inputs)
+        twin = copy(template)  # threads share the template, so its mode must not change
+        twin.mode, twin.max_length = "transformers", None  # the trainer never truncates either
+        encoded = original(twin, inputs)
+        kept = {key: encoded.get(key) for key in ("input_ids", "labels", "length")}
+        return {**kept, PROMPT: engine_input(template, encoded)}
+
+    @wrap(target)
+    def _add(original: Any, engine: Any, inputs: Any, params: Any, request_id: str, adapter_request: Any = None) -> Any:
+        if PROMPT not in inputs:
+            return original(engine, inputs, params, request_id, adapter_request=adapter_request)
+        prompt = inputs[PROMPT]
+        check_media_limits(engine, inputs)
+        adapter_request = adapter_request or engine.default_adapter_request
+        lora = engine._add_adapter(adapter_request) if adapter_request else None
+        if inspect.isasyncgenfunction(getattr(engine.engine, "generate", None)):
+            return engine.engine.generate(prompt, params, request_id, lora_request=lora)
+        try:
+            return engine.engine.add_request(request_id, sent_once(engine, prompt), params, lora_request=lora)
+        except Exception:
+            engine.engine.reset_mm_cache()  # it now lists items that the engine never got
+            raise
+
+
+@patch(f"{_ENGINE}._prepare_generation_config", "ms-swift 4.6", "RequestConfig carries a logit bias")
+def barred_tokens(target: str) -> None:
+    """A sampled media placeholder crashes the trainer."""
+
+    @wrap(target)
+    def _(original: Any, engine: Any, request_config: Any) -> Any:
+        params = original(engine, request_config)
+        if barred := getattr(engine, "barred_token_ids", None):
+            params.logit_bias = dict.fromkeys(barred, float("-inf"))
+        return params

@@ -1,0 +1,147 @@
+"""Runs ms-swift's scoring with every reward guarded, and settles what went wrong on all ranks together."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from swift.utils import get_logger
+
+from swift_omni_grpo.backend import Backend
+from swift_omni_grpo.errors import ConfigError, RewardError
+from swift_omni_grpo.guards.learning import AnswerWatch
+from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.rewards import check_setup, probe_answers
+from swift_omni_grpo.rewards.answers import NO_ANSWER
+from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_columns
+from swift_omni_grpo.rewards.missing import fill_within_groups
+from swift_omni_grpo.rewards.registry import require_columns
+from swift_omni_grpo.utils.rows import describe, some_of
+
+logger = get_logger()
+
+
+class Scoring:
+    def __init__(self, backend: Backend, rewards: list[Any], names: list[str]) -> None:
+        """`names` may end with one more than `rewards` has: a gym environment's own score."""
+        self._backend, self._rewards, self._names = backend, rewards, names
+        self._in_a_row: Counter[int] = Counter()
+        self._ever_finite: set[int] = set()
+        self._answers = AnswerWatch()
+        for reward in rewards:
+            if registered := getattr(reward, "omni_reward", None):
+                check_setup(registered.name)
+
+    def score(self, samples: list[OmniSample], stock: Callable[[list[Any]], torch.Tensor]) -> torch.Tensor:
+        """All ranks' scores, completions by rewards. `stock` is ms-swift's scoring, with the rewards it is given."""
+        backend, rewards, guarded = self._backend, self._rewards, self._backend.settings.reward_guard
+        batch = GuardedBatch(rewards, backend.settings.reward_timeout if guarded else None, backend.tick)
+        unread: dict[int, list[str]] = {}
+
+        def call(index: int, completions: list[str], /, **columns: Any) -> list[float | None]:
+            given = batch.score(index, completions, **columns)
+            unread[index] = [text[-200:] for text, score in zip(completions, given, strict=False) if score is NO_ANSWER]
+            return given
+
+        # A reward model may be sharded: interrupted on one rank, it would leave the others in a collective.
+        calls = [r if isinstance(r, torch.nn.Module) else functools.partial(call, i) for i, r in enumerate(rewards)]
+        scores = stock(calls)
+        self._count_unread(unread, len(scores))
+        if not guarded:
+            return scores
+        failures = batch.failures + self._never_finite(scores, len(samples))
+        self._settle([(failure, _rows(samples, failure.rows)) for failure in failures])
+        return self._without_gaps(scores, samples)
+
+    def _count_unread(self, local: dict[int, list[str]], total: int) -> None:
+        backend, ranks = self._backend, self._backend.gather([local])
+        for index in local:
+            name, texts = self._names[index], [text for rank in ranks for text in rank[index]]
+            if not (texts or self._answers.knows(name) or probe_answers(name, {}) or name == "omni_judge"):
+                continue  # it may read no answer at all
+            share = len(texts) / max(total, 1)
+            backend.log({f"omni/no_answer/{name}": share})
+            if backend.training:
+                backend.warn("no_answer", self._answers.unread(name, share, texts))
+
+    def _never_finite(self, scores: torch.Tensor, rows: int) -> list[Failure]:
+        """NaN may mark another task's rows: it passes from a reward that has worked, while some reward scores."""
+        finite, broken = scores.isfinite().any(0).tolist(), scores.isinf().any(0).tolist()
+        self._ever_finite |= {index for index, gave in enumerate(finite) if gave}
+        return [
+            Failure(index, "non_finite", "gave NaN or infinity, and no finite score.", "", tuple(range(rows)))
+            for index in range(len(finite))
+            if broken[index] and not (index in self._ever_finite and any(finite))
+        ]
+
+    def check_columns(self, datasets: dict[str, Any], multi_turn: bool) -> None:
+        supplied = {"trajectory_inputs", "images", "videos", "audios"} if multi_turn else set()
+        for rows, dataset in datasets.items() if self._backend.settings.reward_guard else ():
+            if not isinstance(columns := getattr(dataset, "column_names", None), list):  # a stream has none
+                continue
+            for name, reward in zip(self._names, self._rewards, strict=False):
+                if not isinstance(reward, torch.nn.Module):
+                    require_columns(name, [c for c in dataset_columns(reward) if c not in supplied], rows, columns)
+
+    def _settle(self, local: list[tuple[Failure, list[str]]]) -> None:
+        backend, step = self._backend, self._backend.step
+        failed: dict[int, tuple[Failure, list[str]]] = {}
+        for failure, rows in self._backend.gather(local):
+            failed.setdefault(failure.reward, (failure, rows))
+        self._in_a_row = Counter({index: self._in_a_row[index] + 1 for index in failed})
+        backend.log({"omni/reward_failures": len(failed)})
+        for index, (failure, rows) in failed.items():
+            name, count = self._names[index], self._in_a_row[index]
+            where = f"In step {step + 1}, on {some_of(rows, 'or')}, the reward {name}"
+            if failure.kind != "non_finite":  # those are recorded with their count
+                self._record(name, failure.kind, failure.cause, rows, traceback=failure.traceback)
+            if failure.kind == "misconfigured":
+                raise ConfigError(f"{where} could not be used. {failure.cause}")
+            if count > backend.settings.max_reward_failures:
+                checkpoint = backend.save() if backend.training else None
+                backend.events.record("gave_up", step=step, cause=f"{name} {failure.cause}", checkpoint=checkpoint)
+                raise RewardError(
+                    f"{where} {failure.cause}\n{failure.traceback}It has failed on {count} batches in a row "
+                    "(OMNI_GRPO_MAX_REWARD_FAILURES). Mend it, or have it return None where it has no score."
+                    + (f" Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "")
+                )
+            logger.warning(
+                f"{where} {failure.cause}\n{failure.traceback}The scores that it did not give count as missing."
+            )
+
+    def _without_gaps(self, scores: torch.Tensor, samples: list[OmniSample]) -> torch.Tensor:
+        """Every rank holds the same scores, so all take the same branches."""
+        backend, broken = self._backend, scores.isinf().cpu()
+        if broken.any():
+            rows = self._backend.gather([describe(sample.as_row()) for sample in samples])
+            for name, column in zip(self._names, broken.T, strict=True):
+                if blamed := [row for row, bad in zip(rows, column, strict=True) if bad]:
+                    cause, distinct = f"gave a value that is not finite to {len(blamed)}", list(dict.fromkeys(blamed))
+                    cause += f" of {len(rows)} completions"
+                    logger.warning(f"The reward {name} {cause}, of {some_of(distinct, 'and')}. They count as missing.")
+                    self._record(name, "non_finite", cause, distinct)
+            scores = scores.masked_fill(scores.isinf(), torch.nan)
+        missing = scores.isnan().cpu()
+        unscored = int(missing.all(1).sum()) if missing.numel() else 0
+        backend.log({"omni/non_finite_rewards": int(broken.sum()), "omni/unscored_completions": unscored})
+        if not missing.any() or backend.args.scale_rewards == "gdpo":  # which leaves missing scores out by itself
+            return scores
+        if backend.whole_groups:
+            return fill_within_groups(scores, [index // backend.group_size for index in range(len(scores))])
+        requests, prompts = zip(*self._backend.gather([(s.request_id, s.prompt_id) for s in samples]), strict=True)
+        return fill_within_groups(fill_within_groups(scores, requests), prompts)  # a request's turns must agree
+
+    def _record(self, name: str, kind: str, cause: str, rows: list[str], **more: str) -> None:
+        step = self._backend.step
+        self._backend.events.record("reward_failure", step=step, reward=name, kind=kind, cause=cause, rows=rows, **more)
+
+
+def dataset_columns(reward: Any) -> list[str]:
+    """What the rows must bring for a reward, beside what the trainer gives it."""
+    supplied = {*OmniSample(messages=[]).to_reward_row(), "trainer_state"}
+    return [column for column in required_columns(reward) if column not in supplied]
+
+
+def _rows(samples: list[OmniSample], positions: tuple[int, ...]) -> list[str]:
+    return list(dict.fromkeys(describe(samples[position].as_row()) for position in positions))

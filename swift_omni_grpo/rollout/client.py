@@ -1,0 +1,225 @@
+"""Rank 0's client for the guarded servers. It takes the place of the one that ms-swift connected."""
+
+import atexit
+import functools
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import torch
+from swift.infer_engine.protocol import RolloutOutput
+from swift.rlhf_trainers.utils import FlattenedTensorBucket, chunk_list, peft_config_to_dict
+from swift.utils import get_logger
+
+from swift_omni_grpo.errors import ConfigError, ParityError, RecoveryFailed, ServerFault, SyncError
+from swift_omni_grpo.media import active_settings
+from swift_omni_grpo.media.settings import require_same
+from swift_omni_grpo.records import failed_output
+from swift_omni_grpo.rollout.connection import Connection
+from swift_omni_grpo.rollout.remote_errors import RemoteError
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.deadline import in_background
+from swift_omni_grpo.utils.rows import RowFailure
+from swift_omni_grpo.weight_sync import buckets
+from swift_omni_grpo.weight_sync.link import CollectiveStuck, Link, abort_communicator
+
+T = TypeVar("T")
+
+
+class Server:
+    """One server: its HTTP connection and its weight link."""
+
+    def __init__(self, url: str, host: str, port: int, settings: Settings, alive: Callable[[], None]) -> None:
+        self.http = Connection(url, settings, alive)
+        self._host, self._port, self._timeout = host, port, settings.sync_timeout
+        self._link: Link | None = None
+        self.status: dict[str, Any] = {}
+        self.description: dict[str, Any] = {}
+        self.counts: Counter[str] = Counter()  # of its media engine
+
+    def connect(self, device: torch.device) -> None:
+        self.close()
+        self.status = self.http.status(self._timeout)
+        if self.status["status"] != "ok":
+            raise ServerFault(f"{self.http.name} is not ready: {self.status['reason']}")
+        self.description = self.call("describe")[0]
+        self.call("close_links")
+        workers = self.status["workers"]
+        link = {"port": self._port, "world_size": workers + 1, "timeout": self._timeout}
+        opened = self.http.start("open_link", self._timeout, host="::" if ":" in self._host else "0.0.0.0", **link)
+        self._link = Link(self._host, self._port, workers, workers + 1, device, self._timeout)
+        opened()
+
+    def call(self, name: str, **payload: Any) -> list[Any]:
+        return self.http.call(name, self._timeout, **payload)
+
+    def send(self, buffer: torch.Tensor, **bucket: Any) -> None:
+        if self._link is None:
+            raise ServerFault(f"There is no weight link to {self.http.name}")
+        receipts = self.http.start("bucket", self._timeout, timeout=self._timeout, **bucket)
+        try:
+            self._link.broadcast(buffer, self._timeout)
+        except CollectiveStuck:
+            raise
+        except ServerFault as fault:
+            try:
+                receipts()
+            except ServerFault as account:  # the server knows more: which worker, and whether it is dead
+                raise ServerFault(f"{account}. On the trainer: {fault}") from fault
+            raise
+        try:
+            counts = [count for engine in receipts() for count in engine]
+        except RemoteError as error:
+            raise SyncError(f"A weight load raised on {error}") from error
+        sent, workers = len(bucket["entries"]), self.status["workers"]
+        if counts != [sent] * workers:
+            raise SyncError(
+                f"{sent} tensors went to the {workers} workers of {self.http.name}, which confirmed {counts}."
+            )
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close()
+        self._link = None
+
+
+class GuardedClient:
+    def __init__(
+        self, stock: Any, template: Any, device: torch.device, settings: Settings, alive: Callable[[], None]
+    ) -> None:
+        atexit.unregister(stock.close_communicator)  # it has no deadline
+        while stock.pynccl_comms:
+            abort_communicator(stock.pynccl_comms.pop())
+        addresses = zip(stock.base_urls, stock.hosts, stock.group_ports, strict=True)
+        self.servers = [Server(url, host, port, settings, alive) for url, host, port in addresses]
+        self.exclusive = threading.RLock()  # async_generate rolls out on a thread of its own
+        self.version: str | None = None
+        self.adapter_sink: Callable[..., None] = self.send
+        self._template, self._device, self._settings, self._alive = template, device, settings, alive
+        self._run = uuid.uuid4().hex[:8]
+        self._manifest: list[str] = []
+
+    def connect(self) -> None:
+        self.version = None
+        for server in self.servers:
+            server.connect(self._device)
+            ours, theirs = self._template.model_meta.model_type, server.description["model_type"]
+            if ours != theirs:
+                raise ConfigError(f"The trainer's model is a {ours}, but {server.http.name} has a {theirs}.")
+            if self._settings.media_check:
+                require_same(active_settings.current(self._template), server.description["media"], server.http.name)
+
+    def attach(self) -> None:
+        """The first connection. An engine may have died since ms-swift's own handshake."""
+        try:
+            self.connect()
+        except ServerFault as fault:
+            get_logger().warning(f"{fault}\nWaiting up to {self._settings.recovery_timeout:g} s for it to return.")
+            self.reconnect()
+
+    def reconnect(self) -> None:
+        """Wait for every server to be healthy again, by its supervisor's hand or the user's."""
+        seconds = self._settings.recovery_timeout
+        give_up = time.monotonic() + seconds
+        while True:
+            try:
+                for server in self.servers:
+                    server.http.status(patience=min(5, seconds))
+                return self.connect()
+            except ServerFault as fault:
+                if reason := notes.Notes.of_launcher().read(notes.SERVER_GONE):
+                    raise RecoveryFailed(f"{reason}: {fault}") from fault
+                if time.monotonic() > give_up:
+                    raise RecoveryFailed(
+                        f"It was not back within {seconds:g} s (OMNI_GRPO_RECOVERY_TIMEOUT): {fault}"
+                    ) from fault
+            self._alive()
+            time.sleep(1)
+
+    def begin(self, full: bool) -> None:
+        base, self.version, self._manifest = self.version, None, []
+        self._each(lambda server: server.call("begin", base=base, full=full, receipts=self._settings.weight_receipts))
+
+    def send(self, tensors: list[buckets.Named], adapter: dict[str, Any] | None = None) -> None:
+        for part in [tensors] if adapter else buckets.split(tensors, buckets.bucket_bytes()):
+            entries, buffer = buckets.pack(part, self._device)
+            self._manifest.append(entries[0]["name"])
+            self._send_bucket(buffer, index=len(self._manifest) - 1, entries=entries, adapter=adapter)
+
+    def _send_bucket(self, buffer: torch.Tensor, **bucket: Any) -> None:
+        # In turn: NCCL may deadlock when one device serves several communicators at once.
+        for server in self.servers:
+            server.send(buffer, **bucket)
+
+    def commit(self, step: int) -> None:
+        version = f"{self._run}-step-{step}"
+        self._each(lambda server: server.call("commit", version=version, manifest=self._manifest))
+        self.version = version
+
+    def generate(self, requests: Sequence[Any], config: Any, barred: list[int]) -> list[RolloutOutput]:
+        """Never raises a server fault: it comes back in the outputs, which is how the other ranks learn of it."""
+        shares = dict(zip(self.servers, chunk_list([asdict(r) for r in requests], len(self.servers)), strict=True))
+
+        def ask(server: Server) -> list[RolloutOutput]:
+            try:
+                replies = server.http.call(
+                    "generate",
+                    self._settings.stall_timeout,
+                    requests=shares[server],
+                    config=asdict(config),
+                    version=self.version,
+                    barred=barred,
+                )
+            except ServerFault as fault:
+                return [failed_output(RowFailure("server", str(fault))) for _ in shares[server]]
+            if stale := {reply["version"] for reply in replies} - {self.version}:
+                raise ParityError(f"{server.http.name} sampled from the weights {stale}, not from {self.version}.")
+            for reply in replies:
+                server.counts.update(reply["counts"])
+            return [RolloutOutput.model_validate(output) for reply in replies for output in reply["outputs"]]
+
+        with self.exclusive:
+            return [output for outputs in self._each(ask) for output in outputs]
+
+    def take_counts(self) -> Counter[str]:
+        total = sum((server.counts for server in self.servers), Counter[str]())
+        for server in self.servers:
+            server.counts.clear()
+        return total
+
+    def _each(self, action: Callable[[Server], T]) -> list[T]:
+        if len(self.servers) == 1:
+            return [action(self.servers[0])]
+        futures = [in_background(functools.partial(action, server), "server call") for server in self.servers]
+        wait(futures)  # each has its own deadline
+        return [future.result() for future in futures]
+
+    # What ms-swift's trainer calls on its client.
+
+    def get_engine_type(self) -> None:
+        status = self.servers[0].status
+        self.use_async_engine = status["engine_type"] == "AsyncLLMEngine"
+        self.enable_multi_turn, self.use_gym_env = status["enable_multi_turn"], status["use_gym_env"]
+        self.enable_lora = status["enable_lora"]
+
+    def get_model_state_keys(self) -> list[str]:
+        return self.servers[0].call("parameter_names")[0]
+
+    def update_adapter_param(self, peft_config: Any, lora_params: Any) -> None:
+        self.adapter_sink(list(lora_params.items()), peft_config_to_dict(peft_config))
+
+    def update_adapter_flattened_param(self, peft_config: Any, metadatas: Any, flattened_tensor: torch.Tensor) -> None:
+        bucket = FlattenedTensorBucket(metadata=metadatas, flattened_tensor=flattened_tensor)
+        self.update_adapter_param(peft_config, bucket.reconstruct_tensors())
+
+    def _part_of_connect_or_commit(self) -> None:
+        """The server does these itself, so that nothing can be served in between."""
+
+    process_weights_after_loading = reset_prefix_cache = _part_of_connect_or_commit
+    reset_encoder_cache = reset_mm_cache = _part_of_connect_or_commit

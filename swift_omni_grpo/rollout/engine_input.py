@@ -1,0 +1,108 @@
+"""Gives vLLM the trainer's own encoding of a prompt.
+
+Stock sends raw media, and vLLM expands them with a second implementation that disagrees with transformers in many
+ways (docs/upstream.md). Here the template encodes once, as for training, and vLLM's processor is not run at all.
+"""
+
+import hashlib
+from typing import Any
+
+import torch
+
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.utils.host import resolve
+
+PROMPT = "omni_prompt"
+FIELDS = "vllm.model_executor.models.qwen2_5_omni_thinker:create_qwen2_5_omni_thinker_field_factory"
+
+
+def check_media_limits(engine: Any, inputs: dict[str, Any]) -> None:
+    """--vllm_limit_mm_per_prompt, which vLLM's processor would have enforced."""
+    for modality, ranges in inputs.get(PROMPT, {}).get("mm_placeholders", {}).items():
+        limit = engine.engine.model_config.get_multimodal_config().get_limit_per_prompt(modality)
+        if len(ranges) > limit:
+            raise ValueError(
+                f"it has {len(ranges)} {modality} items and vLLM admits {limit} (a video's sound counts as audio). "
+                "Raise --vllm_limit_mm_per_prompt"
+            )
+
+
+def encoder_demand(inputs: dict[str, Any]) -> int:
+    """The most embeddings that vLLM must hold at once: a video and its sound are needed together."""
+    demand: dict[int, int] = {}
+    for ranges in inputs.get(PROMPT, {}).get("mm_placeholders", {}).values():
+        for span in ranges:
+            demand[span.offset] = demand.get(span.offset, 0) + span.get_num_embeds()
+    return max(demand.values(), default=0)
+
+
+def engine_input(template: Any, encoded: dict[str, Any]) -> dict[str, Any]:
+    token_ids = encoded["input_ids"]
+    fields = _model_fields(encoded, template.use_audio_in_video)
+    if not fields:
+        return {"type": "token", "prompt_token_ids": token_ids}
+    layout = resolve(FIELDS)(template.processor.image_processor.merge_size)(fields)
+    items = resolve("vllm.multimodal.inputs:MultiModalKwargsItems").from_hf_inputs(fields, layout)
+    placeholders = _placeholders(token_ids, spec_of(template).media_token_ids(template.processor))
+    for modality in {*items, *placeholders}:
+        given, marked = len(items.get(modality, ())), len(placeholders.get(modality, ()))
+        if given != marked:
+            raise ValueError(f"it has {given} {modality} items, but its text has places for {marked}")
+    hashes = {modality: [_digest(item.get_data()) for item in group] for modality, group in items.items()}
+    return resolve("vllm.inputs:mm_input")(token_ids, items, hashes, placeholders)
+
+
+def _model_fields(encoded: dict[str, Any], use_audio_in_video: bool) -> dict[str, Any]:
+    """The processor's outputs, under the names and in the shapes that vLLM's model takes."""
+    same = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
+    fields = {name: encoded[name] for name in same if name in encoded}
+    if "video_grid_thw" in fields:
+        fields["second_per_grid_ts"] = torch.as_tensor(encoded["video_second_per_grid"], dtype=torch.float32)
+        fields["use_audio_in_video"] = torch.tensor(use_audio_in_video)
+    if "input_features" in encoded:
+        lengths = encoded["feature_attention_mask"].sum(-1)
+        sounds = [features[:, :length] for features, length in zip(encoded["input_features"], lengths, strict=True)]
+        fields["input_audio_features"] = torch.cat(sounds, dim=1)
+        fields["audio_feature_lengths"] = lengths
+        fields["feature_attention_mask"] = [torch.ones(length) for length in lengths.tolist()]
+    return fields
+
+
+def _placeholders(token_ids: list[int], ids: dict[str, int]) -> dict[str, list[Any]]:
+    """One range for each run of placeholders. A video and its sound share a range, each with its own mask."""
+    span = resolve("vllm.multimodal.inputs:PlaceholderRange")
+    tokens = torch.tensor(token_ids)
+    masks = {modality: tokens == ids[modality] for modality in ("image", "video", "audio")}
+    in_run = torch.nn.functional.pad((masks["image"] | masks["video"] | masks["audio"]).int(), (1, 1))
+    ranges: dict[str, list[Any]] = {modality: [] for modality in masks}
+    for start, end in in_run.diff().nonzero().view(-1, 2).tolist():
+        for modality, mask in masks.items():
+            own = mask[start:end]
+            if own.any():
+                ranges[modality].append(span(start, end - start, None if own.all() else own.clone()))
+    return {modality: found for modality, found in ranges.items() if found}
+
+
+def _digest(fields: dict[str, torch.Tensor]) -> str:
+    """Of what the model gets. Identical sound in two videos is then simply a cache hit."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(fields.items()):
+        digest.update(f"{name}{tensor.shape}".encode())
+        digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def sent_once(engine: Any, prompt: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the pixels that vLLM's engine process already holds."""
+    cache = engine.engine.renderer.mm_processor_cache
+    if cache is None or "mm_kwargs" not in prompt:
+        return prompt
+    hashes = prompt["mm_hashes"]
+    for digest in (digest for group in hashes.values() for digest in group):
+        cache.touch_sender_cache_item(digest)
+    items: dict[str, list[Any]] = {modality: [None] * len(group) for modality, group in hashes.items()}
+    # In prompt order, as the engine's mirror of this cache will see them.
+    for modality, index in resolve("vllm.multimodal.utils:argsort_mm_positions")(prompt["mm_placeholders"]):
+        item = prompt["mm_kwargs"][modality][index]
+        items[modality][index] = cache.get_and_update_item((item, []), hashes[modality][index])[0]
+    return {**prompt, "mm_kwargs": type(prompt["mm_kwargs"])(items)}

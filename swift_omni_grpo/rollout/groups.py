@@ -1,0 +1,176 @@
+"""Replaces a prompt that got no completion: its whole group, on all ranks together."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from swift.utils import get_logger, remove_response
+
+from swift_omni_grpo.backend import Backend
+from swift_omni_grpo.errors import DataError, MediaError
+from swift_omni_grpo.media.gate import MediaGate
+from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.rollout.replacement import Replacements
+from swift_omni_grpo.utils.rows import RowFailure, describe, media_of, prompt_key
+
+logger = get_logger()
+_ROUNDS = 100
+Generate = Callable[[list[OmniSample]], list[OmniSample]]
+
+
+class Groups:
+    def __init__(self, backend: Backend, media: MediaGate) -> None:
+        self._backend, self._media = backend, media
+        self.replacements = Replacements(backend.dataset, backend.args.seed, backend.settings.max_replaced)
+        self._lost = 0
+
+    def with_readable_media(self, samples: list[OmniSample]) -> list[OmniSample]:
+        """Before a rollout: replace the groups whose media cannot be read."""
+        return self.settle(self._media.screen(samples), None)
+
+    def finish(self, samples: list[OmniSample]) -> list[OmniSample]:
+        """After a rollout: count what it lost, and take back any answer to an evaluation row's stand-in."""
+        lost, self._lost = self._lost, 0
+        self._backend.log({"omni/replaced_groups" if self._backend.training else "omni/failed_groups": lost})
+        return [self._unanswered(sample) if sample.unanswered else sample for sample in samples]
+
+    def settle(self, samples: list[OmniSample], generate: Generate | None) -> list[OmniSample]:
+        """Return samples of which none has failed. Finished groups are kept as they are."""
+        backend, samples = self._backend, list(samples)
+        training, size = backend.training, backend.group_size
+        open_groups = None
+        for _ in range(_ROUNDS):
+            backend.stop_if_preempted()
+            reports, first = self._gather([self._report(sample) for sample in samples])
+            groups = [reports[start : start + size] for start in range(0, len(reports), size)]
+            stand_ins = {}
+            for index in range(len(groups)) if open_groups is None else open_groups:
+                bad = next((report for report in groups[index] if report and report[0].kind != "server"), None)
+                if bad:
+                    self._note(*bad, training=training)
+                    stand_ins[index] = self.replacements.draw() if training else None
+                elif training and generate and not any(groups[index]):
+                    self.replacements.served()
+            self._media.quarantine.enforce_budget()
+            self._lost += len(stand_ins)
+            open_groups = [index for index, group in enumerate(groups) if any(group)]
+            if not open_groups:
+                return samples
+            again = []
+            for local, sample in enumerate(samples):
+                index = (first + local) // size
+                if index in stand_ins and not training:
+                    samples[local] = self._unanswered(sample)
+                elif index in stand_ins:
+                    samples[local] = OmniSample.from_row(stand_ins[index])
+                    again.append(local)
+                elif sample.rollout_failure:
+                    sample.rollout_failure = None
+                    again.append(local)
+            self._redo(samples, again, generate)
+        failure, _, row, _ = next(filter(None, reports))
+        raise DataError(
+            f"No usable row was found in {_ROUNDS} draws. The last was {row}: {failure.reason}. "
+            "Check the media root (the working folder, or ROOT_IMAGE_DIR)."
+        )
+
+    def _redo(self, samples: list[OmniSample], places: list[int], generate: Generate | None) -> None:
+        """Collective, also on a rank that has no places."""
+        self._media.screen([samples[place] for place in places])
+        if generate is None:
+            return
+        # All samples, because ms-swift skips its gather on a rank that has none.
+        prepared = self._backend.with_ids(deepcopy(samples))
+        for sample, twin in zip(samples, prepared, strict=True):
+            sample.prompt_id = twin.prompt_id
+        places = [place for place in places if not samples[place].rollout_failure]
+        for place, sample in zip(places, generate([prepared[place] for place in places]), strict=True):
+            samples[place] = sample
+
+    def drop_unencodable(self, rows: list[dict[str, Any]], strip_response: bool) -> list[dict[str, Any]]:
+        """--truncation_strategy delete. Stock replaces single rows, which mixes prompts inside a group."""
+        backend, rows, size = self._backend, list(rows), self._backend.group_size
+        problems: dict[str, str | None] = {}
+        for _ in range(_ROUNDS):
+            for row in rows:
+                if strip_response:
+                    remove_response(row["messages"])
+                if (key := prompt_key(row)) not in problems:
+                    problems[key] = self._encoding_problem(row)
+            reports, first = self._gather([problems[prompt_key(row)] for row in rows])
+            bad = {index // size: report for index, report in enumerate(reports) if report}
+            if not bad:
+                return rows
+            if not backend.training:  # of a stream, which `without_unencodable` cannot sift
+                failures = [RowFailure("overlong", problem) if problem else None for problem in reports[first:]]
+                return [{**row, "rollout_failure": failure} for row, failure in zip(rows, failures, strict=False)]
+            stand_ins = {group: self.replacements.draw() for group in bad}
+            for report in bad.values():
+                logger.info(f"Deleted, as --truncation_strategy asks: {report}")
+            for local in range(len(rows)):
+                if (first + local) // size in stand_ins:
+                    rows[local] = deepcopy(dict(stand_ins[(first + local) // size]))
+        raise DataError(f"No usable row was found in {_ROUNDS} draws. The last was {report} Raise --max_length.")
+
+    def without_unencodable(self, rows: Any) -> Any:
+        """--truncation_strategy delete, for the evaluation rows. Stock scores a training row in such a one's place."""
+        ranks, rank = len(self._backend.gather([None])), self._backend.rank
+        prompts = ((at, OmniSample.from_row(rows[at]).as_row()) for at in range(rank, len(rows), ranks))
+        problems = dict(
+            self._backend.gather([(at, problem) for at, row in prompts if (problem := self._encoding_problem(row))])
+        )
+        for problem in problems.values():
+            logger.warning(f"Left out of the evaluation, as --truncation_strategy asks: {problem}")
+            self._backend.events.record("left_out", step=0, cause=problem)
+        if problems and len(problems) == len(rows):
+            raise DataError(f"No evaluation row can be encoded. The last was {problem} Raise --max_length.")
+        return rows.select([at for at in range(len(rows)) if at not in problems]) if problems else rows
+
+    def _encoding_problem(self, row: dict[str, Any]) -> str | None:
+        try:
+            self._backend.template.encode(row)
+        except MediaError:
+            return None  # quarantined next, by name
+        except Exception as error:  # the flag deletes whatever fails to encode
+            return f"{describe(row)}: {error}"
+        return None
+
+    def _gather(self, local: list[Any]) -> tuple[list[Any], int]:
+        """All ranks' items in order, and where this rank's begin."""
+        ranks = self._backend.gather([local])
+        return [item for rank in ranks for item in rank], sum(map(len, ranks[: self._backend.rank]))
+
+    @staticmethod
+    def _report(sample: OmniSample) -> tuple[RowFailure, str, str, list[str]] | None:
+        if sample.rollout_failure is None:
+            return None
+        row = sample.as_row()
+        # A known prompt is not asked again. One that fails before it is asked may not even make a request.
+        key = prompt_key(vars(sample.to_infer_request()) if sample.request_id else row)
+        return sample.rollout_failure, key, describe(row), media_of(row)
+
+    def _note(self, failure: RowFailure, key: str, row: str, media: list[str], *, training: bool) -> None:
+        if failure.kind == "refused":
+            raise DataError(f"vLLM cannot serve {row}: {failure.reason}")
+        outcome = "Its group is replaced" if training else "It counts as unanswered"
+        step = self._backend.step
+        if failure.kind == "media":
+            quarantine = self._media.quarantine
+            for file, identity, use, reason in failure.files:
+                if quarantine.add(MediaError(file, reason), identity, row, step, use, counts=training):
+                    logger.warning(f"Quarantined {file}, of {row}: {reason}. {outcome}.")
+        elif not training or self.replacements.failed(key, row, failure):
+            logger.warning(f"In phase rollout, {row} got no completion: {failure.reason}. {outcome}.")
+            event = "replaced" if training else "unanswered"
+            self._backend.events.record(event, step=step, kind=failure.kind, row=row, media=media, cause=failure.reason)
+
+    def _unanswered(self, sample: OmniSample) -> OmniSample:
+        """An empty answer to an empty prompt, scored against the row's own columns."""
+        return OmniSample(
+            messages=[{"role": "user", "content": "?"}, {"role": "assistant", "content": ""}],
+            extra=sample.extra,
+            request_id=sample.request_id,
+            response_token_ids=[self._backend.template.tokenizer.eos_token_id],
+            finish_reason="stop",
+            unanswered=True,
+        )

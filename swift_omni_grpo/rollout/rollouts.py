@@ -1,0 +1,78 @@
+"""Everything between the trainer and vLLM: sync, generation, and what follows when either fails."""
+
+from collections.abc import Callable
+from typing import Any
+
+from swift_omni_grpo.backend import Backend
+from swift_omni_grpo.errors import DataError, ServerFault
+from swift_omni_grpo.records import failed_output, failure_of
+from swift_omni_grpo.rollout.client import GuardedClient
+from swift_omni_grpo.rollout.generation import Generation
+from swift_omni_grpo.rollout.groups import Groups
+from swift_omni_grpo.rollout.recovery import Recovery
+from swift_omni_grpo.utils.rows import RowFailure, describe, prompt_key
+from swift_omni_grpo.weight_sync.sender import ColocatedEngine, WeightSync
+
+
+class Rollouts:
+    def __init__(self, backend: Backend, groups: Groups, engine: Any, client: GuardedClient | None) -> None:
+        """`engine` is a colocated one. In server mode one rank has a `client`, and the others only join collectives."""
+        self._backend, self._groups, self._engine, self._client = backend, groups, engine, client
+        self._weights = WeightSync(backend, ColocatedEngine(engine, backend) if engine else client)
+        self._recovery = Recovery(backend, client)
+
+    def sync(self) -> None:
+        while True:
+            try:
+                with self._backend.phase("sync"):
+                    self._backend.log(self._weights.push())
+                return
+            except ServerFault as fault:
+                self._reconnect("sync", fault)
+
+    def generate(self, requests: list[Any], config: Any, barred: list[int]) -> list[Any]:
+        """Failures come back as outputs."""
+        known = [self._groups.replacements.known.get(prompt_key(vars(request))) for request in requests]
+        asked = [request for request, failure in zip(requests, known, strict=True) if failure is None]
+        outputs = (self._client.generate if self._client else self._colocated)(asked, config, barred)
+        if len(asked) == len(requests):
+            return outputs
+        answers = iter(outputs)
+        return [failed_output(failure) if failure else next(answers) for failure in known]
+
+    def _colocated(self, requests: list[Any], config: Any, barred: list[int]) -> list[Any]:
+        backend, self._engine.barred_token_ids = self._backend, barred
+        may_leave = backend.args.vllm_tensor_parallel_size == 1  # ranks that share an engine must take the same steps
+        waiting = backend.waiting if may_leave else backend.tick
+        try:
+            return Generation(self._engine, requests, config, backend.settings, lambda *_: waiting()).run()
+        except ServerFault as fault:
+            if not (may_leave and backend.preempted):
+                raise
+            return [failed_output(RowFailure("server", str(fault))) for _ in requests]
+
+    def from_server(self, stock_rollout: Callable[[], list[Any]]) -> list[Any]:
+        """Repeat a rollout, on all ranks, until the server sees it through."""
+        while True:
+            outputs = stock_rollout()
+            faults = [f.reason for f in map(failure_of, outputs) if f and f.kind == "server"]
+            fault = next(iter(self._backend.gather(faults[:1])), None)
+            if fault is None:
+                self._recovery.succeeded()
+                self._backend.log({"omni/recoveries": self._recovery.total})
+                return outputs
+            self._reconnect("rollout", ServerFault(fault))
+            self.sync()
+
+    def require_all(self, requests: list[Any], outputs: list[Any]) -> None:
+        """For multi-turn rollouts that cannot be cut into groups, where a failure must not reach the scheduler."""
+        self._backend.stop_if_preempted()
+        index, failure = next(((i, f) for i, f in enumerate(map(failure_of, outputs)) if f), (0, None))
+        row = describe(vars(requests[index])) if failure and len(requests) == len(outputs) else "a row"
+        error = DataError(f"In a multi-turn rollout, {row} got no completion: {failure.reason}") if failure else None
+        self._backend.raise_together(error)
+
+    def _reconnect(self, phase: str, fault: ServerFault) -> None:
+        with self._backend.phase("recovery"):
+            self._recovery.reconnect(phase, fault)
+        self._weights.invalidate()

@@ -1,0 +1,95 @@
+"""Keeps whole groups for `omni-grpo report`. It works on rank 0 alone, from what ms-swift has gathered already."""
+
+import base64
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from swift.utils import get_logger
+
+from swift_omni_grpo.backend import Backend
+from swift_omni_grpo.media import reading
+from swift_omni_grpo.media.job import Source
+from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.rollout.sample_file import SampleFile, shorten
+from swift_omni_grpo.utils.rows import media_of
+
+logger = get_logger()
+Completion = tuple[str, list[float], float]  # its text, its rewards and its advantage
+_TEXT = 6000  # characters
+_MESSAGES = 8
+_MEDIA = 8
+_INLINE = 128_000  # bytes of one piece of media that has no file
+
+
+class SampleLog:
+    def __init__(self, backend: Backend, reward_names: list[str]) -> None:
+        self._backend, self._names, self._file = backend, reward_names, SampleFile(backend.events.folder)
+
+    def keep(self, sample: OmniSample, completions: Iterable[Completion], max_steps: int) -> None:
+        """Record a training rollout's first group. Rank 0's first `sample` is in it, wherever the others are."""
+        backend = self._backend
+        if not (backend.settings.keep_samples and backend.rank == 0 and backend.training and backend.whole_groups):
+            return
+        group = _group(backend.template, sample, self._names, itertools.islice(completions, backend.group_size))
+        try:
+            self._file.write(backend.step + 1, max_steps, group)
+        except OSError as error:
+            logger.warning_once(
+                f"{self._file.path} cannot be written ({error.strerror}), so the report will lack samples. "
+                "Training goes on.",
+                hash_id="omni-samples",
+            )
+
+
+def _group(template: Any, sample: OmniSample, names: list[str], completions: Iterable[Completion]) -> dict[str, Any]:
+    row, solution = sample.as_row(), sample.extra.get("solution")
+    if isinstance(solution, list) and len(solution) == 1:  # in a column that allows alternatives
+        solution = solution[0]
+    return {
+        "prompt": [
+            {"role": message["role"], "content": shorten(message["content"], _TEXT)}
+            for message in row["messages"][-_MESSAGES:]
+        ],
+        "solution": None if solution is None else shorten(solution, _TEXT),
+        "media": list(_media(template, row))[:_MEDIA],
+        "reward_names": list(names),
+        "completions": [
+            {"text": shorten(text, _TEXT), "rewards": list(map(_finite, rewards)), "advantage": _finite(advantage)}
+            for text, rewards, advantage in completions
+        ],
+    }
+
+
+def _media(template: Any, row: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The media engine's own jobs, from which the report gets the very frames and sound. Else just the files."""
+    if reading.reads_for(template):
+        for job in reading.jobs_of_row(template, row):
+            yield {"kind": job.kind, "sources": _stored(job.sources), "options": job.options}
+        return
+    for kind in ("image", "audio", "video"):
+        for item in row.get(f"{kind}s") or []:
+            is_list = isinstance(item, list | tuple)
+            names = media_of({"images": item if is_list else [item]})
+            root = os.environ.get("ROOT_IMAGE_DIR", "")
+            sources = [Source(name if Source(name).is_url else os.path.join(root, name)) for name in names]
+            inline = any(name.startswith(("<", "data:")) for name in names)
+            yield {"kind": "frames" if is_list else kind, "sources": [] if inline else _stored(sources)}
+
+
+def _stored(sources: Sequence[Source]) -> list[dict[str, str]]:
+    if sum(len(source.content or b"") for source in sources) > _INLINE:
+        return []
+    return [
+        {"content": base64.b64encode(source.content or b"").decode()}
+        if source.location is None
+        else {"location": source.location if source.is_url else os.path.abspath(source.location)}
+        for source in sources
+    ]
+
+
+def _finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None

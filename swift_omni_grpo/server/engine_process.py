@@ -1,0 +1,173 @@
+"""The HTTP process's hold on one engine process: calls in order, replies by id, and an end to a dead or stuck one."""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from swift_omni_grpo.errors import ServerFault
+from swift_omni_grpo.rollout.remote_errors import unpack_error
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.processes import Downloads, descendants, is_alive, kill_all
+from swift_omni_grpo.utils.stacks import read_stacks
+
+logger = logging.getLogger("swift")
+_IDLE_PING = 2.0
+_PHASES = dict.fromkeys(("open_link", "open_stock_link", "begin", "bucket", "commit"), "sync") | {"ping": "idle"}
+
+
+@dataclass
+class _Call:
+    name: str
+    payload: dict[str, Any]
+    deadline: float  # of silence; a heartbeat starts it again
+    future: "Future[Any]" = field(default_factory=Future)
+
+
+class EngineProcess:
+    def __init__(self, name: str, pid: int, connection: Any, settings: Settings) -> None:
+        self.name = name
+        self.ready = False
+        self.failure: str | None = None
+        self.progress: dict[str, Any] = {"phase": "starting"}
+        self.version: str | None = None
+        self.payload: dict[str, Any] = {}  # of the call in progress
+        self.deadline = settings.recovery_timeout
+        self._settings, self._connection = settings, connection
+        self._root = psutil.Process(pid)
+        self._vital = {self._root: "the engine process"}
+        self._final_stacks = ""
+        self._heard = time.monotonic()
+        self._ids = itertools.count()
+        self._calls: queue.Queue[_Call] = queue.Queue()
+        self._open: list[Future[Any]] = []
+        self._lock = threading.RLock()
+        self._ending = threading.Lock()
+        for target in (self._serve, self._watch):
+            threading.Thread(target=target, name=f"{name} {target.__name__}", daemon=True).start()
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self._heard
+
+    def submit(self, name: str, payload: dict[str, Any], deadline: float) -> "Future[Any]":
+        call = _Call(name, payload, deadline)
+        with self._lock:
+            if self.failure or not self.ready:
+                call.future.set_exception(ServerFault(self.failure or f"{self.name} is still starting"))
+            else:
+                self._open = [future for future in self._open if not future.done()] + [call.future]
+                self._calls.put(call)
+        return call.future
+
+    def stacks(self, *, doomed: bool = False) -> str:
+        return self._final_stacks or "".join(
+            f"--- {self.name}: {role} (pid {process.pid})\n{read_stacks(process.pid, doomed=doomed)}\n"
+            for process, role in self._vital.items()
+        )
+
+    def stop(self) -> None:
+        self._end("was stopped", quietly=True)
+
+    def _serve(self) -> None:
+        try:
+            greeting = self._connection.recv()
+            if greeting.get("status") != "ready":
+                self._end(f"failed to start:\n{greeting.get('error')}")
+                return
+            self._learn_workers(self._exchange(_Call("identify", {}, self.deadline))["result"])
+            self.ready = True
+            while not self.failure:
+                try:
+                    call = self._calls.get(timeout=_IDLE_PING)
+                except queue.Empty:
+                    call = _Call("ping", {}, self._settings.stall_timeout)
+                self._answer(call, self._exchange(call))
+        except Exception as error:
+            time.sleep(0.5)  # the watcher may know which process died
+            self._end(f"lost its pipe: {error!r}")
+
+    def _exchange(self, call: _Call, phase: str | None = None) -> dict[str, Any]:
+        call_id = next(self._ids)
+        self._heard, self.deadline, self.payload = time.monotonic(), call.deadline, call.payload
+        self.progress = {"phase": phase or _PHASES.get(call.name, call.name)}
+        self._connection.send({"type": "call", "method": "omni_call", "args": (call_id, call.name, call.payload)})
+        while True:
+            message = self._connection.recv()
+            if message["id"] != call_id:
+                logger.warning(f"{self.name} dropped a late reply to call {message['id']}.")
+                continue
+            self._heard = time.monotonic()
+            if "progress" not in message:
+                self.version = message["version"]
+                return message
+            self.progress = message["progress"]
+
+    def _answer(self, call: _Call, reply: dict[str, Any]) -> None:
+        error = reply.get("error")
+        if error and (error["fatal"] or call.name == "ping" or not self._survived(call)):
+            # vLLM's account of a worker's death is a bare traceback, so the death goes first.
+            self._end(f"{self._death()}\n{error['message']}" if self._death() else f"failed: {error['message']}")
+        self.progress, self.payload = {"phase": "idle"}, {}
+        with self._lock:
+            if call.future.done():
+                return
+            if error:
+                logger.error(f"{self.name}: {error['message']}")
+                call.future.set_exception(unpack_error(error, self.name))
+            else:
+                call.future.set_result(reply["result"])
+
+    def _survived(self, call: _Call) -> bool:
+        """A death reaches a call as any of several errors, so only the engine's state tells it from a refusal."""
+        reply = self._exchange(_Call("ping", {}, call.deadline), self.progress["phase"])
+        return "error" not in reply and not self._death()
+
+    def _learn_workers(self, pids: list[int]) -> None:
+        vital = dict(self._vital)
+        for process in descendants(self._root.pid):
+            if process.pid in pids:
+                vital[process] = f"vLLM worker {pids.index(process.pid)}"
+                vital.setdefault(process.parent() or self._root, "vLLM's engine core")
+        self._vital = vital
+
+    def _watch(self) -> None:
+        downloads = Downloads(self._root.pid)
+        while not self.failure:
+            time.sleep(0.1 if self.ready else 0.5)
+            if death := self._death():
+                time.sleep(0 if self.ready else 1)  # its own account of a failed start says more
+                self._end(death)
+            elif not self.ready and downloads.advanced():
+                self._heard = time.monotonic()
+            elif self.silence > self.deadline:
+                phase = self.progress["phase"]
+                setting = "RECOVERY" if not self.ready else "SYNC" if phase == "sync" else "STALL"
+                self._end(f"is stuck: it has not answered for {self.deadline:g} s (OMNI_GRPO_{setting}_TIMEOUT)")
+
+    def _death(self) -> str | None:
+        """Names the innermost process that has died, since its death takes the others with it."""
+        dead = next((p for p in sorted(self._vital, key=lambda p: -p.create_time()) if not is_alive(p)), None)
+        return f"is dead: {self._vital[dead]} (pid {dead.pid}) has exited" if dead else None
+
+    def _end(self, what: str, *, quietly: bool = False) -> None:
+        with self._ending:
+            if self.failure:
+                return
+            failure = f"In phase {self.progress['phase']}, {self.name} {what}"
+            if not quietly:
+                self._final_stacks = self.stacks(doomed=True)
+                logger.error(f"{failure}\n{self._final_stacks}")
+            doomed = {*descendants(self._root.pid), *self._vital}
+            with self._lock:
+                self.failure = failure
+                for future in self._open:
+                    if not future.done():
+                        future.set_exception(ServerFault(failure))
+            kill_all(doomed)

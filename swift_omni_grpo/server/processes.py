@@ -1,0 +1,90 @@
+"""Takes over `swift rollout`'s processes and socket. Its arguments and engine set-up stay ms-swift's."""
+
+import multiprocessing
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+from swift.utils import get_logger
+
+from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.patches.rollout_server import guarded_server
+from swift_omni_grpo.server.engine_process import EngineProcess
+from swift_omni_grpo.server.routes import Routes
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.utils.ports import listen
+from swift_omni_grpo.utils.processes import die_with_parent
+from swift_omni_grpo.utils.stacks import answer_stack_requests
+
+_ROLLOUT = "swift.pipelines.infer.rollout"
+Prepare = Callable[[Any], object]
+
+
+def take_over(prepare: Prepare) -> None:
+    """`prepare` sets the plugin up in each engine process, which starts bare."""
+    guarded_server(_set_up, lambda deploy: _start_engines(deploy, prepare), _run)
+
+
+def _set_up(register_stock_routes: Any, deploy: Any) -> None:
+    remedy = "End the process that holds the port, or give both sides another."
+    deploy.listener, deploy.engines = listen(deploy.args.host, deploy.args.port, remedy), []
+    Routes(deploy).register(register_stock_routes)
+
+
+def _start_engines(deploy: Any, prepare: Prepare) -> None:
+    context = multiprocessing.get_context("spawn")
+    for rank in range(deploy.num_connections):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_engine_main, args=(prepare, deploy.args, rank, deploy.master_port, theirs))
+        process.start()
+        theirs.close()  # so that the engine's death reads as the pipe's end
+        assert process.pid is not None
+        deploy.engines.append(EngineProcess(f"engine {rank}", process.pid, ours, Settings.load()))
+
+
+def _engine_main(prepare: Prepare, args: Any, rank: int, master_port: int, connection: Any) -> None:
+    from swift_omni_grpo.server.service import EngineService
+
+    die_with_parent()
+    answer_stack_requests()
+    prepare(args)
+
+    @wrap(f"{_ROLLOUT}:get_rollout_engine_type")
+    def _(original: Any, args: Any, engine: Any) -> EngineService:
+        return EngineService(engine, original(args, engine), connection)
+
+    loop = resolve(f"{_ROLLOUT}:{'llm_worker_entry' if args.vllm_use_async_engine else 'llm_worker'}")
+    loop(args, rank, master_port, connection)
+
+
+def _run(deploy: Any) -> None:
+    """Serve from the first moment, so that /health can say "starting". A failed start ends the process."""
+    engines = deploy.engines
+    deploy._warn_if_unauthenticated()
+    answer_stack_requests()
+    server = uvicorn.Server(
+        uvicorn.Config(
+            deploy.app, log_level=deploy.args.log_level, lifespan="off", access_log=False, timeout_graceful_shutdown=1
+        )
+    )
+
+    def await_start() -> None:
+        while not all(engine.ready for engine in engines):
+            if any(engine.failure for engine in engines):
+                server.should_exit = True
+                return
+            time.sleep(0.1)
+        get_logger().info(f"The rollout server is ready on {deploy.args.host}:{deploy.args.port}.")
+
+    threading.Thread(target=await_start, daemon=True).start()
+    try:
+        server.run(sockets=[deploy.listener])
+        failures = [engine.failure for engine in engines if engine.failure and not engine.ready]
+    finally:
+        for engine in engines:
+            engine.stop()
+    if failures:
+        raise HostError(failures[0])

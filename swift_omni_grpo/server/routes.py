@@ -1,0 +1,161 @@
+"""The plugin's routes under /omni/, and a truthful /health. docs/server.md describes them."""
+
+import asyncio
+import json
+import secrets
+import uuid
+from base64 import b64decode
+from collections import OrderedDict
+from concurrent.futures import Future
+from typing import Any
+
+from fastapi import Depends, HTTPException, Request
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from swift.rlhf_trainers.utils import chunk_list
+
+from swift_omni_grpo.errors import OmniGRPOError
+from swift_omni_grpo.rollout.connection import PROTOCOL
+from swift_omni_grpo.rollout.remote_errors import pack_error
+from swift_omni_grpo.server.stock_routes import SYNC_GRACE, adapt_stock_routes, sync_host, worker_count
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.rows import media_of
+from swift_omni_grpo.utils.versions import VERSION
+
+_CALLS = ("describe", "parameter_names", "close_links", "open_link", "begin", "bucket", "commit", "generate")
+_KEPT_CALLS = 4
+
+
+class Routes:
+    def __init__(self, deploy: Any) -> None:
+        self._deploy, self._settings = deploy, Settings.load()
+        self._boot = uuid.uuid4().hex
+        self._calls: OrderedDict[str, list[Future[Any]]] = OrderedDict()
+
+    def register(self, register_stock_routes: Any) -> None:
+        deploy, app = self._deploy, self._deploy.app
+        if self._settings.api_key and not deploy.args.api_key:
+            deploy.args.api_key = self._settings.api_key.get_secret_value()
+        deploy.health, deploy._require_api_key = self.health, lambda: self.authorise
+        adapt_stock_routes(deploy, self._settings)
+        register_stock_routes(deploy)
+        guard = [Depends(self.authorise)]
+        app.get("/omni/status", dependencies=guard)(self.status)
+        app.get("/omni/stacks", dependencies=guard, response_class=PlainTextResponse)(self.stacks)
+        app.put("/omni/calls/{call_id}", dependencies=guard)(self.start_call)
+        app.get("/omni/calls/{call_id}", dependencies=guard)(self.poll_call)
+        app.exception_handler(OmniGRPOError)(lambda _, error: JSONResponse({"detail": str(error)}, 500))
+
+    async def authorise(self, request: Request) -> None:
+        key = self._deploy.args.api_key
+        if key and not secrets.compare_digest(_offered_key(request), key.encode()):
+            raise HTTPException(
+                401,
+                "This server needs its --api_key. Set OMNI_GRPO_API_KEY on the trainer. `swift rlhf` makes its first "
+                "calls before it loads plugins, so also put the key in a netrc file: 'machine HOST login omni "
+                "password KEY', named by the variable NETRC.",
+            )
+
+    async def health(self) -> JSONResponse:
+        state, reason = self._state()
+        if state == "ok":
+            return JSONResponse({"status": state})
+        # This route needs no key, so it gives the first line and keeps tracebacks to /omni/status.
+        return JSONResponse({"status": state, "reason": reason.partition("\n")[0]}, 503)
+
+    async def status(self) -> dict[str, Any]:
+        state, reason = self._state()
+        deploy = self._deploy
+        return {
+            "protocol": PROTOCOL,
+            "plugin": VERSION,
+            "boot": self._boot,
+            "status": state,
+            "reason": reason,
+            "workers": worker_count(deploy.args),
+            **await deploy.get_engine_type(),
+            "engines": [_engine_status(engine) for engine in deploy.engines],
+        }
+
+    def stacks(self) -> str:
+        return "".join(engine.stacks() for engine in self._deploy.engines)
+
+    async def start_call(self, call_id: str, request: Request, wait: float = 0) -> Response:
+        """Repeating it starts nothing new, so a client may retry when it does not know whether it was heard."""
+        body = await request.json()
+        if body.get("name") not in _CALLS:
+            raise HTTPException(422, f"Unknown call {body.get('name')!r}; this server has {', '.join(_CALLS)}.")
+        if call_id not in self._calls:
+            self._calls[call_id] = self._submit(body["name"], body.get("payload", {}), body.get("deadlines", {}))
+            for old in [key for key, futures in self._calls.items() if all(f.done() for f in futures)][:-_KEPT_CALLS]:
+                del self._calls[old]
+        return await self.poll_call(call_id, wait)
+
+    async def poll_call(self, call_id: str, wait: float = 0) -> Response:
+        futures = self._calls.get(call_id)
+        if futures is None:
+            raise HTTPException(410, "The server does not know this call: it has been restarted.")
+        await _wait(futures, wait)
+        errors = [error for future in futures if future.done() and (error := future.exception())]
+        reply: dict[str, Any]
+        if errors:
+            reply = {"error": pack_error(errors[0])}
+        elif all(future.done() for future in futures):
+            reply = {"results": [future.result() for future in futures]}
+        else:
+            reply = {"overdue": max(engine.silence - engine.deadline for engine in self._deploy.engines)}
+        return Response(json.dumps(reply), media_type="application/json")  # JSONResponse refuses a NaN log-prob
+
+    def _submit(self, name: str, payload: dict[str, Any], deadlines: dict[str, float]) -> "list[Future[Any]]":
+        engines = self._deploy.engines
+        settings = self._settings.model_copy(update=deadlines)
+        if name == "generate":
+            shares = zip(engines, chunk_list(payload["requests"], len(engines)), strict=True)
+            common = {**payload, "deadlines": deadlines}
+            return [e.submit(name, {**common, "requests": share}, settings.stall_timeout) for e, share in shares]
+        if name == "open_link":
+            payload = {**payload, "host": sync_host(self._deploy.args, payload["host"])}
+        return [
+            engine.submit(name, payload, payload.get("timeout", settings.sync_timeout) + SYNC_GRACE)
+            for engine in engines
+        ]
+
+    def _state(self) -> tuple[str, str]:
+        engines = self._deploy.engines
+        if failure := next((engine.failure for engine in engines if engine.failure), None):
+            return "failed", failure
+        return ("ok", "") if all(engine.ready for engine in engines) else ("starting", "The engine is loading.")
+
+
+async def _wait(futures: "list[Future[Any]]", seconds: float) -> None:
+    """Until all are done or one has failed. Not asyncio.wrap_future: every poll would leave a callback behind."""
+    loop = asyncio.get_running_loop()
+    start = loop.time()
+    while (waited := loop.time() - start) < seconds:
+        if all(f.done() for f in futures) or any(f.done() and f.exception() for f in futures):
+            return
+        await asyncio.sleep(min(0.001 + waited / 50, 0.02))
+
+
+def _engine_status(engine: Any) -> dict[str, Any]:
+    progress, requests = engine.progress, engine.payload.get("requests", [])
+    unfinished = [i for i in progress.get("unfinished", range(len(requests))) if i < len(requests)]
+    return {
+        "phase": progress["phase"],
+        "weight_version": engine.version,
+        "silent_seconds": round(engine.silence, 1),
+        "requests": len(requests),
+        "finished": len(requests) - len(unfinished),
+        "tokens": progress.get("tokens", 0),
+        "unfinished": [{"id": requests[i].get("uuid"), "media": media_of(requests[i])} for i in unfinished],
+    }
+
+
+def _offered_key(request: Request) -> bytes:
+    """A bearer token, or a Basic password: the only credential that ms-swift's own client can be made to send."""
+    scheme, _, credential = request.headers.get("Authorization", "").partition(" ")
+    if scheme != "Basic":
+        return credential.encode()
+    try:
+        return b64decode(credential).partition(b":")[2]
+    except ValueError:
+        return b""

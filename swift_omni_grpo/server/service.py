@@ -1,0 +1,169 @@
+"""What an engine process does for each call. Calls run one at a time, so the weight version needs no lock."""
+
+import asyncio
+import inspect
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fastapi.encoders import jsonable_encoder
+from swift.infer_engine.protocol import RequestConfig
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from swift_omni_grpo.errors import DataError, DeadlineExceeded, ServerFault
+from swift_omni_grpo.media import active_settings, reading
+from swift_omni_grpo.records import failure_of
+from swift_omni_grpo.rollout.generation import Generation, ping
+from swift_omni_grpo.rollout.remote_errors import pack_error, unpack_error
+from swift_omni_grpo.server.supervisor import RESTARTED
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.rows import describe
+
+_BEAT = 0.25
+
+
+async def _settled(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+class EngineService:
+    def __init__(self, engine: Any, scheduler: Any, connection: Any) -> None:
+        self.engine = engine.engine  # ms-swift's worker loop looks here on Ctrl-C
+        self._engine, self._scheduler, self._connection = engine, scheduler, connection
+        self._version: str | None = None
+        self._unfit = "it was restarted, and has not been synced since" if os.environ.get(RESTARTED) else None
+        self._updating = False
+        self._reads_media = reading.reads_for(engine.template)
+        self._call_id, self._phase, self._last_beat = -1, "", 0.0
+        self._loop = None if engine.use_async_engine else asyncio.new_event_loop()
+
+    def omni_call(self, call_id: int, name: str, payload: dict[str, Any]) -> Any:
+        """ms-swift's loop awaits this on the asynchronous engine, and just calls it on the other."""
+        reply = self._reply(call_id, name, payload)
+        return self._loop.run_until_complete(reply) if self._loop else reply
+
+    async def _reply(self, call_id: int, name: str, payload: dict[str, Any]) -> dict[str, Any]:
+        self._call_id = call_id
+        try:
+            outcome = {"result": await getattr(self, f"do_{name}")(**payload)}
+        except Exception as error:
+            # The host's own exceptions leave the engine in a state that nobody knows; ours say when they do.
+            unknown = not type(error).__module__.startswith("swift_omni_grpo") and name in ("bucket", "commit")
+            stuck = isinstance(error, DeadlineExceeded | EngineDeadError)
+            outcome = {"error": pack_error(error, fatal=unknown or stuck)}
+        return {"id": call_id, "version": self._version, **outcome}
+
+    async def do_identify(self) -> list[int]:
+        return await self._workers("identify")
+
+    async def do_ping(self) -> None:
+        await _settled(ping(self.engine))
+
+    async def do_describe(self) -> dict[str, Any]:
+        await _settled(self.engine.reset_mm_cache())
+        return {
+            "model_type": self._engine.model_meta.model_type,
+            "dtype": str(self.engine.model_config.dtype),
+            "media": active_settings.current(self._engine.template),
+        }
+
+    async def do_parameter_names(self) -> list[str]:
+        return (await self._workers("stock", method="get_state_keys", args=[]))[0]
+
+    async def do_close_links(self) -> None:
+        await self._workers("close_links")
+
+    async def do_open_stock_link(self, **link: Any) -> None:
+        await self._workers("open_stock_link", **link)
+
+    async def do_open_link(self, **link: Any) -> None:
+        await self._workers("open_link", **link)
+
+    async def do_begin(self, base: str | None, full: bool, receipts: bool) -> None:
+        if not full:
+            self._require_version(base)
+        self._version, self._unfit, self._updating = None, "a weight update is half applied", True
+        await self._workers("begin", full=full, receipts=receipts)
+
+    async def do_bucket(self, **bucket: Any) -> list[int]:
+        try:
+            return await self._workers("bucket", **bucket)
+        except Exception:
+            self._updating = False  # so that no commit can put this update into service
+            raise
+
+    async def do_commit(self, version: str, manifest: list[str]) -> int:
+        updating, self._updating = self._updating, False
+        if not updating:
+            raise ServerFault("no weight update is open, or a part of it failed")
+        workers = await self._workers("commit", manifest=manifest)
+        if await _settled(self.engine.reset_prefix_cache()) is False:
+            raise ServerFault("vLLM would not reset its prefix cache, which holds results of the old weights")
+        await _settled(self.engine.reset_encoder_cache())
+        self._version, self._unfit = version, None
+        return len(workers)
+
+    async def do_generate(
+        self, requests: list[Any], config: dict[str, Any], version: str, barred: list[int], deadlines: dict[str, float]
+    ) -> dict[str, Any]:
+        self._require_version(version)
+        outputs = await self._generate(requests, RequestConfig(**config), barred, deadlines)
+        counts = reading.engine().take_counts() if self._reads_media else {}
+        return {"version": self._version, "outputs": jsonable_encoder(outputs), "counts": dict(counts)}
+
+    async def do_stock(self, method: str, kwargs: dict[str, Any]) -> Any:
+        """A command of ms-swift's own routes, which GKD, Megatron and teacher clients use."""
+        if method in ("infer", "async_infer"):
+            if self._unfit:
+                raise ServerFault(f"it serves nothing, because {self._unfit}")
+            requests = [r if isinstance(r, dict) else vars(r) for r in kwargs["infer_requests"]]
+            outputs = await self._generate(requests, kwargs["request_config"] or RequestConfig(), [], {})
+            for request, output in zip(requests, outputs, strict=False):
+                if failure := failure_of(output):
+                    raise DataError(f"Cannot serve {describe(request)}: {failure.reason}")
+            return outputs
+        if method != "collective_rpc":
+            return await _settled(getattr(self.engine, method)(**kwargs))
+        name = kwargs["method"]
+        if name.startswith("update_"):
+            self._version = None
+            self._unfit = self._unfit if "adapter" in name else "a weight update is half applied"
+        result = await self._workers("stock", method=name, args=list(kwargs.get("args", ())))
+        if name == "process_weights_after_loading":
+            self._unfit = None
+        return result
+
+    async def _generate(self, requests: list[Any], config: Any, barred: list[int], deadlines: dict[str, float]) -> Any:
+        self._engine.barred_token_ids = barred
+        settings = Settings.load().model_copy(update=deadlines)
+        if self._reads_media:
+            reading.engine().timeout = settings.decode_timeout
+        generation = Generation(self._engine, requests, config, settings, self._beat)
+        return generation.run() if self._loop else await generation.run_async(self._scheduler)
+
+    def _beat(self, phase: str, unfinished: Callable[[], list[int]], tokens: int) -> None:
+        if phase != self._phase or time.monotonic() - self._last_beat > _BEAT:
+            self._phase, self._last_beat = phase, time.monotonic()
+            progress = {"phase": phase, "unfinished": unfinished(), "tokens": tokens}
+            self._connection.send({"id": self._call_id, "progress": progress})
+
+    def _require_version(self, expected: str | None) -> None:
+        if self._version is None or self._version != expected:
+            held = self._unfit or f"it holds {self._version or 'only its own checkpoint'}"
+            raise ServerFault(f"it does not have the trainer's weights ({expected}): {held}")
+
+    async def _workers(self, name: str, **payload: Any) -> list[Any]:
+        client = self.engine.engine_core
+        if self._loop or len(client.core_engines) == 1:
+            replies = await _settled(self.engine.collective_rpc("omni_call", args=(name, payload)))
+        else:  # with data parallelism vLLM asks every replica, but passes on the first one's replies alone
+            call = ("collective_rpc", "omni_call", None, (name, payload), None)
+            asked = [client._call_utility_async(*call, engine=replica) for replica in client.core_engines]
+            replies = [reply for replica in await asyncio.gather(*asked) for reply in replica]
+        failed = [reply for reply in replies if "error" in reply]
+        if failed:
+            # A worker's own error says more than the broken link that it causes in the others.
+            first = min(failed, key=lambda reply: (not reply["error"]["fatal"], reply["error"]["kind"] == "fault"))
+            raise unpack_error(first["error"], f"worker {first['rank']}")
+        return [reply["result"] for reply in replies]

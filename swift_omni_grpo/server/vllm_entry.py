@@ -1,0 +1,32 @@
+"""Gets the plugin into vLLM's own processes, which never load ms-swift's plugins."""
+
+import os
+
+ACTIVE = "SWIFT_OMNI_GRPO_ACTIVE"  # set by install(), inherited by every process that vLLM starts
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point. It runs in every vLLM on the machine, so it waits to be asked."""
+    if not os.environ.get(ACTIVE):
+        return
+    patch_process()
+    if "SWIFT_ROLLOUT_DP_RANK" in os.environ:  # a process of `swift rollout`
+        from swift_omni_grpo.utils.processes import die_with_parent
+        from swift_omni_grpo.utils.stacks import answer_stack_requests
+
+        die_with_parent()
+        answer_stack_requests()
+
+
+def patch_process() -> None:
+    from swift_omni_grpo.patches import cpu, short_audio, token_counts, vllm_positions
+    from swift_omni_grpo.settings import Settings
+
+    settings = Settings.load()
+    cpu.adapt_vllm_to_cpu()
+    if settings.processor_proxy:
+        token_counts.install_proxy()
+    if settings.equal_inputs and os.environ.get(ACTIVE) == "omni":
+        vllm_positions.reference_positions()
+        vllm_positions.interleaved_embeddings()
+        short_audio.short_audio_in_vllm()

@@ -1,0 +1,55 @@
+"""Prepares ms-swift's vLLM engine, in whichever process builds one."""
+
+import functools
+import os
+from typing import Any
+
+from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.models import ModelSpec, spec_of
+from swift_omni_grpo.patches.video_markers import outer_video_markers
+from swift_omni_grpo.patches.vllm_requests import barred_tokens, trainer_encoding
+from swift_omni_grpo.server.vllm_entry import ACTIVE, patch_process
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils import versions
+from swift_omni_grpo.utils.host import resolve, wrap
+
+_STOCK_EXTENSION = "swift.pipelines.infer.rollout.WeightSyncWorkerExtension"
+
+
+def require_native_model(spec: ModelSpec, engine_kwargs: Any) -> None:
+    """Without a native class vLLM falls back to its Transformers backend, which takes images only."""
+    if isinstance(engine_kwargs, dict) and engine_kwargs.get("model_impl") == "transformers":
+        raise HostError(
+            f"vLLM's Transformers backend takes no audio or video, so it cannot serve {spec.title}. "
+            "Remove model_impl from --vllm_engine_kwargs."
+        )
+    known = resolve("vllm:ModelRegistry").get_supported_archs()
+    if not any(name.startswith(spec.stem) for name in known):
+        raise HostError(
+            f"vLLM {versions.installed('vllm')} has no native class for {spec.title}, and would fall back to its "
+            f"image-only Transformers backend. {spec.title} needs vLLM {spec.first_vllm} or newer. "
+            + versions.INSTALL_TESTED
+        )
+
+
+def prepare_engines(spec: ModelSpec, settings: Settings) -> None:
+    os.environ[ACTIVE] = "omni" if spec.reads_media else "other"
+    patch_process()
+    _extend_workers()
+    barred_tokens()
+    if settings.equal_inputs:
+        trainer_encoding() if spec.reads_media else outer_video_markers()
+
+
+@functools.cache
+def _extend_workers() -> None:
+    """The way into vLLM's workers. `swift rollout` overwrites the setting that would do it."""
+
+    @wrap("swift.infer_engine.vllm_engine:VllmEngine._prepare_engine_kwargs")
+    def _(original: Any, engine: Any, max_model_len: int | None, engine_kwargs: dict[str, Any] | None) -> None:
+        engine_kwargs = dict(engine_kwargs or {})
+        if engine_kwargs.get("worker_extension_cls") == _STOCK_EXTENSION:
+            engine_kwargs["worker_extension_cls"] = "swift_omni_grpo.server.worker.RolloutWorker"
+        elif spec_of(engine).reads_media:
+            engine_kwargs.setdefault("worker_extension_cls", "swift_omni_grpo.server.patched_worker.PatchedWorker")
+        original(engine, max_model_len, engine_kwargs)

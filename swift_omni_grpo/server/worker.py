@@ -1,0 +1,26 @@
+"""The worker extension of `swift rollout`: answers every call with a result or its error."""
+
+from typing import Any
+
+from swift.pipelines.infer import rollout
+
+from swift_omni_grpo.rollout.remote_errors import pack_error
+from swift_omni_grpo.server.vllm_entry import patch_process
+from swift_omni_grpo.weight_sync.link import CollectiveStuck
+from swift_omni_grpo.weight_sync.receiver import Receiver
+
+patch_process()
+
+
+class RolloutWorker(rollout.WeightSyncWorkerExtension):
+    """vLLM mixes this into its worker class, so it adds one name only."""
+
+    def omni_call(self, name: str, payload: dict[str, Any]) -> dict[str, Any]:
+        if "_omni_receiver" not in vars(self):
+            self._omni_receiver = Receiver(self)
+        receiver = self._omni_receiver
+        try:
+            return {"rank": receiver.rank, "result": getattr(receiver, name)(**payload)}
+        except Exception as error:
+            # Raised, it would reach the engine without its traceback, and leave other workers' replies unread.
+            return {"rank": receiver.rank, "error": pack_error(error, fatal=isinstance(error, CollectiveStuck))}

@@ -1,0 +1,138 @@
+"""Hooks the plugin into ms-swift. What depends on the command or the model waits until the arguments are read."""
+
+import functools
+import os
+from typing import Any
+
+from swift.arguments import RLHFArguments, RolloutArguments
+from swift.rewards import ORM, orms
+from swift.trainers import TrainerFactory
+from swift.utils import get_logger, json_parse_to_dict
+
+from swift_omni_grpo import patches, rewards
+from swift_omni_grpo.backends.transformers import OVERRIDDEN
+from swift_omni_grpo.guards import flight_recorder
+from swift_omni_grpo.media import active_settings
+from swift_omni_grpo.media.settings import FILE
+from swift_omni_grpo.models import ModelSpec, spec_of
+from swift_omni_grpo.patches import cpu, data_loading, media_decoding, omni_template, token_counts
+from swift_omni_grpo.patches.short_audio import short_audio
+from swift_omni_grpo.server import vllm_setup
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.tools.doctor import at_startup
+from swift_omni_grpo.utils import versions
+from swift_omni_grpo.utils.host import on_cpu, resolve, wrap
+
+
+@functools.cache
+def hook_into_swift() -> None:
+    if Settings.load().processor_proxy:
+        token_counts.install_proxy()
+    rewards.subscribe(_publish)
+    data_loading.solutions_as_typed()
+    TrainerFactory.TRAINER_MAPPING["grpo"] = "swift_omni_grpo.backends.transformers.step.OmniGRPOTrainer"
+    wrap("swift.arguments.base_args.model_args:ModelArguments.__post_init__")(_on_arguments)
+    wrap("swift.template.templates.qwen:Qwen2_5OmniTemplate.init_processor")(_on_template)
+
+
+def _publish(reward: rewards.Reward) -> None:
+    """Makes it nameable in --reward_funcs."""
+
+    def call(self: Any, completions: list[str], **columns: Any) -> list[float | None]:
+        return reward.score(completions, columns)
+
+    async def call_async(self: Any, completions: list[str], **columns: Any) -> list[float | None]:
+        return await reward.score_async(completions, columns)
+
+    members = {"__call__": call_async if reward.is_async else call, "omni_reward": reward}
+    orms[reward.name] = type(reward.name, (ORM,), members)  # ms-swift names a reward's metrics after its class
+
+
+def _on_arguments(original: Any, args: Any) -> None:
+    """The first moment, in every command, at which the model and --model_kwargs are known. No weight is loaded yet."""
+    original(args)
+    if getattr(args, "is_dry_run", False):  # the doctor's, which builds no engine and no trainer
+        _configure_media(args)
+    elif hasattr(args, "external_plugins"):
+        _announce(configure(args))
+        if Settings.load().startup_checks:
+            at_startup.check_arguments(args)
+
+
+def _on_template(original: Any, template: Any, processor: Any) -> None:
+    """The same moment in a program that calls `get_template` and has no arguments."""
+    original(template, processor)
+    if processor is not None and spec_of(template).reads_media:
+        _read_media()
+        _equal_inputs(spec_of(template))
+
+
+def configure(args: Any) -> list[str]:
+    """Apply what these arguments call for. Returns notes for the start-up block."""
+    hook_into_swift()  # a server's engine process begins here
+    settings, spec, serves = Settings.load(), spec_of(args), isinstance(args, RolloutArguments)
+    colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
+    notes = _configure_media(args)
+    if spec.reads_media:
+        _equal_inputs(spec)
+    if getattr(args, "deepspeed", None) and omni_template.audio_tower_on_every_rank.mends(spec):
+        omni_template.audio_tower_on_every_rank()
+    if serves or colocates or getattr(args, "infer_backend", None) == "vllm":
+        if spec.first_vllm and settings.native_model_check:
+            vllm_setup.require_native_model(spec, json_parse_to_dict(args.vllm_engine_kwargs))
+        vllm_setup.prepare_engines(spec, settings)
+    if serves:
+        from swift_omni_grpo.server.processes import take_over
+        from swift_omni_grpo.tools.doctor.profile import add_profile_route
+
+        take_over(configure)
+        add_profile_route()
+    if isinstance(args, RLHFArguments) and args.rlhf_type == "grpo":
+        for name in OVERRIDDEN:
+            resolve(f"swift.rlhf_trainers:GRPOTrainer.{name}")
+        if settings.watchdog and not on_cpu():
+            flight_recorder.enable()
+    cpu.adapt_arguments_to_cpu(args)
+    return notes
+
+
+def _configure_media(args: Any) -> list[str]:
+    notes: list[str] = []
+    if spec_of(args).media_roles and Settings.load().remember_media:
+        notes = active_settings.restore(args)
+        if FILE not in args.model_meta.additional_saved_files:  # so that `swift export` carries it over
+            args.model_meta.additional_saved_files.append(FILE)
+    if spec_of(args).reads_media:
+        _read_media()  # the checkpoint may have had a say
+    return notes
+
+
+def _read_media() -> None:
+    if Settings.load().media_engine:
+        media_decoding.media_engine()
+        media_decoding.one_processor_pass()
+    else:
+        active_settings.use_one_audio_reader()
+
+
+def _equal_inputs(spec: ModelSpec) -> None:
+    if Settings.load().equal_inputs:
+        omni_template.whole_positions_in_generate()
+        if short_audio.mends(spec):
+            short_audio()
+
+
+def _announce(notes: list[str]) -> None:
+    logger, hosts = get_logger(), versions.host_versions()
+    changed = Settings.load().changed()
+    lines = [
+        f"swift-omni-grpo {versions.VERSION}",
+        "versions: " + ", ".join(f"{name} {version}" for name, version in hosts.items()),
+        "settings: " + (", ".join(f"{name}={value}" for name, value in changed.items()) or "all defaults"),
+        "patches: " + ", ".join(patches.applied()),
+        *notes,
+    ]
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        logger.info("\n  ".join(lines))
+        for warning in versions.untested(hosts):
+            logger.warning(warning)

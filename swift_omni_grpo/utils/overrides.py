@@ -1,0 +1,32 @@
+"""Changes that last for one `with` block."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+
+
+@contextlib.contextmanager
+def temporarily(owner: object, /, **attributes: object) -> Iterator[None]:
+    """Each attribute must exist, so that a name which a host has changed raises."""
+    with contextlib.ExitStack() as undo:
+        for name, value in attributes.items():
+            getattr(owner, name)
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, value)
+        yield
+
+
+@contextlib.contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """These variables, and no others."""
+    before, variables = dict(os.environ), dict(variables)
+    try:
+        os.environ.clear()
+        os.environ.update(variables)
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

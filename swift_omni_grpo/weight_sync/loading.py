@@ -1,0 +1,100 @@
+"""Loads an update into a vLLM model, and accounts for every tensor. Serves server workers and colocate mode alike."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from swift_omni_grpo.errors import SyncError
+from swift_omni_grpo.models import spec_named
+from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.weight_sync.buckets import Named, listed
+from swift_omni_grpo.weight_sync.load_tracer import LoadTracer
+
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
+
+
+class ModelUpdate:
+    """One update, from its first tensor to `finish`."""
+
+    def __init__(self, model: Any, vllm_config: Any, device: torch.device, *, full: bool, receipts: bool) -> None:
+        self._model, self._config, self._device = model, vllm_config, device
+        self._full, self._receipts = full, receipts
+        self._spec = spec_named(vllm_config.model_config.hf_config.model_type)
+        self._written: set[str] = set()
+        resolve("swift.pipelines.infer.rollout:_patch_full_weight_reload_loader")(model)
+
+    def load(self, tensors: list[Named]) -> None:
+        skipped = self._load(tensors)
+        # vLLM before 0.32 knows Qwen3-Omni's experts only one by one, and skips transformers 5's fused tensors.
+        fused = [(name, tensor) for name, tensor in skipped if self._spec.fused_experts.fullmatch(name)]
+        if fused:
+            skipped = [item for item in skipped if not self._spec.fused_experts.fullmatch(item[0])]
+            skipped += self._load_one_by_one(fused)
+        missed = [name for name, _ in skipped if self._belongs_here(name)]
+        if missed and self._receipts:
+            raise SyncError(
+                f"vLLM skipped {listed(missed)}: it has no parameter of that name. "
+                "Check that both sides load the same model, with a vLLM that supports this transformers."
+            )
+
+    def finish(self) -> None:
+        """Check that nothing is missing, then bring the new weights into their kernels' layout."""
+        if self._full and self._receipts and self._spec.syncs_every_parameter:
+            parameters = self._model.named_parameters()
+            unsent = [n for n, p in parameters if n not in self._written and p.numel() and not n.endswith("_scale")]
+            if unsent:
+                raise SyncError(
+                    f"A full sync brought nothing for {listed(unsent)}. Check that both sides load the same model."
+                )
+        # Repacking is not idempotent, so a partial update must leave the other layers alone.
+        owners = sorted({name.rpartition(".")[0] for name in self._written})
+        layers = self._model if self._full else torch.nn.ModuleList(map(self._model.get_submodule, owners))
+        repack = resolve("vllm.model_executor.model_loader.utils:process_weights_after_loading")
+        with resolve("vllm.config:set_current_vllm_config")(self._config):
+            repack(layers, self._config.model_config, self._device)
+
+    def _load_one_by_one(self, fused: list[Named]) -> list[Named]:
+        """Tracing thousands of experts is slow. Once a full update has shown each to load, the outer two vouch."""
+        traces_all = self._full or self._config.parallel_config.enable_expert_parallel
+        traced: list[Named] = []
+        others: list[Named] = []
+        for name, experts in fused:
+            for index, expert in enumerate(experts):
+                is_traced = traces_all or index in (0, len(experts) - 1)
+                (traced if is_traced else others).extend(self._spec.expert_weights(name, index, expert))
+        if others:
+            self._copy(others)
+        return self._load(traced)
+
+    def _load(self, tensors: list[Named]) -> list[Named]:
+        """Load, and return what was skipped."""
+        with LoadTracer(self._model, tensors) as tracer:
+            self._copy(tensors)
+        self._written |= tracer.written
+        return [item for item in tensors if item[0] not in tracer.loaded]
+
+    def _copy(self, tensors: list[Named]) -> None:
+        taken: list[str] = []
+
+        def feed() -> Iterator[Named]:
+            for name, tensor in tensors:
+                taken.append(name)
+                yield name, tensor
+
+        try:
+            with torch.no_grad():
+                self._model.load_weights(feed())
+        except Exception as error:
+            where = f" at or just before {taken[-1]}" if taken else ""
+            raise SyncError(f"vLLM's weight load raised{where}:\n{traceback.format_exc()}") from error
+
+    def _belongs_here(self, name: str) -> bool:
+        """False for another worker's expert, and for a tower that a media limit of 0 left unbuilt."""
+        if self._config.parallel_config.enable_expert_parallel and _ONE_EXPERT.search(name):
+            return False
+        children = self._model.named_children()
+        unbuilt = {child for child, module in children if type(module).__name__ == "StageMissingLayer"}
+        return unbuilt.isdisjoint(name.split("."))

@@ -1,0 +1,105 @@
+"""A server's worker as it receives weights."""
+
+import functools
+import gc
+import os
+from typing import Any
+
+import torch
+from swift.pipelines.infer import rollout
+from vllm.distributed.parallel_state import get_world_group
+
+from swift_omni_grpo.errors import ServerFault, SyncError
+from swift_omni_grpo.utils.deadline import within
+from swift_omni_grpo.utils.stacks import answer_stack_requests
+from swift_omni_grpo.weight_sync import buckets
+from swift_omni_grpo.weight_sync.link import Link, abort_communicator, rendezvous
+from swift_omni_grpo.weight_sync.loading import ModelUpdate
+
+
+class Receiver:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._link: Link | None = None
+        self._update: ModelUpdate | None = None
+        self._receipts = True
+        self._arrived: list[int] = []
+        parallel = worker.vllm_config.parallel_config
+        replica = getattr(parallel, "data_parallel_index", 0) or int(os.environ.get("SWIFT_ROLLOUT_DP_RANK", "0"))
+        self.rank = replica * parallel.tensor_parallel_size + get_world_group().rank % parallel.tensor_parallel_size
+        answer_stack_requests()
+
+    def identify(self) -> int:
+        return os.getpid()
+
+    def stock(self, method: str, args: list[Any]) -> Any:
+        return getattr(self._worker, method)(*args)
+
+    def open_stock_link(self, host: str, port: int, world_size: int, timeout: float) -> None:
+        """The handshake that `swift rlhf` makes before it loads plugins, with a deadline."""
+        self.close_links()
+        device = self._worker.device
+        group = rendezvous(host, port, self.rank, world_size, timeout)
+        if device.type != "cpu":
+            connect = functools.partial(rollout.PyNcclCommunicator, group, device)
+            self._worker.communicator = within(timeout, "NCCL's set-up", connect)
+            self._worker.client_rank = world_size - 1
+
+    def open_link(self, host: str, port: int, world_size: int, timeout: float) -> None:
+        self._link = Link(host, port, self.rank, world_size, self._worker.device, timeout)
+
+    def close_links(self) -> None:
+        if self._link is not None:
+            self._link.close()
+        abort_communicator(self._worker.communicator)
+        self._link = self._update = None
+        self._worker.close_communicator()
+        gc.collect()  # the sync port closes with its store, which an old error's traceback may still hold
+
+    def begin(self, full: bool, receipts: bool) -> None:
+        worker = self._worker
+        self._receipts, self._arrived = receipts, []
+        self._update = ModelUpdate(worker.get_model(), worker.vllm_config, worker.device, full=full, receipts=receipts)
+
+    def bucket(self, index: int, entries: list[buckets.Entry], adapter: dict[str, Any] | None, timeout: float) -> int:
+        if self._link is None or self._update is None:
+            raise ServerFault("No weight update is open on this worker")
+        buffer = torch.empty(buckets.buffer_size(entries), dtype=torch.uint8, device=self._link.device)
+        self._link.broadcast(buffer, timeout)
+        if self._receipts:
+            buckets.verify(entries, buffer)
+        tensors = buckets.unpack(entries, buffer)
+        if adapter is None:
+            self._update.load(tensors)
+        else:
+            self._load_adapter(adapter, tensors)
+        self._arrived.append(index)
+        return len(tensors)
+
+    def commit(self, manifest: list[str]) -> None:
+        """`manifest` has the first tensor of each bucket that the trainer sent."""
+        update, self._update = self._update, None
+        if update is None:
+            raise ServerFault("No weight update is open on this worker")
+        for index, first in enumerate(manifest):
+            if self._receipts and index not in self._arrived:
+                raise SyncError(f"Bucket {index + 1} of {len(manifest)}, which begins with {first}, never arrived.")
+        update.finish()
+
+    def _load_adapter(self, config: dict[str, Any], tensors: list[buckets.Named]) -> None:
+        worker = self._worker
+        names = {
+            "lora_name": rollout.VLLM_LORA_NAME,
+            "lora_int_id": rollout.VLLM_LORA_INT_ID,
+            "lora_path": rollout.VLLM_LORA_PATH,
+        }
+        worker.remove_lora(rollout.VLLM_LORA_INT_ID)
+        if not worker.add_lora(rollout.TensorLoRARequest(**names, peft_config=config, lora_tensors=dict(tensors))):
+            raise SyncError("vLLM did not take the LoRA adapter. Use --vllm_enable_lora false, which merges it.")
+        manager = worker.model_runner.lora_manager._adapter_manager
+        unserved = sorted(set(manager.get_adapter(rollout.VLLM_LORA_INT_ID).loras) - set(manager.modules))
+        if unserved and self._receipts:
+            raise SyncError(
+                f"vLLM would ignore the adapter on {buckets.listed(unserved)}. "
+                "Use --vllm_enable_lora false, which merges it."
+            )

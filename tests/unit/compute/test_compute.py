@@ -1,0 +1,85 @@
+"""Who shares what, and the way back from a packed row."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from swift_omni_grpo.compute.clips import ClipPool, without_values
+from swift_omni_grpo.compute.layout import advice, prompt_passes
+from swift_omni_grpo.compute.packing import Packing, Row
+
+
+def video(pixels, seconds=1.0):
+    grid = torch.tensor([[len(pixels) // 4, 2, 2]])
+    return {"pixel_values_videos": pixels, "video_grid_thw": grid, "video_second_per_grid": torch.tensor([seconds])}
+
+
+def row(prompt, completion, media=None):
+    return Row.of([*prompt, *completion], [-100] * len(prompt) + completion, media, {99})
+
+
+def test_media_are_equal_by_every_value_and_by_their_timing():
+    pool, pixels = ClipPool(), torch.rand(400, 30)
+    other = pixels.clone()
+    other[0, 1] += 1e-3  # not among the values that pick the candidates
+    first = pool.media_of(video(pixels))
+    assert pool.media_of(video(pixels.clone())) == first
+    assert pool.media_of(video(other)) != first
+    slower = pool.media_of(video(pixels, 2.0))
+    assert slower != first and slower.videos == first.videos
+
+
+def test_a_sound_is_the_same_however_it_was_padded():
+    pool, mel = ClipPool(), torch.rand(1, 8, 50)
+    padded = [
+        {"input_features": mel[..., :width], "feature_attention_mask": (torch.arange(width) < 30)[None]}
+        for width in (30, 50)
+    ]
+    assert pool.media_of(padded[0]) == pool.media_of(padded[1])
+    assert without_values(padded[1])["input_features"].numel() == 0 and padded[1]["input_features"].numel()
+
+
+def test_equal_tokens_share_only_with_equal_media():
+    rows = [row(range(20), [30, 31], media) for media in "aba"]
+    assert sorted(Packing(rows).leaders) == [0, 1]
+
+
+def test_a_scored_earlier_turn_keeps_later_media_in_the_prompt():
+    assert Row.of([1, 2, 3, 99, 4, 5], [-100, 2, -100, -100, -100, 5], None, {99}).prompt == 4
+
+
+@pytest.mark.parametrize(("prompt", "rows", "packs"), [(50, 4, True), (2, 4, False), (50, 1, False)])
+def test_a_batch_is_packed_only_where_that_saves_work(prompt, rows, packs):
+    batch = [row(range(prompt), [7] * 40)] * rows
+    assert bool(Packing.if_worthwhile(batch, rows * (prompt + 40))) == packs
+
+
+tokens = st.lists(st.integers(0, 1), min_size=1, max_size=3)
+
+
+@given(st.lists(st.tuples(tokens, st.lists(st.integers(2, 50), min_size=1, max_size=5)), min_size=1, max_size=8))
+def test_each_target_is_predicted_from_the_token_before_it(pairs):
+    rows = [row(*pair) for pair in pairs]
+    packing = Packing(rows)
+    inputs = packing.lay_out([torch.arange(len(rows[index].ids)).expand(3, -1) for index in packing.leaders])
+    assert inputs["input_ids"].shape[1] == packing.tokens
+    assert len(packing.leaders) == len({tuple(prompt) for prompt, _ in pairs})
+    mask = torch.tensor([[at in one.scored for at in range(9)] for one in rows])
+    ids = torch.tensor([[*one.ids, *[0] * (9 - len(one.ids))] for one in rows])
+    assert torch.equal(packing.unfold(packing.targets, mask), ids * mask)
+    predictors = packing._predictors[packing.locate(mask, mask.nonzero())]
+    assert torch.equal(inputs["input_ids"][0, predictors], ids.roll(1, 1)[mask])
+    assert torch.equal(inputs["position_ids"][0, 0, predictors], mask.nonzero()[:, 1] - 1)
+
+
+@given(st.integers(1, 20), st.integers(2, 20))
+def test_prompt_passes_agree_with_a_count(size, group):
+    pieces = {(sample // size, sample // group) for sample in range(size * group)}
+    assert prompt_passes(size, group) == pytest.approx(len(pieces) / size)
+
+
+def test_advice_names_a_layout_with_the_same_samples():
+    assert "per_device_train_batch_size 8 with gradient_accumulation_steps 2" in advice(1, 16, 8)
+    assert "with more samples a step" in advice(1, 1, 8)
+    assert advice(4, 2, 8) is None and advice(16, 1, 8) is None
