@@ -1,6 +1,5 @@
 """What features need from a trainer. backends/ has one implementation for each of ms-swift's trainers."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
@@ -11,6 +10,7 @@ from swift_omni_grpo.errors import OmniGRPOError, ServerFault
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.events import EventLog
+from swift_omni_grpo.utils.host import logger
 
 T = TypeVar("T")
 Send = Callable[[Iterable[tuple[str, torch.Tensor]], dict[str, Any] | None], None]  # tensors, and an adapter's config
@@ -107,5 +107,5 @@ class Backend(Protocol):
     def warn(self, kind: str, message: str | None) -> None:
         """Of a weak learning signal."""
         if message and self.settings.signal_warnings:
-            logging.getLogger("swift").warning(message)
+            logger.warning(message)
             self.events.record("warning", step=self.step, kind=kind, message=message)

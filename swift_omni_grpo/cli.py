@@ -1,88 +1,45 @@
 """`omni-grpo`. Heavy imports wait inside the commands, so that --help is quick."""
 
-from enum import Enum
-from pathlib import Path
-from typing import Annotated
+import contextlib
+import signal
+from collections.abc import Iterator
 
 import typer
 
+from swift_omni_grpo.errors import OmniGRPOError, Preempted
 from swift_omni_grpo.tools.data.command import convert
+from swift_omni_grpo.tools.demo.command import demo, demo_speech
 from swift_omni_grpo.tools.doctor.command import doctor
 from swift_omni_grpo.tools.evaluation.command import evaluate
-from swift_omni_grpo.tools.exit_codes import exit_on_error
-from swift_omni_grpo.tools.launcher.command import train
+from swift_omni_grpo.tools.launcher.command import serve, train
 from swift_omni_grpo.tools.report.command import report
 from swift_omni_grpo.utils.host import PLUGIN_PATH
 
-app = typer.Typer(
-    help="GRPO on Qwen-Omni models in ms-swift.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+_HELP = "GRPO on Qwen-Omni models in ms-swift."
 _TAKES_SWIFT_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
-app.command()(convert)
-app.command(context_settings=_TAKES_SWIFT_FLAGS)(doctor)
-app.command(context_settings=_TAKES_SWIFT_FLAGS)(train)
-app.command("eval", context_settings=_TAKES_SWIFT_FLAGS)(evaluate)
-app.command()(report)
+
+@contextlib.contextmanager
+def _exit_on_error() -> Iterator[None]:
+    """Our errors end in their message, and a signal unwinds like Ctrl-C, so that children are stopped."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    except OmniGRPOError as error:
+        typer.echo(f"omni-grpo: {error}", err=True)
+        raise typer.Exit(143 if isinstance(error, Preempted) else 1) from None
+    except KeyboardInterrupt:
+        typer.echo("omni-grpo: interrupted; all its processes have been stopped.", err=True)
+        raise typer.Exit(130) from None
 
 
-class Family(str, Enum):
-    qwen3_omni_moe = "qwen3_omni_moe"
-    qwen2_5_omni = "qwen2_5_omni"
-
-
-@app.command()
-def demo(
-    output: Annotated[Path, typer.Option(help="Folder for the model, clips, recipes, logs and result.")] = Path(
-        "omni-grpo-demo"
-    ),
-    family: Annotated[
-        Family, typer.Option(help="Which real classes the miniature is built from.")
-    ] = Family.qwen3_omni_moe,
-) -> None:
-    """Train a miniature with GRPO through real ms-swift and vLLM, and print held-out accuracy before and after."""
-    from swift_omni_grpo.tools.demo.stages import run_demo
-
-    with exit_on_error():
-        run_demo(output.expanduser().resolve(), family.value)
-
-
-@app.command()
-def demo_speech(
-    recordings: Annotated[
-        Path | None,
-        typer.Option(help="A folder with a folder of recordings for each label. Default: espeak-ng's digits."),
-    ] = None,
-    encoder: Annotated[
-        str, typer.Option(help="A Whisper model: a Hugging Face id, or a folder.")
-    ] = "openai/whisper-tiny",
-    output: Annotated[Path, typer.Option(help="Folder for the model, recipes, logs and result.")] = Path(
-        "omni-grpo-demo-speech"
-    ),
-) -> None:
-    """Teach a small model with Whisper's encoder to label speech: a brief `swift sft`, then GRPO through vLLM."""
-    from swift_omni_grpo.tools.demo.speech import run_speech_demo
-
-    with exit_on_error():
-        run_speech_demo(output.expanduser().resolve(), recordings and recordings.expanduser(), encoder)
-
-
-@app.command()
 def plugin_path() -> None:
     """Print the file to pass to --external_plugins."""
     typer.echo(PLUGIN_PATH)
 
 
-@app.command(context_settings=_TAKES_SWIFT_FLAGS)
-def serve(context: typer.Context) -> None:
-    """Run `swift rollout` with the plugin, and restart it on failure. Takes a recipe, a trainer's too, and flags."""
-    from swift_omni_grpo.server.command_line import server_command
-    from swift_omni_grpo.server.supervisor import supervise
-    from swift_omni_grpo.settings import Settings
-
-    with exit_on_error():
-        command, url = server_command(context.args)
-        supervise(command, url, Settings.load(), lambda line: typer.echo(f"omni-grpo: {line}", err=True))
+app = typer.Typer(help=_HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in (convert, doctor, train, evaluate, report, demo, demo_speech, plugin_path, serve):
+    _settings = _TAKES_SWIFT_FLAGS if _command in (doctor, train, evaluate, serve) else None
+    app.command("eval" if _command is evaluate else None, context_settings=_settings)(_exit_on_error()(_command))

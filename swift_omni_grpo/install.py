@@ -24,9 +24,7 @@ def install() -> None:
     try:
         from swift_omni_grpo.startup import hook_into_swift
     except ImportError as error:
-        raise HostError(
-            f"swift-omni-grpo cannot work with this ms-swift: {error}. {versions.INSTALL_TESTED}"
-        ) from error
+        raise HostError(f"swift-omni-grpo cannot use this ms-swift: {error}. {versions.INSTALL_TESTED}") from error
     hook_into_swift()
 
 

@@ -53,6 +53,14 @@ class MicroBatch(GRPOBatch):
     probe: tuple[torch.Tensor, torch.Tensor] | None = None  # a few (row, column) places, and that pass's logits there
 
 
+def reward_row(row: dict[str, Any], answer: str, finish_reason: str | None, token_ids: list[int]) -> dict[str, Any]:
+    """The columns that training would give a reward with this answer."""
+    sample = GRPOSample.from_row({"messages": []} | row)
+    sample.messages = [*(sample.messages or ()), {"role": "assistant", "content": answer}]
+    sample.finish_reason, sample.response_token_ids = finish_reason, [token_ids]
+    return sample.to_reward_row()
+
+
 def failed_output(failure: RowFailure) -> RolloutOutput:
     """A failure in the form that ms-swift passes between ranks: an empty completion that says why."""
     choice = {"index": 0, "message": {"role": "assistant", "content": ""}, "finish_reason": "length"}

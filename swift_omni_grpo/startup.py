@@ -7,7 +7,7 @@ from typing import Any
 from swift.arguments import RLHFArguments, RolloutArguments
 from swift.rewards import ORM, orms
 from swift.trainers import TrainerFactory
-from swift.utils import get_logger, json_parse_to_dict
+from swift.utils import json_parse_to_dict
 
 from swift_omni_grpo import patches, rewards
 from swift_omni_grpo.backends.transformers import OVERRIDDEN
@@ -21,7 +21,7 @@ from swift_omni_grpo.server import vllm_setup
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import at_startup
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import on_cpu, resolve, wrap
+from swift_omni_grpo.utils.host import logger, on_cpu, resolve, wrap
 
 
 @functools.cache
@@ -123,7 +123,7 @@ def _equal_inputs(spec: ModelSpec) -> None:
 
 
 def _announce(notes: list[str]) -> None:
-    logger, hosts = get_logger(), versions.host_versions()
+    hosts = versions.host_versions()
     changed = Settings.load().changed()
     lines = [
         f"swift-omni-grpo {versions.VERSION}",

@@ -28,13 +28,11 @@ class Sampler:
 
     def log_probs(self, logits: torch.Tensor, histories: Sequence[Sequence[int]], tokens: torch.Tensor) -> torch.Tensor:
         """What vLLM would report for `tokens`, had it these `logits` (tokens by vocabulary) after these histories."""
-        scores = logits.float().clone()
-        if self.repetition_penalty != 1:
+        scores, penalty = logits.float().clone(), self.repetition_penalty
+        if penalty != 1:
             for row, history in zip(scores, histories, strict=True):
                 seen = torch.tensor(sorted(set(history)), dtype=torch.long, device=scores.device)
-                row[seen] = torch.where(
-                    row[seen] > 0, row[seen] / self.repetition_penalty, row[seen] * self.repetition_penalty
-                )
+                row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
         scores /= self.temperature
         kept = scores
         if self.min_p > 0:

@@ -4,16 +4,16 @@ import math
 from pathlib import Path
 
 import torch
-from swift.utils import get_logger
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import GradientError
 from swift_omni_grpo.guards.norms import worst_modules
 from swift_omni_grpo.guards.spikes import NormHistory, Skip
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.utils.rows import describe, some_of
-
-logger = get_logger()
+from swift_omni_grpo.utils.events import finite
+from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.rows import describe
+from swift_omni_grpo.utils.wording import some_of
 
 
 class GradientGuard:
@@ -67,9 +67,9 @@ class GradientGuard:
             step=step - 1,
             kind=skip.reason,
             cause=str(skip),
-            norm=_json(skip.norm),
+            norm=finite(skip.norm),
             limit=skip.limit,
-            modules=[{"name": name, "norm": _json(norm)} for name, norm in modules.items()],
+            modules=[{"name": name, "norm": finite(norm)} for name, norm in modules.items()],
             rows=rows,
         )
         return cause
@@ -90,7 +90,3 @@ class GradientGuard:
         summary = f"{count} steps in a row were skipped (OMNI_GRPO_MAX_SKIPPED_STEPS)"
         backend.events.record("gave_up", step=backend.step, cause=summary, checkpoint=good)
         raise GradientError(f"{cause}\n{summary}. {remedy}\n{where}")
-
-
-def _json(norm: float) -> float | None:
-    return norm if math.isfinite(norm) else None

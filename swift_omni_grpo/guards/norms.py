@@ -34,9 +34,7 @@ class Squares:
 
     def by_module(self, model: torch.nn.Module) -> list[tuple[int, str, float]]:
         """For each parameter: its place in the model, its module's name, and its share."""
-        places = {
-            id(p): (place, name.rpartition(".")[0] or name) for place, (name, p) in enumerate(model.named_parameters())
-        }
+        places = {id(p): (i, name.rpartition(".")[0] or name) for i, (name, p) in enumerate(model.named_parameters())}
         return [(*places[id(p)], value) for p, value in zip(self.parameters, self.values.tolist(), strict=True)]
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from swift.utils import get_logger
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import ParityError
@@ -13,9 +12,10 @@ from swift_omni_grpo.guards.drift import FP32_LIMIT, HALF_PRECISION_LIMIT, Drift
 from swift_omni_grpo.guards.tokens import first_difference
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import MicroBatch, OmniSample
+from swift_omni_grpo.utils.events import finite
+from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import describe, media_of
 
-logger = get_logger()
 _PROBED_TOKENS = 256  # a rank and rollout, where the sampler's cuts must be redone on whole rows of logits
 
 
@@ -80,15 +80,11 @@ class Parity:
         if where is None:
             return None
         row = sample.as_row()
+        problem = f"vLLM and the trainer have different tokens for {describe(row)}: {where}"
         if not spec_of(template).reads_media and media_of(row):  # some models expand media only in the forward pass
-            logger.warning_once(
-                f"vLLM and the trainer have different tokens for {describe(row)}: {where}", hash_id="omni"
-            )
+            logger.warning_once(problem, hash_id="omni")
             return None
-        return ParityError(
-            f"vLLM and the trainer have different tokens for {describe(row)}: {where}\n"
-            "Give both sides the same --template, --system, media settings and files."
-        )
+        return ParityError(f"{problem}\nGive both sides the same --template, --system, media settings and files.")
 
     def _check_drift(self, batches: Sequence[MicroBatch]) -> None:
         total, count, worst = 0.0, 0, (-1.0, "")
@@ -112,8 +108,7 @@ class Parity:
         self._backend.log({"omni/logprob_gap": gap})
         if self._alarm and (warning := self._alarm.observe(gap, max(worsts)[1])):
             logger.warning(warning)
-            finite = gap if math.isfinite(gap) else None  # JSON has no NaN
-            self._backend.events.record("drift", step=self._backend.step, gap=finite, row=max(worsts)[1])
+            self._backend.events.record("drift", step=self._backend.step, gap=finite(gap), row=max(worsts)[1])
 
     def _resampled(self, batch: MicroBatch, places: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """The trainer's log-probs after vLLM's penalty and cuts."""

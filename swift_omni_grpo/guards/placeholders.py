@@ -4,10 +4,10 @@ import contextlib
 from typing import Any
 
 import torch
-from swift.utils import get_logger
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.utils.host import logger
 
 _BARRED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too
 
@@ -18,9 +18,7 @@ class Placeholders:
         self.ids = sorted(spec_of(template).media_token_ids(template.processor).values()) if bars else []
         self._scored, self._device = bool(self.ids) and not liger, backend.device
         if self.ids and liger:
-            get_logger().warning(
-                "Liger's loss makes its own logits: media tokens are barred from sampling, not from scoring."
-            )
+            logger.warning("Liger makes its own logits: media tokens are barred from sampling, not from scoring.")
 
     def barred_in(self, model: Any, *, scoring: bool = False) -> contextlib.AbstractContextManager[None]:
         if not (self._scored if scoring else self.ids) or not spec_of(model).media_roles:  # a teacher may have none

@@ -9,20 +9,11 @@ from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.host import resolve
 
-# ms-swift copies these variables into qwen-omni-utils. Each pair's second is an older spelling, in pixels.
-_VISION = {
-    "FPS": None,
-    "FPS_MIN_FRAMES": None,
-    "FPS_MAX_FRAMES": None,
-    "FRAME_FACTOR": None,
-    "MAX_RATIO": None,
-    "MODEL_SEQ_LEN": None,
-    "SPATIAL_MERGE_SIZE": None,
-    "IMAGE_MIN_TOKEN_NUM": "MIN_PIXELS",
-    "IMAGE_MAX_TOKEN_NUM": "MAX_PIXELS",
-    "VIDEO_MIN_TOKEN_NUM": "VIDEO_MIN_PIXELS",
-    "VIDEO_MAX_TOKEN_NUM": "VIDEO_MAX_PIXELS",
-}
+# ms-swift copies these variables into qwen-omni-utils. The token limits have older spellings, in pixels.
+_OLDER = {f"IMAGE_{end}_TOKEN_NUM": f"{end}_PIXELS" for end in ("MIN", "MAX")}
+_OLDER |= {f"VIDEO_{end}_TOKEN_NUM": f"VIDEO_{end}_PIXELS" for end in ("MIN", "MAX")}
+_FRAMES = ("FPS", "FPS_MIN_FRAMES", "FPS_MAX_FRAMES", "FRAME_FACTOR")
+_VISION = (*_FRAMES, "MAX_RATIO", "MODEL_SEQ_LEN", "SPATIAL_MERGE_SIZE", *_OLDER)
 _AUDIO_BACKEND = "SWIFT_AUDIO_LOAD_BACKEND"
 _OTHER = ("USE_AUDIO_IN_VIDEO", "SAMPLING_RATE", _AUDIO_BACKEND, "OMNI_GRPO_MEDIA_ENGINE", "OMNI_GRPO_VIDEO_BACKEND")
 _MAX_PIXELS = "--max_pixels"
@@ -67,13 +58,8 @@ def restore(args: Any) -> list[str]:
     notes = [f"media settings from {folder}"]
     # Known names only: a downloaded checkpoint must not be able to set any variable it likes.
     for name in (name for name in (*_VISION, *_OTHER) if name in settings):
-        given = next((spelling for spelling in (name, _VISION.get(name)) if spelling and spelling in os.environ), None)
-        if given is None:
-            os.environ[name] = str(settings[name])
-        elif given != name or os.environ[name].lower().removesuffix(".0") != str(settings[name]).lower().removesuffix(
-            ".0"
-        ):
-            notes.append(
-                f"{given}={os.environ[given]} is kept; the checkpoint was trained with {name}={settings[name]}"
-            )
+        given = next((spelling for spelling in (name, _OLDER.get(name)) if spelling and spelling in os.environ), name)
+        ours, theirs = os.environ.setdefault(given, str(settings[name])), str(settings[name])
+        if given != name or ours.lower().removesuffix(".0") != theirs.lower().removesuffix(".0"):
+            notes.append(f"{given}={ours} is kept; the checkpoint was trained with {name}={theirs}")
     return notes

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import logging
 import os
 import shutil
 import stat
@@ -13,8 +12,8 @@ from pathlib import Path
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.files import replacing
+from swift_omni_grpo.utils.host import logger
 
-logger = logging.getLogger("swift")
 _SWEEPS = 16  # for each time that the cache's size is written
 _ABANDONED = 3600  # seconds after which a lock or a draft is taken for a crash's
 

@@ -1,7 +1,6 @@
 """Reads media: from this process's memory, else from the machine's cache, else by a worker."""
 
 import functools
-import logging
 import threading
 import time
 from collections import Counter
@@ -17,8 +16,8 @@ from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.pool import Pool, cores_per_rank
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.deadline import in_background, within
+from swift_omni_grpo.utils.host import logger
 
-logger = logging.getLogger("swift")
 _FAILURE_LIFE = 60  # seconds: long enough that other ranks do not each wait out the same deadline
 _URL_LIFE = 3600  # nothing tells us when its content changes
 _MOST_WORKERS = 16
@@ -57,9 +56,7 @@ class MediaEngine:
         try:
             key = within(self.timeout, "stat", job.key)
         except DeadlineExceeded:
-            return MediaError(
-                job.name, f"its file system did not answer within {self.timeout:g} s (OMNI_GRPO_DECODE_TIMEOUT)"
-            )
+            return MediaError(job.name, f"its file system was silent for {self.timeout:g} s (OMNI_GRPO_DECODE_TIMEOUT)")
         result, expires = self._memo.get(key, lambda: self._load(job, key))
         if time.time() > expires:
             self._memo.forget(key)

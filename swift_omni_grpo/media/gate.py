@@ -6,8 +6,6 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from swift.utils import get_logger
-
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import DataError, HostError, MediaError, OmniGRPOError
 from swift_omni_grpo.media import reading
@@ -16,9 +14,8 @@ from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.media.lookahead import Lookahead, Pairs
 from swift_omni_grpo.media.quarantine import Quarantine
 from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import RowFailure, prompt_key
-
-logger = get_logger()
 
 
 class MediaGate:
@@ -145,8 +142,6 @@ def _unencodable(template: Any, sample: OmniSample) -> RowFailure | None:
 
 
 def _failure(errors: list[tuple[Job, MediaError]]) -> RowFailure:
-    sources = {source.name: source for job, _ in errors for source in job.sources}
-    files = tuple(
-        (e.file, sources[e.file].identity() if e.file in sources else "", job.use, e.reason) for job, e in errors
-    )
+    identities = {source.name: source.identity() for job, _ in errors for source in job.sources}
+    files = tuple((e.file, identities.get(e.file, ""), job.use, e.reason) for job, e in errors)
     return RowFailure("media", "; ".join(str(error) for _, error in errors), files)

@@ -15,9 +15,7 @@ def as_shown(image: Image.Image) -> tuple[Image.Image, bool]:
     profile, image = image.info.get("icc_profile"), ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.asarray(image, dtype=np.float32)
-        white = (
-            65535 if image.mode.startswith("I;16") else next((top for top in (1, 255) if values.max() <= top), 65535)
-        )
+        white = 65535 if image.mode.startswith("I;16") else next((n for n in (1, 255) if values.max() <= n), 65535)
         image = Image.fromarray((values * 255 / max(white, values.max())).clip(0).round().astype(np.uint8))
     if image.has_transparency_data:
         image = on_white(image.convert("RGBA"))

@@ -9,12 +9,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from swift.template import StdTemplateInputs
+from swift.template.vision_utils import _check_path
+
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media.engine import MediaEngine
 from swift_omni_grpo.media.job import Job, Source
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.utils.host import resolve
 
 # What a row's chat_template_kwargs may say about its videos.
 _REQUEST = (
@@ -40,7 +42,7 @@ def reads_for(template: Any) -> bool:
 
 
 def jobs_of_row(template: Any, row: Mapping[str, Any]) -> list[Job]:
-    inputs = resolve("swift.template:StdTemplateInputs").from_dict(dict(row))
+    inputs = StdTemplateInputs.from_dict(dict(row))
     return [job for _, job in jobs_of(template, inputs)]
 
 
@@ -58,7 +60,7 @@ def jobs_of(template: Any, inputs: Any) -> Iterator[tuple[Place, Job]]:
     video = limits | {
         "request": {name: asked[name] for name in _REQUEST if asked.get(name) is not None},
         "constants": active_settings.vision_constants(),
-        "patch_size": spec_of(template).video_patch_size(template.processor),
+        "patch_size": spec_of(template).video_patch_size or template.processor.image_processor.patch_size,
         "rate": rate if template.use_audio_in_video else None,
         "backend": active_settings.video_backend(settings),
     }
@@ -88,7 +90,7 @@ def _source(item: Any) -> Source | None:
         return Source(text)
     literal = text.removeprefix("file://localhost").removeprefix("file://")
     for path in (literal, unquote(literal)) if literal != text else (text,):
-        found = resolve("swift.template.vision_utils:_check_path")(path)
+        found = _check_path(path)
         if found and os.path.exists(found):
             return Source(found)
     # Many a missing path is valid base64. Only a tiny picture's is as short as a path.

@@ -44,9 +44,7 @@ class SoundTrack:
 
     def samples(self, at_least: float = 0.0) -> np.ndarray:
         if self.damaged_packets > self._packets / 2:
-            raise Unreadable(
-                f"it is damaged: {self.damaged_packets} of its {self._packets} sound packets do not decode"
-            )
+            raise Unreadable(f"it is damaged: {self.damaged_packets} of {self._packets} sound packets do not decode")
         for frame in self._codec.decode(None):
             self._add(frame)
         self._convert(None)

@@ -1,5 +1,4 @@
 import math
-from typing import Any
 
 from swift_omni_grpo.models.omni import OmniSpec
 
@@ -9,9 +8,7 @@ class Qwen2_5Omni(OmniSpec):
     vllm_module, first_vllm = "qwen2_5_omni_thinker", "0.8.5"
     patches = OmniSpec.patches | {"audio-tower-on-every-rank"}
     cuts_long_sound = True
-
-    def video_patch_size(self, processor: Any) -> int:
-        return 14
+    video_patch_size = 14
 
     def sound_tokens(self, frames: int) -> int:
         return math.ceil(frames / 2) // 2

@@ -15,6 +15,7 @@ class ModelSpec:
     media_roles: tuple[str, ...] = ()  # the processor has a ROLE_token for each. None of them may be sampled
     reads_media = False  # the media engine decodes its rows, and vLLM gets the trainer's encoding
     shares_compute = False  # tower reuse and the shared prefix are proven for it
+    video_patch_size: int | None = None  # by which ms-swift sizes frames, where it does not ask the processor
     cuts_long_sound = False  # at the feature extractor's window
 
     stem = ""  # how its class names begin
@@ -42,10 +43,6 @@ class ModelSpec:
     def media_token_ids(self, processor: Any) -> dict[str, int]:
         spellings = {role: getattr(processor, f"{role}_token") for role in self.media_roles}
         return {role: processor.tokenizer.convert_tokens_to_ids(token) for role, token in spellings.items()}
-
-    def video_patch_size(self, processor: Any) -> int:
-        """The one by which ms-swift sizes frames."""
-        return processor.image_processor.patch_size
 
     def sound_tokens(self, frames: int) -> int:
         """Of so many mel frames. A model without an audio tower makes none."""

@@ -37,11 +37,9 @@ def media_engine(target: str) -> None:
 
     # The template goes on as ever, and its two readers find their work done.
     @wrap("qwen_omni_utils:fetch_video")
-    def _frames(original: Any, request: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        clip = request["video"]
-        return (
-            (torch.from_numpy(clip.frames), clip.fps) if isinstance(clip, Clip) else original(request, *args, **kwargs)
-        )
+    def _frames(original: Any, video: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        clip = video["video"]
+        return (torch.from_numpy(clip.frames), clip.fps) if isinstance(clip, Clip) else original(video, *args, **kwargs)
 
     @wrap("swift.template.templates.qwen:load_audio")
     def _sound(original: Any, audio: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.host import resolve, wrap
 
 COUNT = "_get_num_multimodal_tokens"
+_PARTS = ("image_processor", "video_processor", "feature_extractor")
 
 
 @patch("{spec.processor}", "transformers 5.12, 5.19", "the processors have it", "modelscope/ms-swift#8035")
@@ -53,9 +54,7 @@ class _Counter:
 
     def __init__(self, processor: Any) -> None:
         self._class = type(processor)
-        self._parts = {
-            name: getattr(processor, name) for name in ("image_processor", "video_processor", "feature_extractor")
-        }
+        self._parts = {name: getattr(processor, name) for name in _PARTS}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         processor = object.__new__(self._class)

@@ -136,6 +136,4 @@ def references(name: str, solution: object, read: Callable[[str], Reading | None
 
 
 def unusable(name: str, solution: object, example: str) -> DataError:
-    return DataError(
-        f"{name} cannot score against the solution {solution!r:.200}. Give each row one, such as {example}."
-    )
+    return DataError(f"{name} cannot score against the solution {solution!r:.200}. Give each row one, like {example}.")

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 import random
 import time
 from collections import Counter
@@ -13,8 +12,7 @@ import httpx
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.rewards.verdicts import INSTRUCTIONS, Case
 from swift_omni_grpo.settings import PREFIX, Settings
-
-logger = logging.getLogger("swift")
+from swift_omni_grpo.utils.host import logger
 
 ATTEMPTS = 3
 FIRST_PAUSE = 0.5

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
 from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.utils.wording import suggestion
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Outcome = float | None | Exception
@@ -140,6 +141,5 @@ def names() -> list[str]:
 def lookup(name: str) -> Reward:
     if name in _rewards:
         return _rewards[name]
-    nearest = difflib.get_close_matches(name, _rewards, n=1)
-    hint = f"Did you mean {nearest[0]}?" if nearest else f"The rewards are {', '.join(names())}."
+    hint = suggestion(name, _rewards, f"The rewards are {', '.join(names())}.")
     raise ConfigError(f"There is no reward named {name!r}. {hint} For one of your own, load the file that defines it.")

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from swift.utils import get_logger
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import ConfigError, RewardError
@@ -17,9 +16,9 @@ from swift_omni_grpo.rewards.answers import NO_ANSWER
 from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_columns
 from swift_omni_grpo.rewards.missing import fill_within_groups
 from swift_omni_grpo.rewards.registry import require_columns
-from swift_omni_grpo.utils.rows import describe, some_of
-
-logger = get_logger()
+from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.rows import describe
+from swift_omni_grpo.utils.wording import some_of
 
 
 class Scoring:
@@ -106,9 +105,7 @@ class Scoring:
                     "(OMNI_GRPO_MAX_REWARD_FAILURES). Mend it, or have it return None where it has no score."
                     + (f" Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "")
                 )
-            logger.warning(
-                f"{where} {failure.cause}\n{failure.traceback}The scores that it did not give count as missing."
-            )
+            logger.warning(f"{where} {failure.cause}\n{failure.traceback}Scores it did not give count as missing.")
 
     def _without_gaps(self, scores: torch.Tensor, samples: list[OmniSample]) -> torch.Tensor:
         """Every rank holds the same scores, so all take the same branches."""

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import torch
 from swift.infer_engine.protocol import RolloutOutput
 from swift.rlhf_trainers.utils import FlattenedTensorBucket, chunk_list, peft_config_to_dict
-from swift.utils import get_logger
 
 from swift_omni_grpo.errors import ConfigError, ParityError, RecoveryFailed, ServerFault, SyncError
 from swift_omni_grpo.media import active_settings
@@ -25,6 +24,7 @@ from swift_omni_grpo.rollout.remote_errors import RemoteError
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.deadline import in_background
+from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import RowFailure
 from swift_omni_grpo.weight_sync import buckets
 from swift_omni_grpo.weight_sync.link import CollectiveStuck, Link, abort_communicator
@@ -79,9 +79,7 @@ class Server:
             raise SyncError(f"A weight load raised on {error}") from error
         sent, workers = len(bucket["entries"]), self.status["workers"]
         if counts != [sent] * workers:
-            raise SyncError(
-                f"{sent} tensors went to the {workers} workers of {self.http.name}, which confirmed {counts}."
-            )
+            raise SyncError(f"{sent} tensors went to {workers} workers of {self.http.name}, which confirmed {counts}.")
 
     def close(self) -> None:
         if self._link is not None:
@@ -120,7 +118,7 @@ class GuardedClient:
         try:
             self.connect()
         except ServerFault as fault:
-            get_logger().warning(f"{fault}\nWaiting up to {self._settings.recovery_timeout:g} s for it to return.")
+            logger.warning(f"{fault}\nWaiting up to {self._settings.recovery_timeout:g} s for it to return.")
             self.reconnect()
 
     def reconnect(self) -> None:

@@ -96,11 +96,9 @@ class Generation:
             self._beat("generate", progressed=True)
             type(engine).set_default_max_tokens(engine, config, inputs)
 
-        async def one(index: int) -> None:
+        async def one(index: int, request: Any) -> None:
             try:
-                self._results[index] = await scheduler.async_infer(
-                    [self._requests[index]], self._config, use_tqdm=False
-                )
+                self._results[index] = await scheduler.async_infer([request], self._config, use_tqdm=False)
             except _NotAdmitted as refusal:
                 self._results[index] = [failed_output(refusal.args[0])]
             except Exception as error:
@@ -109,7 +107,7 @@ class Generation:
             self._beat("generate", progressed=True)
 
         engine._add_request, engine.set_default_max_tokens = watched, checked
-        tasks = [asyncio.ensure_future(one(index)) for index in range(len(self._requests))]
+        tasks = [asyncio.ensure_future(one(*numbered)) for numbered in enumerate(self._requests)]
         try:
             while unfinished := self._unfinished():
                 done, _ = await asyncio.wait([tasks[i] for i in unfinished], timeout=_POLL)
@@ -206,9 +204,7 @@ class Generation:
         return time.monotonic() - self._progressed > self._settings.stall_timeout and bool(self._unfinished())
 
     def _engine_stuck(self) -> str:
-        return (
-            f"The engine is stuck: it made no token for {self._settings.stall_timeout:g} s, and a call to its workers"
-        )
+        return f"The engine is stuck: no token for {self._settings.stall_timeout:g} s, and a call to its workers"
 
     def _unfinished(self) -> list[int]:
         return [index for index, result in enumerate(self._results) if result is None]

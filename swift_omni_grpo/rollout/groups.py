@@ -4,16 +4,16 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
-from swift.utils import get_logger, remove_response
+from swift.utils import remove_response
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import DataError, MediaError
 from swift_omni_grpo.media.gate import MediaGate
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.rollout.replacement import Replacements
+from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import RowFailure, describe, media_of, prompt_key
 
-logger = get_logger()
 _ROUNDS = 100
 Generate = Callable[[list[OmniSample]], list[OmniSample]]
 

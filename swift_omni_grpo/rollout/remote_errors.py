@@ -1,15 +1,9 @@
 """Carries an error, whole, from a worker through the server to the trainer."""
 
 import traceback
-from typing import TypedDict
+from typing import Any
 
 from swift_omni_grpo.errors import OmniGRPOError, ServerFault, SyncError
-
-
-class PackedError(TypedDict):
-    kind: str
-    message: str
-    fatal: bool  # the engine is of no further use
 
 
 class RemoteError(OmniGRPOError):
@@ -19,14 +13,15 @@ class RemoteError(OmniGRPOError):
 _KINDS: dict[str, type[OmniGRPOError]] = {"sync": SyncError, "fault": ServerFault, "other": RemoteError}
 
 
-def pack_error(error: BaseException, *, fatal: bool = False) -> PackedError:
+def pack_error(error: BaseException, *, fatal: bool = False) -> dict[str, Any]:
+    """`fatal` says that the engine is of no further use."""
     kind = "fault" if fatal else next((name for name, cls in _KINDS.items() if isinstance(error, cls)), "other")
     ours = isinstance(error, OmniGRPOError)
     message = str(error) if ours else "".join(traceback.format_exception(error)).rstrip()
-    return PackedError(kind=kind, message=message, fatal=fatal or getattr(error, "fatal", False))
+    return {"kind": kind, "message": message, "fatal": fatal or getattr(error, "fatal", False)}
 
 
-def unpack_error(packed: PackedError, where: str) -> OmniGRPOError:
+def unpack_error(packed: dict[str, Any], where: str) -> OmniGRPOError:
     error = _KINDS[packed["kind"]](f"{where}: {packed['message']}")
     error.fatal = packed["fatal"]  # type: ignore[attr-defined]
     return error

@@ -1,16 +1,18 @@
 """Everything between the trainer and vLLM: sync, generation, and what follows when either fails."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 from swift_omni_grpo.backend import Backend
-from swift_omni_grpo.errors import DataError, ServerFault
+from swift_omni_grpo.errors import ConfigError, DataError, RecoveryFailed, ServerFault
 from swift_omni_grpo.records import failed_output, failure_of
 from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.generation import Generation
 from swift_omni_grpo.rollout.groups import Groups
-from swift_omni_grpo.rollout.recovery import Recovery
+from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import RowFailure, describe, prompt_key
+from swift_omni_grpo.weight_sync.link import CollectiveStuck
 from swift_omni_grpo.weight_sync.sender import ColocatedEngine, WeightSync
 
 
@@ -19,7 +21,7 @@ class Rollouts:
         """`engine` is a colocated one. In server mode one rank has a `client`, and the others only join collectives."""
         self._backend, self._groups, self._engine, self._client = backend, groups, engine, client
         self._weights = WeightSync(backend, ColocatedEngine(engine, backend) if engine else client)
-        self._recovery = Recovery(backend, client)
+        self._recoveries = self._in_a_row = 0
 
     def sync(self) -> None:
         while True:
@@ -28,7 +30,8 @@ class Rollouts:
                     self._backend.log(self._weights.push())
                 return
             except ServerFault as fault:
-                self._reconnect("sync", fault)
+                with self._backend.phase("recovery"):
+                    self._reconnect("sync", fault)
 
     def generate(self, requests: list[Any], config: Any, barred: list[int]) -> list[Any]:
         """Failures come back as outputs."""
@@ -58,10 +61,11 @@ class Rollouts:
             faults = [f.reason for f in map(failure_of, outputs) if f and f.kind == "server"]
             fault = next(iter(self._backend.gather(faults[:1])), None)
             if fault is None:
-                self._recovery.succeeded()
-                self._backend.log({"omni/recoveries": self._recovery.total})
+                self._in_a_row = 0
+                self._backend.log({"omni/recoveries": self._recoveries})
                 return outputs
-            self._reconnect("rollout", ServerFault(fault))
+            with self._backend.phase("recovery"):
+                self._reconnect("rollout", ServerFault(fault))
             self.sync()
 
     def require_all(self, requests: list[Any], outputs: list[Any]) -> None:
@@ -73,6 +77,30 @@ class Rollouts:
         self._backend.raise_together(error)
 
     def _reconnect(self, phase: str, fault: ServerFault) -> None:
-        with self._backend.phase("recovery"):
-            self._recovery.reconnect(phase, fault)
+        """On all ranks: returns with the servers attached, or saves the run and raises."""
+        backend, started = self._backend, time.monotonic()
+        step = backend.step
+        cause = f"In phase {phase} of step {step + 1}, {fault}"
+        if isinstance(fault, CollectiveStuck):
+            raise RecoveryFailed(f"{cause}. This device can save nothing; resume from the last checkpoint.") from fault
+        backend.stop_if_preempted()
+        backend.events.record("fault", step=step, phase=phase, cause=str(fault))
+        self._in_a_row += 1
+        try:
+            if self._in_a_row > backend.settings.max_recoveries:
+                raise RecoveryFailed(f"It has failed {self._in_a_row} times in a row (OMNI_GRPO_MAX_RECOVERIES)")
+            logger.warning(
+                f"{cause}\nWaiting up to {backend.settings.recovery_timeout:g} s for it to return. "
+                "`omni-grpo serve` restarts by itself; restart a plain `swift rollout` by hand."
+            )
+            backend.together(self._client.reconnect if self._client else object)
+        except (RecoveryFailed, ConfigError, ServerFault) as failure:  # ConfigError: it came back with other settings
+            backend.stop_if_preempted()
+            checkpoint = backend.save()
+            backend.events.record("gave_up", step=step, cause=str(failure), checkpoint=checkpoint)
+            resume = f"Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "No step had finished"
+            raise RecoveryFailed(f"{cause}\n{failure}\n{resume}") from fault
+        self._recoveries += 1
+        backend.events.record("reconnected", step=step, seconds=round(time.monotonic() - started, 1))
+        logger.info("The server is back. Sending all weights again.")
         self._weights.invalidate()

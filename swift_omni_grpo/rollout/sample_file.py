@@ -55,11 +55,3 @@ def _machine() -> str:
     """Containers may share a host name without seeing each other's processes."""
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()} {namespace.stat().st_ino if namespace.exists() else ''}"
-
-
-def shorten(value: object, most: int) -> str:
-    """Without its middle, if need be: a completion's answer is at its end."""
-    text = str(value)
-    if len(text) <= most:
-        return text
-    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-(most // 2) :]}"

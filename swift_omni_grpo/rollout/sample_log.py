@@ -2,21 +2,20 @@
 
 import base64
 import itertools
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-
-from swift.utils import get_logger
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.media import reading
 from swift_omni_grpo.media.job import Source
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.rollout.sample_file import SampleFile, shorten
+from swift_omni_grpo.rollout.sample_file import SampleFile
+from swift_omni_grpo.utils.events import finite
+from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import media_of
+from swift_omni_grpo.utils.wording import shorten
 
-logger = get_logger()
 Completion = tuple[str, list[float], float]  # its text, its rewards and its advantage
 _TEXT = 6000  # characters
 _MESSAGES = 8
@@ -57,7 +56,7 @@ def _group(template: Any, sample: OmniSample, names: list[str], completions: Ite
         "media": list(_media(template, row))[:_MEDIA],
         "reward_names": list(names),
         "completions": [
-            {"text": shorten(text, _TEXT), "rewards": list(map(_finite, rewards)), "advantage": _finite(advantage)}
+            {"text": shorten(text, _TEXT), "rewards": list(map(finite, rewards)), "advantage": finite(advantage)}
             for text, rewards, advantage in completions
         ],
     }
@@ -88,8 +87,3 @@ def _stored(sources: Sequence[Source]) -> list[dict[str, str]]:
         else {"location": source.location if source.is_url else os.path.abspath(source.location)}
         for source in sources
     ]
-
-
-def _finite(value: float) -> float | None:
-    """JSON has no NaN."""
-    return value if math.isfinite(value) else None

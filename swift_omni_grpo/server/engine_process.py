@@ -1,7 +1,6 @@
 """The HTTP process's hold on one engine process: calls in order, replies by id, and an end to a dead or stuck one."""
 
 import itertools
-import logging
 import queue
 import threading
 import time
@@ -14,10 +13,10 @@ import psutil
 from swift_omni_grpo.errors import ServerFault
 from swift_omni_grpo.rollout.remote_errors import unpack_error
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.processes import Downloads, descendants, is_alive, kill_all
 from swift_omni_grpo.utils.stacks import read_stacks
 
-logger = logging.getLogger("swift")
 _IDLE_PING = 2.0
 _PHASES = dict.fromkeys(("open_link", "open_stock_link", "begin", "bucket", "commit"), "sync") | {"ping": "idle"}
 

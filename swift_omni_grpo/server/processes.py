@@ -7,14 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import uvicorn
-from swift.utils import get_logger
 
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.patches.rollout_server import guarded_server
 from swift_omni_grpo.server.engine_process import EngineProcess
 from swift_omni_grpo.server.routes import Routes
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.utils.host import logger, resolve, wrap
 from swift_omni_grpo.utils.ports import listen
 from swift_omni_grpo.utils.processes import die_with_parent
 from swift_omni_grpo.utils.stacks import answer_stack_requests
@@ -65,11 +64,8 @@ def _run(deploy: Any) -> None:
     engines = deploy.engines
     deploy._warn_if_unauthenticated()
     answer_stack_requests()
-    server = uvicorn.Server(
-        uvicorn.Config(
-            deploy.app, log_level=deploy.args.log_level, lifespan="off", access_log=False, timeout_graceful_shutdown=1
-        )
-    )
+    options: dict[str, Any] = {"lifespan": "off", "access_log": False, "timeout_graceful_shutdown": 1}
+    server = uvicorn.Server(uvicorn.Config(deploy.app, log_level=deploy.args.log_level, **options))
 
     def await_start() -> None:
         while not all(engine.ready for engine in engines):
@@ -77,7 +73,7 @@ def _run(deploy: Any) -> None:
                 server.should_exit = True
                 return
             time.sleep(0.1)
-        get_logger().info(f"The rollout server is ready on {deploy.args.host}:{deploy.args.port}.")
+        logger.info(f"The rollout server is ready on {deploy.args.host}:{deploy.args.port}.")
 
     threading.Thread(target=await_start, daemon=True).start()
     try:

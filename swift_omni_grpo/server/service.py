@@ -1,6 +1,7 @@
 """What an engine process does for each call. Calls run one at a time, so the weight version needs no lock."""
 
 import asyncio
+import functools
 import inspect
 import os
 import time
@@ -21,6 +22,7 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.rows import describe
 
 _BEAT = 0.25
+_FOR_WORKERS = ("identify", "close_links", "open_stock_link", "open_link")  # passed on as they are
 
 
 async def _settled(value: Any) -> Any:
@@ -46,16 +48,14 @@ class EngineService:
     async def _reply(self, call_id: int, name: str, payload: dict[str, Any]) -> dict[str, Any]:
         self._call_id = call_id
         try:
-            outcome = {"result": await getattr(self, f"do_{name}")(**payload)}
+            call = functools.partial(self._workers, name) if name in _FOR_WORKERS else getattr(self, f"do_{name}")
+            outcome = {"result": await call(**payload)}
         except Exception as error:
             # The host's own exceptions leave the engine in a state that nobody knows; ours say when they do.
             unknown = not type(error).__module__.startswith("swift_omni_grpo") and name in ("bucket", "commit")
             stuck = isinstance(error, DeadlineExceeded | EngineDeadError)
             outcome = {"error": pack_error(error, fatal=unknown or stuck)}
         return {"id": call_id, "version": self._version, **outcome}
-
-    async def do_identify(self) -> list[int]:
-        return await self._workers("identify")
 
     async def do_ping(self) -> None:
         await _settled(ping(self.engine))
@@ -70,15 +70,6 @@ class EngineService:
 
     async def do_parameter_names(self) -> list[str]:
         return (await self._workers("stock", method="get_state_keys", args=[]))[0]
-
-    async def do_close_links(self) -> None:
-        await self._workers("close_links")
-
-    async def do_open_stock_link(self, **link: Any) -> None:
-        await self._workers("open_stock_link", **link)
-
-    async def do_open_link(self, **link: Any) -> None:
-        await self._workers("open_link", **link)
 
     async def do_begin(self, base: str | None, full: bool, receipts: bool) -> None:
         if not full:

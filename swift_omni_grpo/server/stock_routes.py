@@ -115,10 +115,8 @@ def _check_sync_port(host: str, port: int, request: Request) -> None:
     remedy = "Open it, or choose another with --vllm_server_group_port."
     try:
         listener = listen(host, port, remedy)
-    except ConfigError as error:
-        raise HTTPException(
-            409, f"In phase handshake, the sync port {port} is taken on the server. {remedy}"
-        ) from error
+    except ConfigError as busy:
+        raise HTTPException(409, f"In phase handshake, the sync port {port} is taken on the server. {remedy}") from busy
     with listener:
         # A proxy or a container that forwards the HTTP port alone shows from here; a firewall further out does not.
         seen_as = request.url.hostname or host

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
@@ -30,6 +31,11 @@ class EventLog:
             if self._last != "gave_up":
                 self.record("gave_up", step=step(), cause=f"{type(error).__name__}: {error}", checkpoint=None)
             raise
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
 
 
 def append_record(path: Path, record: dict[str, Any]) -> None:

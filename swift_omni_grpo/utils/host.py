@@ -1,6 +1,7 @@
 """Names in ms-swift, vLLM and the other hosts. One that is gone fails at start-up, with the versions to install."""
 
 import functools
+import logging
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.utils.versions import INSTALL_TESTED
 
+logger: Any = logging.getLogger("swift")  # ms-swift sets it up, and adds `warning_once`
 PLUGIN_PATH = Path(__file__).parents[1] / "plugins" / "omni_grpo.py"  # for --external_plugins
 
 

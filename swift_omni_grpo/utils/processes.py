@@ -43,9 +43,8 @@ def swift_command(*arguments: str | Path) -> list[str]:
 
 def log_tail(log: Path, lines: int = 12) -> str:
     """The end of a log, without the frames of its tracebacks."""
-    text = re.sub(
-        r'Traceback \(most recent call last\):\n|  File ".*\n(    .*\n)*', "", log.read_text(errors="replace")
-    )
+    frames = r'Traceback \(most recent call last\):\n|  File ".*\n(    .*\n)*'
+    text = re.sub(frames, "", log.read_text(errors="replace"))
     return "\n".join([line for line in text.splitlines() if line.strip()][-lines:])
 
 

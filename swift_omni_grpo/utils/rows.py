@@ -3,7 +3,7 @@
 import hashlib
 import json
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -43,11 +43,6 @@ def describe(row: Mapping[str, Any]) -> str:
     shown = question if len(question) <= _SHOWN else question[:_SHOWN] + "..."
     media = media_of(row)
     return f"the row {shown!r}" + (f" with {', '.join(media)}" if media else "")
-
-
-def some_of(rows: Sequence[str], conjunction: str) -> str:
-    """The first few of these descriptions; the event's record has them all."""
-    return f" {conjunction} ".join([*rows[:3], *([f"{len(rows) - 3} more"] if len(rows) > 3 else [])])
 
 
 def _name(item: Any) -> str:

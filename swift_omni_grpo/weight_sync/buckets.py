@@ -67,9 +67,7 @@ def unpack(entries: list[Entry], buffer: torch.Tensor) -> list[Named]:
 
 
 def verify(entries: list[Entry], buffer: torch.Tensor) -> None:
-    damaged = [
-        e["name"] for e, found in zip(entries, _checksums(entries, buffer), strict=True) if found != e["checksum"]
-    ]
+    damaged = [e["name"] for e, got in zip(entries, _checksums(entries, buffer), strict=True) if got != e["checksum"]]
     if damaged:
         raise SyncError(
             f"Checksum mismatch: {listed(damaged)} arrived damaged. "

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from swift_omni_grpo.errors import DeadlineExceeded, HostError, ServerFault
+from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, HostError, ServerFault
 from swift_omni_grpo.utils.deadline import in_background, within
 from swift_omni_grpo.utils.host import resolve
 from swift_omni_grpo.utils.ports import listen
@@ -28,7 +28,7 @@ def rendezvous(host: str, port: int, rank: int, world_size: int, timeout: float)
     create = resolve("vllm.distributed.utils:StatelessProcessGroup").create
     if rank:
         return create(host, port, rank, world_size, store_timeout=math.ceil(timeout))
-    with listen(host, port, "Choose another --vllm_server_group_port.") as listener:
+    with listen(host, port, "End the process that holds it") as listener:
         return create(host, port, rank, world_size, store_timeout=math.ceil(timeout), listen_socket=listener)
 
 
@@ -46,7 +46,7 @@ class Link:
         what = f"The handshake on the sync port {host}:{port}"
         try:
             self._transport: _Gloo | _Nccl | None = within(timeout + _GRACE, what, connect)
-        except (RuntimeError, OSError, DeadlineExceeded) as error:
+        except (RuntimeError, OSError, ConfigError, DeadlineExceeded) as error:
             raise ServerFault(
                 f"{what} failed: {error}. That port must be free on the server and open to the trainer; "
                 "choose another with --vllm_server_group_port."

@@ -46,9 +46,7 @@ class ModelUpdate:
             parameters = self._model.named_parameters()
             unsent = [n for n, p in parameters if n not in self._written and p.numel() and not n.endswith("_scale")]
             if unsent:
-                raise SyncError(
-                    f"A full sync brought nothing for {listed(unsent)}. Check that both sides load the same model."
-                )
+                raise SyncError(f"A full sync brought nothing for {listed(unsent)}. Do both sides load the same model?")
         # Repacking is not idempotent, so a partial update must leave the other layers alone.
         owners = sorted({name.rpartition(".")[0] for name in self._written})
         layers = self._model if self._full else torch.nn.ModuleList(map(self._model.get_submodule, owners))

@@ -44,9 +44,7 @@ def _outermost(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Any]
 def _merged(layer: Any) -> Iterator[int]:
     """peft merges into fp32 copies, so every kind of adapter is served, and the sum is rounded once."""
     originals = {parameter: parameter.data for parameter in layer.parameters()}
-    adapters = {
-        module: list(module.merged_adapters) for module in layer.modules() if isinstance(module, BaseTunerLayer)
-    }
+    adapters = {part: list(part.merged_adapters) for part in layer.modules() if isinstance(part, BaseTunerLayer)}
     try:
         with torch.no_grad():
             for parameter, data in originals.items():

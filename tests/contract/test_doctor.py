@@ -36,7 +36,7 @@ def gpus(monkeypatch):
     """gpus(n) pretends that torch sees that many, with a driver that fits it."""
 
     def pretend(number, driver="13.0"):
-        monkeypatch.setattr("swift.utils.get_device_count", lambda: number)
+        monkeypatch.setattr("swift_omni_grpo.tools.doctor.machine.get_device_count", lambda: number)
         monkeypatch.setattr("torch.version.cuda", "13.0")
         monkeypatch.setattr("swift_omni_grpo.tools.doctor.environment.driver_cuda", lambda: Version(driver))
         monkeypatch.setattr("swift_omni_grpo.tools.doctor.environment.toolkit_cuda", lambda: None)

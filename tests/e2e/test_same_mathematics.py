@@ -1,4 +1,4 @@
-"""With the savings on, log-probs and gradients are stock ms-swift's, on the same samples."""
+"""With the optimizations on, log-probs and gradients are stock ms-swift's, on the same samples."""
 
 import itertools
 from pathlib import Path

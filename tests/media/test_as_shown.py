@@ -10,7 +10,7 @@ import soundfile
 from PIL import Image, ImageCms
 
 from swift_omni_grpo.errors import MediaError
-from swift_omni_grpo.tools.demo.clips import tone
+from swift_omni_grpo.tools.demo.task import tone
 from tests.media.test_timeline import OPEN_GOPS, X265, decode, moments
 from tests.support import flashes, media
 

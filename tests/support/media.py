@@ -8,7 +8,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from swift_omni_grpo.tools.demo.clips import tone, write_clip
+from swift_omni_grpo.tools.demo.task import tone, write_clip
 
 
 def noise(seed, *shape):

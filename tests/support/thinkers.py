@@ -1,4 +1,4 @@
-"""A bare thinker, scored as stock ms-swift does and with the savings. Needs torch, transformers and peft alone."""
+"""A bare thinker, scored as ms-swift does and with the optimizations. Needs torch, transformers and peft alone."""
 
 import contextlib
 

@@ -5,16 +5,14 @@ from typing import Any
 
 import torch
 from swift.rlhf_trainers import GRPOTrainer
-from swift.utils import get_logger
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from swift_omni_grpo.compute.determinism import has_dropout
 from swift_omni_grpo.compute.layout import advice
+from swift_omni_grpo.compute.towers import has_dropout
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.host import logger, resolve
 
-logger = get_logger()
 _TITLES = {
     "towers": "tower reuse",
     "prefix": "the shared prefix",

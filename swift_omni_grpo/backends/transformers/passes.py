@@ -46,9 +46,7 @@ class Passes:
     def __init__(self, trainer: GRPOTrainer, settings: Settings) -> None:
         self._trainer, self._spec = trainer, spec_of(trainer.template)
         self.allowed = Optimizations.allowed(trainer, settings)
-        self._media_tokens = set(
-            self._spec.media_token_ids(trainer.template.processor).values() if self.allowed else ()
-        )
+        self._media_tokens = set(self._spec.media_token_ids(trainer.template.processor).values())
         self._tokens = self._stock_tokens = 0
         if self.allowed.towers:
             one_interleaving()

@@ -104,7 +104,7 @@ class OmniGRPOTrainer(GuardedTrainer):
 
     def _report_on(self, samples: list[OmniSample]) -> None:
         """From what ms-swift has just gathered and logged."""
-        backend, logged, scores = self.backend, self._metrics["train"], self._rewards_per_func
+        backend, logged, scores = self.backend, self._metrics["train"], self._rewards_per_func.tolist()
         if backend.training:
             backend.warn("cut_off", self.signal.cut_off(logged["completions/clipped_ratio"][-1]))
         if backend.training and self.reward_func_names:  # a teacher alone gives no rewards
@@ -115,6 +115,4 @@ class OmniGRPOTrainer(GuardedTrainer):
         column.extend(backend.gather([media_of(sample.as_row()) for sample in samples]))
         texts, advantages = (list(self._logs[name])[-len(scores) :] for name in ("completion", "advantages"))
         if samples:  # a scheduler may leave a rank without any
-            self.sample_log.keep(
-                samples[0], zip(texts, scores.tolist(), advantages, strict=False), self.state.max_steps
-            )
+            self.sample_log.keep(samples[0], zip(texts, scores, advantages, strict=False), self.state.max_steps)

@@ -11,13 +11,12 @@ from typing import Any
 import torch.distributed as dist
 from accelerate.utils import broadcast_object_list, gather_object
 from swift.rlhf_trainers import GRPOTrainer
-from swift.utils import get_logger
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from swift_omni_grpo.backends.transformers.backend import TransformersBackend
 from swift_omni_grpo.backends.transformers.passes import Passes
-from swift_omni_grpo.compute.determinism import has_dropout
+from swift_omni_grpo.compute.towers import has_dropout
 from swift_omni_grpo.errors import Preempted
 from swift_omni_grpo.guards.gradients import GradientGuard
 from swift_omni_grpo.guards.learning import SignalWatch
@@ -35,6 +34,7 @@ from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.rollouts import Rollouts
 from swift_omni_grpo.rollout.sample_log import SampleLog
+from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.overrides import temporarily
 
 _TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
@@ -60,10 +60,8 @@ class GuardedTrainer(GRPOTrainer):
         self.rollouts = Rollouts(backend, self.groups, colocated, self.vllm_client)
         self.placeholders = Placeholders(backend, liger=self.args.use_liger_kernel)
         self.scoring = Scoring(backend, self.reward_funcs, self.reward_func_names)
-        multi_turn = bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
-        self.scoring.check_columns(
-            {"training rows": self.train_dataset, "evaluation rows": self.eval_dataset}, multi_turn
-        )
+        turns = bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
+        self.scoring.check_columns({"training rows": self.train_dataset, "evaluation rows": self.eval_dataset}, turns)
         self.passes = Passes(self, self.settings)
         whole_logits = self.template.sequence_parallel_size == 1 and not self.enable_server_multi_turn
         self.parity = Parity(backend, self.request_config, exact=self._is_exact(), whole_logits=whole_logits)
@@ -155,7 +153,7 @@ class GuardedTrainer(GRPOTrainer):
         step, checkpoint = self.state.global_step, self.save_resumable_checkpoint()
         resume = f"Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "There was nothing to save."
         self.events.record("preempted", step=step, cause=f"SIGTERM came after step {step}.", checkpoint=checkpoint)
-        get_logger().warning(f"Pre-empted after step {step}. {resume}")
+        logger.warning(f"Pre-empted after step {step}. {resume}")
         self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
         return TrainOutput(step, float("nan"), {})
 

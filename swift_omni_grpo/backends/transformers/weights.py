@@ -94,5 +94,4 @@ def _plain(name: str) -> str:
     return name.replace("_checkpoint_wrapped_module.", "")
 
 
-def _nothing(*_: Any, **__: Any) -> None:
-    pass
+def _nothing(*_: Any, **__: Any) -> None: ...

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import on_cpu, replace, resolve, wrap
+from swift_omni_grpo.utils.host import logger, on_cpu, replace, resolve, wrap
 
 _PLAIN_MOE = "vllm.model_executor.layers.fused_moe.cpu_fused_moe"
 _MOE = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod"
@@ -19,7 +19,7 @@ def adapt_arguments_to_cpu(args: Any) -> None:
     if hasattr(args, "_check_device_count"):
         cpu_device_count()
     if getattr(args, "sleep_level", 0):
-        resolve("swift.utils:get_logger")().warning("vLLM cannot sleep on a CPU; using --sleep_level 0.")
+        logger.warning("vLLM cannot sleep on a CPU; using --sleep_level 0.")
         args.sleep_level = 0
     if getattr(args, "deepspeed", None):
         cpu_deepspeed()

@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.tools.exit_codes import exit_on_error
 
 
 class FormatName(str, Enum):
@@ -31,9 +30,7 @@ def convert(
     format_name: Annotated[
         FormatName | None, typer.Option("--format", case_sensitive=False, show_default="told from the fields")
     ] = None,
-    instruction: Annotated[
-        str | None, typer.Option(help="Replaces each prompt's last line, which says how to answer.")
-    ] = None,
+    instruction: Annotated[str | None, typer.Option(help="How to answer: each prompt's last line.")] = None,
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave out rows that are faulty or whose media are missing.")
     ] = False,
@@ -43,15 +40,14 @@ def convert(
     from swift_omni_grpo.tools.data.reader import listing
     from swift_omni_grpo.utils.files import require_apart, write_whole
 
-    with exit_on_error():
-        source = source.expanduser()
-        output = output.expanduser() if output else source.parent / f"{source.stem}.swift.jsonl"
-        require_apart(output, source)
-        if output.suffix not in (".jsonl", ".json"):
-            raise ConfigError(f"ms-swift would not read {output} as JSON Lines. Give --output a name ending in .jsonl.")
-        root = media_root.expanduser() if media_root else source.parent
-        result = convert_file(source, root, format_name.value if format_name else None, instruction, skip_bad)
-        write_whole(output, (json.dumps(row, ensure_ascii=False) + "\n" for row in result.rows))
+    source = source.expanduser()
+    output = output.expanduser() if output else source.parent / f"{source.stem}.swift.jsonl"
+    require_apart(output, source)
+    if output.suffix not in (".jsonl", ".json"):
+        raise ConfigError(f"ms-swift would not read {output} as JSON Lines. Give --output a name ending in .jsonl.")
+    root = media_root.expanduser() if media_root else source.parent
+    result = convert_file(source, root, format_name.value if format_name else None, instruction, skip_bad)
+    write_whole(output, (json.dumps(row, ensure_ascii=False) + "\n" for row in result.rows))
 
     typer.echo(f"Wrote {len(result.rows)} rows from {result.format.title} to {output}. Train on them with:")
     typer.echo(f"  --dataset {shlex.quote(str(output))} --reward_funcs {result.rewards}")

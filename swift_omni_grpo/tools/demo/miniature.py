@@ -7,15 +7,14 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from swift_omni_grpo.models.omni import OmniSpec
+
 WIDTH = 128
 END = "<|im_end|>"
-_ROLES = ("image", "audio", "video", "vision_bos", "vision_eos", "audio_bos", "audio_eos")
 _SPELLINGS = {
     "qwen2_5_omni": ("IMAGE", "AUDIO", "VIDEO", "vision_bos", "vision_eos", "audio_bos", "audio_eos"),
-    "qwen3_omni_moe": (
-        "image_pad", "audio_pad", "video_pad", "vision_start", "vision_end", "audio_start", "audio_end",
-    ),
-}  # fmt: skip
+    "qwen3_omni_moe": ("image_pad", "audio_pad", "video_pad", "vision_start", "vision_end", "audio_start", "audio_end"),
+}
 
 
 def build_miniature(
@@ -66,7 +65,7 @@ def build_miniature(
 
 
 def _tokenizer(family: str) -> Any:
-    media = {f"{role}_token": f"<|{name}|>" for role, name in zip(_ROLES, _SPELLINGS[family], strict=True)}
+    media = {f"{role}_token": f"<|{t}|>" for role, t in zip(OmniSpec.media_roles, _SPELLINGS[family], strict=True)}
     pieces = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", "<|im_start|>", END, *media.values()]
     tokenizer = transformers.Qwen2Tokenizer(
         vocab={piece: index for index, piece in enumerate(pieces)},
@@ -80,7 +79,7 @@ def _tokenizer(family: str) -> Any:
 
 
 def _thinker_config(tokenizer: Any, is_qwen3: bool) -> dict[str, Any]:
-    ids = {role: tokenizer.convert_tokens_to_ids(getattr(tokenizer, f"{role}_token")) for role in _ROLES}
+    ids = {role: tokenizer.convert_tokens_to_ids(getattr(tokenizer, f"{role}_token")) for role in OmniSpec.media_roles}
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]}
     text = {
         "vocab_size": len(tokenizer),
@@ -92,27 +91,17 @@ def _thinker_config(tokenizer: Any, is_qwen3: bool) -> dict[str, Any]:
         "tie_word_embeddings": False,
         "rope_parameters": rope,
     }
-    audio = {
-        "d_model": WIDTH,
-        "output_dim": WIDTH,
-        "encoder_ffn_dim": WIDTH,
-        "encoder_layers": 1,
-        "encoder_attention_heads": 2,
-    }
-    vision: dict[str, Any] = {
-        "hidden_size": WIDTH,
-        "out_hidden_size": WIDTH,
-        "intermediate_size": WIDTH,
-        "depth": 2,
-        "num_heads": 2,
-    }
+    audio = dict.fromkeys(("d_model", "output_dim", "encoder_ffn_dim"), WIDTH)
+    audio |= {"encoder_layers": 1, "encoder_attention_heads": 2}
+    vision: dict[str, Any] = dict.fromkeys(("hidden_size", "out_hidden_size", "intermediate_size"), WIDTH)
+    vision |= {"depth": 2, "num_heads": 2}
     thinker = {
         "text_config": text,
         "audio_config": audio,
         "vision_config": vision,
         **{f"{kind}_start_token_id": ids[f"{kind}_bos"] for kind in ("audio", "vision")},
         **{f"{kind}_end_token_id": ids[f"{kind}_eos"] for kind in ("audio", "vision")},
-        **{f"{role}_token_{'id' if is_qwen3 else 'index'}": ids[role] for role in _ROLES[:3]},
+        **{f"{role}_token_{'id' if is_qwen3 else 'index'}": ids[role] for role in OmniSpec.media_roles[:3]},
     }
     if is_qwen3:
         rope |= {"mrope_section": [12, 10, 10], "mrope_interleaved": True, "interleaved": True}

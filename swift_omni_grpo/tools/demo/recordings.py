@@ -37,17 +37,9 @@ def speak_digits(folder: Path) -> Path:
         for word in DIGITS:
             (folder / split / word).mkdir(parents=True)
             for take, voice in enumerate(voices * _TAKES):
-                manner = [
-                    "-v",
-                    f"{draw.choice(_ACCENTS)}+{voice}",
-                    "-s",
-                    draw.integers(110, 240),
-                    "-p",
-                    draw.integers(20, 80),
-                ]
-                said = subprocess.run(
-                    ["espeak-ng", *map(str, manner), "--stdout", word], capture_output=True, check=True
-                )
+                accent, speed, pitch = draw.choice(_ACCENTS), draw.integers(110, 240), draw.integers(20, 80)
+                command = ["espeak-ng", "-v", f"{accent}+{voice}", "-s", str(speed), "-p", str(pitch), "--stdout", word]
+                said = subprocess.run(command, capture_output=True, check=True)
                 sound, rate = soundfile.read(io.BytesIO(said.stdout))
                 noise = draw.normal(size=len(sound)) * sound.std() * 10 ** (-draw.uniform(10, 30) / 20)
                 soundfile.write(folder / split / word / f"{voice}-{take}.wav", (sound + noise) * 0.7, rate)
@@ -76,9 +68,7 @@ def split(folder: Path) -> tuple[Recordings, Recordings]:
 def _labelled(folder: Path) -> Recordings:
     """By label, and shuffled within each. Hidden files, such as macOS's ._ twins, are no recordings."""
     found: Recordings = []
-    for label in sorted(
-        child for child in folder.iterdir() if child.is_dir() and not child.name.startswith((".", "__"))
-    ):
+    for label in sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))):
         files = sorted(p for p in label.rglob("*") if p.suffix.lower() in _SOUNDS and not p.name.startswith("."))
         random.Random(0).shuffle(files)
         found += [(file.resolve(), label.name) for file in files]

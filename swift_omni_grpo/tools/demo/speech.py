@@ -1,14 +1,10 @@
 """The speech demo: Whisper's released encoder in a small Qwen2.5-Omni, warmed up by `swift sft`, improved by GRPO."""
 
-import json
 import sys
-import time
 from pathlib import Path
 
 from swift_omni_grpo.tools.demo import recipes, recordings
 from swift_omni_grpo.tools.demo.stages import Demo, prepare
-from swift_omni_grpo.tools.launcher.train import train
-from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import Child
 
@@ -57,26 +53,13 @@ class SpeechDemo(Demo):
             "freeze_aligner": False,
         }
         recipe = self._write("train.yaml", recipes.with_server(values, free_port(), free_port()), "omni-grpo train")
-        with self._start_scoring("before", warm) as scoring:
-            with environment(recipes.clean_environment()):
-                checkpoint = train(recipe, logs=folder / "logs", say=self._say).checkpoint
-            before = self._scores("before", scoring)["whole"]
-        assert checkpoint is not None
-        self._say("Scoring them after GRPO: whole and muted")
-        with self._start_scoring("after", checkpoint) as scoring:
-            scores = self._scores("after", scoring)
-
-        result = {"format": 1, "accuracy_before": before, "accuracy_after": scores["whole"]}
-        result |= {"accuracy_muted": scores["muted"], "seconds": round(time.monotonic() - self._started)}
-        (folder / "result.json").write_text(json.dumps(result | {"checkpoint": str(checkpoint)}, indent=2) + "\n")
+        before, scores = self._train_and_score(recipe, warm)
         self._console.print(
             f"\nHeld-out accuracy: {before:.0%} before GRPO, {scores['whole']:.0%} after, {scores['muted']:.0%} muted "
             f"(chance is {1 / len(labels):.0%}).",
             style="bold",
         )
-        self._console.print(
-            f"Logs, result.json and the recipes are in {folder}. Next:\n  omni-grpo report {folder / 'run'}"
-        )
+        self._console.print(f"Logs, result.json and recipes are in {folder}. Next:\n  omni-grpo report {folder}")
 
     def _warm_up(self, rows: Path) -> Path:
         self._say(f"Warming it up with {SFT_STEPS} steps of `swift sft`")

@@ -12,6 +12,7 @@ from typing import Any
 from rich.console import Console
 
 from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, HostError, OmniGRPOError
+from swift_omni_grpo.models import spec_named
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.tools.demo.task import write_split
@@ -26,7 +27,6 @@ _MARK = ".omni-grpo-demo"
 _MADE = ("model", "data", "sft", "run", "logs", "result.json")
 _PATIENCE = 900  # for one stage
 _PROMPT_KEYS = ("model_type", "torch_dtype", "system")
-_TITLES = {"qwen3_omni_moe": "Qwen3-Omni", "qwen2_5_omni": "Qwen2.5-Omni"}
 
 
 def run_demo(folder: Path, family: str) -> None:
@@ -66,8 +66,8 @@ class Demo:
     def run(self) -> None:
         folder, family = self._folder, self._family
         self._console.print(
-            f"Training a miniature {_TITLES[family]} with GRPO, on the CPU. It has the real classes but random "
-            "weights, and is no released model.\nEach clip is red or blue, with a low or a high tone; "
+            f"Training a miniature {spec_named(family).title} with GRPO, on the CPU. It has the real classes but "
+            "random weights, and is no released model.\nEach clip is red or blue, with a low or a high tone; "
             "the answer, A to D, needs both."
         )
         model, port = folder / "model", free_port()
@@ -81,29 +81,30 @@ class Demo:
         recipe = self._write("train.yaml", recipes.with_server(training, port, free_port()), "omni-grpo train")
 
         self._say(f"Scoring {ROWS} held-out clips before training")
-        with self._start_scoring("before", model) as scoring:
-            with environment(recipes.clean_environment()):
-                checkpoint = train(recipe, logs=folder / "logs", say=self._say).checkpoint
-            before = self._scores("before", scoring)["whole"]
-        assert checkpoint is not None
-        self._say("Scoring them after training: whole, muted and blanked")
-        with self._start_scoring("after", checkpoint) as scoring:
-            scores = self._scores("after", scoring)
-        after = scores["whole"]
-
-        seconds = round(time.monotonic() - self._started)
-        result = {"format": 1, "family": family, "accuracy_before": before, "accuracy_after": after, "seconds": seconds}
-        result |= {"accuracy_muted": scores["muted"], "accuracy_blanked": scores["blanked"]}
-        (folder / "result.json").write_text(json.dumps(result | {"checkpoint": str(checkpoint)}, indent=2) + "\n")
-        self._console.print(
-            f"\nHeld-out accuracy: {before:.0%} before, {after:.0%} after (chance is 25%).", style="bold"
-        )
+        before, scores = self._train_and_score(recipe, model, family=family)
+        verdict = f"Held-out accuracy: {before:.0%} before, {scores['whole']:.0%} after (chance is 25%)."
+        self._console.print(f"\n{verdict}", style="bold")
         self._console.print(
             f"Muted it scores {scores['muted']:.0%}, and with the picture blanked {scores['blanked']:.0%}.\n"
             f"Logs, result.json and the recipes are in {folder}. Next, see the run, or edit its recipe and train:\n"
             f"  omni-grpo report {folder / 'run'}\n  omni-grpo train {recipe}\n"
             f"With ms-swift's own commands:\n  swift rollout {serve}\n  swift rlhf {recipe}"
         )
+
+    def _train_and_score(self, recipe: Path, model: Path, **about: str) -> tuple[float, dict[str, float]]:
+        """Held-out accuracy before, and after under each condition. They also go to result.json."""
+        with self._start_scoring("before", model) as scoring:
+            with environment(recipes.clean_environment()):
+                checkpoint = train(recipe, logs=self._folder / "logs", say=self._say).checkpoint
+            before = self._scores("before", scoring)["whole"]
+        assert checkpoint is not None
+        self._say("Scoring them after training: whole, and without each modality")
+        with self._start_scoring("after", checkpoint) as scoring:
+            scores = self._scores("after", scoring)
+        result = {"format": 1, **about, "accuracy_before": before, "seconds": round(time.monotonic() - self._started)}
+        result |= {f"accuracy_{name.replace('whole', 'after')}": score for name, score in scores.items()}
+        (self._folder / "result.json").write_text(json.dumps(result | {"checkpoint": str(checkpoint)}, indent=2) + "\n")
+        return before, scores
 
     def _say(self, line: str) -> None:
         self._console.print(f"[{time.monotonic() - self._started:3.0f} s] {line}")

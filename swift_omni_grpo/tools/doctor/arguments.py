@@ -13,14 +13,15 @@ from swift.arguments import rlhf_args, sft_args
 from swift.model import MODEL_MAPPING
 from swift.template import TEMPLATE_MAPPING
 from swift.trainers import TrainerFactory
+from swift.utils import import_external_file
 
 from swift_omni_grpo.errors import OmniGRPOError
-from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, suggestion, warning
+from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, warning
 from swift_omni_grpo.tools.doctor.flags import arguments_class
 from swift_omni_grpo.tools.doctor.spelling import Command
 from swift_omni_grpo.utils.deadline import within
-from swift_omni_grpo.utils.host import resolve
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.wording import suggestion
 
 _HUB_TIMEOUT = 120
 # These connect to a server, join a process group, claim a device, fetch weights or write to output_dir.
@@ -33,16 +34,14 @@ _LEFT_OUT = (
 def import_plugins(values: dict[str, Any]) -> Iterator[Finding]:
     """Imports them, and takes them out of `values`."""
     for name in [*values["external_plugins"], *values["custom_register_path"]]:
-        path = Path(name).expanduser()
+        path = Path(name).expanduser().absolute()
         if not path.is_file():
             yield error("plugin", f"The plugin {name} does not exist.", f"Relative paths start at {Path.cwd()}.")
             continue
         try:
-            resolve("swift.utils:import_external_file")(name)
+            import_external_file(name)
         except (Exception, SystemExit) as problem:
-            lines = [
-                f.lineno for f in traceback.extract_tb(problem.__traceback__) if f.filename == str(path.absolute())
-            ]
+            lines = [f.lineno for f in traceback.extract_tb(problem.__traceback__) if f.filename == str(path)]
             place = f"{name}, line {lines[-1]}," if lines else name
             yield error("plugin", f"The plugin {place} raised: {cause(problem)}", "Mend the file.")
     values["external_plugins"], values["custom_register_path"] = [], []

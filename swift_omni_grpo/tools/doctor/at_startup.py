@@ -4,28 +4,30 @@ import os
 from collections.abc import Iterable, Sized
 from typing import Any
 
+from swift.arguments import RLHFArguments, RolloutArguments
+
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.patches.data_loading import data_before_weights
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import environment, rewards, vllm_support
-from swift_omni_grpo.tools.doctor.batches import Batch, check_rows
+from swift_omni_grpo.tools.doctor.arithmetic import Batch, check_rows
 from swift_omni_grpo.tools.doctor.findings import Finding
 from swift_omni_grpo.tools.doctor.vllm_rules import check_adapter
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.host import logger
 
 
 def check_arguments(args: Any) -> None:
     """As soon as the model is known."""
-    serves = isinstance(args, resolve("swift.arguments:RolloutArguments"))
+    serves = isinstance(args, RolloutArguments)
     if not (serves or hasattr(args, "rlhf_type")):
         return
-    findings = list(environment.check_requirements()) if _speaks() else []
+    findings = list(environment.check_requirements()) if os.environ.get("RANK", "0") == "0" else []
     if serves or (args.use_vllm and args.vllm_mode == "colocate"):
         asked = vllm_support.engine_of(args)
         findings += vllm_support.check_engine(args, asked)
         if asked.lora_rank and not serves:
             findings += check_adapter(args, asked.lora_rank, args.model_meta.is_multimodal)
-    if isinstance(args, resolve("swift.arguments:RLHFArguments")):
+    if isinstance(args, RLHFArguments):
         data_before_weights(_check_data)
     _conclude(findings)
 
@@ -43,22 +45,16 @@ def _check_data(args: Any) -> Any:
 
 
 def _batch(args: Any) -> Batch:
-    sizes = args.training_args
+    sizes, ranks = args.training_args, args.global_world_size
     if args.rlhf_type == "ppo":
-        return Batch.of_ppo(
-            sizes.per_device_train_batch_size, sizes.gradient_accumulation_steps, args.global_world_size
-        )
+        return Batch.of_ppo(sizes.per_device_train_batch_size, sizes.gradient_accumulation_steps, ranks)
     return Batch.of_groups(sizes.generation_batch_size, sizes.num_generations)
-
-
-def _speaks() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def _conclude(findings: Iterable[Finding]) -> None:
     findings = list(findings)
     for finding in findings:
-        if finding.level != "error" and _speaks():
-            resolve("swift.utils:get_logger")().warning(str(finding))
+        if finding.level != "error" and os.environ.get("RANK", "0") == "0":
+            logger.warning(str(finding))
     if errors := [str(finding) for finding in findings if finding.level == "error"]:
         raise ConfigError("\n".join([*errors, "`omni-grpo doctor RECIPE` checks the rest without loading weights."]))

@@ -12,8 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.models.spec import class_name
-from swift_omni_grpo.tools.doctor.findings import Finding, count, error, note
+from swift_omni_grpo.tools.doctor.findings import Finding, error, note
 from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.wording import plural
 
 _INDEX = "model.safetensors.index.json"
 Shapes = dict[str, list[int] | None]
@@ -41,7 +42,7 @@ def check_checkpoint(folder: Path, *, from_hub: bool, quantized: bool) -> Iterat
     missing = [name for name in wanted if name not in found and not any(re.search(p, name) for p in optional)]
     if missing:
         strays = [name for name, (target, _) in given.items() if target not in wanted]
-        has = f" It has {count(len(strays), 'other')}, such as {strays[0]}." if strays else ""
+        has = f" It has {plural(len(strays), 'other')}, such as {strays[0]}." if strays else ""
         yield error(
             "checkpoint",
             f"{folder} lacks {len(missing):,} of the {len(wanted):,} tensors of {type(model).__name__}, such as "

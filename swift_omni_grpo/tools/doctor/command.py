@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from swift_omni_grpo.tools.exit_codes import exit_on_error
-
 
 def doctor(
     recipe: Annotated[Path, typer.Argument(help="A recipe for `swift rlhf`, `swift rollout` or `megatron rlhf`.")],
@@ -17,7 +15,6 @@ def doctor(
     """Check the environment, a recipe, its data and its server without loading weights. Exits 1 on an error."""
     from swift_omni_grpo.tools.doctor import diagnose
 
-    with exit_on_error():
-        diagnosis = diagnose.doctor(recipe, *(flags or ()), rows=rows)
+    diagnosis = diagnose.doctor(recipe, *(flags or ()), rows=rows)
     typer.echo(diagnosis.to_json() if as_json else diagnosis.render())
     raise typer.Exit(0 if diagnosis.ok else 1)

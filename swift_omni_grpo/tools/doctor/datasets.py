@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from swift.dataset import DATASET_MAPPING, load_dataset, loader
+from swift.dataset.dataset_syntax import DatasetSyntax
+
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.data.reader import Row, read_rows
-from swift_omni_grpo.tools.doctor.batches import Batch, check_rows
-from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note
-from swift_omni_grpo.tools.doctor.tally import Fault, Tally
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.tools.doctor.arithmetic import Batch, check_rows
+from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause, error, note
 from swift_omni_grpo.utils.overrides import temporarily
 
 _INDEX = "omni_grpo_index"
@@ -56,23 +57,22 @@ def load(args: Any, recipe: Path, batch: Batch | None) -> Generator[Finding, Non
         yield from check_rows(len(train or ()), batch)
     placed = {}  # sampling repeats rows
     for position, row in enumerate(row for part in (train, val) for row in part or ()):
-        index = row.pop(_INDEX, None)  # None from a folder, or a preprocessor that builds new rows
-        place = (
-            f"{row['dataset']}, loaded row {position + 1}" if index is None else _place(row["dataset"], index, lines)
-        )
-        placed[row["dataset"], position if index is None else index] = Placed(place, row)
+        file, index = (
+            row["dataset"],
+            row.pop(_INDEX, None),
+        )  # None from a folder, or a preprocessor that builds new rows
+        place = f"{file}, loaded row {position + 1}" if index is None else _place(file, index, lines)
+        placed[file, position if index is None else index] = Placed(place, row)
     return [placed[key] for key in sorted(placed)]
 
 
 def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]]) -> Generator[Finding, None, bool]:
     try:
-        name = resolve("swift.dataset.dataset_syntax:DatasetSyntax").parse(entry).dataset
+        name = DatasetSyntax.parse(entry).dataset
     except (ValueError, AttributeError):
-        yield error(
-            "dataset", f"The data set {entry!r} cannot be understood.", "Write FILE, or FILE#ROWS for a sample."
-        )
+        yield error("dataset", f"The data set {entry!r} cannot be understood.", "Write FILE, or FILE#ROWS to sample.")
         return False
-    registered = resolve("swift.dataset:DATASET_MAPPING").get(name)
+    registered = DATASET_MAPPING.get(name)
     file = getattr(registered, "dataset_path", None) or name
     if not os.path.exists(file):
         yield _absent(name, recipe, known=registered is not None)
@@ -130,12 +130,11 @@ def _absent(name: str, recipe: Path, *, known: bool) -> Finding:
 def _load_whole(args: Any, name: str, *, strict: bool) -> Any:
     options = args.get_dataset_kwargs() | {"strict": strict, "remove_unused_columns": False, "interleave_prob": None}
     with _numbered():
-        return resolve("swift.dataset:load_dataset")([name], **options)[0] or []
+        return load_dataset([name], **options)[0] or []
 
 
 def _numbered() -> Any:
     """While it is entered, each row of a file carries its position through ms-swift's preprocessing."""
-    loader = resolve("swift.dataset.loader")
     original = loader.hf_load_dataset
 
     def read(*args: Any, **kwargs: Any) -> Any:

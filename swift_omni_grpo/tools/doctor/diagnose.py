@@ -46,13 +46,9 @@ def doctor(recipe: str | Path, *flags: str, rows: int | None = None) -> Diagnosi
 def _in_child(recipe: Recipe, rows: int | None) -> Iterator[Finding]:
     """ms-swift reads variables as it is imported, and its plugins patch the process for good."""
     console = Console(stderr=True)
-    bar = Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        disable=not (console.is_terminal or console.is_jupyter),
-    )
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    hidden = not (console.is_terminal or console.is_jupyter)
+    bar = Progress(*columns, console=console, transient=True, disable=hidden)
     with tempfile.TemporaryDirectory(prefix="omni-grpo-doctor-") as folder:
         log, replies = Path(folder, "log"), Path(folder, "replies")
         replies.touch()
@@ -75,22 +71,22 @@ def _in_child(recipe: Recipe, rows: int | None) -> Iterator[Finding]:
                 else:
                     return
             code = child.process.poll()
-        ending = f"made no progress for {_SILENCE} s" if code is None else f"ended with exit code {code}"
+        outcome = f"made no progress for {_SILENCE} s" if code is None else f"ended with exit code {code}"
         last = log.read_text(errors="replace").strip().rpartition("\n")[2]
         yield error(
             "doctor-stopped",
-            f"The checks {ending} at '{stage}', and the rest were skipped. The last output was: {last[-400:]}",
+            f"The checks {outcome} at '{stage}', and the rest were skipped. The last output was: {last[-400:]}",
             "A run would stop at the same place. Mend that, and run the doctor again.",
         )
 
 
 def _follow(path: Path, child: Child) -> Iterator[dict]:
     """The child's replies, until it ends or falls silent."""
-    heard, pending = time.monotonic(), ""
+    heard, poutcome = time.monotonic(), ""
     with path.open() as file:
         while time.monotonic() - heard < _SILENCE:
             ended = child.process.poll() is not None
-            *lines, pending = (pending + file.read()).split("\n")
+            *lines, poutcome = (poutcome + file.read()).split("\n")
             yield from map(json.loads, lines)
             if ended:
                 return

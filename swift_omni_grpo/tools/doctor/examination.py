@@ -5,7 +5,9 @@ import runpy
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+from swift.model import get_model_processor
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
 from swift_omni_grpo.patches import applied
@@ -17,11 +19,9 @@ from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, w
 from swift_omni_grpo.tools.doctor.spelling import as_meant, command_of
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine, check_adapter
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import PLUGIN_PATH, resolve
+from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.recipe import Recipe
-
-T = TypeVar("T")
 
 
 def examine(recipe: Recipe, most_rows: int | None, progress: row_checks.Progress) -> Iterator[Finding]:
@@ -69,12 +69,10 @@ def examine(recipe: Recipe, most_rows: int | None, progress: row_checks.Progress
     yield from step("Checking the rewards", lambda: rewards.check_rewards(args))
     loaded = yield from step("Loading the data", lambda: datasets.load(args, recipe.path, batch))
     if loaded:
-        chosen = loaded[:: -(-len(loaded) // most_rows)] if most_rows else loaded
-        yield from step("Trying the rewards", lambda: rewards.check_scores(args, chosen, progress))
+        rows = loaded[:: -(-len(loaded) // most_rows)] if most_rows else loaded
+        yield from step("Trying the rewards", lambda: rewards.check_scores(args, rows, progress))
         if template:
-            yield from step(
-                "Opening the rows", lambda: row_checks.check_rows(args, template, engines, chosen, progress)
-            )
+            yield from step("Opening the rows", lambda: row_checks.check_rows(args, template, engines, rows, progress))
 
 
 def _settings() -> Iterator[Finding]:
@@ -109,7 +107,7 @@ def _checkpoint(args: Any) -> Iterable[Finding]:
 def _template(args: Any) -> Generator[Finding, None, Any]:
     try:
         # Not args.get_template() alone: with unsloth, it loads the weights.
-        processor = resolve("swift.model:get_model_processor")(**args.get_model_kwargs(), load_model=False)[1]
+        processor = get_model_processor(**args.get_model_kwargs(), load_model=False)[1]
         return args.get_template(processor)
     except Exception as problem:
         yield error(

@@ -1,15 +1,19 @@
 """What the doctor found, and how it is shown."""
 
-import difflib
 import json
 import textwrap
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Literal
+
+from swift_omni_grpo.utils.wording import plural
 
 FORMAT = 1
 LEVELS = ("error", "warning", "note")
+_SHOWN = 10  # rows of a finding
+_TOLERATED = 0.01
 
 
 @dataclass(frozen=True)
@@ -25,25 +29,7 @@ class Finding:
         return f"{self.message} {self.remedy}".strip()
 
 
-def error(code: str, message: str, remedy: str = "") -> Finding:
-    return Finding("error", code, message, remedy)
-
-
-def warning(code: str, message: str, remedy: str = "") -> Finding:
-    return Finding("warning", code, message, remedy)
-
-
-def note(code: str, message: str, remedy: str = "") -> Finding:
-    return Finding("note", code, message, remedy)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
-
-
-def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
-    nearest = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else otherwise
+error, warning, note = partial(Finding, "error"), partial(Finding, "warning"), partial(Finding, "note")
 
 
 def cause(problem: BaseException) -> str:
@@ -52,6 +38,36 @@ def cause(problem: BaseException) -> str:
     if not text or isinstance(problem, LookupError | AttributeError | TypeError):  # their text alone says little
         text = f"{type(problem).__name__} {text}".strip()
     return text if text.endswith((".", "?")) else f"{text}."
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Without a level, a run survives it: it is a warning in a few rows, and an error in more than 1% of them."""
+
+    code: str
+    summary: str
+    remedy: str
+    level: Literal["error", "warning"] | None = None
+
+
+class Tally:
+    """Gathers the faults of single rows into one finding for each kind."""
+
+    def __init__(self) -> None:
+        self._places: defaultdict[Fault, dict[str, str]] = defaultdict(dict)
+
+    def add(self, fault: Fault, place: str, detail: str = "") -> None:
+        known = self._places[fault].get(place)
+        self._places[fault][place] = f"{known}; {detail}" if known and detail not in known else detail
+
+    def findings(self, rows: int) -> Iterator[Finding]:
+        for fault, places in self._places.items():
+            lines = [f"{place}: {detail}" if detail else place for place, detail in list(places.items())[:_SHOWN]]
+            if len(places) > _SHOWN:
+                lines.append(f"and {len(places) - _SHOWN:,} more")
+            level = fault.level or ("error" if len(places) > _TOLERATED * rows else "warning")
+            heading = f"{fault.summary} in {len(places):,} of {plural(rows, 'row')}:"
+            yield Finding(level, fault.code, "\n".join([heading, *lines]), fault.remedy)
 
 
 @dataclass(frozen=True)
@@ -71,7 +87,7 @@ class Diagnosis:
             if finding.remedy:
                 lines.append(f"    -> {finding.remedy}")
         counts: Counter[str] = Counter(finding.level for finding in self.findings)
-        summary = ", ".join(count(counts[level], level) for level in LEVELS if counts[level])
+        summary = ", ".join(plural(counts[level], level) for level in LEVELS if counts[level])
         return "\n".join([*lines, f"{self.recipe}: {summary or 'no problem found'}."])
 
     def to_json(self) -> str:

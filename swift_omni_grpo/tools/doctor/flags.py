@@ -6,27 +6,31 @@ from copy import deepcopy
 from dataclasses import fields
 from typing import Any, NoReturn
 
+from swift.arguments import RLHFArguments, RolloutArguments
+from swift.utils.utils import _patch_get_type_hints
+from transformers import HfArgumentParser
+
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.tools.doctor.findings import Finding, error, suggestion, warning
+from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
 from swift_omni_grpo.tools.doctor.megatron import megatron_arguments
 from swift_omni_grpo.tools.doctor.spelling import Command
-from swift_omni_grpo.utils.host import resolve
 from swift_omni_grpo.utils.recipe import as_flags
+from swift_omni_grpo.utils.wording import suggestion
 
 
 def arguments_class(command: Command) -> Any:
     if command == "megatron rlhf":
         return megatron_arguments()
-    return resolve(f"swift.arguments:{'RLHFArguments' if command == 'swift rlhf' else 'RolloutArguments'}")
+    return RLHFArguments if command == "swift rlhf" else RolloutArguments
 
 
 @functools.cache
 def _parser(command: Command) -> Any:
-    class Parser(resolve("transformers:HfArgumentParser")):  # type: ignore[misc]
+    class Parser(HfArgumentParser):
         def error(self, message: str) -> NoReturn:
             raise ConfigError(message)
 
-    with resolve("swift.utils.utils:_patch_get_type_hints")():
+    with _patch_get_type_hints():
         return Parser([arguments_class(command)])
 
 

@@ -7,19 +7,20 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from swift.arguments import RLHFArguments
+from swift.utils import get_device_count
 from transformers.utils.versions import require_version
 
 from swift_omni_grpo.compute.layout import advice
 from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.tools.doctor import devices, environment
-from swift_omni_grpo.tools.doctor.batches import Batch
-from swift_omni_grpo.tools.doctor.devices import Processes
-from swift_omni_grpo.tools.doctor.findings import Finding, cause, count, error, note, warning
+from swift_omni_grpo.tools.doctor import arithmetic, environment
+from swift_omni_grpo.tools.doctor.arithmetic import Batch, Processes
+from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, warning
 from swift_omni_grpo.tools.doctor.spelling import Command
 from swift_omni_grpo.tools.doctor.vllm_rules import check_heads
 from swift_omni_grpo.tools.doctor.vllm_support import config_of, spec_by_name
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.wording import plural
 
 _COUNTS = (
     "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "vllm_tensor_parallel_size",
@@ -35,13 +36,11 @@ def check_needs(args: Any, command: Command) -> Iterator[Finding]:
     for module, user in modules.items():
         if find_spec(module) is None:
             yield error("missing-package", f"{user} needs {module}, which is not installed.", "Install it.")
-    for requirement in getattr(args.model_meta, "requires", ()):
+    for needed in getattr(args.model_meta, "requires", ()):
         try:
-            require_version(requirement)
+            require_version(needed)
         except ImportError:
-            yield warning(
-                "missing-package", f"ms-swift wants {requirement} for this model.", f"Run: pip install '{requirement}'."
-            )
+            yield warning("missing-package", f"ms-swift wants {needed} for this model.", f"Run: pip install '{needed}'")
     if not on_cpu(args):
         yield from environment.check_cuda(torch.version.cuda, environment.driver_cuda(), environment.toolkit_cuda())
 
@@ -54,10 +53,10 @@ def on_cpu(args: Any) -> bool:
 
 def check_devices(args: Any, command: Command, taken: list[str]) -> Generator[Finding, None, Processes]:
     """`taken` are the GPUs of the recipe's own server."""
-    found = 0 if on_cpu(args) else resolve("swift.utils:get_device_count")()
+    found = 0 if on_cpu(args) else get_device_count()
     named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
     if not on_cpu(args):
-        yield from devices.check_visible(named, found)
+        yield from arithmetic.check_visible(named, found)
     gpus = [] if on_cpu(args) else named or [str(index) for index in range(found)]
     left = len([gpu for gpu in gpus if gpu not in taken])
     # Beside a server, `omni-grpo train` starts a process on each GPU that is left, and hides any spare ones.
@@ -66,17 +65,17 @@ def check_devices(args: Any, command: Command, taken: list[str]) -> Generator[Fi
     if not gpus:
         return processes
     if command == "swift rollout":
-        yield from devices.check_server(args.vllm_tensor_parallel_size, args.vllm_data_parallel_size, left)
+        yield from arithmetic.check_server(args.vllm_tensor_parallel_size, args.vllm_data_parallel_size, left)
     elif taken:
         if not named and (absent := [gpu for gpu in taken if gpu.isdecimal() and gpu not in gpus]):
-            text = f"OMNI_GRPO_SERVER_DEVICES names GPU {absent[0]}, and this machine has {count(found, 'GPU')}."
+            text = f"OMNI_GRPO_SERVER_DEVICES names GPU {absent[0]}, and this machine has {plural(found, 'GPU')}."
             yield error("devices", text, "GPUs are numbered from 0.")
-        yield from devices.check_share(taken, left, processes.per_node)
+        yield from arithmetic.check_share(taken, left, processes.per_node)
     elif not args.use_ray:
         if command == "megatron rlhf" or os.environ.get("SWIFT_SINGLE_DEVICE_MODE") == "1":
             left = min(left, processes.per_node)  # spare GPUs just idle
         strict = next((key for key in ("deepspeed", "fsdp", "use_vllm") if getattr(args, key, None)), None)
-        yield from devices.check_trainer(processes.per_node, left, strict)
+        yield from arithmetic.check_trainer(processes.per_node, left, strict)
     return processes
 
 
@@ -92,7 +91,7 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
         yield error(
             "process-count",
             f"vllm_tensor_parallel_size {args.vllm_tensor_parallel_size} does not divide the trainer's "
-            f"{count(processes.total, 'process')}, in which a colocated vLLM runs.",
+            f"{plural(processes.total, 'process')}, in which a colocated vLLM runs.",
             "Change it, or NPROC_PER_NODE.",
         )
     if command == "megatron rlhf":
@@ -104,13 +103,13 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
     yield from _check_layout(args)
     sizes = SimpleNamespace(**vars(args) | {"world_size": processes.total})
     try:
-        resolve("swift.arguments:RLHFArguments")._init_generation_batch_params(sizes)
+        RLHFArguments._init_generation_batch_params(sizes)
     except ValueError as problem:
         yield error(
             "batch",
             cause(problem),
             f"The generation batch is per_device_train_batch_size {args.per_device_train_batch_size} x "
-            f"{count(processes.total, 'process')} x steps_per_generation (by default gradient_accumulation_steps, "
+            f"{plural(processes.total, 'process')} x steps_per_generation (by default gradient_accumulation_steps, "
             f"{args.gradient_accumulation_steps}). It, and an evaluation's batch, must hold whole groups.",
         )
     return Batch.of_groups(sizes.generation_batch_size, args.num_generations)
@@ -140,7 +139,7 @@ def _megatron_batch(args: Any, processes: int) -> Generator[Finding, None, Batch
         return None
     replicas, remedy = processes // replica, "Change global_batch_size, micro_batch_size or num_generations."
     if args.global_batch_size % (args.micro_batch_size * replicas):
-        text = f"micro_batch_size {args.micro_batch_size} x {count(replicas, 'data-parallel replica')}"
+        text = f"micro_batch_size {args.micro_batch_size} x {plural(replicas, 'data-parallel replica')}"
         yield error("batch", f"global_batch_size {args.global_batch_size} is no multiple of {text}.", remedy)
     if args.rlhf_type != "grpo" or not args.generation_batch_size:
         return None

@@ -6,11 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 import psutil
+from fastapi import Depends
 
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.tools.doctor.vllm_support import config_of, engine_of
-from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.utils.host import wrap
 from swift_omni_grpo.utils.processes import descendants
 
 FORMAT = 1
@@ -26,7 +27,7 @@ def add_profile_route() -> None:
         original(deploy)
         media = functools.cache(lambda: active_settings.current(deploy.args.get_template()))
 
-        @deploy.app.get("/omni/profile", dependencies=[resolve("fastapi:Depends")(deploy._require_api_key())])
+        @deploy.app.get("/omni/profile", dependencies=[Depends(deploy._require_api_key())])
         def profile(sync_port: int) -> dict[str, Any]:
             return {
                 "format": FORMAT,

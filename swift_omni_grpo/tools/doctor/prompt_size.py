@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from swift.template import StdTemplateInputs, Template
+from swift.utils import remove_response
+
 from swift_omni_grpo.media import reading
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.models.token_counts import count_tokens
-from swift_omni_grpo.utils.host import resolve
 
 KINDS = ("image", "audio", "video")
 
@@ -21,8 +23,8 @@ class Size:
 
 def inputs_of(row: dict[str, Any]) -> Any:
     """The row as a prompt: a closing reference answer is taken off."""
-    inputs = resolve("swift.template:StdTemplateInputs").from_dict({k: v for k, v in row.items() if v is not None})
-    resolve("swift.utils:remove_response")(inputs.messages)
+    inputs = StdTemplateInputs.from_dict({k: v for k, v in row.items() if v is not None})
+    remove_response(inputs.messages)
     return inputs
 
 
@@ -39,7 +41,7 @@ def measure(template: Any, inputs: Any) -> Size:
         return Size(len(template._encode_truncated(inputs)["input_ids"]), items=items)
     template._preprocess_inputs(inputs)
     # The base class leaves one placeholder for each item, and the item itself resized.
-    text = len(resolve("swift.template:Template")._encode(template, inputs)["input_ids"])
+    text = len(Template._encode(template, inputs)["input_ids"])
     sounds = [s if isinstance(s, tuple) else (s, "audio") for s in template._trim_omni_v3_audios(inputs.audios)]
     counts = count_tokens(
         template.processor,

@@ -5,15 +5,19 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from swift.dataset import RowPreprocessor
+from swift.rewards import orms
+
 from swift_omni_grpo import rewards
 from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.records import reward_row
 from swift_omni_grpo.rewards.answers import listed
 from swift_omni_grpo.rewards.auto import route
+from swift_omni_grpo.rewards.guard import required_columns
 from swift_omni_grpo.rewards.options import read_options
 from swift_omni_grpo.tools.doctor.datasets import Placed
-from swift_omni_grpo.tools.doctor.findings import Finding, cause, count, error, suggestion, warning
-from swift_omni_grpo.tools.doctor.tally import Fault, Tally
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause, error, warning
+from swift_omni_grpo.utils.wording import plural, suggestion
 
 _TRIED = 8  # rows, for a reward of which nothing is known: it may be slow, or cost money
 _WRONG = "<answer>-987654321</answer>"
@@ -27,10 +31,9 @@ _ADDED_LATER = {"infer_requests", "trainer_state", "trajectory_inputs"}  # by th
 
 
 def check_names(args: Any) -> Iterator[Finding]:
-    known = resolve("swift.rewards:orms")
     for name in args.reward_funcs:
-        if isinstance(name, str) and name not in known:
-            remedy = suggestion(name, known, "Load the file that defines it with external_plugins.")
+        if isinstance(name, str) and name not in orms:
+            remedy = suggestion(name, orms, "Load the file that defines it with external_plugins.")
             if {" ", ","} & set(name):
                 remedy = f"Write several as a list: [{', '.join(name.replace(',', ' ').split())}]."
             yield error("unknown-reward", f"There is no reward named {name!r}.", remedy)
@@ -51,15 +54,16 @@ def check_rewards(args: Any) -> Iterator[Finding]:
     if not (total or args.teacher_model or args.teacher_model_server or vars(args).get("_teacher_use_disable_adapter")):
         yield error("no-reward", "GRPO has no reward.", "Add reward_funcs, such as [omni_choice].")
     elif args.reward_weights is not None and len(args.reward_weights) != total:
-        text = f"reward_weights has {count(len(args.reward_weights), 'number')} for {count(total, 'reward')}."
+        text = f"reward_weights has {plural(len(args.reward_weights), 'number')} for {plural(total, 'reward')}."
         yield error("reward-weights", text, "Give one weight for each.")
 
 
 def check_scores(args: Any, rows: list[Placed], progress: Callable[[str, int, int | None], None]) -> Iterator[Finding]:
-    known, tally = resolve("swift.rewards:orms"), Tally()
-    for name in [name for name in args.reward_funcs if name in known] if args.rlhf_type == "grpo" else ():
-        columns = _reward_row(rows[0].values, "")
-        needed = _required_columns(name)
+    tally = Tally()
+    for name in [name for name in args.reward_funcs if name in orms] if args.rlhf_type == "grpo" else ():
+        columns = reward_row(rows[0].values, "", "stop", [0])
+        # Not built, since that may load a model. A factory says nothing of what it makes.
+        needed = required_columns(object.__new__(orms[name])) if isinstance(orms[name], type) else []
         if missing := [column for column in needed if column not in {*columns, *_ADDED_LATER}]:
             present = [column for column, value in rows[0].values.items() if value is not None and column != "dataset"]
             yield error(
@@ -71,16 +75,9 @@ def check_scores(args: Any, rows: list[Placed], progress: Callable[[str, int, in
             for done, row in enumerate(rows, 1):
                 _probe(name, row, tally)
                 progress(f"Trying {name}", done, len(rows))
-        elif "solution" in needed and name != "cosine" and not inspect.iscoroutinefunction(known[name].__call__):
-            yield from _try_unknown(name, known[name](args=args), rows[:: -(-len(rows) // _TRIED)])
+        elif "solution" in needed and name != "cosine" and not inspect.iscoroutinefunction(orms[name].__call__):
+            yield from _try_unknown(name, orms[name](args=args), rows[:: -(-len(rows) // _TRIED)])
     yield from tally.findings(len(rows))
-
-
-def _required_columns(name: str) -> list[str]:
-    if name in rewards.names():
-        return list(rewards.lookup(name).required_columns)
-    parameters = list(inspect.signature(resolve("swift.rewards:orms")[name].__call__).parameters.values())[2:]
-    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
 
 def _probe(name: str, row: Placed, tally: Tally) -> None:
@@ -113,9 +110,7 @@ def _try_unknown(name: str, reward: Any, rows: list[Placed]) -> Iterator[Finding
         gold = str(row.values["solution"])
         tagged = gold if "<answer>" in gold else f"<answer>{gold}</answer>"
         answers = [_WRONG, gold, tagged, f"<think>.</think>{tagged}", f"\\boxed{{{gold}}}"]
-        columns = resolve("swift.dataset:RowPreprocessor.rows_to_batched")(
-            [_reward_row(row.values, a) for a in answers]
-        )
+        columns = RowPreprocessor.rows_to_batched([reward_row(row.values, a, "stop", [0]) for a in answers])
         try:
             wrong, *right = reward(answers, trainer_state=None, **columns)
         except Exception as problem:
@@ -126,13 +121,6 @@ def _try_unknown(name: str, reward: Any, rows: list[Placed]) -> Iterator[Finding
     yield warning(
         "reward-blind",
         f"The reward {name} scores the solution no higher than a wrong answer in any of the "
-        f"{count(len(rows), 'row')} tried, such as {rows[0].place}.",
+        f"{plural(len(rows), 'row')} tried, such as {rows[0].place}.",
         "Check that it suits these solutions. It was given each bare, in <answer> tags and in \\boxed{}.",
     )
-
-
-def _reward_row(row: dict[str, Any], answer: str) -> dict[str, Any]:
-    sample = resolve("swift.rl_core.data:GRPOSample").from_row({"messages": []} | row)
-    sample.messages = [*(sample.messages or ()), {"role": "assistant", "content": answer}]
-    sample.finish_reason, sample.response_token_ids = "stop", [[0]]
-    return sample.to_reward_row()

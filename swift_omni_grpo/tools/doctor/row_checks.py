@@ -13,11 +13,11 @@ from swift_omni_grpo.media.gate import plan
 from swift_omni_grpo.media.pool import cores_per_rank
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.tools.doctor.datasets import Placed
-from swift_omni_grpo.tools.doctor.findings import Finding, cause, count
+from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause
 from swift_omni_grpo.tools.doctor.prompt_size import Size, inputs_of, measure, tags_of
-from swift_omni_grpo.tools.doctor.tally import Fault, Tally
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine
 from swift_omni_grpo.tools.doctor.vllm_support import encoder_budget
+from swift_omni_grpo.utils.wording import plural
 
 Progress = Callable[[str, int, int | None], None]  # the stage, how much is done, and of how much
 Faults = list[tuple[Fault, str]]
@@ -34,9 +34,7 @@ _SPARE_TAGS = Fault(
     "The text has more tags than the row has media",
     "The model would get the tag as plain text. List the files under images, audios or videos.",
 )
-_FEW_TAGS = Fault(
-    "tags", "The text has tags for only some media", "ms-swift puts the others first. Give each its tag.", "warning"
-)
+_FEW_TAGS = Fault("tags", "The text has tags for only some media", "The others go first. Give each its tag.", "warning")
 _UNREAD_MEDIA = Fault(
     "unread-media",
     "The row has no media, and names a file in a column that nothing reads",
@@ -92,7 +90,7 @@ def _open(template: Any, row: dict[str, Any]) -> tuple[Size | None, Faults]:
             faults += [(_UNREAD_MEDIA, f"{name} holds {value!r:.80}") for name, value in others.items()]
         for kind, (tags, given) in tags_of(inputs).items():
             if tags and tags != given:  # with no tag at all, ms-swift's default is what people mean
-                detail = f"{count(tags, f'<{kind}> tag')} and {count(given, kind)}"
+                detail = f"{plural(tags, f'<{kind}> tag')} and {plural(given, kind)}"
                 faults.append((_SPARE_TAGS if tags > given else _FEW_TAGS, detail))
         return measure(template, inputs), faults
     except MediaError as problem:
@@ -111,7 +109,7 @@ def _is_media(value: Any) -> bool:
 
 
 def _lengths(args: Any, engines: list[Engine], size: Size) -> Iterator[tuple[Fault, str]]:
-    tokens = count(size.tokens, "token")
+    tokens = plural(size.tokens, "token")
     if size.cut_at:
         yield _SOUND_CUT, f"the first {size.cut_at:g} s"
     limits = {("vllm_max_model_len", e.max_model_len) for e in engines if e.max_model_len}
@@ -121,10 +119,8 @@ def _lengths(args: Any, engines: list[Engine], size: Size) -> Iterator[tuple[Fau
             return
         if limit and size.tokens + args.max_completion_length > limit:
             summary = f"The prompt and max_completion_length {args.max_completion_length:,} exceed {key} of {limit:,}"
-            yield (
-                Fault("too-long", summary, f"Completions would be cut short. Raise it, or {_SHRINK}.", "warning"),
-                tokens,
-            )
+            remedy = f"Completions would be cut short. Raise it, or {_SHRINK}."
+            yield Fault("too-long", summary, remedy, "warning"), tokens
     if args.max_length and size.tokens > args.max_length:
         deletes = args.truncation_strategy == "delete"
         remedy = f"{'truncation_strategy delete drops such rows. ' * deletes}Raise it, or {_SHRINK}."
@@ -134,7 +130,7 @@ def _lengths(args: Any, engines: list[Engine], size: Size) -> Iterator[tuple[Fau
         for kind, limit in engine.media_limits.items():
             most = limit.get("count") if isinstance(limit, dict) else limit
             if most is not None and size.items.get(kind, 0) > most:
-                yield _TOO_MANY, f"{count(size.items[kind], kind)}, and it admits {most}"
+                yield _TOO_MANY, f"{plural(size.items[kind], kind)}, and it admits {most}"
 
 
 def _check_budget(args: Any, engine: Engine, sizes: dict[str, Size], rows: int) -> Iterator[Finding]:
@@ -148,5 +144,5 @@ def _check_budget(args: Any, engine: Engine, sizes: dict[str, Size], rows: int) 
     )
     for place, size in fitting.items():
         if budget is not None and size.demand > budget:
-            tally.add(fault, place, count(size.demand, "embedding"))
+            tally.add(fault, place, plural(size.demand, "embedding"))
     yield from tally.findings(rows)

@@ -73,10 +73,8 @@ def check_spelling(recipe: Recipe) -> Iterator[Finding]:
     for old, new in _renamed(recipe).items():
         if old in recipe.values:
             yield error("old-spelling", f"{old} is ms-swift 3's spelling, which ms-swift 4 refuses.", f"Write {new}.")
-    if (old := str(recipe.values.get("model_type"))) in _MODEL_TYPES:
-        yield error(
-            "old-spelling", f"model_type {old} is ms-swift 3's spelling.", f"Write model_type: {_MODEL_TYPES[old]}."
-        )
+    if new := _MODEL_TYPES.get(old := str(recipe.values.get("model_type")), ""):
+        yield error("old-spelling", f"model_type {old} is ms-swift 3's spelling.", f"Write model_type: {new}.")
     for key in filter(_is_variable, recipe.values):
         yield error("unknown-key", f"{key} is an environment variable, not a flag.", "Indent it under `ENV:`.")
     for key in _repeated(recipe):

@@ -7,7 +7,7 @@ from typing import Any
 from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
 
-_MERGE = "Set vllm_enable_lora: false; the adapter is then merged into the weights that vLLM gets."
+MERGE = "Set vllm_enable_lora: false; the adapter is then merged into the weights that vLLM gets."
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,11 @@ def check_adapter(args: Any, most_rank: int, multimodal: bool) -> Iterator[Findi
         )
     for key, plain in (("use_dora", False), ("modules_to_save", []), ("lora_bias", "none")):
         if getattr(args, key, plain) != plain:
-            yield error("lora", f"vLLM cannot serve an adapter with {key}.", _MERGE)
+            yield error("lora", f"vLLM cannot serve an adapter with {key}.", MERGE)
     if multimodal and not (args.freeze_vit and args.freeze_aligner):
         yield warning(
             "lora",
             "LoRA trains the towers (freeze_vit or freeze_aligner is false), and vLLM applies an adapter to the "
             "language model alone, so rollouts would not come from the policy.",
-            _MERGE,
+            MERGE,
         )
-
-
-def no_lora(title: str, vllm: str | None) -> Finding:
-    return error("lora", f"vLLM {vllm} has no LoRA for {title}.", _MERGE)

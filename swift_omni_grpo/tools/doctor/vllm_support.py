@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from packaging.version import Version
+from swift.model.model_meta import get_matched_model_meta
+from swift.utils import json_parse_to_dict
 
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.models import ModelSpec, spec_named, spec_of
@@ -22,7 +24,6 @@ _LEAST_BATCHED_TOKENS = 2048  # vLLM's smallest default for max_num_batched_toke
 
 def engine_of(args: Any) -> Engine:
     """The engine that a server's arguments, or a trainer's in colocate mode, ask for."""
-    as_dict = resolve("swift.utils:json_parse_to_dict")
     if hasattr(args, "rlhf_type"):
         rank = args.lora_rank if args.tuner_type == "lora" else None
     else:
@@ -30,8 +31,8 @@ def engine_of(args: Any) -> Engine:
     return Engine(
         args.vllm_tensor_parallel_size,
         args.vllm_max_model_len,
-        dict(as_dict(args.vllm_limit_mm_per_prompt)),
-        dict(as_dict(args.vllm_engine_kwargs)),
+        dict(json_parse_to_dict(args.vllm_limit_mm_per_prompt)),
+        dict(json_parse_to_dict(args.vllm_engine_kwargs)),
         rank if args.vllm_enable_lora else None,
     )
 
@@ -46,7 +47,7 @@ def spec_by_name(args: Any) -> ModelSpec:
     """Known even where the hub cannot be reached."""
     if args.model_meta:
         return spec_of(args)
-    meta = resolve("swift.model.model_meta:get_matched_model_meta")(args.model or "")
+    meta = get_matched_model_meta(args.model or "")
     return spec_named(args.model_type or getattr(meta, "model_type", ""))
 
 
@@ -89,7 +90,7 @@ def check_engine(args: Any, engine: Engine) -> Iterator[Finding]:
     if engine.lora_rank is None or versions.installed("vllm") is None:
         return
     if source and "SupportsLoRA" not in source:
-        yield rules.no_lora(spec.title, versions.installed("vllm"))
+        yield error("lora", f"vLLM {versions.installed('vllm')} has no LoRA for {spec.title}.", rules.MERGE)
     elif engine.lora_rank not in (ranks := get_args(resolve("vllm.config.lora:MaxLoRARanks"))):
         yield error(
             "lora",

@@ -31,9 +31,8 @@ def run(model: Model, score: Score, rows: Sequence[Row], results: Results, advan
         if not results.rows and start + len(batch) >= _HOPELESS:
             break
     if not results.rows:
-        raise DataError(
-            f"None of the {len(results.bad_rows)} rows tried could be answered:\n{listing(results.bad_rows)}"
-        )
+        bad = results.bad_rows
+        raise DataError(f"None of the {len(bad)} rows tried could be answered:\n{listing(bad)}")
 
 
 def _answer(model: Model, batch: Sequence[Row]) -> tuple[list[Answered], list[Problem]]:

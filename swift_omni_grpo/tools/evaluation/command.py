@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from swift_omni_grpo.tools.exit_codes import exit_on_error
-
 
 def evaluate(
     context: typer.Context,
@@ -30,16 +28,15 @@ def evaluate(
     from swift_omni_grpo.tools.evaluation.terminal import show
     from swift_omni_grpo.utils.files import require_apart
 
-    with exit_on_error():
-        Settings.load()
-        plan = make_plan(checkpoint, dataset.expanduser().absolute(), context.args)
-        name = f"eval-{Path(plan.checkpoint).name}-{time.strftime('%Y%m%d-%H%M%S')}.json"
-        output = output.expanduser() if output else Path(name)
-        require_apart(output, plan.dataset)
-        log = output.with_name(f"{output.name.removesuffix('.json')}.log")
-        require_apart(log, plan.dataset)
-        typer.echo(f"Evaluating {checkpoint}. Answers go to {output}, and ms-swift's messages to {log}.", err=True)
-        record = evaluate_plan(plan, output, log)
+    Settings.load()
+    plan = make_plan(checkpoint, dataset.expanduser().absolute(), context.args)
+    name = f"eval-{Path(plan.checkpoint).name}-{time.strftime('%Y%m%d-%H%M%S')}.json"
+    output = output.expanduser() if output else Path(name)
+    require_apart(output, plan.dataset)
+    log = output.with_name(f"{output.name.removesuffix('.json')}.log")
+    require_apart(log, plan.dataset)
+    typer.echo(f"Evaluating {checkpoint}. Answers go to {output}, and ms-swift's messages to {log}.", err=True)
+    record = evaluate_plan(plan, output, log)
     if as_json:
         typer.echo(json.dumps(record, indent=2))
     else:

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
-import difflib
 import io
-import logging
 from collections.abc import Sequence
 from typing import Any
+
+from swift.arguments import InferArguments
+from swift.pipelines.infer.infer import SwiftInfer
+from swift.utils import parse_args
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
 from swift_omni_grpo.media import active_settings
@@ -15,29 +17,29 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.ablation import TICKET, Ablation, enable_ablation
 from swift_omni_grpo.tools.evaluation.results import Answer
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.wording import suggestion
 
-logger = logging.getLogger("swift")
 _ENGINE_BATCH = 64  # rows at a time for an engine that does its own batching
 
 
 def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
     """`swift infer`'s arguments, and notes for the user. This loads the plugins, but no weights."""
-    kind = resolve("swift.arguments:InferArguments")
-    parser = resolve("swift.utils:parse_args")
     try:
         with contextlib.redirect_stderr(io.StringIO()) as said:
-            args, unknown = parser(kind, flags)
+            args, unknown = parse_args(InferArguments, flags)
     except SystemExit:  # argparse's way to refuse a value
         raise ConfigError(said.getvalue().rpartition("error: ")[2].strip()) from None
     if unknown:
-        nearest = difflib.get_close_matches(unknown[0], [f"--{field.name}" for field in dataclasses.fields(kind)], 1)
-        hint = f" Did you mean {nearest[0]}?" if nearest else ""
-        raise ConfigError(f"Neither `omni-grpo eval` nor `swift infer` takes {unknown[0]}.{hint}")
-    if args.infer_backend == "vllm" and args.adapters and not spec_of(args).vllm_takes_adapters and not args.merge_lora:
-        raise ConfigError(
-            f"vLLM takes no adapter for {spec_of(args).title}. Add --merge_lora true, or use transformers."
-        )
+        hint = suggestion(unknown[0], [f"--{field.name}" for field in dataclasses.fields(InferArguments)], "")
+        raise ConfigError(f"Neither `omni-grpo eval` nor `swift infer` takes {unknown[0]}. {hint}".strip())
+    if (
+        args.infer_backend == "vllm"
+        and args.adapters
+        and not (spec := spec_of(args)).vllm_takes_adapters
+        and not args.merge_lora
+    ):
+        raise ConfigError(f"vLLM takes no adapter for {spec.title}. Add --merge_lora true, or use transformers.")
     # The plugin has restored them already, but its notes went to the log.
     return args, active_settings.restore(args)[1:] if Settings.load().remember_media else []
 
@@ -45,7 +47,7 @@ def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
 class SwiftModel:
     def __init__(self, args: Any) -> None:
         enable_ablation()
-        self._pipeline = resolve("swift.pipelines.infer.infer:SwiftInfer")(args)
+        self._pipeline = SwiftInfer(args)
         self._engine = self._pipeline.infer_engine
         self._engine.strict = False  # a row that cannot be encoded comes back as its exception
         self._config = dataclasses.replace(args.get_request_config(), return_details=True, stream=False)

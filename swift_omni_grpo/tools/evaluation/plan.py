@@ -12,6 +12,7 @@ from typing import Any
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.tools.data.reader import Row, read_rows
 from swift_omni_grpo.utils.host import PLUGIN_PATH
+from swift_omni_grpo.utils.recipe import as_flags
 
 _NEW_TOKENS = 1024
 # They shape the prompt, and `swift infer` does not take them from the checkpoint.
@@ -58,9 +59,9 @@ def make_plan(checkpoint: str, dataset: Path, flags: Sequence[str]) -> Plan:
         "max_new_tokens": training.get("max_completion_length") or _NEW_TOKENS,
         **{name: training[name] for name in _REMEMBERED if training.get(name) is not None},
     }
-    ours = [part for name, value in defaults.items() for part in (f"--{name}", _spell(value))]
+    defaults = {name: value if isinstance(value, str) else json.dumps(value) for name, value in defaults.items()}
     # Of a flag given twice, the last counts.
-    flags = [*ours, *others, "--external_plugins", str(PLUGIN_PATH), *plugins]
+    flags = [*as_flags(defaults), *others, "--external_plugins", str(PLUGIN_PATH), *plugins]
     return Plan(checkpoint, dataset, rows, list(dict.fromkeys(rewards or ["omni_auto"])), flags, training, notes)
 
 
@@ -108,7 +109,3 @@ def _plugins(given: list[str] | None, remembered: list[str]) -> tuple[list[str],
         raise ConfigError(f"The plugin {absent[0]} does not exist.")
     notes = [f"The checkpoint was trained with the plugin {name}, which is not here." for name in absent]
     return [name for name in files if name not in absent], notes
-
-
-def _spell(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
+from datasets import Dataset
+from swift.dataset import AutoPreprocessor, RowPreprocessor
+from swift.infer_engine import InferRequest
+
 from swift_omni_grpo.tools.data.reader import Problem, Row
-from swift_omni_grpo.utils.host import resolve
 
 
 def standardise(rows: Sequence[Row], args: Any) -> tuple[list[Row], list[Problem]]:
@@ -15,13 +18,12 @@ def standardise(rows: Sequence[Row], args: Any) -> tuple[list[Row], list[Problem
     @functools.cache
     def layout(names: tuple[str, ...]) -> tuple[Any, dict[str, str]]:
         """The preprocessor for such rows, and the old name of each column under its new one."""
-        rename = resolve("swift.dataset:RowPreprocessor.safe_rename_columns")
-        header = rename(resolve("datasets:Dataset").from_dict({name: [name] for name in names}), args.columns)
-        preprocessor = resolve("swift.dataset:AutoPreprocessor")()._get_preprocessor(header)
+        header = RowPreprocessor.safe_rename_columns(Dataset.from_dict({name: [name] for name in names}), args.columns)
+        preprocessor = AutoPreprocessor()._get_preprocessor(header)
         # ms-swift keeps `solution` under this name, since the column itself may become the response.
         kept = {"__#solution": header[0]["solution"]} if "solution" in header.features else {}
         if not args.disable_auto_column_mapping:
-            header = rename(header, preprocessor.columns)
+            header = RowPreprocessor.safe_rename_columns(header, preprocessor.columns)
         return preprocessor, header[0] | kept
 
     good, problems = [], []
@@ -36,7 +38,7 @@ def standardise(rows: Sequence[Row], args: Any) -> tuple[list[Row], list[Problem
         values = {name: column[0] for name, column in columns.items() if column}
         messages = values.get("messages", [])
         if any(message["role"] == "user" for message in messages):
-            resolve("swift.infer_engine:InferRequest.remove_response")(messages)
+            InferRequest.remove_response(messages)
             good.append(Row(row.line, values))
         else:
             problems.append(Problem(row.line, "it has no message from the user"))

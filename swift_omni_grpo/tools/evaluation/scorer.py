@@ -1,24 +1,26 @@
 """Calls any reward that `--reward_funcs` can name, guarded as in training and with the same columns."""
 
 import dataclasses
-import difflib
-import logging
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from swift.arguments import RLHFArguments
+from swift.dataset import RowPreprocessor
+from swift.rewards import orms
+
 from swift_omni_grpo.errors import ConfigError, RewardError
-from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_columns
+from swift_omni_grpo.records import reward_row
+from swift_omni_grpo.rewards.guard import Failure, GuardedBatch
 from swift_omni_grpo.rewards.registry import require_columns
+from swift_omni_grpo.rewards.scoring import dataset_columns
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
-from swift_omni_grpo.tools.evaluation.results import Answer, Answered
-from swift_omni_grpo.utils.host import resolve
-
-logger = logging.getLogger("swift")
-_SAMPLE = "swift.rl_core.data:GRPOSample"
+from swift_omni_grpo.tools.evaluation.results import Answered
+from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.wording import suggestion
 
 
 class Scorer:
@@ -26,13 +28,12 @@ class Scorer:
         """`arguments` are for rewards that read flags, such as `cosine`. Training's defaults fill the gaps."""
         self._settings = Settings.load()
         self._columns = dict.fromkeys(name for row in rows for name in row.values)
-        fields = dataclasses.fields(resolve("swift.arguments:RLHFArguments"))
+        fields = dataclasses.fields(RLHFArguments)
         args = SimpleNamespace(**{field.name: field.default for field in fields} | dict(arguments))
         self._rewards = {name: _build(name, args) for name in names}
         self._in_a_row: Counter[str] = Counter()
-        supplied = {*resolve(_SAMPLE)(messages=[]).to_reward_row(), "trainer_state"}
         for name, reward in self._rewards.items():
-            require_columns(name, [c for c in required_columns(reward) if c not in supplied], "rows", self._columns)
+            require_columns(name, dataset_columns(reward), "rows", self._columns)
 
     def __call__(self, rows: Sequence[Answered]) -> list[Problem]:
         """Fills in each answer's scores. Returns the rows on which a reward failed."""
@@ -40,7 +41,8 @@ class Scorer:
 
     def _score(self, name: str, rows: Sequence[Answered]) -> list[Problem]:
         cases = [(row, answer) for row in rows for answer in row.answers.values()]
-        columns = resolve("swift.dataset:RowPreprocessor.rows_to_batched")([self._reward_row(*case) for case in cases])
+        given = [reward_row(self._columns | row.row, a.completion, a.finish_reason, a.token_ids) for row, a in cases]
+        columns = RowPreprocessor.rows_to_batched(given)
         batch = GuardedBatch([self._rewards[name]], self._settings.reward_timeout)
         scores = batch.score(0, [answer.completion for _, answer in cases], **{"trainer_state": None} | columns)
         for (_, answer), score in zip(cases, scores, strict=True):
@@ -65,17 +67,9 @@ class Scorer:
             )
         return Problem(line, f"{name} {failure.cause}")
 
-    def _reward_row(self, row: Answered, answer: Answer) -> dict[str, Any]:
-        sample = resolve(_SAMPLE).from_row(self._columns | row.row)
-        sample.messages.append({"role": "assistant", "content": answer.completion})
-        sample.finish_reason, sample.response_token_ids = answer.finish_reason, [answer.token_ids]
-        return sample.to_reward_row()
-
 
 def _build(name: str, args: Any) -> Any:
-    orms = resolve("swift.rewards:orms")
     if name not in orms:
-        nearest = difflib.get_close_matches(name, orms, n=1)
-        hint = f"Did you mean {nearest[0]}? " if nearest else ""
-        raise ConfigError(f"There is no reward named {name!r}. {hint}Load one of your own with --external_plugins.")
+        hint = f"{suggestion(name, orms, '')} Load one of your own with --external_plugins."
+        raise ConfigError(f"There is no reward named {name!r}. {hint.strip()}")
     return orms[name](args=args)

@@ -35,14 +35,8 @@ def progress_alone(log: Path) -> Iterator[Progress]:
             os.dup2(sink.fileno(), number)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
         console = Console(file=screen)
-        with Progress(
-            *columns,
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-            disable=not console.is_terminal,
-        ) as progress:
+        options: dict[str, Any] = {"transient": True, "redirect_stdout": False, "redirect_stderr": False}
+        with Progress(*columns, console=console, disable=not console.is_terminal, **options) as progress:
             yield progress
 
 

@@ -1,11 +1,9 @@
-"""`omni-grpo train`."""
+"""`omni-grpo train` and `omni-grpo serve`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
-
-from swift_omni_grpo.tools.exit_codes import exit_on_error
 
 
 def train(
@@ -17,7 +15,16 @@ def train(
     """Run the doctor, start the server that the recipe describes, train, and stop everything."""
     from swift_omni_grpo.tools.launcher.train import train
 
-    with exit_on_error():
-        result = train(recipe, *(flags or ()), doctor=doctor, verbose=verbose)
+    result = train(recipe, *(flags or ()), doctor=doctor, verbose=verbose)
     typer.echo(f"Done. The last checkpoint is {result.checkpoint}" if result.checkpoint else "Done.")
     typer.echo(f"To see how it went: omni-grpo report {result.output_dir}")
+
+
+def serve(context: typer.Context) -> None:
+    """Run `swift rollout` with the plugin, and restart it on failure. Takes a recipe, a trainer's too, and flags."""
+    from swift_omni_grpo.server.command_line import server_command
+    from swift_omni_grpo.server.supervisor import supervise
+    from swift_omni_grpo.settings import Settings
+
+    command, url = server_command(context.args)
+    supervise(command, url, Settings.load(), lambda line: typer.echo(f"omni-grpo: {line}", err=True))

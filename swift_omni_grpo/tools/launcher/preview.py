@@ -1,6 +1,5 @@
 """`preview()`: the frames, the sound and the prompt that the model gets for one row."""
 
-import base64
 import html
 import io
 import pickle
@@ -17,6 +16,7 @@ from PIL import Image
 from swift_omni_grpo.errors import ConfigError, DataError
 from swift_omni_grpo.tools.launcher.plan import ENTRY
 from swift_omni_grpo.tools.launcher.train import Source, with_overrides, write_recipe
+from swift_omni_grpo.tools.report.previews import data_uri
 from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.processes import Child, log_tail
 from swift_omni_grpo.utils.recipe import Recipe
@@ -42,7 +42,7 @@ class Preview:
             assert self.rate is not None
             soundfile.write(wave := io.BytesIO(), sound, self.rate, format="WAV")
             parts.append(f"<p>{len(sound) / self.rate:.2f} s at {self.rate} Hz</p>")
-            parts.append(f'<audio controls src="{_inline("audio/wav", wave)}"></audio>')
+            parts.append(f'<audio controls src="{data_uri("audio/wav", wave)}"></audio>')
         return "\n".join(parts)
 
 
@@ -64,8 +64,4 @@ def preview(recipe: Source, /, row: int = 0, **overrides: Any) -> Preview:
 
 def _picture(pixels: np.ndarray) -> str:
     Image.fromarray(pixels).save(file := io.BytesIO(), format="PNG")
-    return f'<img style="display:inline;margin:2px" src="{_inline("image/png", file)}">'
-
-
-def _inline(kind: str, file: io.BytesIO) -> str:
-    return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+    return f'<img style="display:inline;margin:2px" src="{data_uri("image/png", file)}">'

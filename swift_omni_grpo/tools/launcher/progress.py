@@ -57,7 +57,7 @@ class Progress:
         self._events: Tail | None = None
         self._warned: set[str] = set()
         self._metrics: list[dict[str, Any]] = []
-        self._checkpoint: str | None = None
+        self._checkpoint: Path | None = None
         self.output_dir: Path | None = None
 
     def show(self) -> None:
@@ -85,12 +85,10 @@ class Progress:
 
     def result(self) -> Result:
         assert self.output_dir is not None  # a trainer that ends well has read its arguments
-        return Result(
-            self.output_dir, Path(self._checkpoint) if self._checkpoint else None, self._log.parent, self._metrics
-        )
+        return Result(self.output_dir, self._checkpoint, self._log.parent, self._metrics)
 
     def _take(self, row: dict[str, Any]) -> None:
-        self._checkpoint = row.get("last_model_checkpoint", self._checkpoint)
+        self._checkpoint = Path(saved) if (saved := row.get("last_model_checkpoint")) else self._checkpoint
         position = row.get("global_step/max_steps") or row.get("iteration")  # the second is Megatron's
         if position is None or "train_runtime" in row:  # the closing summaries
             return

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from matplotlib.ticker import MaxNLocator
+
 from swift_omni_grpo.tools.report.figures import figure, mean
 from swift_omni_grpo.tools.report.stored_run import Points
 
@@ -71,9 +73,7 @@ class Plotter:
         values = [value for one in series for _, value in one.points if math.isfinite(value)]
         positive = [value for value in values if value > 1e-30]
         log = may_log and bool(positive) and max(positive) > _LOG_FROM * min(positive)
-        odd = [
-            Mark(step, "bad", "Not finite") for one in series for step, value in one.points if not math.isfinite(value)
-        ]
+        odd = [Mark(step, "bad", "Not finite") for one in series for step, y in one.points if not math.isfinite(y)]
         chart, y = self._frame(title, caption, series, [*marks, *odd], positive if log else values, log)
         for one in series:
             columns = [(self._x(step), pool) for step, pool in self._pools(one.points).items()]
@@ -102,10 +102,9 @@ class Plotter:
         self, title: str, caption: str, series: list[Series], marks: Sequence[Mark], values: list[float], log: bool
     ) -> tuple[Chart, Place]:
         chart = Chart(title, caption, log, self._width)
-        y, chart.y_ticks = _log_axis(values) if log else _linear_axis(values)
-        stride = max(math.ceil(_round_step((self._last - self._first) / 5)), 1)
-        steps = range(-(-self._first // stride) * stride, self._last + 1, stride)
-        chart.x_ticks = [(self._x(step), f"{step:,}") for step in steps]
+        y, chart.y_ticks = _axis(values, log)
+        steps = map(int, _ticks(self._first, self._last, integer=True))
+        chart.x_ticks = [(self._x(step), f"{step:,}") for step in steps if self._first <= step <= self._last]
         # One mark for each column: its gravest.
         columns = {self._column(mark.step): mark for mark in sorted(marks, key=lambda mark: mark.tone == "bad")}
         chart.marks = [(self._x(mark.step), mark) for mark in columns.values()]
@@ -132,31 +131,22 @@ class Plotter:
         return round(100 * min(max((step - self._first) / (self._last - self._first), 0), 1), 2)
 
 
-def _linear_axis(values: list[float]) -> tuple[Place, list[tuple[float, str]]]:
-    low, high = min([0, *values]), max([0, *values])
-    stride = _round_step((high - low) / 4) if high - low > 1e-30 else 1
-    first = math.floor(low / stride + 1e-6)
-    last = max(math.ceil(high / stride - 1e-6), first + 1)
+def _axis(values: list[float], log: bool) -> tuple[Place, list[tuple[float, str]]]:
+    """The place of each value, from the top, and the ticks. A log scale is a linear one of whole exponents."""
+    ends = [math.log10(value) for value in values] if log else [0, *values]
+    low, high = min(ends), max(ends)
+    ticks = _ticks(low, high if high - low > 1e-30 else low + 1, integer=log)
 
-    def y(value: float) -> float:
-        return round(100 * (last - value / stride) / (last - first), 2)
+    def y(value: float) -> float:  # on a log scale, a zero lies on the floor
+        height = math.log10(max(value, 10.0 ** ticks[0])) if log else value
+        return round(100 * (ticks[-1] - height) / (ticks[-1] - ticks[0]), 2)
 
-    return y, [(y(index * stride), figure(index * stride)) for index in range(first, last + 1)]
-
-
-def _log_axis(values: list[float]) -> tuple[Place, list[tuple[float, str]]]:
-    first, last = math.floor(math.log10(min(values))), math.ceil(math.log10(max(values)))
-
-    def y(value: float) -> float:  # a zero lies on the floor
-        return round(100 * (last - math.log10(max(value, 10.0**first))) / (last - first), 2)
-
-    powers = range(last, first - 1, -math.ceil((last - first) / 5))
-    return y, [(y(10.0**power), figure(10.0**power)) for power in powers]
+    return y, [(y(value), figure(value)) for value in ([10.0**tick for tick in ticks] if log else ticks)]
 
 
-def _round_step(rough: float) -> float:
-    power = 10.0 ** math.floor(math.log10(rough))
-    return next(factor * power for factor in (1, 2, 2.5, 5, 10) if factor * power >= 0.8 * rough)
+def _ticks(low: float, high: float, *, integer: bool) -> list[float]:
+    """Round numbers, of which the outer two enclose the range."""
+    return list(map(float, MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=integer).tick_values(low, high)))
 
 
 def _path(points: Sequence[tuple[float, float]]) -> str:

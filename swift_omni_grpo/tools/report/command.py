@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from swift_omni_grpo.tools.exit_codes import exit_on_error
-
 
 def report(
     output_dir: Annotated[Path, typer.Argument(help="A run's folder. Of several v0-... folders, the newest is taken.")],
@@ -15,15 +13,12 @@ def report(
     ] = None,
     groups: Annotated[int, typer.Option(min=0, help="How many sample groups to show, from across the run.")] = 6,
     media: Annotated[bool, typer.Option(help="Put the samples' frames and sound in the page.")] = True,
-    fetch_urls: Annotated[
-        bool, typer.Option("--fetch-urls", help="Download the samples' media that are URLs.")
-    ] = False,
+    fetch_urls: Annotated[bool, typer.Option("--fetch-urls", help="Download samples' media that are URLs.")] = False,
 ) -> None:
     """Write one self-contained HTML page on a run, whether it has finished, is running or has crashed."""
     from swift_omni_grpo.tools.report.page import write_report
 
-    with exit_on_error():
-        written = write_report(output_dir, output, groups=groups, media=media, fetch_urls=fetch_urls)
+    written = write_report(output_dir, output, groups=groups, media=media, fetch_urls=fetch_urls)
     for line in (f"{written.status.title}. {written.status.text}", *written.notes):
         typer.echo(line.encode(errors="backslashreplace").decode(), err=True)
     typer.echo(written.path)

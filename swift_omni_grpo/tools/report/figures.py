@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from swift_omni_grpo.rollout.sample_file import shorten
+from swift_omni_grpo.utils.wording import shorten
 
 
 def figure(value: float | None) -> str:

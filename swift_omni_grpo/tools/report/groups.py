@@ -11,10 +11,11 @@ from typing import Any
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.media.job import Job, Source
-from swift_omni_grpo.rollout.sample_file import shorten
+from swift_omni_grpo.models import spec_named
 from swift_omni_grpo.tools.report.previews import Preview
 from swift_omni_grpo.tools.report.records import Record, listed, number, parse, spread, whole
 from swift_omni_grpo.tools.report.stored_run import Run
+from swift_omni_grpo.utils.wording import shorten
 
 _TEXT = 6100  # just over what the trainer keeps
 _COMPLETIONS = 32
@@ -83,7 +84,7 @@ def _preview(item: Record, run: Run) -> Preview:
     if "options" in item:
         return Preview(Job(kind, sources, dict(item["options"])), "as the model got it")
     if stored := _stored_settings(run):
-        patch_size = 14 if run.args.get("model_type") == "qwen2_5_omni" else 16
+        patch_size = spec_named(str(run.args.get("model_type"))).video_patch_size or 16
         rate = stored.get("SAMPLING_RATE") if kind == "audio" or stored.get("USE_AUDIO_IN_VIDEO") else None
         options = {"constants": stored, "patch_size": patch_size, "rate": rate}
         return Preview(Job(kind, sources, _PLAIN | options), "with the checkpoint's media settings")

@@ -4,11 +4,12 @@ import time
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from swift_omni_grpo.rollout.sample_file import shorten, writer_is_alive
+from swift_omni_grpo.rollout.sample_file import writer_is_alive
 from swift_omni_grpo.tools.report.figures import duration, spelt
 from swift_omni_grpo.tools.report.records import Record, number, whole
 from swift_omni_grpo.tools.report.stored_run import LOG, Run
 from swift_omni_grpo.utils.events import SIGTERM_FILE
+from swift_omni_grpo.utils.wording import shorten
 
 # Each kind's title and tone. A kind that is not here is shown by its own name.
 _KINDS = {
@@ -93,16 +94,10 @@ def status(run: Run) -> Status:
     last = f"It last wrote {duration(age)} ago."
     alive = writer_is_alive(run.samples[-1]) if run.samples else None
     if alive is False:
-        return Status(
-            "Killed", "bad", f"Its process has gone and left no closing line, as when memory runs out. {last}"
-        )
+        return Status("Killed", "bad", f"Its process is gone and left no closing line, as when memory runs out. {last}")
     if age > max(_QUIET, 3 * _seconds_a_line(run)):
-        guess = (
-            "Its process is still there."
-            if alive
-            else "It left no closing line: it failed to start, was killed, or hangs."
-        )
-        return Status("Silent", "warn", f"{guess} {last}")
+        guess = "It left no closing line: it failed to start, was killed, or hangs."
+        return Status("Silent", "warn", f"{'Its process is still there.' if alive else guess} {last}")
     left = run.train[-1].get("remaining_time") if run.train else None
     ahead = f" About {shorten(left, 30)} to go." if left else "" if run.train else " It has logged no step yet."
     return Status("Running" if alive else "Probably running", "live", last + ahead)

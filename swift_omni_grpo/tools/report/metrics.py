@@ -4,12 +4,11 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from swift_omni_grpo.rollout.sample_file import shorten
 from swift_omni_grpo.tools.report.charts import Chart, Mark, Plotter, Series
 from swift_omni_grpo.tools.report.figures import duration, figure, mean
 from swift_omni_grpo.tools.report.incidents import Incident
-from swift_omni_grpo.tools.report.records import plural
 from swift_omni_grpo.tools.report.stored_run import Points, Run
+from swift_omni_grpo.utils.wording import plural, shorten
 
 _COLOURS = 8
 _DRIFT, _STOCK_DRIFT = "omni/logprob_gap", "rollout_correction/log_ppl_abs_diff"
@@ -93,10 +92,8 @@ class Metrics:
             tiles.append(Tile("Median gradient norm", median, remark, "bad" if trouble else ""))
         count = sum(one.tone != "good" for one in self._incidents)
         tone = "bad" if any(one.tone == "bad" for one in self._incidents) else "warn" if count else ""
-        tiles.append(
-            Tile("Faults and warnings", f"{count:,}", f"{plural(len(run.quarantined), 'file')} quarantined", tone)
-        )
-        return [tile for tile in tiles if tile]
+        faults = Tile("Faults and warnings", f"{count:,}", f"{plural(len(run.quarantined), 'file')} quarantined", tone)
+        return [*filter(None, tiles), faults]
 
     def _phases(self) -> list[Phase]:
         series = [

@@ -13,15 +13,14 @@ from typing import Any
 import jinja2
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.rollout.sample_file import shorten
 from swift_omni_grpo.tools.report import incidents, previews
 from swift_omni_grpo.tools.report.figures import duration, figure, spelt
 from swift_omni_grpo.tools.report.groups import groups_of
 from swift_omni_grpo.tools.report.metrics import Metrics
-from swift_omni_grpo.tools.report.records import plural
 from swift_omni_grpo.tools.report.stored_run import Run, load
 from swift_omni_grpo.utils.files import write_whole
 from swift_omni_grpo.utils.versions import VERSION
+from swift_omni_grpo.utils.wording import plural, shorten
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _ROWS = 200  # of a table

@@ -11,10 +11,10 @@ from PIL import Image
 from swift_omni_grpo.errors import HostError, MediaError
 from swift_omni_grpo.media.engine import MediaEngine
 from swift_omni_grpo.media.job import Clip, Job
-from swift_omni_grpo.rollout.sample_file import shorten
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.report.figures import duration, figure
-from swift_omni_grpo.tools.report.records import plural, spread
+from swift_omni_grpo.tools.report.records import spread
+from swift_omni_grpo.utils.wording import plural, shorten
 
 _FRAMES = 6
 _FRAME_SIDE, _IMAGE_SIDE = 256, 512  # pixels
@@ -93,13 +93,13 @@ def _jpeg(pixels: np.ndarray, side: int) -> str:
     image, file = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
     image.thumbnail((side, side))
     image.save(file, "JPEG", quality=85)
-    return _uri("image/jpeg", file)
+    return data_uri("image/jpeg", file)
 
 
 def _audio(sound: np.ndarray, rate: int) -> str:
     file, small = io.BytesIO(), rate in _MP3_RATES and "MP3" in soundfile.available_formats()
     soundfile.write(file, sound, rate, format="MP3" if small else "WAV")
-    return _uri("audio/mpeg" if small else "audio/wav", file)
+    return data_uri("audio/mpeg" if small else "audio/wav", file)
 
 
 def _waveform(sound: np.ndarray) -> str:
@@ -108,5 +108,5 @@ def _waveform(sound: np.ndarray) -> str:
     return "".join(f"M{100 * (i + 0.5) / _BARS:.1f},{50 - peak:.0f}v{2 * peak:.0f}" for i, peak in enumerate(peaks))
 
 
-def _uri(kind: str, file: io.BytesIO) -> str:
+def data_uri(kind: str, file: io.BytesIO) -> str:
     return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

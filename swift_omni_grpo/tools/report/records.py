@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from swift_omni_grpo.utils.wording import plural
+
 Record = dict[str, Any]
 _HUGE = 1e30
 
@@ -54,10 +56,6 @@ def whole(value: object) -> int | None:
 
 def listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def spread(count: int, most: int) -> list[int]:

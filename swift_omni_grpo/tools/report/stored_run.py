@@ -40,10 +40,8 @@ class Run:
 
     def names(self, prefix: str, suffix: str = "") -> list[str]:
         """What stands between `prefix` and `suffix` in the metrics' keys."""
-        keys = dict.fromkeys(key for row in self.train for key in row)
-        return [
-            k.removeprefix(prefix).removesuffix(suffix) for k in keys if k.startswith(prefix) and k.endswith(suffix)
-        ]
+        keys = dict.fromkeys(k for row in self.train for k in row if k.startswith(prefix) and k.endswith(suffix))
+        return [key.removeprefix(prefix).removesuffix(suffix) for key in keys]
 
 
 def load(path: Path) -> Run:
@@ -83,9 +81,7 @@ def _load(folder: Path, seen: set[Path]) -> Run:
         if checkpoint.isprintable():
             _join_earlier(run, Path(checkpoint), seen)
         else:
-            run.notes.append(
-                "resume_from_checkpoint in args.json is no usable path, so the curves start at the resume."
-            )
+            run.notes.append("resume_from_checkpoint in args.json is no usable path, so curves start at the resume.")
     return run
 
 

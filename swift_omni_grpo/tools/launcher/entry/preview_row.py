@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from swift.arguments import BaseArguments
+from swift.dataset import load_dataset
+from swift.utils import parse_args
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.server.from_recipe import SHARED
 from swift_omni_grpo.tools.launcher.rank import describe
 from swift_omni_grpo.utils import notes
-from swift_omni_grpo.utils.host import PLUGIN_PATH, resolve
+from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import Recipe, as_flags
 
@@ -22,9 +25,9 @@ _DATA = ("dataset", "columns", "custom_dataset_info")
 def encode_row(recipe: Recipe, index: int) -> dict[str, Any]:
     runpy.run_path(str(PLUGIN_PATH))
     flags = as_flags({name: value for name, value in recipe.values.items() if name in (*SHARED, *_DATA)})
-    args, _ = resolve("swift.utils:parse_args")(resolve("swift.arguments:BaseArguments"), flags)
+    args, _ = parse_args(BaseArguments, flags)
     options = args.get_dataset_kwargs() | {"remove_unused_columns": False}
-    rows, _ = resolve("swift.dataset:load_dataset")(args.dataset, shuffle=False, **options)
+    rows, _ = load_dataset(args.dataset, shuffle=False, **options)
     if not -len(rows) <= index < len(rows):
         raise ConfigError(f"There is no row {index}: the data set has {len(rows)}, counted from 0.")
     template = args.get_template()

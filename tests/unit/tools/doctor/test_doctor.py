@@ -15,7 +15,7 @@ from swift_omni_grpo.cli import app
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.tools.doctor import diagnose as examine
 from swift_omni_grpo.tools.doctor import environment
-from swift_omni_grpo.tools.doctor.devices import Processes, check_trainer
+from swift_omni_grpo.tools.doctor.arithmetic import Processes, check_trainer
 from swift_omni_grpo.tools.doctor.spelling import check_spelling, command_of
 from swift_omni_grpo.tools.doctor.vllm_rules import check_heads
 from swift_omni_grpo.utils.processes import Child

@@ -9,21 +9,19 @@ import sys
 import time
 
 import pytest
-import typer
 from hypothesis import example, given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.rollout.sample_file import SampleFile
 from swift_omni_grpo.tools.report.charts import Plotter, Series
-from swift_omni_grpo.tools.report.command import report
 from swift_omni_grpo.tools.report.groups import groups_of
 from swift_omni_grpo.tools.report.page import write_report
 from swift_omni_grpo.tools.report.stored_run import load
 from swift_omni_grpo.utils.events import EventLog
 from tests.support.report import CLOSING, append, finish, group, log_step, start_run, text_of
 from tests.support.runs import ROOT, read_lines
+from tests.unit.test_cli import invoke
 
 
 def seen(folder, **options):
@@ -31,9 +29,7 @@ def seen(folder, **options):
 
 
 def command(*arguments):
-    app = typer.Typer()
-    app.command()(report)
-    return CliRunner().invoke(app, list(map(str, arguments)))
+    return invoke("report", *arguments)
 
 
 def test_the_page_gives_the_figures_and_names_the_faults(tmp_path):

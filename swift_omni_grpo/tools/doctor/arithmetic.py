@@ -1,10 +1,12 @@
-"""Processes against GPUs."""
+"""Processes against GPUs, and rows against the batch that those processes make."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.tools.doctor.findings import Finding, count, error, warning
+from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
+from swift_omni_grpo.utils.wording import plural
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,15 @@ def check_visible(named: list[str], found: int) -> Iterator[Finding]:
     elif found < len(named):
         yield error(
             "devices",
-            f"CUDA_VISIBLE_DEVICES names {count(len(named), 'GPU')}, and torch sees {found}.",
+            f"CUDA_VISIBLE_DEVICES names {plural(len(named), 'GPU')}, and torch sees {found}.",
             "Name each GPU once, and only those that nvidia-smi lists.",
         )
 
 
 def check_trainer(processes: int, gpus: int, one_each_for: str | None) -> Iterator[Finding]:
     """Given spare GPUs, ms-swift splits each process's model over them. `one_each_for` is a key that forbids that."""
-    problem = f"The trainer has {count(processes, 'process')} a node (NPROC_PER_NODE) and {count(gpus, 'GPU')}"
-    remedy = f"Set NPROC_PER_NODE to {gpus}, or give it {count(processes, 'GPU')} in CUDA_VISIBLE_DEVICES."
+    problem = f"The trainer has {plural(processes, 'process')} a node (NPROC_PER_NODE) and {plural(gpus, 'GPU')}"
+    remedy = f"Set NPROC_PER_NODE to {gpus}, or give it {plural(processes, 'GPU')} in CUDA_VISIBLE_DEVICES."
     if gpus % processes:
         yield error("process-count", f"{problem}, which they cannot share evenly.", remedy)
     elif gpus > processes and one_each_for:
@@ -59,7 +61,7 @@ def check_share(server: list[str], left: int, processes: int) -> Iterator[Findin
     if processes > left:
         yield error(
             "process-count",
-            f"The trainer needs {count(processes, 'GPU')}, and the server, on {','.join(server)}, leaves it {left}.",
+            f"The trainer needs {plural(processes, 'GPU')}, and the server, on {','.join(server)}, leaves it {left}.",
             "Lower NPROC_PER_NODE, or give the server fewer in OMNI_GRPO_SERVER_DEVICES.",
         )
 
@@ -69,7 +71,39 @@ def check_server(tensor_parallel: int, data_parallel: int, gpus: int) -> Iterato
     if needed != gpus:
         yield (error if needed > gpus else warning)(
             "devices",
-            f"The server has {count(gpus, 'GPU')} and takes {needed}: vllm_tensor_parallel_size {tensor_parallel} x "
+            f"The server has {plural(gpus, 'GPU')} and takes {needed}: vllm_tensor_parallel_size {tensor_parallel} x "
             f"vllm_data_parallel_size {data_parallel}.",
             "Change one of the two, or the server's devices.",
+        )
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: int
+    arithmetic: str
+
+    @classmethod
+    def of_groups(cls, completions: int, num_generations: int) -> "Batch":
+        return cls(
+            completions // num_generations,
+            f"a generation batch of {completions} completions / num_generations {num_generations}",
+        )
+
+    @classmethod
+    def of_ppo(cls, size: int, accumulation: int | None, processes: int) -> "Batch":
+        accumulation = accumulation or math.ceil(16 / size / processes)  # ms-swift's default
+        return cls(
+            size * accumulation * processes,
+            f"per_device_train_batch_size {size} x gradient_accumulation_steps {accumulation} x "
+            + plural(processes, "process"),
+        )
+
+
+def check_rows(rows: int, batch: Batch) -> Iterator[Finding]:
+    if rows < batch.rows:
+        yield error(
+            "too-few-rows",
+            f"The training set has {plural(rows, 'row')}, fewer than one batch of {batch.rows} ({batch.arithmetic}). "
+            "An incomplete batch is dropped, so no step would run.",
+            f"Add rows, make the batch smaller, or repeat the rows with `FILE#{batch.rows}` as the data set.",
         )

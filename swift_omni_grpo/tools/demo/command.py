@@ -1,0 +1,37 @@
+"""`omni-grpo demo` and `omni-grpo demo-speech`."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Output = Annotated[Path, typer.Option(help="Folder for the model, its data, the recipes, the logs and the result.")]
+
+
+class Family(str, Enum):
+    qwen3_omni_moe = "qwen3_omni_moe"
+    qwen2_5_omni = "qwen2_5_omni"
+
+
+def demo(
+    output: Output = Path("omni-grpo-demo"),
+    family: Annotated[Family, typer.Option(help="Whose real classes the miniature has.")] = Family.qwen3_omni_moe,
+) -> None:
+    """Train a miniature with GRPO through real ms-swift and vLLM, and print held-out accuracy before and after."""
+    from swift_omni_grpo.tools.demo.stages import run_demo
+
+    run_demo(output.expanduser().resolve(), family.value)
+
+
+def demo_speech(
+    recordings: Annotated[
+        Path | None, typer.Option(help="Has a folder of recordings for each label.", show_default="espeak-ng's digits")
+    ] = None,
+    encoder: Annotated[str, typer.Option(help="A Whisper model's Hugging Face id or folder.")] = "openai/whisper-tiny",
+    output: Output = Path("omni-grpo-demo-speech"),
+) -> None:
+    """Teach a small model with Whisper's encoder to label speech: a brief `swift sft`, then GRPO through vLLM."""
+    from swift_omni_grpo.tools.demo.speech import run_speech_demo
+
+    run_speech_demo(output.expanduser().resolve(), recordings and recordings.expanduser(), encoder)

@@ -1,0 +1,26 @@
+"""Pieces of messages."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
+    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else otherwise
+
+
+def some_of(rows: Sequence[str], conjunction: str) -> str:
+    """The first few of these descriptions; the event's record has them all."""
+    return f" {conjunction} ".join([*rows[:3], *([f"{len(rows) - 3} more"] if len(rows) > 3 else [])])
+
+
+def shorten(value: object, most: int) -> str:
+    """Without its middle, if need be: a completion's answer is at its end."""
+    text = str(value)
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-(most // 2) :]}"
