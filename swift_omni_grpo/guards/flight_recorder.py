@@ -1,4 +1,4 @@
-"""NCCL's flight recorder, which keeps the last collectives of each rank. Never run on a GPU by this project."""
+"""NCCL's flight recorder, which keeps the last collectives of each rank."""
 
 import os
 import tempfile

@@ -15,7 +15,7 @@ _MODEL = "{spec.vllm}ThinkerForConditionalGeneration"
 _MERGE = "vllm.model_executor.models.qwen2_5_omni_thinker:merge_interleaved_embeddings"
 
 
-@patch(f"{_MODEL}.get_mrope_input_positions", "vLLM 0.23, 0.32", "its positions are transformers'")
+@patch(f"{_MODEL}.get_mrope_input_positions", "vLLM 0.23, 0.32", "the two agree", "vllm-project/vllm#47788")
 def reference_positions(target: str) -> None:
     """M-RoPE positions are not transformers': for video with sound, and in 0.23 for any Qwen3-Omni picture.
 
@@ -47,7 +47,7 @@ def reference_positions(target: str) -> None:
     replace(target, get_mrope_input_positions)
 
 
-@patch(_MODEL, "vLLM 0.23, 0.32", "it always merges by modality", "vllm-project/vllm#47788")
+@patch(_MODEL, "vLLM 0.23, 0.32", "it always merges by modality", "vllm-project/vllm#46213")
 def interleaved_embeddings(model: str) -> None:
     """vLLM guesses from the tokens whether picture and sound interleave, and then puts one in the other's place.
 
