@@ -26,8 +26,9 @@ demo-speech: install
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
+# More workers than cores: many of these tests wait for a deadline.
 test-unit:
-	$(MAKE) test ARGS=tests/unit
+	$(MAKE) test ARGS='tests/unit -n 4'
 
 test-all:
 	sh scripts/install-espeak.sh

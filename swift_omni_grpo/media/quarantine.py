@@ -55,7 +55,7 @@ class Quarantine:
         self, error: MediaError, identity: str, row: str, step: int, use: str | None = None, *, counts: bool = True
     ) -> bool:
         """Record a file once, and return whether it is new."""
-        known = self._records.get((error.file, use))
+        known = self._records.get((error.file, use)) or self._records.get((error.file, None))
         if known and known["identity"] == identity:
             return False
         record = {"format": FORMAT, "step": step, "file": error.file, "identity": identity, "row": row}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import media
-from tests.support.runs import PLUGIN, PROBES, Trainer, read_lines
+from tests.support.runs import PLUGIN, PROBES, Trainer, read_lines, slow
 
 PLAN = {
     1: "spike",  # before there is any history
@@ -21,7 +21,7 @@ PLAN = {
 SKIPPED = [1, 3, 8, 11, 12, 13]
 
 
-@pytest.mark.parametrize("sharding", ["ddp", "zero2", "zero3"])
+@pytest.mark.parametrize("sharding", ["ddp", slow("zero2"), slow("zero3")])
 def test_bad_steps_change_nothing_and_endless_nan_stops_the_run(sharding, miniature, tmp_path):
     family = "qwen2_5_omni"
     rows = media.write_rows(tmp_path / "rows.jsonl", [media.row(f"Question {number}?") for number in range(64)])

@@ -41,6 +41,7 @@ def sources(tmp_path_factory):
     return folder
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(1200)
 def test_the_demo_learns_from_a_wheel_with_no_ffmpeg(sources, tmp_path):
     subprocess.run([sys.executable, "-m", "uv", "build", "--quiet", "--wheel", "-o", tmp_path, sources], check=True)

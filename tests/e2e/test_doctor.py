@@ -33,6 +33,7 @@ def test_a_sound_recipe_passes_and_leaves_the_server_as_it_was(qwen2_5_server, v
     )
 
 
+@pytest.mark.exhaustive
 def test_a_server_that_does_not_match(qwen2_5_server, miniature, kinds, tmp_path):
     server, family = qwen2_5_server.ready(), "qwen3_omni_moe"
     three = media.row("<image><image><image>?", images=kinds["image"]["images"] * 3)

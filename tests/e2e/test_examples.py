@@ -11,7 +11,8 @@ GROUPS = {"qwen3_omni_moe": "qwen3", "qwen2_5_omni": "qwen2_5"}
 
 def case(name):
     served = examples.load(name).values["vllm_mode"] == "server"
-    return pytest.param(name, marks=[pytest.mark.xdist_group(GROUPS[examples.RUNS[name][0]])] if served else [])
+    marks = [pytest.mark.xdist_group(GROUPS[examples.RUNS[name][0]])] if served else []
+    return pytest.param(name, marks=marks if name == "qwen3_omni_video" else [*marks, pytest.mark.exhaustive])
 
 
 @pytest.mark.parametrize("name", [case(name) for name in examples.RUNS])

@@ -35,7 +35,7 @@ def test_on_conda_forges_python(miniature, videos, tmp_path):
     shutil.rmtree(packages)
     packages.symlink_to(sysconfig.get_path("purelib"))
     python = str(prefix / "bin" / "python")
-    assert "conda-forge" in subprocess.check_output([python, "-c", "import sys; print(sys.version)"], text=True)
+    assert subprocess.check_output([python, "-c", "import sys; print(sys.base_prefix)"], text=True) == f"{prefix}\n"
     launched(python, tmp_path, miniature(FAMILY), videos, {})
 
 

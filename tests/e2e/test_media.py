@@ -62,6 +62,7 @@ def test_bad_files_among_good_ones_and_a_resume(qwen2_5_server, cache_folder, tm
     assert resumed.rewarded()[2]["prompts"][2][1] == [os.fspath(mended)]
 
 
+@pytest.mark.exhaustive
 def test_a_wrong_media_root_stops_the_run_at_once(miniature, tmp_path):
     rows = [media.row("<video>Which?", videos=[f"clips/{number:04}.mp4"]) for number in range(100)]
     dataset, family = media.write_rows(tmp_path / "rows.jsonl", rows), "qwen2_5_omni"

@@ -25,6 +25,7 @@ assert "swift" not in sys.modules
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_the_notebook_shows_the_media_and_trains_twice(tmp_path):
     notebook = nbformat.read(ROOT / "examples" / "reward_notebook.ipynb", as_version=4)

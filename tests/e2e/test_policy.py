@@ -10,15 +10,13 @@ from safetensors.torch import load_file
 from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.tools.demo.miniature import END
 from tests.support import media
-from tests.support.runs import COLOCATE, GAP, LORA, ONE_PASS_OVER_ALL_KINDS, PLUGIN, Process, Trainer, read_lines
+from tests.support.runs import COLOCATE, GAP, LORA, ONE_PASS_OVER_ALL_KINDS, PLUGIN, Process, Trainer, read_lines, slow
 from tests.support.warm import warm_command
 
 QWEN3, QWEN2_5 = "qwen3_omni_moe", "qwen2_5_omni"
-SERVERS = [
-    pytest.param("qwen3_server", marks=pytest.mark.xdist_group("qwen3")),
-    pytest.param("qwen2_5_server", marks=pytest.mark.xdist_group("qwen2_5")),
-]
+ON_QWEN3, ON_QWEN2_5 = pytest.mark.xdist_group("qwen3"), pytest.mark.xdist_group("qwen2_5")
 SILENT = {"USE_AUDIO_IN_VIDEO": "false"}
+EXPERTS = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 MARKERS = {
     QWEN3: ("<|image_pad|>", "<|audio_pad|>", "<|video_pad|>", "<|vision_start|>", "<|audio_start|>"),
     QWEN2_5: ("<|IMAGE|>", "<|AUDIO|>", "<|VIDEO|>", "<|vision_bos|>", "<|audio_bos|>"),
@@ -36,8 +34,15 @@ def first_token_logprob(server):
     return output["response"]["choices"][0]["logprobs"]["content"][0]["logprob"]
 
 
-@pytest.mark.parametrize("tuner", ["full", "lora"])
-@pytest.mark.parametrize("server_name", SERVERS)
+@pytest.mark.parametrize(
+    ("server_name", "tuner"),
+    [
+        pytest.param("qwen3_server", "full", marks=ON_QWEN3),
+        pytest.param("qwen3_server", "lora", marks=[ON_QWEN3, pytest.mark.exhaustive]),
+        pytest.param("qwen2_5_server", "full", marks=[ON_QWEN2_5, pytest.mark.exhaustive]),
+        pytest.param("qwen2_5_server", "lora", marks=ON_QWEN2_5),
+    ],
+)
 def test_server_mode_and_a_resume(request, server_name, tuner, all_kinds, tmp_path):
     server = request.getfixturevalue(server_name)
     flags = ONE_PASS_OVER_ALL_KINDS | {"beta": 0.01, "save_strategy": "steps", "save_steps": 2}
@@ -70,8 +75,8 @@ def test_server_mode_and_a_resume(request, server_name, tuner, all_kinds, tmp_pa
     ("family", "flags"),
     [
         (QWEN3, {"freeze_vit": False, "freeze_aligner": False, "move_model_batches": 2}),
-        (QWEN2_5, LORA | {"sleep_level": 1}),
-        (QWEN3, LORA | {"env": SILENT, "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}),
+        slow(QWEN2_5, LORA | {"sleep_level": 1}),
+        slow(QWEN3, LORA | EXPERTS | {"env": SILENT}),
     ],
     ids=["qwen3-full-with-towers", "qwen2_5-lora", "qwen3-lora-on-experts-silent"],
 )
@@ -84,6 +89,7 @@ def test_colocate_mode_with_a_model_that_favours_placeholders(family, flags, min
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-4), ("bfloat16", 0.1)])
 def test_penalties_and_cuts_raise_no_drift_alarm(dtype, limit, miniature, all_kinds, videos, tmp_path):
     sampler = {"repetition_penalty": 1.3, "top_k": 4, "top_p": 0.9, "temperature": 0.7, "torch_dtype": dtype}
@@ -97,7 +103,7 @@ def test_penalties_and_cuts_raise_no_drift_alarm(dtype, limit, miniature, all_ki
     assert min(run.column("entropy/mean")) > 0
 
 
-@pytest.mark.parametrize(("family", "flags"), [(QWEN3, LORA), (QWEN2_5, {})], ids=["qwen3-lora", "qwen2_5-full"])
+@pytest.mark.parametrize(("family", "flags"), [(QWEN3, LORA), slow(QWEN2_5, {})], ids=["qwen3-lora", "qwen2_5-full"])
 def test_without_vllm_and_then_swift_infer(family, flags, miniature, videos, tmp_path):
     model = miniature(family, favoured=(*"AB", END, *MARKERS[family]))
     flags = flags | {"save_strategy": "steps", "max_steps": 2, "reward_funcs": ["spread", "omni_choice"]}
@@ -124,6 +130,7 @@ def test_without_vllm_and_then_swift_infer(family, flags, miniature, videos, tmp
     assert len(read_lines(tmp_path / "answers.jsonl")) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_text_model_of_another_family_keeps_the_guards(miniature, tmp_path):
     """With tied embeddings, and with dynamic sampling, which rolls out again within a step."""
     import transformers

@@ -99,6 +99,7 @@ def test_plain_swift_in_colocate_mode_when_one_rank_alone_gets_the_signal(miniat
         assert_saved(run, processes)
 
 
+@pytest.mark.exhaustive
 def test_without_the_flag_the_report_says_so(miniature, videos, tmp_path):
     with plain(tmp_path, miniature(FAMILY), videos, max_steps=500) as run:
         assert incidents.status(load(run.output)).title == "Running"

@@ -1,5 +1,7 @@
 """A model outside the Omni families, through real vLLM, with the guards that do not depend on the model."""
 
+import pytest
+
 from swift_omni_grpo.media import settings as stored
 from tests.support import media
 from tests.support.qwen3_5 import SPECIAL, build_qwen3_5
@@ -8,6 +10,7 @@ from tests.support.runs import COLOCATE, MEDIA, Trainer
 PLACEHOLDERS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 
 
+@pytest.mark.exhaustive
 def test_qwen3_5_trains_on_text_images_and_video(kinds, tmp_path):
     rows = media.write_rows(tmp_path / "rows.jsonl", [kinds[name] for name in ("text", "image", "video")])
     flags = COLOCATE | {

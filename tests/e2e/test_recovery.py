@@ -16,6 +16,7 @@ SHORT = {"OMNI_GRPO_STALL_TIMEOUT": 6, "OMNI_GRPO_SYNC_TIMEOUT": 6, "OMNI_GRPO_W
 TILDE = 93  # in the miniature's vocabulary
 
 
+@pytest.mark.exhaustive
 @on_qwen3
 def test_a_frozen_worker_is_replaced_and_lora_gets_its_base_again(qwen3_server, videos, tmp_path):
     server = qwen3_server.ready()
@@ -65,6 +66,7 @@ def test_stuck_overlong_and_unreadable_prompts_cost_their_groups_only(qwen3_serv
         assert all(prompt == prompts[index // 4 * 4] for index, prompt in enumerate(prompts))
 
 
+@pytest.mark.exhaustive
 @on_qwen3
 def test_slow_work_and_a_dropped_connection_raise_no_alarm(qwen3_server, miniature, videos, tmp_path):
     """The rollout lasts five stall deadlines, and the save longer than the watchdog's; rank 1 just waits."""
@@ -92,6 +94,7 @@ def test_slow_work_and_a_dropped_connection_raise_no_alarm(qwen3_server, miniatu
     assert "eval_reward" in (run.output / "logging.jsonl").read_text()
 
 
+@pytest.mark.exhaustive
 @on_qwen3
 def test_a_new_trainer_attaches_after_one_died_in_mid_sync(qwen3_server, videos, tmp_path):
     first = Trainer.on(qwen3_server, tmp_path / "first", videos)
@@ -109,6 +112,7 @@ def test_a_new_trainer_attaches_after_one_died_in_mid_sync(qwen3_server, videos,
     assert {prompt[0] for rollout in second.rewarded() for prompt in rollout["prompts"]} == {"<video>Which?"}
 
 
+@pytest.mark.exhaustive
 def test_a_plain_server_restarted_by_hand_and_then_lost_for_good(miniature, videos, tmp_path):
     """With an API key, and with LoRA served by vLLM, where a later sync carries the adapter alone."""
     family = "qwen2_5_omni"

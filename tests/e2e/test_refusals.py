@@ -4,7 +4,7 @@ import pytest
 import requests
 
 from tests.support import media
-from tests.support.runs import Trainer
+from tests.support.runs import Trainer, slow
 
 pytestmark = pytest.mark.xdist_group("qwen2_5")
 
@@ -12,10 +12,10 @@ pytestmark = pytest.mark.xdist_group("qwen2_5")
 @pytest.mark.parametrize(
     ("side", "fault", "cause"),
     [
-        ("trainer", "drop-bucket", "Bucket 2 of 2, which begins with thinker."),
+        slow("trainer", "drop-bucket", "Bucket 2 of 2, which begins with thinker."),
         ("trainer", "flip-byte", "Checksum mismatch: thinker.model.layers."),
-        ("trainer", "rename", "_renamed"),
-        ("server", "load", "RuntimeError: injected failure"),
+        slow("trainer", "rename", "_renamed"),
+        slow("server", "load", "RuntimeError: injected failure"),
     ],
 )
 def test_a_damaged_sync(qwen2_5_server, side, fault, cause, videos, tmp_path):
@@ -57,6 +57,7 @@ def test_equal_tokens_from_different_pixels_raise_the_drift_alarm(qwen2_5_server
     assert [event["cause"][:12] for event in run.events("gave_up")] == ["ParityError:"]
 
 
+@pytest.mark.exhaustive
 def test_a_file_that_only_the_trainer_can_see(qwen2_5_server, kinds, tmp_path):
     media.picture(tmp_path / "local.png", 64, 64)
     rows = media.write_rows(tmp_path / "rows.jsonl", [kinds["text"], media.row("<image>?", images=["local.png"])])

@@ -145,6 +145,7 @@ def test_without_vllm_too_a_row_that_cannot_be_encoded_costs_only_itself(miniatu
     assert {prompt[0] for prompt in run.rewarded()[0]["prompts"]} == {"How many?"}
 
 
+@pytest.mark.exhaustive
 def test_an_overlong_evaluation_row_is_left_out_and_listed(miniature, tmp_path):
     rows = media.write_rows(tmp_path / "rows.jsonl", [media.row("Training?")] * 2)
     held_out = media.write_rows(tmp_path / "val.jsonl", [media.row("Held out?"), media.row("Long " * 50)])

@@ -19,14 +19,7 @@ RANKS = {
     "zero3": {"ranks": 2, "deepspeed": "zero3"},
 }
 # `make test` runs these, and `make test-all` the rest too.
-ALWAYS = {
-    (QWEN3, "full-towers", "one"),
-    (QWEN2_5, "lora-towers", "padding-free"),
-    (QWEN2_5, "full", "ddp"),
-    (QWEN3, "lora", "zero2"),
-    (QWEN3, "full", "zero3"),
-    (QWEN2_5, "lora", "zero3"),
-}
+ALWAYS = {(QWEN3, "full-towers", "one"), (QWEN2_5, "lora-towers", "padding-free"), (QWEN3, "full", "zero3")}
 CASES = ALWAYS | set(itertools.product((QWEN3, QWEN2_5), ("full", "lora"), RANKS)) | {(QWEN2_5, "full-towers", "zero3")}
 # In this order, one rank of two never has sound, and its later batches bring no new picture.
 ROWS = ["image", "text", "image", "text", "audio under a second", "the same sound again", "one sound in two videos"]
@@ -71,6 +64,7 @@ def test_log_probs_and_gradients_equal_stock(family, tuner, ranks, miniature, ki
     assert any("visual" in name for name in found["gradients"]) == tuner.endswith("towers")
 
 
+@pytest.mark.exhaustive
 def test_without_the_shared_prefix_each_clip_still_runs_once(miniature, videos, tmp_path):
     """Also: a router loss rules the prefix out, and --kl_in_reward reads the old-policy pass."""
     flags = {"router_aux_loss_coef": 0.01, "kl_in_reward": True}
@@ -80,6 +74,7 @@ def test_without_the_shared_prefix_each_clip_still_runs_once(miniature, videos, 
     assert run.log.count("With a router loss, the trainer computes as stock ms-swift does") == 1
 
 
+@pytest.mark.exhaustive
 def test_neftune_keeps_stocks_layout_and_so_the_scale_of_its_noise(miniature, videos, tmp_path):
     family, flags = "qwen2_5_omni", {"num_generations": 4, "max_steps": 1, "neftune_noise_alpha": 5}
     run = Trainer(tmp_path, miniature(family), family, videos, **flags).finish()

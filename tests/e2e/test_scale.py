@@ -6,6 +6,7 @@ from tests.support import media
 from tests.support.runs import LORA, PROCESSES_AS_ON_A_GPU, Server, Trainer
 
 
+@pytest.mark.exhaustive
 @pytest.mark.xdist_group("qwen3")
 def test_zero3_lora_with_one_group_spread_over_two_ranks(qwen3_server, videos, tmp_path):
     """The shape of ms-swift #6882."""
@@ -14,6 +15,7 @@ def test_zero3_lora_with_one_group_spread_over_two_ranks(qwen3_server, videos, t
     Trainer.on(qwen3_server, tmp_path, videos, ranks=2, **flags).finish().assert_on_policy([1, 2, 3])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.xdist_group("qwen2_5")
 @pytest.mark.parametrize("stage", ["zero2", "zero3"])
 def test_ranks_that_hold_different_modalities(qwen2_5_server, stage, kinds, tmp_path):

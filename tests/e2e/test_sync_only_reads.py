@@ -6,16 +6,19 @@ from tests.support.runs import COLOCATE, GAP, LORA, Trainer, read_lines
 
 EXPERTS = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 ZERO3 = {"ranks": 2, "deepspeed": "zero3", "move_model_batches": 2}
+# DoRA divides by each row's norm, and the miniature's o_proj and down_proj have a row of zeros.
+DORA = {"use_dora": True, "target_regex": r".*thinker\.model\..*\.(q|v|up)_proj"}
+SERVED = {"vllm_enable_lora": True, "lora_dtype": "bfloat16"}
 BF16 = {"torch_dtype": "bfloat16"}
 
 
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        pytest.param("qwen2_5_omni", BF16 | {"vllm_enable_lora": True, "lora_dtype": "bfloat16"}, id="served"),
+        pytest.param("qwen2_5_omni", BF16 | SERVED, id="served", marks=pytest.mark.exhaustive),
         pytest.param("qwen2_5_omni", BF16, id="merged"),
         pytest.param("qwen3_omni_moe", BF16 | EXPERTS, id="experts", marks=pytest.mark.exhaustive),
-        pytest.param("qwen2_5_omni", {"use_dora": True}, id="dora", marks=pytest.mark.exhaustive),
+        pytest.param("qwen2_5_omni", DORA, id="dora", marks=pytest.mark.exhaustive),
         pytest.param("qwen2_5_omni", ZERO3, id="zero3", marks=pytest.mark.exhaustive),
     ],
 )

@@ -5,10 +5,13 @@ import subprocess
 import sys
 import threading
 
+import pytest
+
 from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.ports import free_port
 
 
+@pytest.mark.exhaustive
 def test_a_server_that_freezes_in_the_first_handshake_meets_a_deadline(miniature, videos, tmp_path):
     over, keys = threading.Event(), []
 

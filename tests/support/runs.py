@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import requests
 
 from swift_omni_grpo.tools.demo import recipes
@@ -29,6 +30,11 @@ def wait_for(condition, seconds, what):
         assert time.monotonic() < give_up, f"waited {seconds} s for {what}"
         time.sleep(0.1)
     return value
+
+
+def slow(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def read_lines(path):

@@ -44,6 +44,16 @@ def test_after_a_resume_only_changed_files_and_urls_are_tried_again(tmp_path):
     assert str(same) in (tmp_path / "second" / FILE).read_text(), "a second resume must know it too"
 
 
+def test_a_record_of_the_first_release_holds_for_every_use_and_is_not_counted_again(tmp_path):
+    identity = Source("a.mp4").identity()
+    record = {"format": 1, "step": 0, "file": "a.mp4", "identity": identity, "row": "the row", "reason": "it is empty"}
+    (tmp_path / FILE).write_text(json.dumps(record) + "\n")
+    resumed = Quarantine(tmp_path / "resumed", budget=0)
+    resumed.resume(tmp_path)
+    assert not resumed.add(resumed.verdict(Source("a.mp4"), "video"), identity, "the row", 3, "video")
+    resumed.enforce_budget()
+
+
 def test_a_file_edited_by_hand_or_cut_by_a_crash_still_reads(tmp_path):
     record = json.dumps({"format": 1, "file": "/gone", "identity": "unreadable /gone", "reason": "r"})
     (tmp_path / FILE).write_bytes(f"\ufeff{record}\r\n\r\n{record[:20]}".encode())
