@@ -26,9 +26,8 @@ demo-speech: install
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
-# More workers than cores: many of these tests wait for a deadline.
 test-unit:
-	$(MAKE) test ARGS='tests/unit -n 4'
+	$(MAKE) test ARGS='tests/unit -m "not exhaustive and not waits"'
 
 test-all:
 	sh scripts/install-espeak.sh

@@ -10,6 +10,8 @@ import pytest
 
 from swift_omni_grpo.guards.stall import RankState, verdict
 
+pytestmark = pytest.mark.waits
+
 RANK = """
 import ctypes, os, pathlib, psutil, signal, subprocess, sys, time
 from swift_omni_grpo.guards.stall import Orders

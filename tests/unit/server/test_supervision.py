@@ -26,6 +26,8 @@ from swift_omni_grpo.utils.processes import Child, is_alive, start_helper
 from swift_omni_grpo.utils.stacks import answer_stack_requests
 from tests.support.runs import wait_for
 
+pytestmark = pytest.mark.waits
+
 
 def engine_main(pipe):
     answer_stack_requests()

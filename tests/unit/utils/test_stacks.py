@@ -4,7 +4,11 @@ import contextlib
 import subprocess
 import sys
 
+import pytest
+
 from swift_omni_grpo.utils.stacks import read_stacks
+
+pytestmark = pytest.mark.waits
 
 PROCESS = """
 import ctypes, os, sys, threading, time
