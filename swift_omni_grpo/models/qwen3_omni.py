@@ -7,7 +7,7 @@ class Qwen3Omni(OmniSpec):
     title, model_types, stem = "Qwen3-Omni", ("qwen3_omni_moe",), "Qwen3OmniMoe"
     vllm_module, first_vllm = "qwen3_omni_moe_thinker", "0.11.1"
     patches = OmniSpec.patches | {"short-audio", "short-audio-in-vllm"}
-    vllm_takes_adapters = False
+    vllm_takes_adapters = False  # in 0.23; the doctor asks the installed one
 
     def sound_tokens(self, frames: int) -> int:
         """Three stride-2 convolutions run on each second (100 frames) apart."""

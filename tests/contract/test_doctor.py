@@ -196,7 +196,7 @@ def test_lora_that_vllm_cannot_serve(check):
     lora = {"tuner_type": "lora", "vllm_enable_lora": True}
     for name in (QWEN2_5, QWEN3):
         served = resolve(f"{spec_named(name).vllm}ThinkerForConditionalGeneration")
-        assert check(name, **COLOCATE | lora).ok == supports_lora(served) == spec_named(name).vllm_takes_adapters
+        assert check(name, **COLOCATE | lora).ok == supports_lora(served)
     assert "a LoRA rank of 24" in check(QWEN2_5, lora_rank=24, **COLOCATE | lora).render()
     found = check(QWEN2_5, lora_rank=32, vllm_max_lora_rank=16, use_dora=True, freeze_vit=False, **own_server() | lora)
     assert summary(found) == ["error lora", "error lora", "warning lora"], found
