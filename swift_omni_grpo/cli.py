@@ -2,7 +2,8 @@
 
 import contextlib
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import typer
 
@@ -39,7 +40,17 @@ def plugin_path() -> None:
     typer.echo(PLUGIN_PATH)
 
 
+def _add(command: Callable[..., None], **options: Any) -> None:
+    app.command(**options)(_exit_on_error()(command))
+
+
 app = typer.Typer(help=_HELP, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (convert, doctor, train, evaluate, report, demo, demo_speech, plugin_path, serve):
-    _settings = _TAKES_SWIFT_FLAGS if _command in (doctor, train, evaluate, serve) else None
-    app.command("eval" if _command is evaluate else None, context_settings=_settings)(_exit_on_error()(_command))
+_add(convert)
+_add(doctor, context_settings=_TAKES_SWIFT_FLAGS)
+_add(train, context_settings=_TAKES_SWIFT_FLAGS)
+_add(evaluate, name="eval", context_settings=_TAKES_SWIFT_FLAGS)
+_add(report)
+_add(demo)
+_add(demo_speech)
+_add(plugin_path)
+_add(serve, context_settings=_TAKES_SWIFT_FLAGS)

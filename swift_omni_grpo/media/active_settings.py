@@ -10,8 +10,12 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.host import resolve
 
 # ms-swift copies these variables into qwen-omni-utils. The token limits have older spellings, in pixels.
-_OLDER = {f"IMAGE_{end}_TOKEN_NUM": f"{end}_PIXELS" for end in ("MIN", "MAX")}
-_OLDER |= {f"VIDEO_{end}_TOKEN_NUM": f"VIDEO_{end}_PIXELS" for end in ("MIN", "MAX")}
+_OLDER = {
+    "IMAGE_MIN_TOKEN_NUM": "MIN_PIXELS",
+    "IMAGE_MAX_TOKEN_NUM": "MAX_PIXELS",
+    "VIDEO_MIN_TOKEN_NUM": "VIDEO_MIN_PIXELS",
+    "VIDEO_MAX_TOKEN_NUM": "VIDEO_MAX_PIXELS",
+}
 _FRAMES = ("FPS", "FPS_MIN_FRAMES", "FPS_MAX_FRAMES", "FRAME_FACTOR")
 _VISION = (*_FRAMES, "MAX_RATIO", "MODEL_SEQ_LEN", "SPATIAL_MERGE_SIZE", *_OLDER)
 _AUDIO_BACKEND = "SWIFT_AUDIO_LOAD_BACKEND"

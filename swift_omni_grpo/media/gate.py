@@ -142,6 +142,6 @@ def _unencodable(template: Any, sample: OmniSample) -> RowFailure | None:
 
 
 def _failure(errors: list[tuple[Job, MediaError]]) -> RowFailure:
-    identities = {source.name: source.identity() for job, _ in errors for source in job.sources}
+    identities = {s.name: s.identity() for job, error in errors for s in job.sources if s.name == error.file}
     files = tuple((e.file, identities.get(e.file, ""), job.use, e.reason) for job, e in errors)
     return RowFailure("media", "; ".join(str(error) for _, error in errors), files)

@@ -42,9 +42,12 @@ class Quarantine:
                     append_record(draft, record)
 
     def verdict(self, source: Source, use: str | None = None) -> MediaError | None:
-        """The recorded error, unless the file has changed since. A record without a use holds for all."""
-        record = self._records.get((source.name, use)) or self._records.get((source.name, None))
+        """The recorded error, unless the file has changed since."""
+        record = self._record_of(source.name, use)
         return MediaError(source.name, record["reason"]) if record and record["identity"] == source.identity() else None
+
+    def _record_of(self, file: str, use: str | None) -> dict[str, Any] | None:
+        return self._records.get((file, use)) or self._records.get((file, None))  # one without a use holds for all
 
     def passed(self) -> None:
         """A row's media were read."""
@@ -55,7 +58,7 @@ class Quarantine:
         self, error: MediaError, identity: str, row: str, step: int, use: str | None = None, *, counts: bool = True
     ) -> bool:
         """Record a file once, and return whether it is new."""
-        known = self._records.get((error.file, use)) or self._records.get((error.file, None))
+        known = self._record_of(error.file, use)
         if known and known["identity"] == identity:
             return False
         record = {"format": FORMAT, "step": step, "file": error.file, "identity": identity, "row": row}

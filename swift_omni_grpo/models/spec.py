@@ -10,6 +10,7 @@ class ModelSpec:
 
     title = "this model"
     model_types: tuple[str, ...] = ()  # ms-swift's
+    old_model_types: tuple[str, ...] = ()  # ms-swift 3's, where they differ
     patches: frozenset[str] = frozenset()  # those that only some families need
 
     media_roles: tuple[str, ...] = ()  # the processor has a ROLE_token for each. None of them may be sampled

@@ -1,4 +1,4 @@
-"""One file for each fault of a host, and the list of them all. Importing one applies nothing."""
+"""The mends of the hosts' faults, and the list of them all. Importing one applies nothing."""
 
 import pkgutil
 from collections.abc import Callable

@@ -23,11 +23,8 @@ def media_engine(target: str) -> None:
 
     @wrap(target)
     def _decode(original: Any, template: Any, inputs: Any) -> None:
-        if spec_of(template).reads_media and template.mode not in (
-            "vllm",
-            "sglang",
-            "lmdeploy",
-        ):  # those want raw media
+        wants_raw = template.mode in ("vllm", "sglang", "lmdeploy")
+        if spec_of(template).reads_media and not wants_raw:
             planned = list(jobs_of(template, inputs))
             for ((items, index), job), result in zip(planned, engine().read([job for _, job in planned]), strict=True):
                 if isinstance(result, MediaError):

@@ -16,7 +16,7 @@ def outer_video_markers(target: str) -> None:
     def _(original: Any, template: Any, *args: Any, **kwargs: Any) -> Any:
         pieces = original(template, *args, **kwargs)
         if template.mode == "vllm" and template.version == "v3" and pieces == [_VIDEO] and _hosts_disagree():
-            return [f"<|vision_start|>{_VIDEO}<|vision_end|>"]
+            return [f"<|vision_start|>{_VIDEO}<|vision_end|>"]  # a second pair, for vLLM to drop
         return pieces
 
 

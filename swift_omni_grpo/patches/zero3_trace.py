@@ -16,5 +16,5 @@ def zero3_trace_before_generation(target: str) -> None:
         if hasattr(optimizer, "parameter_offload"):
             coordinator = optimizer.parameter_offload.get_param_coordinator()
             if coordinator.is_record_trace():
-                coordinator.reset_step()
+                coordinator.reset_step()  # closed first, since the new hooks renumber the modules
         original(engine)

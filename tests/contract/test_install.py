@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import socket
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -77,6 +78,14 @@ def test_the_table_of_patches_in_the_docs_is_the_registrys():
     assert table() in (ROOT / "docs/upstream.md").read_text(), "run: python -m scripts.patch_table"
     names = {patch.name for patch in every_patch()}
     assert len(names) == len(every_patch()) and all(spec.patches <= names for spec in SPECS)
+
+
+def test_an_ms_swift_that_lacks_an_import_says_what_to_install(monkeypatch):
+    install()
+    monkeypatch.delitem(sys.modules, "swift_omni_grpo.startup")
+    monkeypatch.setitem(sys.modules, "swift.rewards", None)
+    with pytest.raises(HostError, match=r"swift\.rewards.*pip install 'ms-swift==4\.6"):
+        install.__wrapped__()
 
 
 def test_a_missing_host_name_says_what_to_install():

@@ -4,6 +4,8 @@ import math
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from swift_omni_grpo import Settings
 from swift_omni_grpo.tools.report.groups import groups_of
 from swift_omni_grpo.tools.report.stored_run import load
@@ -45,6 +47,15 @@ def test_the_report_gets_the_jobs_that_the_trainer_ran(template, kinds, tmp_path
         {"kind": "video", "sources": [{"location": str(tmp_path / video.name)}]},
         {"kind": "frames", "sources": [{"location": image}] * 2},
     ]
+
+
+def test_an_earlier_rollouts_completions_in_ms_swifts_log_are_passed_over():
+    from swift_omni_grpo import OmniGRPOTrainer
+
+    trainer = mock.MagicMock(_rewards_per_func=torch.tensor([[1], [0]]), args=mock.Mock(generation_batch_size=2))
+    trainer._logs = {"completion": ["an earlier one", "a", "b"], "advantages": [9, 1, -1], "media": []}
+    OmniGRPOTrainer._report_on(trainer, [mock.Mock(as_row=dict)])
+    assert list(trainer.sample_log.keep.call_args.args[1]) == [("a", [1], 1), ("b", [0], -1)]
 
 
 def test_keeping_can_be_turned_off_and_never_stops_a_run(template, tmp_path):

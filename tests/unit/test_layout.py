@@ -14,7 +14,7 @@ SOURCE = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PAC
 @pytest.mark.parametrize(
     ("pattern", "allowed"),
     [
-        (r"\.thinker\b|[\"'](qwen2_5_omni|qwen3_omni_moe|qwen3_5)[\"'](?!})", ("models/", "tools/demo/")),
+        (r"\.thinker\b|[\"'](qwen2_5_omni|qwen3_omni_moe|qwen3_5)[\"']", ("models/", "tools/demo/")),
         (r"unittest|\bmock\b|\bexec\(|trainer: Any", ()),
         (r"^@patch\(", ("patches/",)),
     ],

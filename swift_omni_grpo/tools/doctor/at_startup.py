@@ -21,7 +21,7 @@ def check_arguments(args: Any) -> None:
     serves = isinstance(args, RolloutArguments)
     if not (serves or hasattr(args, "rlhf_type")):
         return
-    findings = list(environment.check_requirements()) if os.environ.get("RANK", "0") == "0" else []
+    findings = list(environment.check_requirements()) if _speaks() else []
     if serves or (args.use_vllm and args.vllm_mode == "colocate"):
         asked = vllm_support.engine_of(args)
         findings += vllm_support.check_engine(args, asked)
@@ -51,10 +51,14 @@ def _batch(args: Any) -> Batch:
     return Batch.of_groups(sizes.generation_batch_size, sizes.num_generations)
 
 
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def _conclude(findings: Iterable[Finding]) -> None:
     findings = list(findings)
     for finding in findings:
-        if finding.level != "error" and os.environ.get("RANK", "0") == "0":
+        if finding.level != "error" and _speaks():
             logger.warning(str(finding))
     if errors := [str(finding) for finding in findings if finding.level == "error"]:
         raise ConfigError("\n".join([*errors, "`omni-grpo doctor RECIPE` checks the rest without loading weights."]))

@@ -57,10 +57,8 @@ def load(args: Any, recipe: Path, batch: Batch | None) -> Generator[Finding, Non
         yield from check_rows(len(train or ()), batch)
     placed = {}  # sampling repeats rows
     for position, row in enumerate(row for part in (train, val) for row in part or ()):
-        file, index = (
-            row["dataset"],
-            row.pop(_INDEX, None),
-        )  # None from a folder, or a preprocessor that builds new rows
+        file = row["dataset"]
+        index = row.pop(_INDEX, None)  # None from a folder, or a preprocessor that builds new rows
         place = f"{file}, loaded row {position + 1}" if index is None else _place(file, index, lines)
         placed[file, position if index is None else index] = Placed(place, row)
     return [placed[key] for key in sorted(placed)]

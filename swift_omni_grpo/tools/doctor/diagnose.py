@@ -82,11 +82,11 @@ def _in_child(recipe: Recipe, rows: int | None) -> Iterator[Finding]:
 
 def _follow(path: Path, child: Child) -> Iterator[dict]:
     """The child's replies, until it ends or falls silent."""
-    heard, poutcome = time.monotonic(), ""
+    heard, pending = time.monotonic(), ""
     with path.open() as file:
         while time.monotonic() - heard < _SILENCE:
             ended = child.process.poll() is not None
-            *lines, poutcome = (poutcome + file.read()).split("\n")
+            *lines, pending = (pending + file.read()).split("\n")
             yield from map(json.loads, lines)
             if ended:
                 return

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import yaml
 
+from swift_omni_grpo.models import SPECS
 from swift_omni_grpo.server.from_recipe import DEVICES
 from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
 from swift_omni_grpo.utils.recipe import Recipe
@@ -37,7 +38,7 @@ _MEGATRON_KEYS = {
     "log_interval": "logging_steps",
     "num_workers": "dataloader_num_workers",
 }
-_MODEL_TYPES = {"qwen3_omni": "qwen3_omni_moe"}
+_MODEL_TYPES = {old: spec.model_types[0] for spec in SPECS for old in spec.old_model_types}
 _ONLY_MEGATRON = {
     "micro_batch_size", "global_batch_size", "tensor_model_parallel_size", "pipeline_model_parallel_size",
     "expert_model_parallel_size", "context_parallel_size", "mcore_model", "train_iters", "recompute_granularity",

@@ -33,12 +33,8 @@ def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
     if unknown:
         hint = suggestion(unknown[0], [f"--{field.name}" for field in dataclasses.fields(InferArguments)], "")
         raise ConfigError(f"Neither `omni-grpo eval` nor `swift infer` takes {unknown[0]}. {hint}".strip())
-    if (
-        args.infer_backend == "vllm"
-        and args.adapters
-        and not (spec := spec_of(args)).vllm_takes_adapters
-        and not args.merge_lora
-    ):
+    spec = spec_of(args)
+    if args.infer_backend == "vllm" and args.adapters and not (spec.vllm_takes_adapters or args.merge_lora):
         raise ConfigError(f"vLLM takes no adapter for {spec.title}. Add --merge_lora true, or use transformers.")
     # The plugin has restored them already, but its notes went to the log.
     return args, active_settings.restore(args)[1:] if Settings.load().remember_media else []
