@@ -22,6 +22,7 @@ class Backend(Protocol):
     args: Any  # ms-swift's flags. Features read only those that both its trainers have
     template: Any
     rank: int
+    world_size: int
     device: torch.device
     settings: Settings
     events: EventLog

@@ -1,6 +1,7 @@
 """What one phase of a step hands to the next: ms-swift's records, with what its own drop."""
 
 import base64
+import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from swift_omni_grpo.utils.rows import RowFailure
 
 _KEY = "omni_failure"
 _KINDS = ("images", "audios", "videos")
+_TEXT = ("input_ids", "labels", "loss_scale", "length")
 
 
 @dataclass
@@ -37,6 +39,12 @@ class OmniSample(GRPOSample):
             items = getattr(self, kind) or []
             setattr(request, kind, [_as_text(item) for item in (items if isinstance(items, list) else [items])])
         return request
+
+    def without_media(self) -> "OmniSample":
+        """A copy, of whose encoding only the text is left."""
+        text = copy.copy(self)
+        text.encoded = {name: self.encoded[name] for name in _TEXT if name in self.encoded}
+        return text
 
     def as_row(self) -> dict[str, Any]:
         """The prompt, without the completion."""

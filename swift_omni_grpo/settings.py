@@ -44,6 +44,7 @@ class Settings(BaseSettings):
     signal_warnings: bool = True
     startup_checks: bool = True
     keep_samples: bool = True
+    megatron_jit_checkpoint: bool = True
 
     video_backend: Literal["pyav", "decord"] | None = None
     decode_workers: PositiveInt | None = None

@@ -10,18 +10,20 @@ from swift.trainers import TrainerFactory
 from swift.utils import json_parse_to_dict
 
 from swift_omni_grpo import patches, rewards
-from swift_omni_grpo.backends.transformers import OVERRIDDEN
+from swift_omni_grpo.backends import megatron, transformers
 from swift_omni_grpo.guards import flight_recorder
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media.settings import FILE
 from swift_omni_grpo.models import ModelSpec, spec_of
 from swift_omni_grpo.patches import cpu, data_loading, media_decoding, omni_template, token_counts
+from swift_omni_grpo.patches.megatron_deepstack import deepstack_by_position
+from swift_omni_grpo.patches.rollout_server import bounded_handshake
 from swift_omni_grpo.patches.short_audio import short_audio
 from swift_omni_grpo.server import vllm_setup
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import at_startup
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import logger, on_cpu, resolve, wrap
+from swift_omni_grpo.utils.host import is_megatron, logger, on_cpu, replace, resolve, wrap
 
 
 @functools.cache
@@ -88,11 +90,30 @@ def configure(args: Any) -> list[str]:
         take_over(configure)
         add_profile_route()
     if isinstance(args, RLHFArguments) and args.rlhf_type == "grpo":
-        for name in OVERRIDDEN:
+        for name in transformers.OVERRIDDEN:
             resolve(f"swift.rlhf_trainers:GRPOTrainer.{name}")
-        if settings.watchdog and not on_cpu():
-            flight_recorder.enable()
+    elif is_megatron(args) and args.rlhf_type == "grpo":
+        notes += _take_over_megatron(args)
+    if getattr(args, "rlhf_type", None) == "grpo" and settings.watchdog and not on_cpu():
+        flight_recorder.enable()
     cpu.adapt_arguments_to_cpu(args)
+    return notes
+
+
+def _take_over_megatron(args: Any) -> list[str]:
+    """Its pipeline has no registry of trainers. Unlike `swift rlhf`, it meets the server after plugins have loaded."""
+    if args.use_ray:
+        return ["With --use_ray, ms-swift has another trainer, which gets no guard and no tower reuse."]
+    for name in megatron.OVERRIDDEN:
+        resolve(f"swift.megatron.trainers.grpo_trainer:MegatronGRPOTrainer.{name}")
+    trainer = resolve("swift_omni_grpo.backends.megatron.step:OmniMegatronTrainer")
+    replace("swift.megatron.trainers:MegatronGRPOTrainer", trainer)
+    bounded_handshake()
+    if Settings.load().equal_inputs and args.bridge_backend == "mcore-bridge":
+        deepstack_by_position()
+    notes = ["Under Megatron there is no shared prefix, no completion-only head and no skipped old-policy pass."]
+    if args.teacher_model or args.teacher_model_server:
+        notes.append("With a teacher, the towers run as in stock ms-swift.")
     return notes
 
 

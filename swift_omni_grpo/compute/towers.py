@@ -6,6 +6,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -35,6 +36,19 @@ def is_trained(module: torch.nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
+def equal_weights(
+    first: torch.nn.Module, second: torch.nn.Module, whole: Callable[[Any], Any] = contextlib.nullcontext
+) -> bool:
+    """Within `whole(parameter)`, a sharded parameter has all its values."""
+
+    def equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+        with whole(ours), whole(theirs):
+            return ours.dtype == theirs.dtype and torch.equal(ours, theirs.to(ours.device))
+
+    ours, theirs = dict(first.named_parameters()), dict(second.named_parameters())
+    return ours.keys() == theirs.keys() and all(equal(ours[name], theirs[name]) for name in ours)
+
+
 class Tower(abc.ABC):
     """Stands in for a tower's forward when the model is given samples without pixels or sound.
 
@@ -44,8 +58,8 @@ class Tower(abc.ABC):
 
     _SHAPES: str  # the argument with one entry for each clip
 
-    def __init__(self, module: Any, *, sharded: bool = False) -> None:
-        self.module, self._sharded = module, sharded
+    def __init__(self, module: Any, *, sharded: bool = False, skips_dummies: bool = False) -> None:
+        self.module, self._sharded, self._skips_dummies = module, sharded, skips_dummies and not sharded
         self.clips_run = 0
         # The name under which features are kept; None once they cannot be.
         self.weights: Hashable | None = None if has_adapters(module) or has_dropout(module) else id(module)
@@ -61,8 +75,8 @@ class Tower(abc.ABC):
         def forward(values: torch.Tensor, **options: Any) -> Any:
             # Gradient checkpointing makes even a frozen tower's input require gradients, which nothing reads.
             with torch.set_grad_enabled(trained and torch.is_grad_enabled()):
-                if values.numel():  # ms-swift's own dummy, for a batch without this kind of media
-                    return original(values, **options)
+                if values.numel():  # the host's own dummy, for a batch without this kind of media
+                    return _no_features(values) if self._skips_dummies and not trained else original(values, **options)
                 uses = [queue.popleft() for _ in options[self._SHAPES]]
                 return self._features(uses, lambda todo: original(**self._arguments(todo, values, options)))
 
@@ -123,10 +137,10 @@ class VisionTower(Tower):
 class AudioTower(Tower):
     _SHAPES = "feature_lens"
 
-    def __init__(self, module: Any, *, sharded: bool = False) -> None:
-        super().__init__(module, sharded=sharded)
+    def __init__(self, module: Any, **options: bool) -> None:
+        super().__init__(module, **options)
         self._spec = spec_by_class(module)
-        if sharded and hasattr(module, "conv_chunksize"):  # else a rank with much sound convolves more often
+        if self._sharded and hasattr(module, "conv_chunksize"):  # else a rank with much sound convolves more often
             module.conv_chunksize = sys.maxsize
 
     def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,6 +157,12 @@ class AudioTower(Tower):
         return Clip(like.values.new_zeros(len(like.values), 8), (8,))
 
 
+def _no_features(like: torch.Tensor) -> Any:
+    """Megatron's model multiplies a dummy's features by zero. Only gradients and sharded weights need the pass."""
+    zero = like.new_zeros(1, 1)
+    return SimpleNamespace(last_hidden_state=zero, pooler_output=zero, deepstack_features=[])
+
+
 def _joined(clips: list[Clip], like: torch.Tensor, dimension: int) -> torch.Tensor:
     """Always a copy: `generate` may have been the first to read the clip, and autograd refuses its tensors."""
     return torch.cat([clip.values.to(like.device, like.dtype) for clip in clips], dimension)
@@ -151,9 +171,9 @@ def _joined(clips: list[Clip], like: torch.Tensor, dimension: int) -> torch.Tens
 class Towers:
     """Both towers of one model."""
 
-    def __init__(self, model: Any, *, sharded: bool = False) -> None:
+    def __init__(self, model: Any, **options: bool) -> None:
         vision, audio = spec_by_class(model).towers(model)
-        self.vision, self.audio = VisionTower(vision, sharded=sharded), AudioTower(audio, sharded=sharded)
+        self.vision, self.audio = VisionTower(vision, **options), AudioTower(audio, **options)
 
     def __iter__(self) -> Iterator[Tower]:
         return iter((self.vision, self.audio))
@@ -164,6 +184,11 @@ class Towers:
             constant = mine.weights is not None and theirs.weights is not None and not is_trained(theirs.module)
             if constant and same_weights(mine.module, theirs.module):
                 mine.weights = theirs.weights
+
+    def take_clips_run(self) -> int:
+        count = self.vision.clips_run + self.audio.clips_run
+        self.vision.clips_run = self.audio.clips_run = 0
+        return count
 
     @contextlib.contextmanager
     def reading(self, media: Sequence[Media]) -> Iterator[None]:

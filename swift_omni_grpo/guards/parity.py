@@ -20,8 +20,11 @@ _PROBED_TOKENS = 256  # a rank and rollout, where the sampler's cuts must be red
 
 
 class Parity:
-    def __init__(self, backend: Backend, config: Any, *, exact: bool, whole_logits: bool) -> None:
-        """`config` is the rollout's. `exact` is for fp32 on both sides without noise; `whole_logits` allows a probe."""
+    def __init__(self, backend: Backend, config: Any, batches: int, *, exact: bool, whole_logits: bool) -> None:
+        """`config` is the rollout's, and `batches` the micro-batches that a rank makes of it.
+
+        `exact` is for fp32 on both sides without noise; `whole_logits` allows a probe.
+        """
         self._backend, settings, args = backend, backend.settings, backend.args
         options = {name: getattr(config, name) for name in Sampler.__dataclass_fields__}
         self._sampler = Sampler(**{name: value for name, value in options.items() if value is not None})
@@ -29,6 +32,7 @@ class Parity:
         # async_generate samples from the last step's weights on purpose.
         self._alarm = None if args.async_generate else DriftAlarm(limit, settings.drift_patience)
         self._measures = args.use_vllm and settings.drift_alarm and self._can_measure(config, whole_logits)
+        self._probed = max(4, _PROBED_TOKENS // batches)
         self._unchecked: Sequence[MicroBatch] = ()
 
     def _can_measure(self, config: Any, whole_logits: bool) -> bool:
@@ -36,7 +40,7 @@ class Parity:
         if config.structured_outputs_regex:
             obstacle = "--structured_outputs_regex"
         elif self._sampler.reshapes and not whole_logits:
-            obstacle = "a penalty, top-k or top-p together with sequence parallelism or a server-side scheduler"
+            obstacle = "a penalty, top-k or top-p together with a split sequence or a server-side scheduler"
         if obstacle:
             logger.warning(f"The drift alarm is off: the trainer cannot reproduce vLLM's log-probs with {obstacle}.")
         return obstacle is None
@@ -46,19 +50,23 @@ class Parity:
         if not (self._measures and self._sampler.reshapes and batch.awaits_policy):
             return None
         places = batch.completion_mask.nonzero()
-        count = min(len(places), max(4, _PROBED_TOKENS // self._backend.args.steps_per_generation))
+        count = min(len(places), self._probed)
         return places[torch.linspace(0, len(places) - 1, count).long()]
 
     def check(self, batches: Sequence[MicroBatch]) -> None:
         """Without an old-policy pass, the log-probs wait for the training pass. That ends before the update too."""
-        if self._backend.settings.token_check:
-            errors = (self._compare_tokens(sample) for batch in batches for sample in batch.samples)
-            self._backend.raise_together(next(filter(None, errors), None))
+        self._check_tokens(batches)
         if self._measures:
             for batch in batches:
                 batch.awaits_policy = batch.policy_logps is None
             self._unchecked = batches
             self._check_once_scored()
+
+    def check_scored(self, batches: Sequence[MicroBatch]) -> None:
+        """After an old-policy pass. A pipeline has its log-probs on the last stage alone."""
+        self._check_tokens(batches)
+        if self._measures:
+            self._check_drift(batches)
 
     def scored(self, batch: MicroBatch, logps: torch.Tensor) -> None:
         if self._measures and batch.awaits_policy:
@@ -69,6 +77,11 @@ class Parity:
         if self._unchecked and not any(batch.awaits_policy for batch in self._unchecked):
             batches, self._unchecked = self._unchecked, ()
             self._check_drift(batches)
+
+    def _check_tokens(self, batches: Sequence[MicroBatch]) -> None:
+        if self._backend.settings.token_check:
+            errors = (self._compare_tokens(sample) for batch in batches for sample in batch.samples)
+            self._backend.raise_together(next(filter(None, errors), None))
 
     def _compare_tokens(self, sample: OmniSample) -> ParityError | None:
         if sample.rollout_prompt_ids is None:

@@ -26,6 +26,12 @@ class Placeholders:
         head, ids = spec_of(model).head(model), torch.tensor(self.ids, device=self._device)
         return head.register_forward_hook(lambda _, __, out: out.index_fill_(-1, ids.to(out.device), _BARRED_LOGIT))
 
+    def bar_in_shard(self, logits: torch.Tensor, shard: int) -> None:
+        """`logits` hold one of the vocabulary's equal parts."""
+        size = logits.shape[-1]
+        if own := [token - shard * size for token in self.ids if token // size == shard]:
+            logits.index_fill_(-1, torch.tensor(own, device=logits.device), _BARRED_LOGIT)
+
     def tidy(self, logps: torch.Tensor, completion_mask: torch.Tensor) -> torch.Tensor:
         """A longer prompt's placeholders are scored too, then masked; in bf16 their ratio could overflow first."""
         return logps.masked_fill(~completion_mask, 0) if self._scored else logps

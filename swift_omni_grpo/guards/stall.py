@@ -73,7 +73,8 @@ def verdict(states: list[RankState]) -> str:
     behind = [state for state in states if (state.phases, state.collectives) == least]
     if len(behind) < len(states):
         return f"{_named(behind)} is behind, and the other ranks are waiting for it."
-    return f"{_named(behind)} is stuck." if len(states) == 1 else f"All ranks are in phase {states[0].phase}."
+    phases = " or ".join(dict.fromkeys(state.phase for state in states))
+    return f"{_named(behind)} is stuck." if len(states) == 1 else f"All ranks are in phase {phases}."
 
 
 def _named(states: list[RankState]) -> str:
@@ -175,7 +176,7 @@ class Judge:
         sys.stderr.write(summary)
         sys.stderr.flush()
         EventLog(self._folder.parent).record("stall", step=states[0].step, cause=cause, stacks=self._folder.name)
-        time.sleep(1)  # for the servers' stacks, which rank 0's watchdog is fetching
+        time.sleep(1)  # for the servers' stacks, which their client's watchdog is fetching
         write_whole(self._folder / "summary.txt", [summary])
 
 

@@ -43,22 +43,23 @@ class Watchdog:
         """Progress within a phase, or a wait that has a deadline of its own."""
         self._state.ticks += 1
 
-    def enter(self, phase: str, step: int | None = None, folder: Path | None = None) -> None:
+    def enter(self, phase: str, step: int | None = None, folder: Path | None = None, *, together: bool = True) -> None:
         self._clock()
         state = self._state
-        state.phase, state.folder, state.phases = phase, str(folder or ""), state.phases + 1
+        state.phase, state.folder, state.phases = phase, str(folder or ""), state.phases + together
+        state.ticks += not together
         state.step = state.step if step is None else step
         self._publish()
 
     @contextlib.contextmanager
-    def phase(self, name: str, folder: Path | None = None) -> Iterator[None]:
-        """Growth of `folder` counts as progress."""
+    def phase(self, name: str, folder: Path | None = None, *, together: bool = True) -> Iterator[None]:
+        """Growth of `folder` counts as progress. A phase that ranks do not enter `together` puts none behind."""
         outer = self._state.phase
-        self.enter(name, folder=folder)
+        self.enter(name, folder=folder, together=together)
         try:
             yield
         finally:
-            self.enter(outer)
+            self.enter(outer, together=together)
 
     @contextlib.contextmanager
     def watching(self, orders: Orders, store: Any = None, collectives: Callable[[], int] = int) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import Any
 from swift_omni_grpo.media import settings as stored
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.checkpoints import resumed_from
 from swift_omni_grpo.utils.host import resolve
 
 # ms-swift copies these variables into qwen-omni-utils. The token limits have older spellings, in pixels.
@@ -52,7 +53,7 @@ def use_one_audio_reader() -> None:
 
 def restore(args: Any) -> list[str]:
     """Apply the settings of the checkpoint in `args` wherever the user gave none. Returns lines for the log."""
-    folders = [getattr(args, "resume_from_checkpoint", None), *args.adapters, args.model_dir]
+    folders = [resumed_from(vars(args)), *args.adapters, args.model_dir]
     for folder in filter(None, folders):
         if (settings := stored.load(Path(folder))) is not None:
             break

@@ -14,6 +14,7 @@ from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.media.lookahead import Lookahead, Pairs
 from swift_omni_grpo.media.quarantine import Quarantine
 from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.utils.checkpoints import resumed_from
 from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import RowFailure, prompt_key
 
@@ -22,7 +23,7 @@ class MediaGate:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._active = backend, reading.reads_for(backend.template)
         self.quarantine = Quarantine(backend.events.folder, backend.settings.max_quarantined, writes=backend.rank == 0)
-        if isinstance(checkpoint := backend.args.resume_from_checkpoint, str):
+        if checkpoint := resumed_from(vars(backend.args)):
             self.quarantine.resume(Path(checkpoint).resolve().parent / "omni_grpo")
         self._pairs: Pairs = deque(maxlen=64)  # the data loader runs some batches ahead of the trainer
         self._next_rows: list[Any] = []
@@ -30,15 +31,16 @@ class MediaGate:
         if self._active:
             reading.engine().pool.start()
 
-    def watch(self, sampler: Any) -> Any:
+    def watch(self, sampler: Any, batch_size: int, repeats: int) -> Any:
+        """A rollout takes `batch_size` of the sampler's items, which are indices or lists of them."""
         if not (self._active and self._backend.settings.prefetch):
             return sampler
-        return Lookahead(sampler, sampler.batch_size * sampler.mini_repeat_count, sampler.repeat_count, self._pairs)
+        return Lookahead(sampler, batch_size, repeats, self._pairs)
 
-    def expect(self, rows: list[Any]) -> None:
-        """Find the batch that follows `rows`, and start on this one. `prefetch` then starts on that one."""
+    def expect(self, rows: list[Any], first: int) -> None:
+        """Start on `rows`, which begin at `first` in the sampler's batch. `prefetch` then starts on the next one."""
         self._start(rows)
-        dataset, first = self._backend.dataset, self._backend.rank * len(rows)
+        dataset = self._backend.dataset
         mine, ends = slice(first, first + len(rows)), [prompt_key(rows[0]), prompt_key(rows[-1])]
         for position, (batch, following) in enumerate(self._pairs if self._backend.training else ()):
             if batch[mine] and [prompt_key(dataset[batch[mine][end]]) for end in (0, -1)] == ends:

@@ -14,12 +14,12 @@ class Lookahead:
     def __init__(self, sampler: Any, batch_size: int, repeats: int, pairs: Pairs) -> None:
         self._sampler, self._size, self._repeats, self._pairs = sampler, batch_size, repeats, pairs
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         indices = iter(self._sampler)
         block = list(itertools.islice(indices, self._size * self._repeats))
         while block:
             following = list(itertools.islice(indices, self._size * self._repeats))
-            self._pairs.append((block[: self._size], following[: self._size]))
+            self._pairs.append((_flat(block[: self._size]), _flat(following[: self._size])))
             yield from block
             block = following
 
@@ -30,3 +30,8 @@ class Lookahead:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._sampler, name)  # accelerate looks for its generator and set_epoch
+
+
+def _flat(items: list[Any]) -> list[int]:
+    """Megatron's sampler yields micro-batches."""
+    return [index for item in items for index in (item if isinstance(item, list) else [item])]

@@ -16,6 +16,7 @@ from swift_omni_grpo.rewards.answers import NO_ANSWER
 from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_columns
 from swift_omni_grpo.rewards.missing import fill_within_groups
 from swift_omni_grpo.rewards.registry import require_columns
+from swift_omni_grpo.utils.checkpoints import how_to_resume
 from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import describe
 from swift_omni_grpo.utils.wording import some_of
@@ -103,7 +104,7 @@ class Scoring:
                 raise RewardError(
                     f"{where} {failure.cause}\n{failure.traceback}It has failed on {count} batches in a row "
                     "(OMNI_GRPO_MAX_REWARD_FAILURES). Mend it, or have it return None where it has no score."
-                    + (f" Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "")
+                    + (f" {how_to_resume(checkpoint)}" if checkpoint else "")
                 )
             logger.warning(f"{where} {failure.cause}\n{failure.traceback}Scores it did not give count as missing.")
 

@@ -114,7 +114,7 @@ class Groups:
 
     def without_unencodable(self, rows: Any) -> Any:
         """--truncation_strategy delete, for the evaluation rows. Stock scores a training row in such a one's place."""
-        ranks, rank = len(self._backend.gather([None])), self._backend.rank
+        ranks, rank = self._backend.world_size, self._backend.rank
         prompts = ((at, OmniSample.from_row(rows[at]).as_row()) for at in range(rank, len(rows), ranks))
         problems = dict(
             self._backend.gather([(at, problem) for at, row in prompts if (problem := self._encoding_problem(row))])

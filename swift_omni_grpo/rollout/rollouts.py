@@ -10,6 +10,7 @@ from swift_omni_grpo.records import failed_output, failure_of
 from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.generation import Generation
 from swift_omni_grpo.rollout.groups import Groups
+from swift_omni_grpo.utils.checkpoints import how_to_resume
 from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import RowFailure, describe, prompt_key
 from swift_omni_grpo.weight_sync.link import CollectiveStuck
@@ -98,7 +99,7 @@ class Rollouts:
             backend.stop_if_preempted()
             checkpoint = backend.save()
             backend.events.record("gave_up", step=step, cause=str(failure), checkpoint=checkpoint)
-            resume = f"Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "No step had finished"
+            resume = how_to_resume(checkpoint) if checkpoint else "No step had finished"
             raise RecoveryFailed(f"{cause}\n{failure}\n{resume}") from fault
         self._recoveries += 1
         backend.events.record("reconnected", step=step, seconds=round(time.monotonic() - started, 1))

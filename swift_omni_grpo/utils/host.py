@@ -46,5 +46,10 @@ def wrap(path: str) -> Callable[[Callable[..., Any]], None]:
     return decorate
 
 
+def is_megatron(args: Any) -> bool:
+    """Without importing Megatron, which its argument classes do."""
+    return hasattr(args, "tensor_model_parallel_size")
+
+
 def on_cpu() -> bool:
     return resolve("swift.utils:get_device_count")() == 0

@@ -14,14 +14,14 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 def merged_parts(model: torch.nn.Module, names: Sequence[str], limit: int) -> Generator[list[str], None, None]:
     """Yields `names` in parts. While a part is out, its adapted layers hold merged copies, of about `limit` bytes."""
     wanted, layers = set(names), []
-    for prefix, layer in _outermost(model, ""):
+    for prefix, layer in adapted_layers(model, ""):
         if own := [name for name, _ in layer.named_parameters(prefix) if name in wanted]:
             wanted -= set(own)
             layers.append((layer, own))
     part, size = [name for name in names if name in wanted], 0
     with contextlib.ExitStack() as copies:
         for layer, own in layers:
-            size += copies.enter_context(_merged(layer))
+            size += copies.enter_context(merged(layer))
             part += own
             if size >= limit:
                 yield part
@@ -31,24 +31,25 @@ def merged_parts(model: torch.nn.Module, names: Sequence[str], limit: int) -> Ge
             yield part
 
 
-def _outermost(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Adapters of a block's experts wrap one another."""
+def adapted_layers(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
+    """The outermost ones: adapters of a block's experts wrap one another."""
     if isinstance(module, BaseTunerLayer):
         yield prefix, module
         return
     for name, child in module.named_children():
-        yield from _outermost(child, f"{prefix}.{name}" if prefix else name)
+        yield from adapted_layers(child, f"{prefix}.{name}" if prefix else name)
 
 
 @contextlib.contextmanager
-def _merged(layer: Any) -> Iterator[int]:
+def merged(layer: Any) -> Iterator[int]:
     """peft merges into fp32 copies, so every kind of adapter is served, and the sum is rounded once."""
     originals = {parameter: parameter.data for parameter in layer.parameters()}
     adapters = {part: list(part.merged_adapters) for part in layer.modules() if isinstance(part, BaseTunerLayer)}
     try:
         with torch.no_grad():
             for parameter, data in originals.items():
-                parameter.data = data.to(torch.float32, copy=True)
+                # Another dtype would cost a trained parameter the hooks by which DDP collects its gradient.
+                parameter.data = data.to(data.dtype if parameter.requires_grad else torch.float32, copy=True)
             for module in adapters:
                 module.merge()
             for parameter, data in originals.items():

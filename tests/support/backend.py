@@ -7,7 +7,7 @@ from swift_omni_grpo.utils.events import EventLog
 
 
 class OneRank(Backend):
-    rank, step, training, group_size, whole_groups = 0, 6, True, 4, True
+    rank, world_size, step, training, group_size, whole_groups = 0, 1, 6, True, 4, True
     args = SimpleNamespace(scale_rewards="none")
 
     def __init__(self, folder, settings, **others):

@@ -48,13 +48,15 @@ def child_environment():
 class Process:
     """A command run from a recipe, with its log beside the recipe."""
 
+    environment = staticmethod(child_environment)
+
     def __init__(self, folder, name, command, recipe, env):
         folder.mkdir(parents=True, exist_ok=True)
         recipe["ENV"] = recipe["ENV"] | MEDIA | {"TEST_FAULTS": str(folder / "faults")} | (env or {})
         recipe = {key: value for key, value in recipe.items() if value is not None}
         self.folder, self._log = folder, folder / f"{name}.log"
         self._command = [*command, str(recipes.write(folder / f"{name}.yaml", recipe))]
-        self._env = child_environment()
+        self._env = self.environment()
         self.start()
 
     def start(self):
@@ -190,8 +192,12 @@ class Trainer(Process):
         assert self.running, self.log[-6000:]
 
     @property
+    def logged(self):
+        return read_lines(self.output / "logging.jsonl")
+
+    @property
     def steps(self):
-        return [line for line in read_lines(self.output / "logging.jsonl") if "loss" in line and "reward" in line]
+        return [line for line in self.logged if "loss" in line and "reward" in line]
 
     def rewarded(self, rank=0):
         """What the reward saw in each rollout: its "step", "prompts" as [text, videos, audios], and "tokens"."""

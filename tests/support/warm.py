@@ -31,13 +31,14 @@ LIBRARIES = (
     "trl.trainer.grpo_trainer",
 )
 ADDRESS = "TEST_WARM_SOCKET"
+PROGRAMS = {"swift": "swift.cli.main", "megatron": "swift.cli._megatron.main"}
 
 
-def warm_command(*arguments):
-    """In the place of `swift`. Without a warm process it is the plain command."""
+def warm_command(*arguments, program="swift"):
+    """In the place of `swift` or `megatron`. Without a warm process it is the plain command."""
     if ADDRESS not in os.environ:
-        return [sys.executable, "-m", "swift.cli.main", *arguments]
-    return [sys.executable, "-S", __file__, os.environ[ADDRESS], *arguments]
+        return [sys.executable, "-m", PROGRAMS[program], *arguments]
+    return [sys.executable, "-S", __file__, os.environ[ADDRESS], program, *arguments]
 
 
 @contextlib.contextmanager
@@ -96,6 +97,7 @@ def _serve(listener):
     os.chdir(order["cwd"])
     os.environ.clear()
     os.environ.update(set_by_imports | order["env"])
+    sys.path += order["env"]["PYTHONPATH"].split(":")
     return order["arguments"]
 
 
@@ -130,7 +132,7 @@ def _run_here(command):
     sys.exit(0)
 
 
-def _swift(arguments):
+def _swift(program, *arguments):
     """`cli_main` gets a process of its own, so that the command imports ms-swift with the recipe's ENV and its rank."""
     ours, theirs = multiprocessing.Pipe()
     if not (launcher := os.fork()):
@@ -140,8 +142,8 @@ def _swift(arguments):
             theirs.send((command, dict(os.environ)))
             os._exit(0)
 
-        sys.argv, main.subprocess = ["swift", *arguments], SimpleNamespace(run=hand_over)
-        main.cli_main()
+        sys.argv, main.subprocess = [program, *arguments], SimpleNamespace(run=hand_over)
+        importlib.import_module(PROGRAMS[program]).cli_main()
     theirs.close()
     command, env = ours.recv()
     os.waitpid(launcher, 0)
@@ -153,4 +155,4 @@ if __name__ == "__main__":
     if sys.argv[1] != "--serve":
         sys.exit(_ask(sys.argv[1], sys.argv[2:]))
     sys.path[0] = os.getcwd()  # not this folder, whose names would shadow others
-    _swift(_serve(socket.socket(fileno=int(sys.argv[2]))))
+    _swift(*_serve(socket.socket(fileno=int(sys.argv[2]))))

@@ -3,32 +3,26 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from swift.rlhf_trainers import GRPOTrainer
 
-from swift_omni_grpo.backend import Backend, Send, T
+from swift_omni_grpo.backend import Send
+from swift_omni_grpo.backends.base import BaseBackend
 from swift_omni_grpo.backends.transformers import zero
 from swift_omni_grpo.backends.transformers.preemption import Preemption
 from swift_omni_grpo.backends.transformers.weights import Weights
 from swift_omni_grpo.guards.norms import Squares
-from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.utils.events import EventLog
 from swift_omni_grpo.utils.overrides import temporarily
 
 
-class TransformersBackend(Backend):
+class TransformersBackend(BaseBackend):
     def __init__(self, trainer: GRPOTrainer, args: Any, template: Any) -> None:
         """Made before the trainer's own set-up, which already builds data loaders and meets the server."""
-        self._trainer, self.args, self.template = trainer, args, template
-        self.rank, self.device, self.settings = args.process_index, args.device, Settings.load()
-        self.events = EventLog(Path(args.output_dir, "omni_grpo"), writes=self.rank == 0)
-        self.watchdog, self.preemption, self.weights = Watchdog(self.rank), Preemption(), Weights(trainer)
+        super().__init__(args, template, args.process_index, args.world_size, args.device)
+        self._trainer, self.preemption, self.weights = trainer, Preemption(), Weights(trainer)
         self._skipped_norm: float | None = None
 
     @property
@@ -59,17 +53,8 @@ class TransformersBackend(Backend):
     def syncs_adapter(self) -> bool:
         return self._trainer.rollout_enable_lora and self._trainer.base_sync_done
 
-    def gather(self, items: list[T]) -> list[T]:
-        return gather_object(items)
-
     def log(self, metrics: Mapping[str, float]) -> None:
         self._trainer.record_metrics(metrics)
-
-    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return self.watchdog.phase(name)
-
-    def tick(self) -> None:
-        self.watchdog.tick()
 
     def stop_if_preempted(self) -> None:
         self.preemption.check()
@@ -80,14 +65,14 @@ class TransformersBackend(Backend):
     def export_weights(self, send: Send, full: bool) -> None:
         self.weights.export(send, full)
 
-    def save(self, *, keep_all: bool = False) -> str | None:
-        with temporarily(self.args, save_total_limit=None if keep_all else self.args.save_total_limit):
-            return self._trainer.save_resumable_checkpoint()
+    def _save_resumable(self, save_total_limit: int | None) -> None:
+        with temporarily(self.args, save_only_model=False, save_total_limit=save_total_limit):
+            self._trainer._save_checkpoint(self._trainer.model_wrapped, None)
 
     def gradient_norm(self) -> float | None:
         squares, scaler_reacts = self._squares()
         total = squares.values.sum()
-        if self.args.world_size > 1:
+        if self.world_size > 1:
             torch.distributed.all_reduce(total)
         norm = math.sqrt(total.item())
         return None if scaler_reacts and not math.isfinite(norm) else norm

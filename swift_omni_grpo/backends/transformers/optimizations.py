@@ -8,7 +8,7 @@ from swift.rlhf_trainers import GRPOTrainer
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from swift_omni_grpo.compute.layout import advice
-from swift_omni_grpo.compute.towers import has_dropout
+from swift_omni_grpo.compute.towers import equal_weights, has_dropout
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.host import logger, resolve
@@ -92,16 +92,6 @@ def is_sharded(trainer: GRPOTrainer) -> bool:
 
 def same_weights(first: torch.nn.Module, second: torch.nn.Module) -> bool:
     """Under ZeRO-3 all ranks must call it, and all get the same answer."""
-    ours, theirs = dict(first.named_parameters()), dict(second.named_parameters())
-    return ours.keys() == theirs.keys() and all(_equal(ours[name], theirs[name]) for name in ours)
-
-
-def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    def compare() -> bool:
-        return first.dtype == second.dtype and torch.equal(first, second.to(first.device))
-
     if not is_deepspeed_zero3_enabled():
-        return compare()
-    gathered = resolve("deepspeed:zero.GatheredParameters")
-    with gathered([first]), gathered([second]):
-        return compare()
+        return equal_weights(first, second)
+    return equal_weights(first, second, lambda parameter: resolve("deepspeed:zero.GatheredParameters")([parameter]))

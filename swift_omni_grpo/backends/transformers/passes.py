@@ -1,7 +1,6 @@
 """Puts the shared computation behind ms-swift's old-policy, reference and training passes."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +24,6 @@ from swift_omni_grpo.utils.overrides import temporarily
 Scores = tuple[torch.Tensor, torch.Tensor | None]  # log-probs and entropies
 # In the place of old log-probs that the training pass will give. Left with None, ms-swift takes that pass's own.
 UNWANTED = torch.empty(0)
-_TEXT = ("input_ids", "labels", "loss_scale", "length")
 
 
 @dataclass
@@ -78,7 +76,7 @@ class Passes:
     def _collate(
         self, stock: Any, allowed: Optimizations, pool: ClipPool, samples: list[Any], template: Any, **options: Any
     ) -> tuple[dict[str, Any], PlannedBatch]:
-        packing, texts = None, [_text_of(sample) for sample in samples]
+        packing, texts = None, [sample.without_media() for sample in samples]
         lengths = [len(sample.encoded["input_ids"]) for sample in samples]
         stock_tokens = sum(lengths) if template.padding_free else len(lengths) * max(lengths)
         media = [pool.media_of(s.encoded) for s in samples] if allowed.towers or allowed.prefix else []
@@ -92,7 +90,7 @@ class Passes:
             ]
             packing = Packing.if_worthwhile(rows, stock_tokens, options["device"])
         if packing:  # the text is enough for ms-swift to make the masks, without positions for every row
-            _, plain = stock([_text_of(sample) for sample in samples], template, **options)
+            _, plain = stock([sample.without_media() for sample in samples], template, **options)
             inputs = _packed_inputs(packing, [samples[index].encoded for index in packing.leaders], template)
             inputs, media = to_device(inputs, options["device"]), [media[index] for index in packing.leaders]
         else:
@@ -147,17 +145,8 @@ class Passes:
         metrics = {"omni/token_ratio": self._stock_tokens / self._tokens}
         self._tokens = self._stock_tokens = 0
         if self.allowed.towers:
-            towers = [tower for both in self._towers.values() for tower in both]
-            metrics["omni/tower_clips"] = sum(tower.clips_run for tower in towers) / steps
-            for tower in towers:
-                tower.clips_run = 0
+            metrics["omni/tower_clips"] = sum(towers.take_clips_run() for towers in self._towers.values()) / steps
         return metrics
-
-
-def _text_of(sample: Any) -> Any:
-    text = copy.copy(sample)
-    text.encoded = {name: sample.encoded[name] for name in _TEXT if name in sample.encoded}
-    return text
 
 
 def _packed_inputs(packing: Packing, leaders: list[dict[str, Any]], template: Any) -> dict[str, Any]:

@@ -5,11 +5,8 @@ has ended. Under DeepSpeed it can also save a step's weights under the number of
 """
 
 import contextlib
-import faulthandler
-import os
 import signal
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -17,7 +14,6 @@ from swift.rlhf_trainers import GRPOTrainer
 
 from swift_omni_grpo.errors import Preempted
 from swift_omni_grpo.patches.loader_workers import loaders_outlive_sigterm
-from swift_omni_grpo.utils.events import SIGTERM_FILE
 from swift_omni_grpo.utils.host import resolve
 
 
@@ -41,18 +37,10 @@ class Preemption:
             raise Preempted
 
     @contextlib.contextmanager
-    def watching(self, folder: Path | None) -> Iterator[None]:
-        """Without the flag SIGTERM ends the process at once, as ever, but leaves a trace in `folder`."""
-        with contextlib.ExitStack() as stack:
-            if self._manager is not None:
-                stack.callback(signal.signal, signal.SIGTERM, self._manager._original_sigterm_handler or signal.SIG_DFL)
-            elif folder and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.callback((folder / SIGTERM_FILE).unlink, missing_ok=True)
-                # A handler in Python would not run while the main thread waits in a collective.
-                trace = stack.enter_context((folder / SIGTERM_FILE).open("w"))
-                faulthandler.register(signal.SIGTERM, trace, all_threads=False, chain=True)
-                stack.callback(faulthandler.unregister, signal.SIGTERM)
-                # A reward may end its own worker processes with SIGTERM.
-                os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
+    def handling(self) -> Iterator[None]:
+        """transformers sets its handler before the run, and the callback that would take it back is gone."""
+        try:
             yield
+        finally:
+            if self._manager is not None:
+                signal.signal(signal.SIGTERM, self._manager._original_sigterm_handler or signal.SIG_DFL)

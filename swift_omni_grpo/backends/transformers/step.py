@@ -19,7 +19,7 @@ class OmniGRPOTrainer(GuardedTrainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """One micro-batch, forward and backward. ms-swift first makes a rollout, if its last one is used up."""
-        self._begin_micro_step()
+        self.backend.begin_step()
         self.backend.stop_if_preempted()
         self.backend.weights.note_trainable()
         guarded, place = self.settings.gradient_guard, self._step
@@ -33,7 +33,7 @@ class OmniGRPOTrainer(GuardedTrainer):
     @profiling_decorator
     def _generate_and_score_completions(self, rows: list[Any]) -> list[dict[str, Any]]:
         """A rollout: from rows to micro-batches with their advantages, through ms-swift's five stages."""
-        self.media.expect(rows)
+        self.media.expect(rows, first=self.backend.rank * len(rows))
         samples = self._rollout_samples(rows)
         samples = self._score_completions(samples)
         with self.backend.phase("decode"), self.passes.collating(samples):

@@ -1,15 +1,12 @@
 """What surrounds the steps: the features' set-up, failed rollouts, checkpoints, and the end of a run."""
 
-import contextlib
 import functools
-import os
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-from accelerate.utils import broadcast_object_list, gather_object
+import torch
+from accelerate.utils import gather_object
 from swift.rlhf_trainers import GRPOTrainer
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
@@ -22,9 +19,6 @@ from swift_omni_grpo.guards.gradients import GradientGuard
 from swift_omni_grpo.guards.learning import SignalWatch
 from swift_omni_grpo.guards.parity import Parity
 from swift_omni_grpo.guards.placeholders import Placeholders
-from swift_omni_grpo.guards.stall import Orders
-from swift_omni_grpo.media import active_settings
-from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.media.gate import MediaGate
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches.zero3_trace import zero3_trace_before_generation
@@ -34,10 +28,6 @@ from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.rollouts import Rollouts
 from swift_omni_grpo.rollout.sample_log import SampleLog
-from swift_omni_grpo.utils.host import logger
-from swift_omni_grpo.utils.overrides import temporarily
-
-_TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
 
 
 class GuardedTrainer(GRPOTrainer):
@@ -49,9 +39,6 @@ class GuardedTrainer(GRPOTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.backend = backend = TransformersBackend(self, kwargs["args"], kwargs["template"])
         self.settings, self.events, self.watchdog = backend.settings, backend.events, backend.watchdog
-        self._logged_step: int | None = None
-        self._resumable_step: int | None = None
-        self._first_step = 0
         self.media = MediaGate(backend)
         super().__init__(*args, **kwargs)
         backend.preemption.take_over(self)
@@ -64,7 +51,8 @@ class GuardedTrainer(GRPOTrainer):
         self.scoring.check_columns({"training rows": self.train_dataset, "evaluation rows": self.eval_dataset}, turns)
         self.passes = Passes(self, self.settings)
         whole_logits = self.template.sequence_parallel_size == 1 and not self.enable_server_multi_turn
-        self.parity = Parity(backend, self.request_config, exact=self._is_exact(), whole_logits=whole_logits)
+        exact, batches = self._is_exact(), self.args.steps_per_generation
+        self.parity = Parity(backend, self.request_config, batches, exact=exact, whole_logits=whole_logits)
         self.signal = SignalWatch(self.max_completion_length)
         self.sample_log = SampleLog(backend, self.reward_func_names)
         self.gradients = GradientGuard(backend)
@@ -85,13 +73,14 @@ class GuardedTrainer(GRPOTrainer):
 
     def _is_exact(self) -> bool:
         """Both sides compute in fp32, and the trainer adds no noise: vLLM has none, and the gap would grow."""
-        served = gather_object([server.description["dtype"] for server in getattr(self.vllm_client, "servers", [])])
         noisy = has_dropout(spec_of(self.model).core(self.model)) or self.args.neftune_noise_alpha
         half = self.args.bf16 or self.args.fp16
-        return {str(self.model.model_info.torch_dtype), *served} == {"torch.float32"} and not (half or noisy)
+        served = self.backend.served_in_fp32(self.vllm_client)
+        return served and self.model.model_info.torch_dtype == torch.float32 and not (half or noisy)
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        return self.media.watch(super()._get_train_sampler(*args, **kwargs))
+        sampler = super()._get_train_sampler(*args, **kwargs)
+        return self.media.watch(sampler, sampler.batch_size * sampler.mini_repeat_count, sampler.repeat_count)
 
     # A rollout that fails, in any of the places where ms-swift makes one
 
@@ -137,102 +126,36 @@ class GuardedTrainer(GRPOTrainer):
     # The run
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._resumed_from = resume_from_checkpoint if isinstance(resume_from_checkpoint, str) else None
-        with (
-            self.backend.preemption.watching(self.events.folder if self.accelerator.is_main_process else None),
-            self._watched(),
-            self.events.recording_the_end(lambda: self.state.global_step),
-        ):
+        backend = self.backend
+        backend.resumed_from = resume_from_checkpoint if isinstance(resume_from_checkpoint, str) else None
+        with backend.preemption.handling(), backend.watched(self.vllm_client, self.model.get_input_embeddings()):
             try:
                 return super().train(resume_from_checkpoint, *args, **kwargs)
-            except Preempted:
-                return self._end_preempted()
-
-    def _end_preempted(self) -> Any:
-        """It returns, as transformers' trainer does after such a checkpoint."""
-        step, checkpoint = self.state.global_step, self.save_resumable_checkpoint()
-        resume = f"Resume with --resume_from_checkpoint {checkpoint}" if checkpoint else "There was nothing to save."
-        self.events.record("preempted", step=step, cause=f"SIGTERM came after step {step}.", checkpoint=checkpoint)
-        logger.warning(f"Pre-empted after step {step}. {resume}")
-        self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
-        return TrainOutput(step, float("nan"), {})
-
-    def _begin_micro_step(self) -> None:
-        self.watchdog.enter("optimizer", self.state.global_step)  # what remains once the micro-step has returned
-        if self._logged_step is None:
-            self._first_step = self._logged_step = self.state.global_step
-            self.watchdog.take_seconds()
+            except Preempted:  # it returns, as transformers' trainer does after such a checkpoint
+                backend.save_preempted()
+                self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
+                return TrainOutput(backend.step, float("nan"), {})
 
     def record_metrics(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
             self._metrics["train" if self.model.training else "eval"][name].append(value)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._logged_step is not None:
-            seconds, steps = self.watchdog.take_seconds(), self.state.global_step - self._logged_step
-            self._logged_step = self.state.global_step
-            if steps and self.model.training:
-                self.record_metrics(self.passes.take_metrics(steps))
-                self.record_metrics({f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED})
+        steps, times = self.backend.take_times()
+        if steps and self.model.training:
+            self.record_metrics(self.passes.take_metrics(steps) | times)
         super().log(logs, *args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        with self.watchdog.phase("save", self._checkpoint_folder):
+        backend, folder = self.backend, self.backend.checkpoint_folder
+        with self.watchdog.phase("save", folder):
             result = super()._save_checkpoint(*args, **kwargs)
-            if self.settings.remember_media and spec_of(self.template).media_roles and self.args.should_save:
-                stored_media.save(active_settings.current(self.template), self._checkpoint_folder)
-            self.gradients.saved(self._checkpoint_folder, self.settings.gradient_guard and self.args.should_save)
+            if self.args.should_save:
+                backend.remember_media(folder)
+            self.gradients.saved(folder, self.settings.gradient_guard and self.args.should_save)
             self.accelerator.wait_for_everyone()  # so that the other ranks wait under the deadline of a save
-        self._resumable_step = None if self.args.save_only_model else self.state.global_step
+        backend.resumable_step = None if self.args.save_only_model else backend.step
         return result
-
-    def save_resumable_checkpoint(self) -> str | None:
-        """Save the last finished step, with its optimizer state. All ranks must call it."""
-        if self.state.global_step == self._first_step:
-            return self._resumed_from
-        if self._resumable_step != self.state.global_step:  # writing it again could only damage it
-            sentinel = self._checkpoint_folder / "checkpoint-is-incomplete.txt"  # transformers' name
-            sentinel.parent.mkdir(parents=True, exist_ok=True)
-            sentinel.touch()
-            with temporarily(self.args, save_only_model=False):
-                self._save_checkpoint(self.model_wrapped, None)
-            sentinel.unlink(missing_ok=True)
-        return str(self._checkpoint_folder)
-
-    @property
-    def _checkpoint_folder(self) -> Path:
-        return Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
-
-    @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
-        settings, several = self.settings, self.accelerator.num_processes > 1
-        if not settings.watchdog:
-            yield
-            return
-        (name,) = broadcast_object_list([time.strftime("stall-%Y%m%d-%H%M%S")])
-        waits = settings.watchdog_deadline + settings.sync_timeout
-        orders = Orders(
-            rank=self.accelerator.process_index,
-            world_size=self.accelerator.num_processes,
-            pid=os.getpid(),
-            folder=str(self.events.folder / name),
-            deadline=settings.watchdog_deadline,
-            # A broadcast or a handshake has its own deadline, which can recover, so that one goes first.
-            longer={
-                "setup": max(settings.recovery_timeout, waits),
-                "save": settings.save_timeout,
-                "sync": max(settings.watchdog_deadline, settings.sync_timeout + 12),
-                "recovery": waits,
-            },
-            servers=[server.http.url for server in getattr(self.vllm_client, "servers", [])],
-        )
-        store = dist.distributed_c10d._get_default_store() if several else None
-        world: Any = dist.group.WORLD
-        collectives = world._get_sequence_number_for_group if several else int
-        # Any pass is progress: a token of transformers' generate, say, or of an evaluation by EvalScope.
-        passes = self.model.get_input_embeddings().register_forward_hook(lambda *_: self.watchdog.tick())
-        with passes, self.watchdog.watching(orders, store, collectives):
-            yield
 
 
 class _GradientCallback(TrainerCallback):

@@ -1,5 +1,6 @@
 """What vLLM and DeepSpeed need to train on a CPU. None of it is applied on a machine with an accelerator."""
 
+import contextlib
 import importlib.util
 import os
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import logger, on_cpu, replace, resolve, wrap
+from swift_omni_grpo.utils.host import is_megatron, logger, on_cpu, replace, resolve, wrap
 
+_MEGATRON_ON_A_GPU = ("offload_model", "offload_optimizer", "optimizer_cpu_offload", "use_precision_aware_optimizer")
 _PLAIN_MOE = "vllm.model_executor.layers.fused_moe.cpu_fused_moe"
 _MOE = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod"
 
@@ -21,6 +23,12 @@ def adapt_arguments_to_cpu(args: Any) -> None:
     if getattr(args, "sleep_level", 0):
         logger.warning("vLLM cannot sleep on a CPU; using --sleep_level 0.")
         args.sleep_level = 0
+    if is_megatron(args):
+        cpu_random_streams()
+        vars(args).update(ddp_backend="gloo", vit_attn_impl="sdpa")
+        for flag in filter(vars(args).get, _MEGATRON_ON_A_GPU):
+            logger.warning(f"--{flag} needs a GPU; using false.")
+            setattr(args, flag, False)
     if getattr(args, "deepspeed", None):
         cpu_deepspeed()
     if getattr(args, "resume_from_checkpoint", None):
@@ -39,6 +47,12 @@ def adapt_vllm_to_cpu() -> None:
 def cpu_device_count(target: str) -> None:
     """`swift rollout` counts accelerators, and refuses to start with none."""
     replace(target, lambda args: None)
+
+
+@patch("megatron.core.tensor_parallel.random:CudaRNGStatesTracker.fork", "mcore-bridge 1.6", "it seeds them on a CPU")
+def cpu_random_streams(target: str) -> None:
+    """Dropout under tensor parallelism forks a random stream that is made only for a GPU."""
+    replace(target, lambda *_: contextlib.nullcontext())
 
 
 @patch("torch.serialization:register_package", "transformers 5.12", "it loads onto plain `cpu`")

@@ -82,6 +82,20 @@ def trainer(model: Path, family: str, dataset: Path, output: Path, master_port: 
     return recipe
 
 
+def for_megatron(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A trainer's recipe under the keys of `megatron rlhf`."""
+    dropped = ("gradient_checkpointing", "use_cpu", "report_to")
+    renamed = {
+        "per_device_train_batch_size": "global_batch_size",
+        "learning_rate": "lr",
+        "lr_scheduler_type": "lr_decay_style",
+        "max_steps": "train_iters",
+    }
+    recipe = {renamed.get(key, key): value for key, value in recipe.items() if key not in dropped}
+    ranks = {"NPROC_PER_NODE": 1, "MASTER_ADDR": "127.0.0.1"}
+    return recipe | {"ENV": ranks | recipe["ENV"], "micro_batch_size": 1}
+
+
 def attached(port: int, sync_port: int) -> dict[str, Any]:
     """What a trainer's recipe needs to use a server."""
     return {

@@ -13,6 +13,7 @@ from swift_omni_grpo.errors import ConfigError, OmniGRPOError, Preempted, Recove
 from swift_omni_grpo.tools.launcher.plan import Command, Plan
 from swift_omni_grpo.tools.launcher.progress import Progress, Result
 from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.checkpoints import how_to_resume
 from swift_omni_grpo.utils.ports import listen
 from swift_omni_grpo.utils.processes import Child, log_tail
 
@@ -66,7 +67,7 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
         progress.show()
         last = progress.last_event()
         if last.get("event") == "preempted":
-            resume = f" Resume with --resume_from_checkpoint {last['checkpoint']}" if last["checkpoint"] else ""
+            resume = f" {how_to_resume(last['checkpoint'])}" if last["checkpoint"] else ""
             raise Preempted(f"Pre-empted: {last['cause']}{resume}")
         if code == 0:
             return progress.result()

@@ -8,6 +8,7 @@ from swift_omni_grpo.rollout.sample_file import writer_is_alive
 from swift_omni_grpo.tools.report.figures import duration, spelt
 from swift_omni_grpo.tools.report.records import Record, number, whole
 from swift_omni_grpo.tools.report.stored_run import LOG, Run
+from swift_omni_grpo.utils.checkpoints import how_to_resume
 from swift_omni_grpo.utils.events import SIGTERM_FILE
 from swift_omni_grpo.utils.wording import shorten
 
@@ -82,7 +83,7 @@ def status(run: Run) -> Status:
         took = f" in {run.train[-1]['elapsed_time']}" if run.train and "elapsed_time" in run.train[-1] else ""
         return Status("Finished", "good", f"Trained to step {run.step:,}{'' if run.resumes else shorten(took, 30)}.")
     if fatal := _fatal_event(run):
-        resume = f" Resume with --resume_from_checkpoint {fatal['checkpoint']}" if fatal.get("checkpoint") else ""
+        resume = f" {how_to_resume(str(fatal['checkpoint']))}" if fatal.get("checkpoint") else ""
         title, tone = _KINDS["preempted"] if fatal["event"] == "preempted" else ("Stopped by a fault", "bad")
         return Status(title, tone, incident(fatal).message + shorten(resume, 500))
     if (trace := run.folder / "omni_grpo" / SIGTERM_FILE).is_file() and trace.stat().st_size:

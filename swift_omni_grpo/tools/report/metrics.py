@@ -18,6 +18,7 @@ _OTHERS = (
     ("frac_reward_zero_std", "Groups without a signal", "The share with all rewards equal."),
     ("kl", "KL to the reference", "Per token."),
     ("entropy/mean", "Entropy", "Per token."),
+    ("entropy/entropy_mean", "Entropy", "Per token."),  # Megatron's name
 )
 
 
@@ -70,7 +71,7 @@ class Metrics:
 
     def time(self) -> Chart:
         series = [phase.series for phase in self.phases]
-        return self._plotter.stack("Over the run", "Seconds a step, on rank 0.", series, self.marks)
+        return self._plotter.stack("Over the run", "Seconds a step, on the rank that logs.", series, self.marks)
 
     def tiles(self) -> list[Tile]:
         run, kinds = self._run, [one.kind for one in self._incidents]

@@ -10,6 +10,7 @@ from swift_omni_grpo.rollout import sample_file
 from swift_omni_grpo.tools.report import records
 from swift_omni_grpo.tools.report.records import Record, number, whole
 from swift_omni_grpo.utils import events
+from swift_omni_grpo.utils.checkpoints import resumed_from
 
 LOG = "logging.jsonl"
 _SIGNS = (LOG, "args.json", "omni_grpo")
@@ -77,7 +78,7 @@ def _load(folder: Path, seen: set[Path]) -> Run:
     run.quarantined = list(records.read(ours / quarantine.FILE, run.notes, quarantine.FORMAT))
     for record in records.read(ours / sample_file.FILE, run.notes, sample_file.FORMAT):
         _append(run.samples, record | {"step": whole(record.get("step")) or 0})
-    if isinstance(checkpoint := run.args.get("resume_from_checkpoint"), str):
+    if checkpoint := resumed_from(run.args):
         if checkpoint.isprintable():
             _join_earlier(run, Path(checkpoint), seen)
         else:
@@ -93,15 +94,17 @@ def _read_args(run: Run) -> None:
     if args is None:
         run.notes.append("args.json is missing or damaged, so the recipe is not shown.")
     run.args = args or {}
-    run.max_steps = whole(run.args.get("max_steps")) or 0
+    run.max_steps = whole(run.args.get("max_steps") or run.args.get("train_iters")) or 0
 
 
 def _read_log(run: Run) -> None:
     for record in records.read(run.folder / LOG, run.notes):
-        done, _, total = str(record.get("global_step/max_steps")).partition("/")
+        done, _, total = str(record.get("global_step/max_steps") or record.get("iteration")).partition("/")
         if "log_history" in record:
             run.finished &= not run.ended  # a second closing line is another attempt's
             run.ended, run.step = True, max(whole(record.get("global_step")) or 0, run.step)
+        elif "last_model_checkpoint" in record:  # Megatron's closing line, which does not say how the run ended
+            run.ended, run.finished = True, 0 < run.max_steps <= run.step
         elif (step := whole(done)) is not None:
             run.step, run.max_steps = step, whole(total) or 0
             if any(key.startswith("eval_") for key in record):

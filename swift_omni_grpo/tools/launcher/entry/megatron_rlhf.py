@@ -7,6 +7,8 @@ if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # see ranks.py
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron needs it before CUDA starts
 
+    from swift_omni_grpo.patches.cpu.megatron import adapt_megatron_to_cpu
     from swift_omni_grpo.tools.launcher.rank import run_rank
 
+    adapt_megatron_to_cpu()
     run_rank("swift.megatron:megatron_rlhf_main")

@@ -1,0 +1,143 @@
+"""What both backends do alike: the watchdog, the step's timer, and the records of a run's end."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import gather_object
+
+from swift_omni_grpo.backend import Backend, T
+from swift_omni_grpo.guards.stall import Orders
+from swift_omni_grpo.guards.watchdog import Watchdog
+from swift_omni_grpo.media import active_settings
+from swift_omni_grpo.media import settings as stored_media
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils.checkpoints import INCOMPLETE, how_to_resume, resumed_from
+from swift_omni_grpo.utils.events import SIGTERM_FILE, EventLog
+from swift_omni_grpo.utils.host import logger
+
+_TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
+
+
+class BaseBackend(Backend):
+    def __init__(self, args: Any, template: Any, rank: int, world_size: int, device: torch.device) -> None:
+        self.args, self.template, self.rank, self.world_size, self.device = args, template, rank, world_size, device
+        self.settings, self.watchdog = Settings.load(), Watchdog(rank)
+        self.events = EventLog(Path(args.output_dir, "omni_grpo"), writes=rank == 0)
+        self.resumed_from = resumed_from(vars(args))
+        self.resumable_step: int | None = None  # of the last checkpoint, if that holds the optimizer's state
+        self._first_step: int | None = None
+        self._timed_step = 0
+
+    def gather(self, items: list[T]) -> list[T]:
+        return gather_object(items)
+
+    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self.watchdog.phase(name)
+
+    def tick(self) -> None:
+        self.watchdog.tick()
+
+    def begin_step(self) -> None:
+        self.watchdog.enter("optimizer", self.step)  # what remains outside the other phases
+        if self._first_step is None:
+            self._first_step = self._timed_step = self.step
+            self.watchdog.take_seconds()
+
+    def take_times(self) -> tuple[int, dict[str, float]]:
+        """The steps since the last call, and the seconds that each took in each phase."""
+        seconds, steps = self.watchdog.take_seconds(), 0 if self._first_step is None else self.step - self._timed_step
+        self._timed_step = self.step
+        return steps, {f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED if steps}
+
+    @contextlib.contextmanager
+    def watched(self, client: Any, layer: torch.nn.Module) -> Iterator[None]:
+        """Collective: around a run. Any pass through `layer` is progress, such as a token of `generate`."""
+        settings, several = self.settings, self.world_size > 1
+        with contextlib.ExitStack() as stack:
+            if self.rank == 0 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                stack.enter_context(_tracing_sigterm(self.events.folder))
+            if settings.watchdog:
+                world: Any = dist.group.WORLD
+                store = dist.distributed_c10d._get_default_store() if several else None
+                collectives = world._get_sequence_number_for_group if several else int
+                stack.enter_context(layer.register_forward_hook(lambda *_: self.tick()))
+                stack.enter_context(self.watchdog.watching(self._orders(client), store, collectives))
+            with self.events.recording_the_end(lambda: self.step):
+                yield
+
+    def _orders(self, client: Any) -> Orders:
+        settings, name = self.settings, self.gather([time.strftime("stall-%Y%m%d-%H%M%S")])[0]
+        waits = settings.watchdog_deadline + settings.sync_timeout
+        return Orders(
+            rank=self.rank,
+            world_size=self.world_size,
+            pid=os.getpid(),
+            folder=str(self.events.folder / name),
+            deadline=settings.watchdog_deadline,
+            # A broadcast or a handshake has its own deadline, which can recover, so that one goes first.
+            longer={
+                "setup": max(settings.recovery_timeout, waits),
+                "save": settings.save_timeout,
+                "sync": max(settings.watchdog_deadline, settings.sync_timeout + 12),
+                "recovery": waits,
+            },
+            servers=[server.http.url for server in getattr(client, "servers", [])],
+        )
+
+    def served_in_fp32(self, client: Any) -> bool:
+        """Collective. A colocated engine has the trainer's dtype."""
+        dtypes = self.gather([server.description["dtype"] for server in getattr(client, "servers", [])])
+        return set(dtypes) <= {"torch.float32"}
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        return Path(self.args.output_dir, f"checkpoint-{self.step}")
+
+    def save(self, *, keep_all: bool = False) -> str | None:
+        if self._first_step in (None, self.step):
+            return self.resumed_from
+        if self.resumable_step != self.step:  # writing it again could only damage it
+            sentinel = self.checkpoint_folder / INCOMPLETE
+            sentinel.parent.mkdir(parents=True, exist_ok=True)
+            sentinel.touch()
+            self._save_resumable(None if keep_all else self.args.save_total_limit)
+            sentinel.unlink(missing_ok=True)
+        return str(self.checkpoint_folder)
+
+    def _save_resumable(self, save_total_limit: int | None) -> None:
+        """Collective: the trainer's own save, with the optimizer's state whatever the flags say."""
+        raise NotImplementedError
+
+    def remember_media(self, folder: Path) -> None:
+        if self.settings.remember_media and spec_of(self.template).media_roles:
+            stored_media.save(active_settings.current(self.template), folder)
+
+    def save_preempted(self) -> None:
+        step, checkpoint = self.step, self.save()
+        resume = how_to_resume(checkpoint) if checkpoint else "There was nothing to save."
+        self.events.record("preempted", step=step, cause=f"SIGTERM came after step {step}.", checkpoint=checkpoint)
+        logger.warning(f"Pre-empted after step {step}. {resume}")
+
+
+@contextlib.contextmanager
+def _tracing_sigterm(folder: Path) -> Iterator[None]:
+    """Where nothing handles SIGTERM, it ends the process at once, as ever, but leaves a trace."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        stack.callback((folder / SIGTERM_FILE).unlink, missing_ok=True)
+        # A handler in Python would not run while the main thread waits in a collective.
+        trace = stack.enter_context((folder / SIGTERM_FILE).open("w"))
+        faulthandler.register(signal.SIGTERM, trace, all_threads=False, chain=True)
+        stack.callback(faulthandler.unregister, signal.SIGTERM)
+        # A reward may end its own worker processes with SIGTERM.
+        os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
+        yield

@@ -1,0 +1,10 @@
+"""`megatron rlhf`'s GRPO trainer. Begin with step.py."""
+
+# What the plugin overrides. Were one renamed, its guard would silently never run.
+OVERRIDDEN = (
+    "train_step", "_generate_and_score_completions", "_generate_completions", "_move_model_to_vllm",
+    "_colocate_rollout", "_server_rollout", "_rollout_requests", "_score_completions", "_maybe_compute_logps",
+    "compute_per_token_logps", "_compute_advantages", "forward_step", "loss_func", "_init_rollout_engine",
+    "_create_dataloader", "get_local_rollout_batch", "resample_encode_failed_inputs", "merge_lora_adapters",
+    "unmerge_lora_adapters", "save_checkpoint", "on_log", "sample_cls",
+)  # fmt: skip

@@ -1,0 +1,145 @@
+"""The Backend of ms-swift's Megatron trainer."""
+
+import contextlib
+import signal
+import statistics
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from swift.megatron.utils import disable_forward_pre_hook, enable_forward_pre_hook, maybe_finalize_async_save
+from swift.utils import get_device
+
+from swift_omni_grpo.backend import Send
+from swift_omni_grpo.backends.base import BaseBackend
+from swift_omni_grpo.backends.megatron import weights
+from swift_omni_grpo.backends.megatron.gradients import shares
+from swift_omni_grpo.errors import Preempted
+from swift_omni_grpo.patches.loader_workers import loaders_outlive_sigterm
+from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.utils.overrides import temporarily
+
+
+class MegatronBackend(BaseBackend):
+    def __init__(self, trainer: Any, args: Any, template: Any) -> None:
+        """Made before the trainer's own set-up, which already meets the server."""
+        super().__init__(args, template, dist.get_rank(), dist.get_world_size(), torch.device(get_device()))
+        self._trainer = trainer
+        self._metrics: dict[bool, defaultdict[str, list[float]]] = {True: defaultdict(list), False: defaultdict(list)}
+        self._signalled = self._skipping = False
+        self._norm = 0.0
+
+    @property
+    def dataset(self) -> Any:
+        return self._trainer.train_dataset
+
+    @property
+    def step(self) -> int:
+        return self._trainer.state.iteration
+
+    @property
+    def training(self) -> bool:
+        return self._trainer.unwrapped_models[0].training
+
+    @property
+    def group_size(self) -> int:
+        return self._trainer.num_generations if self.training else self._trainer.num_generations_eval
+
+    @property
+    def whole_groups(self) -> bool:
+        return True
+
+    @property
+    def preempted(self) -> bool:
+        return self._signalled
+
+    @property
+    def syncs_adapter(self) -> bool:
+        return weights.sends_adapter(self._trainer) and self._trainer.base_sync_done
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Not through ms-swift's, which only a pipeline's last stage reads, and which all replicas must fill alike."""
+        for name, value in metrics.items():
+            self._metrics[self.training][name].append(value)
+
+    def take_metrics(self) -> dict[str, float]:
+        logged, self._metrics[self.training] = self._metrics[self.training], defaultdict(list)
+        return {name: statistics.fmean(values) for name, values in logged.items()}
+
+    @contextlib.contextmanager
+    def handling_sigterm(self) -> Iterator[None]:
+        """The signal is only noted. All ranks then stop together, at a place where a checkpoint is whole."""
+        with contextlib.ExitStack() as stack:
+            if self.settings.megatron_jit_checkpoint and threading.current_thread() is threading.main_thread():
+                loaders_outlive_sigterm()
+                usual = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+                stack.callback(signal.signal, signal.SIGTERM, usual or signal.SIG_DFL)
+            yield
+
+    def stop_if_preempted(self) -> None:
+        if self.settings.megatron_jit_checkpoint and any(self.gather([self._signalled])):
+            raise Preempted
+
+    def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
+        return self._trainer._preprocess_inputs(samples)
+
+    def export_weights(self, send: Send, full: bool) -> None:
+        if (
+            self._trainer._pre_hook_enabled
+        ):  # --overlap_param_gather leaves the other replicas' updates to the next pass
+            for model in self._trainer.wrapped_models:
+                model.start_param_sync(force_sync=True)
+        weights.export(self._trainer, send, full)
+
+    def gradient_norm(self) -> float:
+        return self._norm
+
+    def gradient_shares(self) -> list[tuple[int, str, float]]:
+        return shares(self._trainer.unwrapped_models[0], self._trainer.optimizer, self.device)
+
+    def skip_step(self, norm: float) -> None:
+        self._skipping = True
+
+    @contextlib.contextmanager
+    def before_update(self, judge: Callable[[], None] | None) -> Iterator[None]:
+        """Around a step. `judge` runs when the gradient is whole and not yet clipped."""
+        optimizer, self._skipping = self._trainer.optimizer, False
+
+        def step(stock: Callable[[], Any] = optimizer.step) -> Any:
+            with self.phase("optimizer"):
+                return self._judged(stock, judge) if judge else stock()
+
+        # That check ends one rank, in mid-pass, on the first value that is not finite.
+        config = self._trainer.wrapped_models[0].ddp_config
+        unchecked = temporarily(config, check_for_nan_in_grad=False) if judge else contextlib.nullcontext()
+        with unchecked, temporarily(optimizer, step=step):
+            yield
+
+    def _judged(self, step: Callable[[], Any], judge: Callable[[], None]) -> Any:
+        """Returns what a step does: whether the schedule moves on, the norm, and the count of zeros."""
+        optimizer = self._trainer.optimizer
+        if optimizer.prepare_grads():  # fp16's loss scaler skips this one by itself
+            return False, None, None
+        self._norm = float(optimizer.get_grad_norm())
+        judge()
+        if self._skipping:
+            return True, self._norm, None
+        with temporarily(optimizer, prepare_grads=lambda: False, get_grad_norm=lambda: self._norm):
+            return step()
+
+    def _save_resumable(self, save_total_limit: int | None) -> None:
+        trainer, args = self._trainer, self.args
+        whole = {"no_save_rng": False, "no_save_optim": args.tuner_type == "lora_llm"}  # for which ms-swift has none
+        with contextlib.ExitStack() as stack:
+            if trainer._pre_hook_enabled:
+                disable_forward_pre_hook(trainer.wrapped_models)
+                stack.callback(enable_forward_pre_hook, trainer.wrapped_models)
+            with temporarily(args, **whole, async_save=False, save_total_limit=save_total_limit):
+                trainer.save_checkpoint()
+
+    def save(self, *, keep_all: bool = False) -> str | None:
+        maybe_finalize_async_save(self.args, blocking=True)  # it may be this step's
+        return super().save(keep_all=keep_all)

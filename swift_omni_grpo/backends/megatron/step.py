@@ -1,0 +1,133 @@
+"""One GRPO step under Megatron, from top to bottom: sync, sample, score, check, passes, guard."""
+
+from collections import Counter
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from swift_omni_grpo.backends.megatron.trainer import GuardedTrainer
+from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.utils.overrides import temporarily
+
+
+class OmniMegatronTrainer(GuardedTrainer):
+    """ms-swift's Megatron GRPO trainer, with each phase handed through a guard."""
+
+    def train_step(self, data_iterator: Any) -> Any:
+        """All micro-batches, and the update. ms-swift first makes a rollout, if its last one is used up."""
+        backend = self.backend
+        backend.begin_step()
+        backend.stop_if_preempted()
+        judge = self.gradients.judge if backend.settings.gradient_guard else None
+        with backend.phase("backward"), backend.before_update(judge):
+            return super().train_step(data_iterator)
+
+    def _generate_and_score_completions(self, rows: list[Any]) -> list[dict[str, Any]]:
+        """A rollout: from one replica's rows to its micro-batches, with the old-policy and reference passes."""
+        self.media.expect(rows, first=0)
+        with self.backend.phase("decode"), self.passes.collating():
+            inputs = super()._generate_and_score_completions(rows)
+        self.parity.check_scored([one["grpo_batch"] for one in inputs])
+        return inputs
+
+    # Sync and sample
+
+    def _generate_completions(self, samples: list[OmniSample]) -> list[OmniSample]:
+        samples = self.groups.with_readable_media(samples)
+        self.media.prefetch()
+        generate = super()._generate_completions  # which comes to the next three
+        with self.backend.phase("rollout"), self._taking_turns_together():
+            samples = self.groups.settle(generate(samples), generate)
+        return self.groups.finish(samples)
+
+    def _move_model_to_vllm(self) -> None:
+        self.rollouts.sync()
+        self._reset_vllm_cache()
+
+    def _colocate_rollout(self, samples: list[Any], request_config: Any) -> list[Any]:
+        with temporarily(self, engine=self._guarded_engine):
+            return super()._colocate_rollout(samples, request_config)
+
+    def _server_rollout(self, samples: list[Any], request_config: Any) -> list[Any]:
+        stock = super()._server_rollout
+
+        def rollout() -> list[Any]:
+            with temporarily(self, vllm_client=self._guarded_engine):
+                return stock(samples, request_config)
+
+        return self.rollouts.from_server(rollout)
+
+    @property
+    def _guarded_engine(self) -> Any:
+        def infer(infer_requests: list[Any], request_config: Any, **_: Any) -> list[Any]:
+            return self.rollouts.generate(infer_requests, request_config, self.placeholders.ids)
+
+        return SimpleNamespace(infer=infer)
+
+    # Score
+
+    def _score_completions(self, samples: list[OmniSample]) -> torch.Tensor:
+        """This rank's scores. Every rank has as many samples."""
+        backend, stock = self.backend, super()._score_completions
+
+        def with_rewards(guarded: list[Any]) -> torch.Tensor:
+            with temporarily(self, reward_funcs=guarded):
+                return torch.cat(backend.gather([stock(samples).cpu()])).to(backend.device)
+
+        with backend.phase("reward"):
+            return self.scoring.score(samples, with_rewards).split(len(samples))[backend.rank]
+
+    def _compute_advantages(self, samples: list[OmniSample], *args: Any, **kwargs: Any) -> torch.Tensor:
+        advantages = super()._compute_advantages(samples, *args, **kwargs)
+        self._report_on(samples)
+        return advantages
+
+    # Passes: the old policy's, the reference's, and the one that trains
+
+    def _maybe_compute_logps(self, inputs: dict[str, Any], **options: Any) -> dict[str, Any]:
+        batch, stock = inputs["grpo_batch"], self.compute_per_token_logps
+        places = self.parity.places_to_probe(batch)
+
+        def one_pass(model: Any, *args: Any, **kwargs: Any) -> Any:
+            with self.passes.running(model, batch), self.passes.probing(model, batch, inputs["labels"], places):
+                return stock(model, *args, **kwargs)
+
+        with self.backend.phase("forward"), temporarily(self, compute_per_token_logps=one_pass):
+            inputs = super()._maybe_compute_logps(inputs, **options)  # the policy's pass comes last
+        batch.policy_logps = batch.old_per_token_logps
+        return inputs
+
+    def forward_step(self, data_iterator: Any, model: Any) -> Any:
+        inputs = next(data_iterator)
+        in_step = self.args.pipeline_model_parallel_size == 1  # a pipeline's stages take turns
+        with self.backend.watchdog.phase("forward", together=in_step), self.passes.running(model, inputs["grpo_batch"]):
+            return super().forward_step(iter([inputs]), model)
+
+    def loss_func(self, output_tensor: torch.Tensor, data: dict[str, Any]) -> Any:
+        loss, metrics = super().loss_func(output_tensor, data)
+        if self.backend.training and self.backend.settings.gradient_guard:
+            self.gradients.passed(loss.detach().clone(), data["grpo_batch"].samples)
+        return loss, metrics
+
+    # Report
+
+    def _report_on(self, samples: list[OmniSample]) -> None:
+        """From what ms-swift has just gathered and logged."""
+        backend, logged = self.backend, self._metrics["train"]
+        texts, cut = zip(*backend.gather([(self._completion_of(s), s.is_truncated) for s in samples]), strict=True)
+        backend.log({"completions/clipped_ratio": sum(cut) / len(cut)})
+        if backend.training:
+            backend.warn("cut_off", self.signal.cut_off(sum(cut) / len(cut)))
+        if backend.training and self.reward_func_names:  # a teacher alone gives no rewards
+            tied = logged["frac_reward_zero_std"][-1]
+            backend.warn("flat_rewards", self.signal.flat_groups(tied, logged["reward"][-1]))
+        backend.log(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
+        rewards = [list(self._logs["rewards"][name]) for name in self.reward_func_names]
+        scores = ([column[index] for column in rewards] for index in range(len(texts)))
+        completions = zip(texts, scores, self._logs["advantages"], strict=False)
+        self.sample_log.keep(samples[0], completions, self.args.train_iters)
+
+    def _completion_of(self, sample: OmniSample) -> str:
+        content = sample.messages[-1]["content"]
+        return content if isinstance(content, str) else self.template.safe_decode(content)

@@ -1,0 +1,161 @@
+"""What surrounds the steps under Megatron: the features' set-up, rows, checkpoints, and the end of a run."""
+
+import contextlib
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core import mpu
+from swift.megatron.callbacks import MegatronCallback
+from swift.megatron.trainers import rollout_mixin
+from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
+
+from swift_omni_grpo.backends.megatron.backend import MegatronBackend
+from swift_omni_grpo.backends.megatron.passes import Passes
+from swift_omni_grpo.backends.megatron.weights import merged_on_export
+from swift_omni_grpo.errors import MediaError, Preempted
+from swift_omni_grpo.guards.gradients import GradientGuard
+from swift_omni_grpo.guards.learning import SignalWatch
+from swift_omni_grpo.guards.parity import Parity
+from swift_omni_grpo.guards.placeholders import Placeholders
+from swift_omni_grpo.media.gate import MediaGate
+from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.rewards.scoring import Scoring
+from swift_omni_grpo.rollout.client import GuardedClient
+from swift_omni_grpo.rollout.groups import Groups
+from swift_omni_grpo.rollout.rollouts import Rollouts
+from swift_omni_grpo.rollout.sample_log import SampleLog
+from swift_omni_grpo.utils.overrides import temporarily
+
+
+class GuardedTrainer(MegatronGRPOTrainer):
+    sample_cls = OmniSample
+    vllm_client: Any
+
+    def __init__(self, args: Any, template: Any, **kwargs: Any) -> None:
+        self.backend = MegatronBackend(self, args, template)
+        self.media = MediaGate(self.backend)
+        self._merging = contextlib.ExitStack()
+        super().__init__(args, template, **kwargs)
+
+    def _init_rollout_engine(self) -> None:
+        backend, stock = self.backend, self.vllm_client
+        if self.args.vllm_mode == "server":
+            if stock is not None:  # on the last rank
+                self.vllm_client = GuardedClient(
+                    stock, self.template, backend.device, backend.settings, backend.waiting
+                )
+            backend.together(lambda: self.vllm_client and self.vllm_client.attach())
+        super()._init_rollout_engine()
+
+    def train(self, train_dataset: Any, val_dataset: Any) -> None:
+        backend, self.train_dataset = self.backend, train_dataset
+        self._set_up_features(val_dataset)
+        if self.truncation_strategy == "delete" and hasattr(val_dataset, "select"):
+            val_dataset = self.groups.without_unencodable(val_dataset)
+        with backend.handling_sigterm(), backend.watched(self.vllm_client, self.unwrapped_models[0]):
+            try:
+                super().train(train_dataset, val_dataset)
+            except Preempted:
+                backend.save_preempted()
+                self.finalize_training()
+
+    def _set_up_features(self, val_dataset: Any) -> None:
+        """Megatron's trainer gets its rows only now."""
+        backend, args = self.backend, self.args
+        self.groups = Groups(backend, self.media)
+        colocated = self.engine if self.vllm_mode == "colocate" else None
+        self.rollouts = Rollouts(backend, self.groups, colocated, self.vllm_client)
+        self.placeholders = Placeholders(backend, liger=False)
+        self.scoring = Scoring(backend, self.reward_funcs, self.reward_func_names)
+        turns = bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
+        self.scoring.check_columns({"training rows": backend.dataset, "evaluation rows": val_dataset}, turns)
+        self.passes = Passes(self, self.placeholders)
+        # Dropout does not count: the old-policy pass has none.
+        exact = backend.served_in_fp32(self.vllm_client) and self.config.params_dtype == torch.float32
+        whole_logits = args.context_parallel_size == 1 and not self.enable_server_multi_turn
+        batches = args.steps_per_generation * args.num_microbatches
+        self.parity = Parity(backend, self.request_config, batches, exact=exact, whole_logits=whole_logits)
+        self.signal = SignalWatch(self.max_completion_length)
+        self.sample_log = SampleLog(backend, self.reward_func_names)
+        self.gradients = GradientGuard(backend)
+        if backend.settings.gradient_guard:
+            self.callbacks.append(_GradientCallback(self))
+
+    # Rows
+
+    def _create_dataloader(self, dataset: Any, batch_sampler: Any) -> Any:
+        if dataset is self.train_dataset:
+            batch_sampler = self.media.watch(batch_sampler, self.get_num_iters_per_step(), repeats=1)
+        return super()._create_dataloader(dataset, batch_sampler)
+
+    def get_local_rollout_batch(self, batch: list[OmniSample]) -> list[OmniSample]:
+        """ms-swift forms groups in the order of the ranks, in which the stages of several pipelines alternate."""
+        backend, samples = self.backend, super().get_local_rollout_batch(batch)
+        pipelines = self.args.data_parallel_size > 1 and self.args.pipeline_model_parallel_size > 1
+        if not (pipelines and len(samples) % backend.group_size):
+            return samples
+        shares = sorted(backend.gather([(mpu.get_data_parallel_rank(), backend.rank, samples)]))
+        return shares[backend.rank][2]
+
+    def resample_encode_failed_inputs(self, inputs: list[Any], max_resample_rounds: int = 10) -> list[Any]:
+        """--truncation_strategy delete. These rows are not yet repeated, so groups stay whole."""
+
+        def encode(row: dict[str, Any], template: Any = self.template) -> None:
+            with contextlib.suppress(MediaError):  # quarantined next, by name
+                template.encode(row)
+
+        with temporarily(self, template=SimpleNamespace(encode=encode)):
+            return super().resample_encode_failed_inputs(inputs, max_resample_rounds)
+
+    # Several turns
+
+    def _taking_turns_together(self) -> contextlib.AbstractContextManager[None]:
+        """ms-swift lets each replica end its turns alone, while the others still wait for all ranks."""
+        stock = rollout_mixin.run_multi_turn
+        return temporarily(rollout_mixin, run_multi_turn=lambda **kw: stock(**kw | {"gather_fn": self.backend.gather}))
+
+    def _rollout_requests(self, requests: list[Any], request_config: Any) -> list[Any]:
+        outputs = super()._rollout_requests(requests, request_config)
+        self.rollouts.require_all(requests, outputs)
+        return outputs
+
+    # Logs and checkpoints
+
+    def on_log(self, logs: dict[str, Any], prefix: str = "") -> None:
+        backend = self.backend
+        steps, times = backend.take_times()
+        if steps and backend.training:
+            backend.log(self.passes.take_metrics(steps) | times)
+        logs.update(backend.take_metrics())
+        super().on_log(logs, prefix)
+
+    def merge_lora_adapters(self) -> None:
+        """ms-swift merges in place and subtracts again, which in bf16 does not give the base weights back."""
+        self._merging.enter_context(merged_on_export(self.bridge, self.unwrapped_models))
+
+    def unmerge_lora_adapters(self) -> None:
+        self._merging.close()
+
+    def save_checkpoint(self) -> None:
+        backend, folder = self.backend, self.backend.checkpoint_folder
+        with backend.watchdog.phase("save", folder):
+            super().save_checkpoint()
+            for saved in (folder, Path(f"{folder}-merged")):
+                if backend.rank == 0 and saved.is_dir():
+                    backend.remember_media(saved)
+            self.gradients.saved(folder, backend.settings.gradient_guard and backend.rank == 0)
+            torch.distributed.barrier()  # so that the other ranks wait under the deadline of a save
+        backend.resumable_step = None if self.args.no_save_optim or self.args.no_save_rng else backend.step
+
+
+class _GradientCallback(MegatronCallback):
+    """After ms-swift's own, which count the step's samples: the guard may save."""
+
+    def on_train_begin(self) -> None:
+        if checkpoint := self.trainer.backend.resumed_from:
+            self.trainer.gradients.resume(Path(checkpoint))
+
+    def on_step_end(self) -> None:
+        self.trainer.gradients.step_ended()

@@ -1,0 +1,88 @@
+"""Takes the weights out of their TP, EP and PP shards through ms-swift's bridge, without writing to any."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from swift.rlhf_trainers.utils import add_base_layer_suffix_by_param_names
+
+from swift_omni_grpo.backend import Send
+from swift_omni_grpo.compute.towers import is_trained
+from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.weight_sync.buckets import Named, bucket_bytes, split
+from swift_omni_grpo.weight_sync.merging import adapted_layers, merged
+
+
+def sends_adapter(trainer: Any) -> bool:
+    return trainer.rollout_enable_lora and trainer.args.tuner_type == "lora"
+
+
+def export(trainer: Any, send: Send, full: bool) -> None:
+    """Every rank gathers every tensor."""
+    if not sends_adapter(trainer):
+        with merged_on_export(trainer.bridge, trainer.unwrapped_models):
+            _send_model(trainer, send, left_out=() if full else _frozen_towers(trainer))
+        return
+    if full:
+        _send_model(trainer, send, left_out=())
+        trainer.base_sync_done = True
+    _send_adapter(trainer, send)
+
+
+@contextlib.contextmanager
+def merged_on_export(bridge: Any, models: list[Any]) -> Iterator[None]:
+    """The bridge reads merged copies of adapted layers: of one decoder layer at a time, and of the few others."""
+    convert_layer = bridge._set_layer_state
+
+    def convert(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with _all_merged(adapted_layers(layer, "") if layer else ()):  # another stage's is None
+            return convert_layer(layer, *args, **kwargs)
+
+    others = (pair for model in models for pair in adapted_layers(model, "") if "decoder.layers." not in pair[0])
+    with _all_merged(others), temporarily(bridge, _set_layer_state=convert):
+        yield
+
+
+@contextlib.contextmanager
+def _all_merged(layers: Iterable[tuple[str, Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as copies:
+        for _, layer in layers:
+            copies.enter_context(merged(layer))
+        yield
+
+
+def _frozen_towers(trainer: Any) -> tuple[str, ...]:
+    """How their weights' names begin. A pipeline's first stage holds them."""
+    towers = getattr(trainer.unwrapped_models[0], "visual", None)
+    held = {name: getattr(towers, own, None) for name, own in trainer.bridge.module_mapping.items()}
+    frozen = [f"{name}." for name, tower in held.items() if tower is not None and not is_trained(tower)]
+    return tuple(trainer.backend.gather([frozen])[0])
+
+
+def _send_model(trainer: Any, send: Send, left_out: tuple[str, ...]) -> None:
+    place = "cpu" if trainer.args.offload_bridge else None
+    tensors = trainer.bridge.export_weights(trainer.unwrapped_models, target_device=place, skip_unsupported_export=True)
+    for bucket in split((pair for pair in tensors if not pair[0].startswith(left_out)), bucket_bytes()):
+        trainer.backend.tick()
+        send(_as_vllm_names(trainer, bucket), None)
+
+
+def _as_vllm_names(trainer: Any, tensors: Iterable[Named]) -> Iterator[Named]:
+    """Lazy, since it may ask the server, whose fault is the sync's to handle."""
+    if trainer.rollout_enable_lora:
+        tensors = add_base_layer_suffix_by_param_names(tensors, trainer._get_vllm_param_names_for_mapping())
+    yield from tensors
+
+
+def _send_adapter(trainer: Any, send: Send) -> None:
+    client, stock = trainer.vllm_client, trainer.bridge.export_weights
+
+    def copied(*args: Any, **kwargs: Any) -> Iterator[Named]:
+        """A colocated vLLM keeps the tensors that it is given, and scales lora_B in place."""
+        return ((name, tensor.clone()) for name, tensor in stock(*args, **kwargs))
+
+    with (
+        temporarily(trainer.bridge, export_weights=copied),
+        temporarily(client, adapter_sink=send) if client else contextlib.nullcontext(),
+    ):
+        trainer._move_adapter_to_vllm()

@@ -1,0 +1,105 @@
+"""What Megatron needs to train on a CPU. It must come before Megatron is imported, so no plugin file can bring it."""
+
+import contextlib
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches.cpu import plain_layers
+from swift_omni_grpo.utils.host import on_cpu, replace, resolve, wrap
+
+_FACTORIES = ("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn")
+
+
+def adapt_megatron_to_cpu() -> None:
+    if on_cpu():
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # its small fusions would take minutes to compile
+        cpu_as_cuda()
+        cpu_transformer_engine()
+        cpu_accelerate_state()
+
+
+def _here(device: Any) -> Any:
+    return "cpu" if isinstance(device, str | torch.device) and str(device).startswith("cuda") else device
+
+
+@patch("torch.cuda:current_device", "megatron-core 0.16", "it takes a device")
+def cpu_as_cuda(target: str) -> None:
+    """Megatron names CUDA for its tensors, streams and random state."""
+
+    def placed_here(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = _here(kwargs["device"])
+        return original(*map(_here, args), **kwargs)
+
+    resolve("torch.jit._state:disable")()  # TorchScript cannot read the wrappers
+    for name in (*_FACTORIES, "Tensor.to", "nn.Module.to"):
+        wrap(f"torch:{name}")(placed_here)
+
+    @wrap("torch:Tensor.type")
+    def _(original: Any, tensor: torch.Tensor, dtype: Any = None, **options: Any) -> Any:
+        """Its optimizers know a parameter's precision by this name."""
+        if dtype is None:
+            return original(tensor).replace("torch.", "torch.cuda.")
+        return original(tensor, dtype.replace(".cuda.", ".") if isinstance(dtype, str) else dtype, **options)
+
+    replace("torch:Tensor.cuda", lambda tensor, *_, **__: tensor)
+    replace(target, lambda: "cpu")
+    replace("torch.cuda:Stream", _Stream)
+    replace("torch.cuda:current_stream", _Stream)
+    replace("torch.cuda:stream", lambda _: contextlib.nullcontext())
+    replace("torch.cuda:synchronize", _nothing)
+    for module in ("torch.cuda", "torch.cuda.random"):  # Megatron keeps the CPU's state beside this one
+        replace(f"{module}:get_rng_state", lambda *_, **__: torch.empty(0, dtype=torch.uint8))
+    replace("torch.cuda:set_rng_state", _nothing)
+
+
+@patch("sys:modules", "mcore-bridge 1.6", "it can build Megatron's own layers")
+def cpu_transformer_engine(target: str) -> None:
+    """Every model is built from Transformer Engine, which exists only for CUDA."""
+    unused = type("Unused", (), {})  # FP8's classes, which Megatron subclasses or tests for
+    layers = ("RMSNorm", "Linear", "LayerNormLinear", "GroupedLinear", "DotProductAttention")
+    # Megatron falls back to torch for each name that is missing here, such as the fused optimizer.
+    contents: dict[str, dict[str, Any]] = {
+        "": {"__version__": "1.12.0"},
+        ".common": {},
+        ".common.recipe": {"DelayedScaling": unused},
+        ".pytorch": {name: getattr(plain_layers, name) for name in layers},
+        ".pytorch.cpp_extensions": {"cast_to_fp8": None},
+        ".pytorch.distributed": {"CudaRNGStatesTracker": unused, "activation_recompute_forward": None},
+        ".pytorch.float8_tensor": {"Float8Tensor": unused},
+        ".pytorch.fp8": {"FP8GlobalStateManager": SimpleNamespace(is_fp8_enabled=bool), "fp8_autocast": None},
+    }
+    for suffix, members in contents.items():
+        name = f"transformer_engine{suffix}"
+        sys.modules[name] = module = ModuleType(name)
+        vars(module).update(members, __path__=[], __spec__=ModuleSpec(name, None, is_package=True))
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(sys.modules[parent], child, module)
+
+
+@patch("accelerate.state:PartialState._prepare_backend", "accelerate 1.16", "it follows torch.distributed")
+def cpu_accelerate_state(target: str) -> None:
+    """Not told of the CPU, accelerate takes each rank for a run of its own, and gathers nothing."""
+
+    @wrap(target)
+    def _(original: Any, state: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+        return original(state, True, *args, **kwargs)
+
+
+def _nothing(*_: Any, **__: Any) -> None: ...
+
+
+class _Stream:
+    """A CPU does everything in order."""
+
+    __init__ = wait_stream = wait_event = synchronize = _nothing
+
+    def record_event(self) -> "_Stream":
+        return self

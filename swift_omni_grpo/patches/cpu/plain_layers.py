@@ -1,0 +1,166 @@
+"""Transformer Engine's layers in plain torch, under its argument and parameter names.
+
+Megatron's own wrappers subclass them, so its sharding, checkpoints and LoRA run as they do on a GPU.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.utils.host import resolve
+
+
+def _parameter(values: torch.Tensor, **marks: Any) -> torch.nn.Parameter:
+    parameter = torch.nn.Parameter(values)
+    vars(parameter).update(marks)
+    return parameter
+
+
+def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+
+
+def _norm_weight(size: int, options: dict[str, Any]) -> torch.nn.Parameter:
+    if options["zero_centered_gamma"] or options.get("normalization", "RMSNorm") != "RMSNorm":
+        raise ConfigError("On a CPU, Megatron trains only models with a plain RMSNorm. Train this one on a GPU.")
+    return _parameter(torch.ones(size, dtype=options["params_dtype"]), sequence_parallel=options["sequence_parallel"])
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(self, hidden_size: int, eps: float, **options: Any) -> None:
+        super().__init__()
+        self.eps, self.weight = eps, _norm_weight(hidden_size, options)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _rms_norm(x, self.weight, self.eps)
+
+
+class _Sharded(torch.nn.Module):
+    """A rank's share of a linear map: some of its outputs ("column"), some of its inputs ("row"), or all."""
+
+    fp8 = fp8_calibration = False
+
+    def __init__(
+        self,
+        *,
+        in_features: int,
+        out_features: int,
+        parallel_mode: str | None,
+        tp_size: int,
+        tp_group: Any,
+        sequence_parallel: bool,
+        bias: bool,
+        return_bias: bool,
+        init_method: Callable[[torch.Tensor], Any],
+        params_dtype: torch.dtype,
+        **_: Any,
+    ) -> None:
+        super().__init__()
+        if return_bias:
+            raise ConfigError("On a CPU, Megatron trains no model with biases in its MLP. Train this one on a GPU.")
+        self.parallel_mode, self.tp_size, self.tp_group = parallel_mode, tp_size, tp_group
+        self.sequence_parallel, self.use_bias = sequence_parallel and tp_size > 1, bias
+        self.in_features = in_features // tp_size if parallel_mode == "row" else in_features
+        self.out_features = out_features // tp_size if parallel_mode == "column" else out_features
+        self.fp8_meta = {"fp8_checkpoint": False}
+        self._initialise, self._dtype = init_method, params_dtype
+
+    def _add_parameters(self, suffix: str, sharded: bool) -> None:
+        """The gradient's norm counts a parameter that is not marked as sharded on one rank only."""
+        marks = {"tensor_model_parallel": sharded, "partition_dim": int(self.parallel_mode == "row")}
+        weight = torch.zeros(self.out_features, self.in_features, dtype=self._dtype)
+        self._initialise(weight)
+        bias = _parameter(weight.new_zeros(len(weight)), **marks) if self.use_bias else None
+        self.register_parameter(f"weight{suffix}", _parameter(weight, **marks))
+        self.register_parameter(f"bias{suffix}", bias)
+
+    def get_extra_state(self) -> torch.Tensor:
+        """Where FP8's scales would be. Checkpoints expect the entry."""
+        return torch.empty(0, dtype=torch.uint8)
+
+    def set_extra_state(self, state: Any) -> None: ...
+
+    def init_fp8_metadata(self, num_gemms: int) -> None: ...
+
+
+class Linear(_Sharded):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._add_parameters("", sharded=self.parallel_mode is not None)
+
+    def forward(self, x: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
+        moves, split = resolve("megatron.core.tensor_parallel.mappings"), self.sequence_parallel
+        if self.parallel_mode == "column":
+            enter = moves.gather_from_sequence_parallel_region if split else moves.copy_to_tensor_model_parallel_region
+            x = enter(x, group=self.tp_group)
+        y = functional.linear(x, self.weight, self.bias)
+        if self.parallel_mode == "row":
+            leave = (
+                moves.reduce_scatter_to_sequence_parallel_region
+                if split
+                else moves.reduce_from_tensor_model_parallel_region
+            )
+            y = leave(y, group=self.tp_group)
+        return y
+
+
+class LayerNormLinear(Linear):
+    def __init__(self, *, eps: float, return_layernorm_output: bool, **options: Any) -> None:
+        super().__init__(**options)
+        self.eps, self.return_layernorm_output = eps, return_layernorm_output
+        self.layer_norm_weight = _norm_weight(self.in_features, options)
+
+    def forward(self, x: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
+        normed = _rms_norm(x, self.layer_norm_weight, self.eps)
+        y = super().forward(normed)
+        return (y, normed) if self.return_layernorm_output else y
+
+
+class GroupedLinear(_Sharded):
+    """One linear map for each of this rank's experts. Megatron moves their tokens itself."""
+
+    def __init__(self, *, num_gemms: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.num_gemms = num_gemms
+        for index in range(num_gemms):
+            self._add_parameters(str(index), sharded=True)
+
+    def forward(self, x: torch.Tensor, m_splits: list[int], is_first_microbatch: bool | None = None) -> torch.Tensor:
+        parts = enumerate(x.split(m_splits))
+        return torch.cat(
+            [functional.linear(p, getattr(self, f"weight{i}"), getattr(self, f"bias{i}")) for i, p in parts]
+        )
+
+
+class DotProductAttention(torch.nn.Module):
+    """Causal. Megatron pads on the right, so no other mask is needed."""
+
+    def __init__(self, *, attention_dropout: float, softmax_scale: float | None, **options: Any) -> None:
+        super().__init__()
+        if "cp_group" in options or "window_size" in options:
+            raise ConfigError("On a CPU, Megatron has neither context parallelism nor sliding windows. Use a GPU.")
+        self.attention_dropout, self.softmax_scale = attention_dropout, softmax_scale
+
+    def forward(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **layout: Any
+    ) -> torch.Tensor:
+        if layout.get("qkv_format") != "thd":
+            return self._attend(query, key, value)
+        spans = itertools.pairwise(layout["cu_seqlens_q"].tolist())  # of the packed sequences
+        return torch.cat([self._attend(*(t[a:b, None] for t in (query, key, value)))[:, 0] for a, b in spans])
+
+    def _attend(self, *tensors: torch.Tensor) -> torch.Tensor:
+        """Each is tokens x batch x heads x width."""
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in tensors)
+        dropout = self.attention_dropout if self.training else 0
+        attended = functional.scaled_dot_product_attention(
+            query, key, value, dropout_p=dropout, is_causal=True, scale=self.softmax_scale, enable_gqa=True
+        )
+        return attended.permute(2, 0, 1, 3).flatten(2)

@@ -1,0 +1,46 @@
+"""Real `megatron rlhf` processes."""
+
+from pathlib import Path
+
+from swift_omni_grpo.tools.demo import recipes
+from swift_omni_grpo.utils.ports import free_port
+from tests.support.runs import PLUGIN, PROBES, Process, Trainer, child_environment
+from tests.support.warm import warm_command
+
+CPU_PATH = Path(__file__).with_name("cpu_path")
+TP_EP = {"ranks": 2, "tensor_model_parallel_size": 2, "expert_model_parallel_size": 2, "sequence_parallel": True}
+PP = {"ranks": 2, "pipeline_model_parallel_size": 2}
+LORA = {"tuner_type": "lora", "lr": 1e-2}
+
+
+class MegatronTrainer(Trainer):
+    def __init__(self, folder, model, family, dataset, *, env=None, ranks=1, command=None, **flags):
+        self.output = folder / "run"
+        recipe = recipes.for_megatron(recipes.trainer(model, family, dataset, self.output, free_port())) | {
+            "external_plugins": [PROBES, PLUGIN],
+            "reward_funcs": ["spread"],
+            "num_generations": 2,
+            "global_batch_size": 4,
+            "max_completion_length": 6,
+            "train_iters": 3,
+            "log_rollout_offpolicy_metrics": True,
+        }
+        env = {"OMNI_GRPO_REWARD_TIMEOUT": 900, "NPROC_PER_NODE": ranks, "OMP_NUM_THREADS": 1} | (env or {})
+        self.ranks, self.group_size = ranks, (recipe | flags)["num_generations"]
+        Process.__init__(
+            self, folder, "trainer", command or warm_command("rlhf", program="megatron"), recipe | flags, env
+        )
+
+    @staticmethod
+    def environment():
+        env = child_environment()
+        return env | {"PYTHONPATH": f"{env['PYTHONPATH']}:{CPU_PATH}"}
+
+    @property
+    def steps(self):
+        """A step that reuses a rollout logs no reward."""
+        return [line for line in self.logged if "loss" in line]
+
+    @property
+    def step_numbers(self):
+        return [int(fraction.split("/")[0]) for fraction in self.column("iteration")]
