@@ -76,12 +76,19 @@ class Tower(abc.ABC):
             # Gradient checkpointing makes even a frozen tower's input require gradients, which nothing reads.
             with torch.set_grad_enabled(trained and torch.is_grad_enabled()):
                 if values.numel():  # the host's own dummy, for a batch without this kind of media
-                    return _no_features(values) if self._skips_dummies and not trained else original(values, **options)
+                    needed = trained or not self._skips_dummies
+                    return original(values, **options) if needed else self._no_features(values, options)
                 uses = [queue.popleft() for _ in options[self._SHAPES]]
                 return self._features(uses, lambda todo: original(**self._arguments(todo, values, options)))
 
         with temporarily(self.module, forward=forward):
             yield
+
+    def _no_features(self, values: torch.Tensor, options: Mapping[str, Any]) -> Any:
+        """Megatron's model multiplies a dummy's features by zero. Only gradients and sharded weights need the pass."""
+        shapes = options[self._SHAPES].view(len(options[self._SHAPES]), -1).tolist()
+        zeros = values.new_zeros(sum(self._tokens(Clip(values, tuple(shape))) for shape in shapes), 1)
+        return SimpleNamespace(last_hidden_state=zeros, pooler_output=zeros, deepstack_features=[])
 
     def _features(self, uses: list[Clip], run: Callable[[list[Clip]], Any]) -> Any:
         known = {clip: clip.features[self.weights] for clip in uses if self.weights in clip.features}
@@ -155,12 +162,6 @@ class AudioTower(Tower):
 
     def _dummy(self, like: Clip) -> Clip:
         return Clip(like.values.new_zeros(len(like.values), 8), (8,))
-
-
-def _no_features(like: torch.Tensor) -> Any:
-    """Megatron's model multiplies a dummy's features by zero. Only gradients and sharded weights need the pass."""
-    zero = like.new_zeros(1, 1)
-    return SimpleNamespace(last_hidden_state=zero, pooler_output=zero, deepstack_features=[])
 
 
 def _joined(clips: list[Clip], like: torch.Tensor, dimension: int) -> torch.Tensor:

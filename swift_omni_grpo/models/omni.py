@@ -24,5 +24,8 @@ class OmniSpec(ModelSpec):
     def core(self, model: Any) -> Any:
         return getattr(model, "thinker", model)  # which may also come bare
 
+    def checkpoint_name(self, vllm_name: str) -> str:
+        return "thinker." + vllm_name.removeprefix("language_model.")
+
     def split_towers(self, vllm_source: str) -> tuple[str, ...]:
         return ("vision",)

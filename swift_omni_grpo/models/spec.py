@@ -41,6 +41,10 @@ class ModelSpec:
         """Vision, then audio."""
         return self.core(model).visual, self.core(model).audio_tower
 
+    def checkpoint_name(self, vllm_name: str) -> str:
+        """Of a parameter, where ms-swift does not know how vLLM renames it."""
+        return vllm_name
+
     def media_token_ids(self, processor: Any) -> dict[str, int]:
         spellings = {role: getattr(processor, f"{role}_token") for role in self.media_roles}
         return {role: processor.tokenizer.convert_tokens_to_ids(token) for role, token in spellings.items()}

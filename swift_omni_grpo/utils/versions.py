@@ -14,6 +14,7 @@ TESTED = {
     "vllm": ("0.23", "0.32"),
     "torch": ("2.11", "2.13"),
 }
+INSTALL_MEGATRON = "Run: pip install 'swift-omni-grpo[megatron]'"
 INSTALL_TESTED = (
     "Install a tested stack: pip install 'ms-swift==4.6.*' 'transformers==5.12.*' 'vllm==0.23.*' (vllm is optional)."
 )

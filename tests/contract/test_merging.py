@@ -42,3 +42,19 @@ def test_the_merged_weights_are_the_fp32_sum_rounded_once_and_the_model_is_untou
     assert limit > 1 or most_copies <= 2, "one layer at a time"
     assert all(p.data_ptr() == before[name][0] and p.equal(before[name][1]) for name, p in parameters.items())
     assert not any(getattr(module, "merged", False) for module in model.modules())
+
+
+def test_a_bf16_adapter_keeps_the_hooks_by_which_ddp_collects_its_gradient():
+    import peft
+
+    from swift_omni_grpo.weight_sync.merging import merged
+
+    config = peft.LoraConfig(target_modules=["0"])
+    model = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(4, 4))).bfloat16()
+    trained, calls = model[0].lora_B["default"].weight, []
+    accumulator = trained.expand_as(trained).grad_fn.next_functions[0][0]
+    accumulator.register_hook(lambda *_: calls.append(1))
+    with merged(model[0]):
+        pass
+    model(torch.ones(4).bfloat16()).sum().backward()
+    assert calls == [1]

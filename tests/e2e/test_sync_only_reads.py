@@ -9,6 +9,7 @@ ZERO3 = {"ranks": 2, "deepspeed": "zero3", "move_model_batches": 2}
 # DoRA divides by each row's norm, and the miniature's o_proj and down_proj have a row of zeros.
 DORA = {"use_dora": True, "target_regex": r".*thinker\.model\..*\.(q|v|up)_proj"}
 SERVED = {"vllm_enable_lora": True, "lora_dtype": "bfloat16"}
+ONLY_Q = {"target_regex": r".*thinker\.model\..*\.q_proj", "lora_dtype": "float32"}  # vLLM wraps the other layers too
 BF16 = {"torch_dtype": "bfloat16"}
 
 
@@ -16,6 +17,7 @@ BF16 = {"torch_dtype": "bfloat16"}
     ("family", "flags"),
     [
         pytest.param("qwen2_5_omni", BF16 | SERVED, id="served", marks=pytest.mark.exhaustive),
+        pytest.param("qwen2_5_omni", SERVED | ONLY_Q, id="served in part", marks=pytest.mark.exhaustive),
         pytest.param("qwen2_5_omni", BF16, id="merged"),
         pytest.param("qwen3_omni_moe", BF16 | EXPERTS, id="experts", marks=pytest.mark.exhaustive),
         pytest.param("qwen2_5_omni", DORA, id="dora", marks=pytest.mark.exhaustive),

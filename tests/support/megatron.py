@@ -2,14 +2,25 @@
 
 from pathlib import Path
 
+import torch
+
 from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.ports import free_port
-from tests.support.runs import PLUGIN, PROBES, Process, Trainer, child_environment
+from tests.support.runs import COLOCATE, PLUGIN, PROBES, Process, Trainer, child_environment
 from tests.support.warm import warm_command
 
 CPU_PATH = Path(__file__).with_name("cpu_path")
+RECORDER = str(Path(PROBES).with_name("megatron_probes.py"))
 TP_EP = {"ranks": 2, "tensor_model_parallel_size": 2, "expert_model_parallel_size": 2, "sequence_parallel": True}
 PP = {"ranks": 2, "pipeline_model_parallel_size": 2}
+# The set-up of modelscope/ms-swift#8035.
+REPORTED = COLOCATE | {
+    "padding_free": True,
+    "importance_sampling_level": "sequence",
+    "beta": 0.03,
+    "moe_aux_loss_coeff": 1e-3,
+    "moe_router_load_balancing_type": "aux_loss",
+}
 LORA = {"tuner_type": "lora", "lr": 1e-2}
 
 
@@ -17,7 +28,7 @@ class MegatronTrainer(Trainer):
     def __init__(self, folder, model, family, dataset, *, env=None, ranks=1, command=None, **flags):
         self.output = folder / "run"
         recipe = recipes.for_megatron(recipes.trainer(model, family, dataset, self.output, free_port())) | {
-            "external_plugins": [PROBES, PLUGIN],
+            "external_plugins": [PROBES, RECORDER, PLUGIN],
             "reward_funcs": ["spread"],
             "num_generations": 2,
             "global_batch_size": 4,
@@ -35,6 +46,10 @@ class MegatronTrainer(Trainer):
     def environment():
         env = child_environment()
         return env | {"PYTHONPATH": f"{env['PYTHONPATH']}:{CPU_PATH}"}
+
+    def recorded(self, step, rank=0):
+        """The step's "gradients", the parameters that it "changed", and the "clips" that each tower ran."""
+        return torch.load(self.folder / f"step-{step}-rank-{rank}.pt")
 
     @property
     def steps(self):

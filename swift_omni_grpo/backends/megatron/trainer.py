@@ -109,6 +109,10 @@ class GuardedTrainer(MegatronGRPOTrainer):
         with temporarily(self, template=SimpleNamespace(encode=encode)):
             return super().resample_encode_failed_inputs(inputs, max_resample_rounds)
 
+    def _dynamic_sampling(self, samples: list[OmniSample], scores: torch.Tensor) -> Any:
+        """ms-swift would put training rows in the place of an evaluation's tied groups."""
+        return super()._dynamic_sampling(samples, scores) if self.backend.training else (samples, scores)
+
     # Several turns
 
     def _taking_turns_together(self) -> contextlib.AbstractContextManager[None]:

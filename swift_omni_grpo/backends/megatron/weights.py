@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from swift.rlhf_trainers.utils import add_base_layer_suffix_by_param_names
-
 from swift_omni_grpo.backend import Send
 from swift_omni_grpo.compute.towers import is_trained
+from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.weight_sync.base_layers import as_base_layers
 from swift_omni_grpo.weight_sync.buckets import Named, bucket_bytes, split
 from swift_omni_grpo.weight_sync.merging import adapted_layers, merged
 
@@ -64,14 +64,8 @@ def _send_model(trainer: Any, send: Send, left_out: tuple[str, ...]) -> None:
     tensors = trainer.bridge.export_weights(trainer.unwrapped_models, target_device=place, skip_unsupported_export=True)
     for bucket in split((pair for pair in tensors if not pair[0].startswith(left_out)), bucket_bytes()):
         trainer.backend.tick()
-        send(_as_vllm_names(trainer, bucket), None)
-
-
-def _as_vllm_names(trainer: Any, tensors: Iterable[Named]) -> Iterator[Named]:
-    """Lazy, since it may ask the server, whose fault is the sync's to handle."""
-    if trainer.rollout_enable_lora:
-        tensors = add_base_layer_suffix_by_param_names(tensors, trainer._get_vllm_param_names_for_mapping())
-    yield from tensors
+        wrapped = as_base_layers(bucket, trainer._get_vllm_param_names_for_mapping, spec_of(trainer.template))
+        send(wrapped if trainer.rollout_enable_lora else bucket, None)
 
 
 def _send_adapter(trainer: Any, send: Send) -> None:

@@ -1,18 +1,17 @@
 """Takes the weights out of ms-swift's own sync: only those that training changes, and without writing to any."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from accelerate.utils import is_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from swift.rlhf_trainers import GRPOTrainer, rollout_mixin
-from swift.rlhf_trainers.utils import add_base_layer_suffix_by_param_names
 
 from swift_omni_grpo.backend import Send
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.overrides import temporarily
-from swift_omni_grpo.weight_sync.buckets import Named, bucket_bytes
+from swift_omni_grpo.weight_sync.base_layers import as_base_layers
+from swift_omni_grpo.weight_sync.buckets import bucket_bytes
 from swift_omni_grpo.weight_sync.merging import merged_parts
 
 
@@ -34,7 +33,8 @@ class Weights:
         def load(state_dict: dict[str, Any]) -> None:
             trainer.watchdog.tick()
             if state_dict:
-                send(self._as_vllm_names(state_dict), None)
+                wrapped = as_base_layers(state_dict.items(), trainer._get_vllm_param_names_for_mapping, spec_of(model))
+                send(wrapped if trainer.rollout_enable_lora else state_dict.items(), None)
 
         def collect(names: list[str], names_without_lora: Any) -> dict[str, Any]:
             """One gathered group. With adapters to merge it is sent from here, part by part, and nothing is left."""
@@ -60,13 +60,6 @@ class Weights:
             temporarily(client, adapter_sink=send) if client else contextlib.nullcontext(),
         ):
             GRPOTrainer._move_model_to_vllm(trainer, skip_async_check=True)
-
-    def _as_vllm_names(self, state_dict: dict[str, Any]) -> Iterator[Named]:
-        """Lazy, since it may ask the server, whose fault is the sync's to handle."""
-        trainer, tensors = self._trainer, state_dict.items()
-        if trainer.rollout_enable_lora:
-            tensors = add_base_layer_suffix_by_param_names(tensors, trainer._get_vllm_param_names_for_mapping())
-        yield from tensors
 
     def _selection(self, full: bool) -> set[str]:
         model = self._trainer.model

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import uuid
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.host import is_megatron, logger, on_cpu, replace, resolve, wrap
 
 _MEGATRON_ON_A_GPU = ("offload_model", "offload_optimizer", "optimizer_cpu_offload", "use_precision_aware_optimizer")
+_SHARED_MEMORY = "vllm.distributed.device_communicators.cpu_communicator:_CPUSHMDistributed._init_cpu_shm"
 _PLAIN_MOE = "vllm.model_executor.layers.fused_moe.cpu_fused_moe"
 _MOE = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod"
 
@@ -41,6 +43,7 @@ def adapt_vllm_to_cpu() -> None:
         cpu_plain_experts()
         cpu_repacked_experts()
         cpu_unpinned_memory()
+        cpu_shared_memory_name()
 
 
 @patch("swift.arguments.deploy_args:RolloutArguments._check_device_count", "ms-swift 4.6", "it serves on a CPU")
@@ -109,6 +112,18 @@ def cpu_unpinned_memory(target: str) -> bool:
         return False
     function.__defaults__ = (False,)
     return True
+
+
+@patch(_SHARED_MEMORY, "vLLM 0.23", "the name is a run's own")
+def cpu_shared_memory_name(target: str) -> None:
+    """All colocated engines with tensor parallelism give their shared memory one name, which a killed run keeps."""
+
+    @wrap(target)
+    def _(original: Any, shared: Any) -> Any:
+        group, name = shared.communicator.device_group, [f"omni-grpo-{uuid.uuid4().hex}"]
+        torch.distributed.broadcast_object_list(name, torch.distributed.get_global_rank(group, 0), group)
+        (shared.group_name,) = name
+        return original(shared)
 
 
 @patch("accelerate.state:PartialState._prepare_backend", "DeepSpeed 0.18", "accelerate runs it on gloo")

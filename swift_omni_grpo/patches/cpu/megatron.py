@@ -13,6 +13,7 @@ from swift_omni_grpo.patches import patch
 from swift_omni_grpo.patches.cpu import plain_layers
 from swift_omni_grpo.utils.host import on_cpu, replace, resolve, wrap
 
+_SHARES = ("output_split_sizes", "input_split_sizes")
 _FACTORIES = ("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn")
 
 
@@ -47,6 +48,12 @@ def cpu_as_cuda(target: str) -> None:
         if dtype is None:
             return original(tensor).replace("torch.", "torch.cuda.")
         return original(tensor, dtype.replace(".cuda.", ".") if isinstance(dtype, str) else dtype, **options)
+
+    @wrap("torch.distributed:all_to_all_single")
+    def _exchange(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """It turns the experts' shares into numbers only when it takes them off a GPU."""
+        shares = {name: kwargs[name].tolist() for name in _SHARES if isinstance(kwargs.get(name), torch.Tensor)}
+        return original(*args, **kwargs | shares)
 
     replace("torch:Tensor.cuda", lambda tensor, *_, **__: tensor)
     replace(target, lambda: "cpu")

@@ -54,10 +54,11 @@ def settle(command: Command, values: dict[str, Any]) -> Generator[Finding, None,
     vars(args).update(values, model_info=None, model_meta=None, model_dir=None, skip_megatron_init=True)
     args.findings = findings
     yield from _names(args)
-    if (checkpoint := getattr(args, "resume_from_checkpoint", None)) and not Path(checkpoint).expanduser().is_dir():
-        text = f"resume_from_checkpoint {checkpoint} is no folder."
-        yield error("resume", text, f"Name a checkpoint's folder. Relative paths start at {Path.cwd()}.")
-        args.resume_from_checkpoint = None  # or ms-swift would stop here, and leave the rest unsettled
+    for key in ("resume_from_checkpoint", "mcore_model", "mcore_adapter"):
+        if (checkpoint := getattr(args, key, None)) and not Path(checkpoint).expanduser().is_dir():
+            remedy = f"Name a checkpoint's folder. Relative paths start at {Path.cwd()}."
+            yield error("resume", f"{key} {checkpoint} is no folder.", remedy)
+            setattr(args, key, None)  # or ms-swift would stop here, and leave the rest unsettled
     if getattr(args, "vllm_mode", None) == "server" and not (args.vllm_server_host or args.vllm_server_base_url):
         yield error("server", "vllm_mode is server, and the recipe does not say where.", "Add vllm_server_host.")
         args.use_vllm, args.vllm_mode = False, None

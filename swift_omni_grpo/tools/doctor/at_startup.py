@@ -9,11 +9,11 @@ from swift.arguments import RLHFArguments, RolloutArguments
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.patches.data_loading import data_before_weights
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.tools.doctor import environment, rewards, vllm_support
+from swift_omni_grpo.tools.doctor import environment, parallelism, rewards, vllm_support
 from swift_omni_grpo.tools.doctor.arithmetic import Batch, check_rows
 from swift_omni_grpo.tools.doctor.findings import Finding
 from swift_omni_grpo.tools.doctor.vllm_rules import check_adapter
-from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.host import is_megatron, logger
 
 
 def check_arguments(args: Any) -> None:
@@ -27,6 +27,8 @@ def check_arguments(args: Any) -> None:
         findings += vllm_support.check_engine(args, asked)
         if asked.lora_rank and not serves:
             findings += check_adapter(args, asked.lora_rank, args.model_meta.is_multimodal)
+    if is_megatron(args):
+        findings += parallelism.check_model_split(args, vllm_support.config_of(args))
     if isinstance(args, RLHFArguments):
         data_before_weights(_check_data)
     _conclude(findings)

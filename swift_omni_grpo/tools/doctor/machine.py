@@ -12,30 +12,31 @@ from swift.utils import get_device_count
 from transformers.utils.versions import require_version
 
 from swift_omni_grpo.compute.layout import advice
-from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.tools.doctor import arithmetic, environment
+from swift_omni_grpo.tools.doctor import arithmetic, environment, parallelism
 from swift_omni_grpo.tools.doctor.arithmetic import Batch, Processes
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, warning
 from swift_omni_grpo.tools.doctor.spelling import Command
-from swift_omni_grpo.tools.doctor.vllm_rules import check_heads
 from swift_omni_grpo.tools.doctor.vllm_support import config_of, spec_by_name
+from swift_omni_grpo.utils.versions import INSTALL_MEGATRON
 from swift_omni_grpo.utils.wording import plural
 
 _COUNTS = (
     "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "vllm_tensor_parallel_size",
     "micro_batch_size", "global_batch_size", "tensor_model_parallel_size", "pipeline_model_parallel_size",
-    "context_parallel_size", "expert_model_parallel_size",
+    "context_parallel_size", "expert_model_parallel_size", "expert_tensor_parallel_size",
 )  # fmt: skip
 
 
 def check_needs(args: Any, command: Command) -> Iterator[Finding]:
-    modules = {"megatron": "`megatron rlhf`", "mcore_bridge": "`megatron rlhf`"} if command == "megatron rlhf" else {}
+    modules = _megatrons_needs(args) if command == "megatron rlhf" else {}
     if args.attn_impl == "flash_attention_2" or (args.attn_impl == "flash_attn" and not modules):
-        modules["flash_attn"] = f"attn_impl {args.attn_impl}"
-    for module, user in modules.items():
+        modules["flash_attn"] = f"attn_impl {args.attn_impl}", "Install it."
+    for module, (user, remedy) in modules.items():
         if find_spec(module) is None:
-            yield error("missing-package", f"{user} needs {module}, which is not installed.", "Install it.")
+            yield error("missing-package", f"{user} needs {module}, which is not installed.", remedy)
+    if command == "megatron rlhf" and on_cpu(args) and args.context_parallel_size > 1:
+        yield error("devices", "Context parallelism needs GPUs.", "Remove context_parallel_size.")
     for needed in getattr(args.model_meta, "requires", ()):
         try:
             require_version(needed)
@@ -43,6 +44,17 @@ def check_needs(args: Any, command: Command) -> Iterator[Finding]:
             yield warning("missing-package", f"ms-swift wants {needed} for this model.", f"Run: pip install '{needed}'")
     if not on_cpu(args):
         yield from environment.check_cuda(torch.version.cuda, environment.driver_cuda(), environment.toolkit_cuda())
+
+
+def _megatrons_needs(args: Any) -> dict[str, tuple[str, str]]:
+    """By module: what needs it, and the remedy."""
+    needs = dict.fromkeys(("megatron", "mcore_bridge"), ("`megatron rlhf`", INSTALL_MEGATRON))
+    if not on_cpu(args):
+        needs["transformer_engine"] = "Megatron on a GPU", "Run: pip install 'transformer-engine[pytorch]'"
+        flash = args.attention_backend.startswith("flash") and args.vit_attn_impl in (None, "flash_attention_2")
+        if flash and getattr(args.model_meta, "is_multimodal", False):
+            needs["flash_attn"] = "The towers' default attention", "Install it, or set vit_attn_impl: sdpa."
+    return needs
 
 
 def on_cpu(args: Any) -> bool:
@@ -95,7 +107,8 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
             "Change it, or NPROC_PER_NODE.",
         )
     if command == "megatron rlhf":
-        return (yield from _megatron_batch(args, processes.total))
+        yield from parallelism.check_model_split(args, config_of(args))
+        return (yield from parallelism.check_batch(args, processes.total))
     if args.rlhf_type == "ppo":
         return Batch.of_ppo(args.per_device_train_batch_size, args.gradient_accumulation_steps, processes.total)
     if args.rlhf_type != "grpo":
@@ -121,33 +134,3 @@ def _check_layout(args: Any) -> Iterator[Finding]:
         if text:
             problem, _, remedy = text.partition(". ")
             yield warning("layout", f"{problem}.", remedy)
-
-
-def _megatron_batch(args: Any, processes: int) -> Generator[Finding, None, Batch | None]:
-    config = config_of(args)
-    yield from check_heads(config, "tensor_model_parallel_size", args.tensor_model_parallel_size)
-    if (experts := config_parts(config)["text"].get("num_experts") or 0) % args.expert_model_parallel_size:
-        text = f"expert_model_parallel_size {args.expert_model_parallel_size} cannot split {experts} experts."
-        yield error("tensor-parallel", text, "Use a divisor of that number.")
-    replica = args.tensor_model_parallel_size * args.pipeline_model_parallel_size * args.context_parallel_size
-    if processes % replica:
-        yield error(
-            "process-count",
-            f"Tensor x pipeline x context parallelism takes {replica} processes a replica, and there are {processes}.",
-            "Set NPROC_PER_NODE x NNODES to a multiple of that.",
-        )
-        return None
-    replicas, remedy = processes // replica, "Change global_batch_size, micro_batch_size or num_generations."
-    if args.global_batch_size % (args.micro_batch_size * replicas):
-        text = f"micro_batch_size {args.micro_batch_size} x {plural(replicas, 'data-parallel replica')}"
-        yield error("batch", f"global_batch_size {args.global_batch_size} is no multiple of {text}.", remedy)
-    if args.rlhf_type != "grpo" or not args.generation_batch_size:
-        return None
-    try:
-        args.validate_batch_dp_alignment(
-            args.generation_batch_size, args.num_generations, replicas, args.micro_batch_size, processes
-        )
-    except ValueError as problem:
-        yield error("batch", cause(problem), remedy)
-    # Megatron's loader starts over when it runs dry, so it needs only one micro-batch for each replica.
-    return Batch(args.micro_batch_size * replicas, f"micro_batch_size {args.micro_batch_size} x {replicas} replicas")

@@ -15,6 +15,7 @@ from swift_omni_grpo.tools.doctor.spelling import command_of
 from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.recipe import Recipe, as_flags
+from swift_omni_grpo.utils.versions import INSTALL_MEGATRON
 
 ENTRY = Path(__file__).with_name("entry")
 _SUPERVISED_START = 7 * 86400  # the supervisor bounds it, and does not count a download
@@ -56,6 +57,8 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> Plan:
         serve = Command([*_OURS, "serve", *server.flags], server.environ(environ))
         environ = environ | _trainers_share(server.gpus or [], environ) | _no_proxy(recipe, environ)
     arguments = [str(recipe.path), *recipe.flags, *as_flags(added)]
+    if program == "megatron" and "NNODES" not in environ:  # it joins a process group even alone
+        environ = {"NPROC_PER_NODE": "1"} | environ
     entry = "ranks.py" if "NPROC_PER_NODE" in environ or "NNODES" in environ else f"{program}_rlhf.py"
     trainer = [sys.executable, str(ENTRY / entry), *([program] if entry == "ranks.py" else []), *arguments]
     # A sample of the rows: decoding a large set whole could take hours before every run.
@@ -77,7 +80,7 @@ def _program(recipe: Recipe) -> str:
     if missing := [name for name in ("megatron", "mcore_bridge") if importlib.util.find_spec(name) is None]:
         raise HostError(
             f"{recipe.path} is a recipe for `megatron rlhf`, but {' and '.join(missing)} cannot be imported. "
-            "Install what ms-swift's Megatron guide lists."
+            + INSTALL_MEGATRON
         )
     return "megatron"
 

@@ -1,9 +1,25 @@
-"""Faults on the trainer's side of a sync, and in its save."""
+"""Faults on the trainer's side of a sync, in its passes, and in its save."""
 
 import json
+import math
 import os
 
+import torch
 from triggers import FAULTS, RANK, fires, suffer
+
+
+def in_the_next_training_pass(how):
+    """At its first norm layer, under either trainer."""
+
+    def hook(module, inputs, output):
+        if type(module).__name__.endswith("RMSNorm") and output.requires_grad:
+            handle.remove()
+            if how == "infinite gradient":
+                output.register_hook(lambda gradient: gradient + math.inf)
+            else:
+                suffer(how)
+
+    handle = torch.nn.modules.module.register_module_forward_hook(hook)
 
 
 def install():

@@ -4,8 +4,10 @@ It works with or without the product's plugin, so the fault table can inject the
 """
 
 import json
+import math
 import sys
 
+import faulty_trainer
 from swift.rewards import ORM, orms
 from triggers import FAULTS, RANK, fires, suffer
 
@@ -15,7 +17,10 @@ class Spread(ORM):
 
     def __call__(self, completions, **columns):
         step = columns["trainer_state"].global_step
-        suffer(fires(f"reward-rank-{RANK}-step-{step + 1}"))
+        when = f"rank-{RANK}-step-{step + 1}"
+        suffer(fires(f"reward-{when}"))
+        if how := fires(f"pass-{when}"):
+            faulty_trainer.in_the_next_training_pass(how)
         media = [columns.get(kind) or [None] * len(completions) for kind in ("videos", "audios")]
         with (FAULTS.parent / f"rewarded-{RANK}.jsonl").open("a") as file:
             prompts = [
@@ -27,7 +32,8 @@ class Spread(ORM):
                 )
                 + "\n"
             )
-        return [float((index + int(RANK)) % 2) + text.count("A") / 10 for index, text in enumerate(completions)]
+        scores = [float((index + int(RANK)) % 2) + text.count("A") / 10 for index, text in enumerate(completions)]
+        return [math.inf, *scores[1:]] if fires(f"infinite-reward-{when}") else scores
 
 
 orms["spread"] = Spread
@@ -42,6 +48,4 @@ if "rollout" in sys.argv[0]:
 
     rollout.GRPOVllmEngine = with_faulty_worker
 elif "rlhf" in sys.argv[0] or "stock" in sys.argv[0]:
-    import faulty_trainer
-
     faulty_trainer.install()

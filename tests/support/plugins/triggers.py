@@ -24,6 +24,8 @@ def fires(name, keep=False):
 def suffer(how):
     if how == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
+    elif how == "terminate":
+        os.kill(os.getpid(), signal.SIGTERM)
     elif how == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
     elif how == "pause":
