@@ -1,6 +1,6 @@
 """The fault table: each fault, injected into real processes of stock ms-swift and of the plugin.
 
-Arguments, if any, select faults by a word of their names.
+Arguments, if any, select faults by a word of their names, and columns as --stock, --plugin or --megatron.
 """
 
 import contextlib
@@ -15,12 +15,15 @@ from datetime import datetime
 from benchmarks.common import FAMILY, clips, print_table, start_server, start_trainer, workspace
 from swift_omni_grpo.utils.processes import is_alive, kill_all
 from tests.support import media
+from tests.support.megatron import TP_EP, MegatronTrainer
 from tests.support.models import build_test_miniature
 from tests.support.proxy import Proxy
 from tests.support.runs import GAP, PROCESSES_AS_ON_A_GPU, read_lines
+from tests.support.warm import warm_command
 
 DEADLINE = 10
 WATCHDOG = 25  # what the default comes to with that deadline
+COLUMNS = {"stock": "Stock", "plugin": "With the plugin", "megatron": "With the plugin, under Megatron"}
 HANG = 60  # without a sign of life
 ENV = {"OMNI_GRPO_STALL_TIMEOUT": DEADLINE, "OMNI_GRPO_SYNC_TIMEOUT": DEADLINE, "SWIFT_UPDATE_WEIGHTS_BUCKET_SIZE": 1}
 # Outlives the trainer, so that what the trainer leaves behind can be counted.
@@ -36,6 +39,7 @@ class Fault:
     flags: dict = field(default_factory=dict)
     deadline: int = DEADLINE
     spoils_stock_server: bool = True
+    second_video: bytes | None = None
 
 
 def kill_server(server, run, proxy):
@@ -44,11 +48,14 @@ def kill_server(server, run, proxy):
 
 FAULTS = [
     Fault("Overlong prompt", second_prompt="Long " * 500, spoils_stock_server=False),
+    Fault("Bad file", second_video=b"<html>403 Forbidden</html>", spoils_stock_server=False),
+    Fault("Infinite reward", lambda s, r, p: r.inject("infinite-reward-rank-0-step-2")),
+    Fault("Non-finite gradient", lambda s, r, p: r.inject("pass-rank-0-step-2", "infinite gradient")),
     Fault("Connection silently dropped", lambda s, r, p: p.drop_silently(), spoils_stock_server=False),
     Fault(
         "One rank frozen",
         lambda s, r, p: r.inject("reward-rank-1-step-2", "freeze"),
-        flags={"ranks": 2, "per_device_train_batch_size": 2},
+        flags={"ranks": 2},
         deadline=WATCHDOG,
         spoils_stock_server=False,
     ),
@@ -83,16 +90,25 @@ def last_error(run):
     return lines[-1][:130].replace("|", "/") if lines else "no message"
 
 
-def try_fault(fault, server, folder, good, stock):
+def try_fault(fault, server, folder, good, side):
     folder.mkdir(parents=True)
+    stock = side == "stock"
     second = media.row(fault.second_prompt) if fault.second_prompt else good[2]
+    if fault.second_video:
+        (folder / "bad.mp4").write_bytes(fault.second_video)
+        second = media.row("<video>Which?", videos=[str(folder / "bad.mp4")])
     rows = media.write_rows(folder / "rows.jsonl", [*good[:2], second, *good[3:]])
     host = "127.0.0.2" if fault.name == "Sync port closed" else "127.0.0.1"  # only HTTP is forwarded there
     with Proxy(server.ready().port, host) as proxy, contextlib.ExitStack() as stack:
         flags = {"vllm_server_host": host, "vllm_server_port": proxy.port, "env": ENV, **fault.flags}
         flags |= {"dataset_shuffle": False, "train_dataloader_shuffle": False}
+        if "ranks" in flags:
+            flags |= TP_EP if side == "megatron" else {"per_device_train_batch_size": 2}
 
         def start(name):
+            if side == "megatron":
+                command = [*WITNESS, *warm_command("rlhf", program="megatron")]
+                return stack.enter_context(MegatronTrainer.on(server, folder / name, rows, command=command, **flags))
             return stack.enter_context(start_trainer(server, folder / name, rows, stock=stock, prefix=WITNESS, **flags))
 
         run, old = start("trainer"), [server.front(), *server.front().children(recursive=True)]
@@ -121,6 +137,7 @@ def try_fault(fault, server, folder, good, stock):
 
 def outcome(fault, run, code, began, took, stock):
     events = read_lines(run.output / "omni_grpo" / "events.jsonl")
+    events += [record | {"cause": f"Quarantined: {record['reason']}"} for record in run.quarantined]
     noticed = datetime.fromisoformat(events[0]["time"]).timestamp() - began if events else None
     cause = (
         re.sub(r"the server at \S+:? | \(pid \d+\)|\n.*", "", events[0]["cause"]).replace("|", "/") if events else ""
@@ -129,16 +146,18 @@ def outcome(fault, run, code, began, took, stock):
         late = " **late**" if not stock and took > fault.deadline + 15 else ""
         return f"Exits in {took:.0f} s{late}: `{cause or last_error(run)}`"
     if stock:
-        return f"Finishes; gap {max(run.column(GAP)):.0e}"
-    run.assert_on_policy([1, 2, 3])
+        return f"Finishes; gap {max(run.column(GAP)):.0e}; gradient norms {run.column('grad_norm')}"
+    assert run.step_numbers == [1, 2, 3] and max(run.column(GAP)) <= 1e-4
+    if not run.events("skipped_step"):
+        run.assert_on_policy([1, 2, 3])
     if noticed is None:
         return f"Goes on; gap {max(run.column(GAP)):.0e}"
     late = " **late**" if noticed > fault.deadline + 15 else ""
     return f"Named in {noticed:.0f} s{late}, recovers; gap {max(run.column(GAP)):.0e}: `{cause[:130]}`"
 
 
-def column(faults, folder, model, good, stock):
-    results, server = [], None
+def column(faults, folder, model, good, side):
+    results, server, stock = [], None, side == "stock"
     with contextlib.ExitStack() as stack:
         for index, fault in enumerate(faults):
             if server is None:
@@ -148,7 +167,7 @@ def column(faults, folder, model, good, stock):
                     "env": PROCESSES_AS_ON_A_GPU | {"OMNI_GRPO_MAX_RESTARTS": 9},
                 }
                 server = stack.enter_context(start_server(folder / f"server-{index}", model, **options))
-            results.append(try_fault(fault, server, folder / str(index), good, stock))
+            results.append(try_fault(fault, server, folder / str(index), good, side))
             print(f"{folder.name}: {fault.name}: {results[-1]}", file=sys.stderr, flush=True)
             if stock and fault.spoils_stock_server:
                 server.child.stop()
@@ -156,16 +175,15 @@ def column(faults, folder, model, good, stock):
     return results
 
 
-def main(words):
-    faults = [fault for fault in FAULTS if not words or any(word.lower() in fault.name.lower() for word in words)]
+def main(arguments):
+    sides = [side for side in COLUMNS if f"--{side}" in arguments] or list(COLUMNS)
+    words = [word.lower() for word in arguments if not word.startswith("--")]
+    faults = [fault for fault in FAULTS if not words or any(word in fault.name.lower() for word in words)]
     folder = workspace("faults")
     model, good = build_test_miniature(FAMILY, folder / "model"), clips(folder, 8)
-    with ThreadPoolExecutor() as pool:
-        sides = [
-            pool.submit(column, faults, folder / side, model, good, side == "stock") for side in ("stock", "plugin")
-        ]
-    rows = zip([fault.name for fault in faults], *(side.result() for side in sides), strict=True)
-    print_table(["Fault", "Stock", "With the plugin"], rows)
+    with ThreadPoolExecutor(2) as pool:
+        columns = list(pool.map(lambda side: column(faults, folder / side, model, good, side), sides))
+    print_table(["Fault", *map(COLUMNS.get, sides)], zip([fault.name for fault in faults], *columns, strict=True))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-# qwen3_omni_audio.yaml for `megatron rlhf`, with full tuning. It needs Megatron-SWIFT's packages.
+# qwen3_omni_audio.yaml for `megatron rlhf`, with full tuning. docs/megatron.md says what to install.
 #   omni-grpo train examples/qwen3_omni_audio_megatron.yaml
 # Meant for: one node of eight 80 GB GPUs, with 1 TB of memory for the offloaded optimizer.
-# Run on: nothing. ms-swift's parser accepts its flags and its batch sizes; no step has run, even on a miniature.
+# Run on: a CPU only, with a miniature on two ranks.
 ENV:
   NPROC_PER_NODE: 8
   OMNI_GRPO_FORMAT_TAGS: answer

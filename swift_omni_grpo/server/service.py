@@ -104,7 +104,7 @@ class EngineService:
         return {"version": self._version, "outputs": jsonable_encoder(outputs), "counts": dict(counts)}
 
     async def do_stock(self, method: str, kwargs: dict[str, Any]) -> Any:
-        """A command of ms-swift's own routes, which GKD, Megatron and teacher clients use."""
+        """A command of ms-swift's own routes, which GKD and teacher clients use."""
         if method in ("infer", "async_infer"):
             if self._unfit:
                 raise ServerFault(f"it serves nothing, because {self._unfit}")

@@ -1,6 +1,6 @@
 """Keeps ms-swift's own routes working on top of the guarded engines.
 
-`swift rlhf` makes its first handshake through them, before it loads plugins. GKD, Megatron and teacher clients use
+`swift rlhf` makes its first handshake through them, before it loads plugins. GKD and teacher clients use
 them throughout.
 """
 

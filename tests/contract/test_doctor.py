@@ -120,6 +120,31 @@ def test_the_profiling_crash_under_megatron(check, tmp_path, monkeypatch, gpus):
     assert not {"unknown-key", "refused", "check-failed"} & {finding.code for finding in found.findings}, found
 
 
+@pytest.mark.parametrize(
+    "ranks, changes, problem",
+    [
+        (2, {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 2, "sequence_parallel": True}, None),
+        (2, {"pipeline_model_parallel_size": 2}, None),
+        (2, {"tensor_model_parallel_size": 2}, "only with sequence parallelism"),
+        (3, {"expert_model_parallel_size": 3, "global_batch_size": 12}, "cannot split 4 experts"),
+        (2, {"expert_model_parallel_size": 4}, "takes 4 processes a replica, and there are 2"),
+        (2, {"expert_model_parallel_size": 2, "pipeline_model_parallel_size": 2}, "takes 4 processes a replica"),
+        (2, {"expert_tensor_parallel_size": 2, "tuner_type": "lora"}, "LoRA cannot adapt experts"),
+        (4, {"pipeline_model_parallel_size": 4}, "cannot split the model's 2 layers"),
+        (2, {"pipeline_model_parallel_size": 2, "decoder_first_pipeline_num_layers": 2}, "0 are left for 1 stage"),
+        (2, {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}, "no virtual pipeline"),
+        (2, {"pipeline_model_parallel_size": 2, "advantage_estimator": "rloo", "beta": 0.1}, "With kl_in_reward"),
+        (2, {"pipeline_model_parallel_size": 2, "num_generations": 3, "global_batch_size": 3}, "over 2 ranks"),
+        (1, {"micro_batch_size": 2, "split_dataset_ratio": 0.25, "num_generations_eval": 8}, "An evaluation does not"),
+        (1, {"mcore_model": "nowhere"}, "mcore_model nowhere is no folder"),
+    ],
+)
+def test_megatrons_divisibility_rules(ranks, changes, problem, check):
+    found = check(env={"NPROC_PER_NODE": ranks}, **MEGATRON | COLOCATE | changes)
+    errors = [finding.message for finding in found.findings if finding.level == "error"]
+    assert [problem in message for message in errors] == ([True] if problem else []), found
+
+
 def test_the_gradient_that_exploded_on_a_forced_stack(check, tmp_path, monkeypatch, gpus):
     """OpenClaw-RL: transformers forced over the engine's pin, an older CUDA, and a checkpoint in need of converting."""
     from tests.support.qwen3_5 import build_qwen3_5

@@ -28,7 +28,8 @@ OMNI_GRPO = [sys.executable, "-m", "swift_omni_grpo"]
 def assert_exact(run, steps=3):
     assert run.step_numbers == list(range(1, steps + 1))
     assert max(run.column("omni/logprob_gap")) <= 1e-5, run.column("omni/logprob_gap")
-    assert min(run.column("grad_norm")) > 0
+    assert max(run.column("grad_norm")) > 0
+    run.assert_gradients()
 
 
 @pytest.fixture(scope="module")
@@ -138,10 +139,10 @@ def test_in_bf16_neither_a_sync_nor_a_save_alters_loras_base(miniature, videos, 
     flags = COLOCATE | LORA | {"torch_dtype": "bfloat16", "bf16": True, "save_steps": 2}
     run = MegatronTrainer(tmp_path, miniature(FAMILY), FAMILY, videos, **flags).finish()
     assert max(run.column("omni/logprob_gap")) < 0.05
+    run.assert_gradients()
     for step in (1, 2, 3):
         changed = run.recorded(step)["changed"]
         assert changed and all(".lora_" in name for name in changed)
-        assert any(gradient.any() for gradient in run.recorded(step)["gradients"].values())
     name = "thinker.model.layers.1.self_attn.o_proj.weight"
     base, merged = (
         load_file(f / "model.safetensors")[name] for f in (miniature(FAMILY), run.output / "checkpoint-3-merged")
@@ -171,6 +172,25 @@ def test_evaluation_dynamic_sampling_and_a_rollout_for_two_steps(miniature, vide
     assert [step for step, _ in stored.series("omni/logprob_gap")] == [1, 3]
     assert [step for step, _ in stored.series("eval_reward")] == [2, 4]
     assert max(gap for name in ("omni/logprob_gap", "eval_omni/logprob_gap") for _, gap in stored.series(name)) <= 1e-5
+
+
+@pytest.mark.exhaustive
+def test_replicas_whose_turns_end_apart(miniature, kinds, tmp_path):
+    (plugin := tmp_path / "turns.py").write_text(
+        "from swift.rollout import MultiTurnScheduler, multi_turns\n"
+        "class Again(MultiTurnScheduler):\n"
+        "    def check_finished(self, request, choice, turn):\n"
+        "        return turn > 1 or not request.audios\n"
+        "    def step(self, request, choice, turn):\n"
+        "        request.messages.append({'role': 'user', 'content': 'Sure?'})\n"
+        "        return {'infer_request': request}\n"
+        "multi_turns['again'] = Again\n"
+    )
+    rows = media.write_rows(tmp_path / "rows.jsonl", [kinds["audio"], kinds["text"]])
+    flags = COLOCATE | {"external_plugins": [PROBES, PLUGIN, str(plugin)], "multi_turn_scheduler": "again"}
+    run = MegatronTrainer(tmp_path, miniature(FAMILY), FAMILY, rows, ranks=2, max_turns=3, **flags).finish()
+    assert run.step_numbers == [1, 2, 3]
+    assert sorted(len(run.rewarded(rank)[0]["tokens"][0]) for rank in (0, 1)) == [1, 2]
 
 
 @pytest.mark.exhaustive

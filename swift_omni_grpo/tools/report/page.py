@@ -30,7 +30,9 @@ _RECIPE = (
     "model", "model_type", "torch_dtype", "tuner_type", "dataset", "val_dataset", "reward_funcs", "reward_weights",
     "num_generations", "per_device_train_batch_size", "gradient_accumulation_steps", "global_world_size",
     "learning_rate", "beta", "temperature", "max_completion_length", "loss_type", "use_vllm", "vllm_mode",
-    "resume_from_checkpoint", "swift_version",
+    "resume_from_checkpoint", "global_batch_size", "micro_batch_size", "lr",
+    "tensor_model_parallel_size", "expert_model_parallel_size", "pipeline_model_parallel_size", "mcore_model",
+    "mcore_adapter", "swift_version",
 )  # fmt: skip
 # A browser drops or hides these; their pictures show that the model wrote them.
 _CONTROLS = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
