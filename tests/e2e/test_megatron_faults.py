@@ -126,7 +126,8 @@ def test_pre_emption_under_the_launcher_and_a_resume(flags, miniature, videos, t
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.terminate()
-        wait_for(lambda: not any(map(is_alive, processes)), 40, "the job's end")
+        wait_for(lambda: run.events("preempted"), 30, "the checkpoint")  # the grace time of Slurm and Kubernetes
+        wait_for(lambda: not any(map(is_alive, processes)), 120, "the job's end")  # ms-swift then plots each metric
         assert run.exit_code() == 143
     (event,) = run.events("preempted")
     step = run.step_numbers[-1]

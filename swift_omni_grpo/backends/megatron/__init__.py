@@ -6,5 +6,5 @@ OVERRIDDEN = (
     "_colocate_rollout", "_server_rollout", "_rollout_requests", "_score_completions", "_maybe_compute_logps",
     "compute_per_token_logps", "_compute_advantages", "forward_step", "loss_func", "_init_rollout_engine",
     "_create_dataloader", "get_local_rollout_batch", "resample_encode_failed_inputs", "merge_lora_adapters",
-    "unmerge_lora_adapters", "save_checkpoint", "on_log", "sample_cls", "_dynamic_sampling",
+    "unmerge_lora_adapters", "save_checkpoint", "on_log", "sample_cls", "_load_checkpoint", "_dynamic_sampling",
 )  # fmt: skip

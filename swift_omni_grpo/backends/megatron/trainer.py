@@ -142,6 +142,12 @@ class GuardedTrainer(MegatronGRPOTrainer):
     def unmerge_lora_adapters(self) -> None:
         self._merging.close()
 
+    def _load_checkpoint(self) -> None:
+        """ms-swift also takes these flags to say what a checkpoint holds, and a pre-emption's holds both."""
+        # In fp32 Megatron's optimizer writes to views of the parameters, which autograd would refuse.
+        with temporarily(self.args, no_save_optim=False, no_save_rng=False), torch.no_grad():
+            super()._load_checkpoint()
+
     def save_checkpoint(self) -> None:
         backend, folder = self.backend, self.backend.checkpoint_folder
         with backend.watchdog.phase("save", folder):

@@ -14,7 +14,7 @@ from swift_omni_grpo.patches.cpu import plain_layers
 from swift_omni_grpo.utils.host import on_cpu, replace, resolve, wrap
 
 _SHARES = ("output_split_sizes", "input_split_sizes")
-_FACTORIES = ("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn")
+_FACTORIES = ("tensor", "as_tensor", "empty", "empty_like", "zeros", "ones", "full", "arange", "rand", "randn")
 
 
 def adapt_megatron_to_cpu() -> None:
@@ -71,7 +71,7 @@ def cpu_transformer_engine(target: str) -> None:
     """Every model is built from Transformer Engine, which exists only for CUDA."""
     unused = type("Unused", (), {})  # FP8's classes, which Megatron subclasses or tests for
     layers = ("RMSNorm", "Linear", "LayerNormLinear", "GroupedLinear", "DotProductAttention")
-    # Megatron falls back to torch for each name that is missing here, such as the fused optimizer.
+    # Megatron falls back to torch for each name that is missing here.
     contents: dict[str, dict[str, Any]] = {
         "": {"__version__": "1.12.0"},
         ".common": {},
@@ -79,6 +79,7 @@ def cpu_transformer_engine(target: str) -> None:
         ".pytorch": {name: getattr(plain_layers, name) for name in layers},
         ".pytorch.cpp_extensions": {"cast_to_fp8": None},
         ".pytorch.distributed": {"CudaRNGStatesTracker": unused, "activation_recompute_forward": None},
+        ".pytorch.optimizers": {"FusedAdam": plain_layers.FusedAdam, "FusedSGD": torch.optim.SGD},
         ".pytorch.float8_tensor": {"Float8Tensor": unused},
         ".pytorch.fp8": {"FP8GlobalStateManager": SimpleNamespace(is_fp8_enabled=bool), "fp8_autocast": None},
     }

@@ -1,4 +1,4 @@
-"""Transformer Engine's layers in plain torch, under its argument and parameter names.
+"""Transformer Engine's layers and its Adam in plain torch, under its argument and parameter names.
 
 Megatron's own wrappers subclass them, so its sharding, checkpoints and LoRA run as they do on a GPU.
 """
@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.optim.adam import adam
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.host import resolve
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _parameter(values: torch.Tensor, **marks: Any) -> torch.nn.Parameter:
@@ -164,3 +167,35 @@ class DotProductAttention(torch.nn.Module):
             query, key, value, dropout_p=dropout, is_causal=True, scale=self.softmax_scale, enable_gqa=True
         )
         return attended.permute(2, 0, 1, 3).flatten(2)
+
+
+class FusedAdam(torch.optim.Optimizer):
+    """It counts its steps in the groups. Megatron cannot resume torch's own, which counts them in each state."""
+
+    def __init__(self, params: Any, *, adam_w_mode: bool, **defaults: Any) -> None:
+        super().__init__(params, defaults)
+        self._decoupled = adam_w_mode
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            states = [self.state[parameter] for parameter in parameters]
+            for parameter, state in zip(parameters, states, strict=True):
+                state.update({name: torch.zeros_like(parameter) for name in _MOMENTS if name not in state})
+            steps = group.get("step", 0)
+            group["step"] = steps + 1
+            adam(
+                parameters,
+                [parameter.grad for parameter in parameters],
+                [state["exp_avg"] for state in states],
+                [state["exp_avg_sq"] for state in states],
+                [],
+                [torch.tensor(float(steps)) for _ in parameters],
+                decoupled_weight_decay=self._decoupled,
+                amsgrad=False,
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                maximize=False,
+                **{name: group[name] for name in ("lr", "weight_decay", "eps")},
+            )
