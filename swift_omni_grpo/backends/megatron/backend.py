@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 from swift.megatron.utils import disable_forward_pre_hook, enable_forward_pre_hook, maybe_finalize_async_save
 from swift.utils import get_device
 
@@ -24,7 +25,7 @@ from swift_omni_grpo.utils.overrides import temporarily
 
 
 class MegatronBackend(BaseBackend):
-    def __init__(self, trainer: Any, args: Any, template: Any) -> None:
+    def __init__(self, trainer: MegatronGRPOTrainer, args: Any, template: Any) -> None:
         """Made before the trainer's own set-up, which already meets the server."""
         super().__init__(args, template, dist.get_rank(), dist.get_world_size(), torch.device(get_device()))
         self._trainer = trainer

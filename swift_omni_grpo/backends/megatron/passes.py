@@ -10,6 +10,7 @@ import torch
 from mcore_bridge import unwrap_model
 from megatron.core import mpu, tensor_parallel
 from swift.megatron.trainers import grpo_trainer
+from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 
 from swift_omni_grpo.compute.clips import ClipPool, Media, without_values
 from swift_omni_grpo.compute.towers import Towers, equal_weights
@@ -26,7 +27,7 @@ class PlannedBatch(MicroBatch):
 
 
 class Passes:
-    def __init__(self, trainer: Any, placeholders: Placeholders) -> None:
+    def __init__(self, trainer: MegatronGRPOTrainer, placeholders: Placeholders) -> None:
         self._backend, self._placeholders, args = trainer.backend, placeholders, trainer.args
         wanted = self._backend.settings.tower_reuse and spec_of(trainer.template).shares_compute
         self._reuses = wanted and not (trainer._has_teacher_explicit or args.language_model_only)

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
+
 from swift_omni_grpo.backend import Send
 from swift_omni_grpo.compute.towers import is_trained
 from swift_omni_grpo.models import spec_of
@@ -13,11 +15,11 @@ from swift_omni_grpo.weight_sync.buckets import Named, bucket_bytes, split
 from swift_omni_grpo.weight_sync.merging import adapted_layers, merged
 
 
-def sends_adapter(trainer: Any) -> bool:
+def sends_adapter(trainer: MegatronGRPOTrainer) -> bool:
     return trainer.rollout_enable_lora and trainer.args.tuner_type == "lora"
 
 
-def export(trainer: Any, send: Send, full: bool) -> None:
+def export(trainer: MegatronGRPOTrainer, send: Send, full: bool) -> None:
     """Every rank gathers every tensor."""
     if not sends_adapter(trainer):
         with merged_on_export(trainer.bridge, trainer.unwrapped_models):
@@ -51,7 +53,7 @@ def _all_merged(layers: Iterable[tuple[str, Any]]) -> Iterator[None]:
         yield
 
 
-def _frozen_towers(trainer: Any) -> tuple[str, ...]:
+def _frozen_towers(trainer: MegatronGRPOTrainer) -> tuple[str, ...]:
     """How their weights' names begin. A pipeline's first stage holds them."""
     towers = getattr(trainer.unwrapped_models[0], "visual", None)
     held = {name: getattr(towers, own, None) for name, own in trainer.bridge.module_mapping.items()}
@@ -59,7 +61,7 @@ def _frozen_towers(trainer: Any) -> tuple[str, ...]:
     return tuple(trainer.backend.gather([frozen])[0])
 
 
-def _send_model(trainer: Any, send: Send, left_out: tuple[str, ...]) -> None:
+def _send_model(trainer: MegatronGRPOTrainer, send: Send, left_out: tuple[str, ...]) -> None:
     place = "cpu" if trainer.args.offload_bridge else None
     tensors = trainer.bridge.export_weights(trainer.unwrapped_models, target_device=place, skip_unsupported_export=True)
     for bucket in split((pair for pair in tensors if not pair[0].startswith(left_out)), bucket_bytes()):
@@ -68,7 +70,7 @@ def _send_model(trainer: Any, send: Send, left_out: tuple[str, ...]) -> None:
         send(wrapped if trainer.rollout_enable_lora else bucket, None)
 
 
-def _send_adapter(trainer: Any, send: Send) -> None:
+def _send_adapter(trainer: MegatronGRPOTrainer, send: Send) -> None:
     client, stock = trainer.vllm_client, trainer.bridge.export_weights
 
     def copied(*args: Any, **kwargs: Any) -> Iterator[Named]:
