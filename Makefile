@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo demo-speech test test-unit test-all test-newest lint lock bench-sync bench-media bench-step bench-compute fault-table soak
+.PHONY: install demo demo-speech test test-unit test-all test-newest lint lock bench-sync bench-media bench-step bench-passes bench-compute fault-table soak
 
 install: $(VENV)/.installed
 
@@ -56,6 +56,9 @@ bench-media: install
 
 bench-step: install
 	$(BIN)/python -m benchmarks.step $(ARGS)
+
+bench-passes: install
+	$(BIN)/python -m benchmarks.passes $(ARGS)
 
 bench-compute: install
 	$(BIN)/python -m benchmarks.compute $(ARGS)

@@ -1,7 +1,8 @@
-"""The trainer's three passes over one group, beside stock ms-swift's way of running them.
+"""The trainer's three passes over one group, beside a short rebuilding of stock ms-swift's way of running them.
 
-Needs torch, transformers and peft alone. On a GPU it uses bf16 and Qwen3-Omni's real width; on a CPU, fp32 and a
-narrower model. Arguments, if any, select among: passes, profile, growth. The growth plot needs matplotlib.
+passes.py measures real ms-swift. This one needs torch, transformers and peft alone. On a GPU it uses bf16 and
+Qwen3-Omni's real width; on a CPU, fp32 and a narrower model.
+Arguments, if any, select among: passes, profile, growth. The growth plot needs matplotlib.
 """
 
 import json
@@ -16,8 +17,18 @@ from pathlib import Path
 
 import torch
 
-from swift_omni_grpo.compute.towers import Towers
-from tests.support.thinkers import DEVICE, DTYPE, QWEN3, Shared, Stock, answered, build_thinker, prompt
+from tests.support.thinkers import (
+    DEVICE,
+    DTYPE,
+    QWEN3,
+    Accumulated,
+    Shared,
+    Stock,
+    answered,
+    build_thinker,
+    prompt,
+    towers_of,
+)
 
 ON_GPU = DEVICE.type == "cuda"
 VOCABULARY, COMPLETION = 152064, 128
@@ -28,10 +39,9 @@ REAL |= {"num_hidden_layers": 12, "num_experts": 128, "num_experts_per_tok": 8, 
 REAL |= {"head_dim": 128, "mrope_section": [24, 20, 20]}
 SWEPT = {"vocab_size": 2048}  # so that stock's logits fit at ten times the prompt
 WAYS = {
-    "stock": "Stock",
-    "logits": "Completion logits only",
-    "shared": "And one prompt, one tower pass",
-    "all": "And no old-policy pass (default)",
+    "stock": "Stock's layout",
+    "all": "The group in one micro-batch",
+    "singly": "Batch size 1",
 }
 
 
@@ -45,16 +55,17 @@ def _workload(way, shape, prompt_tokens, group, micro_batch):
     frames = (prompt_tokens - 16) // 16
 
     def passes(samples):
-        if way in ("stock", "logits"):
-            starts = range(0, len(samples), micro_batch)
-            batches = [Stock(thinker, samples[at : at + micro_batch], way == "logits") for at in starts]
+        if way == "stock":
+            batches = [Stock(thinker, samples[at : at + micro_batch]) for at in range(0, len(samples), micro_batch)]
         else:
-            batches = [Shared(thinker, samples, Towers(thinker))]
+            batches = [(Accumulated if way == "singly" else Shared)(thinker, samples, towers_of(thinker))]
         for batch in batches:
+            each = batch.each if way == "singly" else lambda batch=batch: [batch.log_probs()]
             with torch.no_grad():
-                for _ in range(1 if way == "all" else 2):
-                    batch.log_probs()
-            batch.log_probs().sum().backward()
+                for _ in range(2 if way == "stock" else 1):  # the plugin has no old-policy pass
+                    list(each())
+            for logps in each():
+                logps.sum().backward()
         if ON_GPU:
             torch.cuda.synchronize()
 
@@ -88,7 +99,7 @@ def measure(way, shape, prompt_tokens=2000, group=8):
     while way == "stock" and micro_batch > 1 and micro_batch * a_row > 0.75 * room:
         micro_batch //= 2
     seconds, peak = _apart(_measure, way, shape, prompt_tokens, group, micro_batch)
-    return {"seconds": seconds, "GB": peak / 1e9, "micro_batch": micro_batch}
+    return {"seconds": seconds, "GB": peak / 1e9, "micro_batch": 1 if way == "singly" else micro_batch}
 
 
 def passes():
@@ -103,23 +114,23 @@ def passes():
 
 
 def _kind(operator):
-    is_product = operator.key.endswith("mm")
-    if any(VOCABULARY in shape for shape in operator.input_shapes):
-        return "The head's matrix products" if is_product else "Other work on the logits"
     if "attention" in operator.key:
         return "Attention"
-    return "The layers' and the tower's matrix products" if is_product else "All else"
+    return "The layers' and the tower's matrix products" if operator.key.endswith("mm") else "All else"
+
+
+def _in_the_head(event):
+    return event is not None and (event.name.startswith("_Sliced") or _in_the_head(event.cpu_parent))
 
 
 def _profile():
     run, seconds = _workload("all", REAL if ON_GPU else WIDE, 2000, 8, 8), Counter()
-    with torch.profiler.profile(record_shapes=True) as profiler:
+    with torch.profiler.profile() as profiler:
         run()
-    for operator in profiler.key_averages(group_by_input_shape=True):
+    for operator in profiler.events():
         if operator.key.startswith("aten::"):  # on a GPU each kernel is listed again under its own name
-            seconds[_kind(operator)] += (
-                operator.self_device_time_total if ON_GPU else operator.self_cpu_time_total
-            ) / 1e6
+            spent = operator.self_device_time_total if ON_GPU else operator.self_cpu_time_total
+            seconds["The head" if _in_the_head(operator) else _kind(operator)] += spent / 1e6
     return seconds
 
 

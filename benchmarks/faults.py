@@ -86,7 +86,8 @@ def await_end(run, patience):
 
 
 def last_error(run):
-    lines = re.findall(r"^(?:\[rank\d\]: )?([\w.]*(?:Error|Exception|Failed): .*)", run.log, re.M)
+    lines = re.findall(r"^(?:\[rank\d\]: )?([\w.]*(?:Error|Exception|Failed|Fault|Exceeded): .*)", run.log, re.M)
+    lines = [line for line in lines if "ChildFailedError" not in line]  # torchrun's, after a rank's own
     return lines[-1][:130].replace("|", "/") if lines else "no message"
 
 

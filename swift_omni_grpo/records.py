@@ -59,6 +59,18 @@ class MicroBatch(GRPOBatch):
     awaits_policy: bool = False  # the next pass is the policy's first, which the drift check compares with vLLM
     policy_logps: torch.Tensor | None = None  # of that pass
     probe: tuple[torch.Tensor, torch.Tensor] | None = None  # a few (row, column) places, and that pass's logits there
+    computed_rows: torch.Tensor | None = None  # where a tied group's are left out
+
+    def ordinals(self, places: torch.Tensor) -> torch.Tensor:
+        """How many computed tokens come before each (row, column) place."""
+        mask = self.computed_mask
+        return (mask.flatten().cumsum(0) - 1).view_as(mask)[places[:, 0], places[:, 1]]
+
+    @property
+    def computed_mask(self) -> torch.Tensor:
+        """The completion tokens whose log-probs are real."""
+        rows = self.computed_rows
+        return self.completion_mask if rows is None else self.completion_mask & rows[:, None]
 
 
 def reward_row(row: dict[str, Any], answer: str, finish_reason: str | None, token_ids: list[int]) -> dict[str, Any]:

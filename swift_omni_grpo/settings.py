@@ -39,6 +39,7 @@ class Settings(BaseSettings):
     shared_prefix: bool = True
     completion_logits: bool = True
     skip_old_pass: bool = True
+    skip_tied_groups: bool = True
     reward_guard: bool = True
     gradient_guard: bool = True
     signal_warnings: bool = True

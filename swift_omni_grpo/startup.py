@@ -111,7 +111,7 @@ def _take_over_megatron(args: Any) -> list[str]:
     bounded_handshake()
     if Settings.load().equal_inputs and args.bridge_backend == "mcore-bridge":
         deepstack_by_position()
-    notes = ["Under Megatron there is no shared prefix, no completion-only head and no skipped old-policy pass."]
+    notes = ["Under Megatron there is no shared prefix and no sliced head, and no pass is skipped."]
     if args.teacher_model or args.teacher_model_server:
         notes.append("With a teacher, the towers run as in stock ms-swift.")
     return notes

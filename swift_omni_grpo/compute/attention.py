@@ -4,14 +4,17 @@ A prompt attends to itself causally. Completions attend to the prompt's keys fol
 pattern aligned to the lower right. sdpa's fused kernels take both patterns without a mask tensor.
 """
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
+
+from swift_omni_grpo.compute.kept_prompt import KeptPrompt
 
 NAME = "omni_shared_prefix"
 BLOCKS = "shared_prefix_blocks"  # the keyword that takes the layout through the model, and through a recomputation
@@ -23,10 +26,11 @@ class Block:
 
     groups: int
     members: int
-    prompt: int  # tokens in each prompt
+    prompt: int  # tokens in each prompt. With none, `kept` has the prompt
     width: int  # tokens in the longest completion
     spread: torch.Tensor  # the packed completion token in each cell of a (completions x width) rectangle
     filled: torch.Tensor  # the cells that are no padding
+    kept: KeptPrompt | None = None  # for a block of one group
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -52,11 +56,17 @@ def shared_prefix_attention(
     pieces = [states.to(dtype).squeeze(0).transpose(0, 1).split(sizes) for states in (query, key, value)]
     outputs = []
     for index, block in enumerate(blocks):
-        prompts = [piece[2 * index].unflatten(0, (block.groups, block.prompt)) for piece in pieces]
-        outputs.append(_attend(prompts[0], prompts[1], prompts[2], dropout, scaling).flatten(0, 1))
+        if block.kept and not block.prompt:
+            prompts = block.kept.read(module, dtype)
+        else:
+            queries, keys, values = (piece[2 * index].unflatten(0, (block.groups, block.prompt)) for piece in pieces)
+            outputs.append(_attend(queries, keys, values, dropout, scaling).flatten(0, 1))
+            prompts = keys, values
+            if block.kept:
+                block.kept.meet(module, keys, values)
         if block.width:
             queries, keys, values = (_rectangle(piece[2 * index + 1], block) for piece in pieces)
-            keys, values = _after_prompt(prompts[1], keys), _after_prompt(prompts[2], values)
+            keys, values = _after_prompt(prompts[0], keys), _after_prompt(prompts[1], values)
             seen = _attend(queries.flatten(0, 1), keys, values, dropout, scaling).flatten(0, 1)
             outputs.append(seen if len(seen) == len(block.filled) else seen[block.filled.to(seen.device)])
     return torch.cat(outputs)[None], None
@@ -114,10 +124,19 @@ class _Switch:
         module.config = self._shared if BLOCKS in options else self._usual
 
 
-def admit_packed_groups(language_model: Any) -> None:
+@contextlib.contextmanager
+def packed_as(blocks: Sequence[Block], language_model: Any) -> Iterator[None]:
     """Any other call of the model, `generate` included, keeps the attention that the user chose."""
     AttentionInterface.register(NAME, shared_prefix_attention)
     for layer in language_model.layers:
         attention = layer.self_attn
         if not any(isinstance(hook, _Switch) for hook in attention._forward_pre_hooks.values()):
             attention.register_forward_pre_hook(_Switch(attention.config), with_kwargs=True)
+
+    def with_blocks(_module: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        # transformers builds no mask of its own when given one with four dimensions.
+        no_mask = torch.zeros(1, 1, 1, 1, device=blocks[0].spread.device)
+        return arguments, options | {BLOCKS: blocks, "attention_mask": no_mask, "use_cache": False}
+
+    with language_model.register_forward_pre_hook(with_blocks, with_kwargs=True):
+        yield

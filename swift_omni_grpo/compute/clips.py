@@ -46,7 +46,7 @@ class ClipPool:
                 self._clip(mel[:, :frames].contiguous(), (frames,))
                 for mel, frames in zip(encoded["input_features"], lengths, strict=True)
             )
-        timing = encoded.get("video_second_per_grid")
+        timing = encoded.get("video_second_per_grid", encoded.get("second_per_grid_ts"))
         return Media(images, videos, sounds, () if timing is None else tuple(map(float, timing)))
 
     def _pictures(self, patches: torch.Tensor | None, grids: Any) -> tuple[Clip, ...]:

@@ -1,30 +1,28 @@
-"""Whether a recipe's micro-batches hold enough of a group to share its prompt."""
+"""Whether a recipe keeps enough of a group together to share its prompt."""
 
 import math
 
 
-def prompt_passes(batch_size: int, num_generations: int) -> float:
-    """How often a pass computes one prompt, on average: once in each micro-batch that its group reaches into."""
-    period = math.lcm(batch_size, num_generations)
-    pieces = period // batch_size + period // num_generations - 1
+def prompt_passes(together: int, num_generations: int) -> float:
+    """How often a pass computes one prompt, on average, if that many consecutive samples can share."""
+    period = math.lcm(together, num_generations)
+    pieces = period // together + period // num_generations - 1
     return pieces / (period // num_generations)
 
 
-def advice(batch_size: int, accumulation_steps: int, num_generations: int) -> str | None:
-    """A better layout with the same samples a step, if this one computes a prompt more than twice or shares none."""
-    passes = prompt_passes(batch_size, num_generations)
-    if passes <= 2 and batch_size > 1:
+def advice(batch_size: int, accumulation_steps: int, num_generations: int, ranks: int = 1) -> str | None:
+    """A better layout, if this one computes a prompt more than twice or shares none."""
+    samples = batch_size * accumulation_steps  # of one rank in one step
+    passes = prompt_passes(samples, num_generations)
+    if passes <= 2 and (samples > 1 or num_generations == 1):
         return None
-    samples = batch_size * accumulation_steps
-    sizes = [size for size in range(batch_size, min(samples, num_generations) + 1) if samples % size == 0]
-    best = min(sizes, key=lambda size: prompt_passes(size, num_generations), default=batch_size)
+    steps = math.lcm(batch_size, num_generations) // batch_size
+    fewer, remainder = divmod(ranks * accumulation_steps, steps)
     problem = (
-        f"With per_device_train_batch_size {batch_size}, each pass computes a prompt {passes:.3g} times for its "
-        f"{num_generations} completions: they share it only inside one micro-batch."
+        f"A rank takes {samples} of a group's {num_generations} completions in a step, so each pass computes the "
+        f"prompt {passes:.3g} times."
     )
-    if best == batch_size:
-        return f"{problem} per_device_train_batch_size {num_generations} would share it, with more samples a step."
-    return (
-        f"{problem} per_device_train_batch_size {best} with gradient_accumulation_steps {samples // best} keeps the "
-        "samples a step, and needs memory for the further completions but not for further prompts."
-    )
+    remedy = f"gradient_accumulation_steps {steps} computes it once, for up to {passes:.3g} times less work"
+    if fewer and not remainder:
+        return f"{problem} On {fewer} of the {ranks} ranks, {remedy} on the same samples a step."
+    return f"{problem} {remedy}, with more samples a step."

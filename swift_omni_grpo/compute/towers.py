@@ -170,14 +170,13 @@ def _joined(clips: list[Clip], like: torch.Tensor, dimension: int) -> torch.Tens
 
 
 class Towers:
-    """Both towers of one model."""
+    """The towers of one model."""
 
-    def __init__(self, model: Any, **options: bool) -> None:
-        vision, audio = spec_by_class(model).towers(model)
-        self.vision, self.audio = VisionTower(vision, **options), AudioTower(audio, **options)
+    def __init__(self, vision: Any, audio: Any = None, **options: bool) -> None:
+        self.vision, self.audio = VisionTower(vision, **options), audio and AudioTower(audio, **options)
 
     def __iter__(self) -> Iterator[Tower]:
-        return iter((self.vision, self.audio))
+        return filter(None, (self.vision, self.audio))
 
     def borrow_from(self, policy: "Towers", same_weights: Callable[[Any, Any], bool]) -> None:
         """Let a reference model use the policy's features, where the policy's tower is frozen and equal to its own."""
@@ -187,12 +186,14 @@ class Towers:
                 mine.weights = theirs.weights
 
     def take_clips_run(self) -> int:
-        count = self.vision.clips_run + self.audio.clips_run
-        self.vision.clips_run = self.audio.clips_run = 0
+        count = sum(tower.clips_run for tower in self)
+        for tower in self:
+            tower.clips_run = 0
         return count
 
     @contextlib.contextmanager
     def reading(self, media: Sequence[Media]) -> Iterator[None]:
         pictures = [clip for item in media for clip in item.images] + [clip for item in media for clip in item.videos]
-        with self.vision.reading(pictures), self.audio.reading([clip for item in media for clip in item.sounds]):
+        sounds = [clip for item in media for clip in item.sounds]
+        with self.vision.reading(pictures), self.audio.reading(sounds) if self.audio else contextlib.nullcontext():
             yield

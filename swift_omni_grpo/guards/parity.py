@@ -49,7 +49,7 @@ class Parity:
         """The completion tokens whose whole logits this pass is to keep, as (row, column)."""
         if not (self._measures and self._sampler.reshapes and batch.awaits_policy):
             return None
-        places = batch.completion_mask.nonzero()
+        places = batch.computed_mask.nonzero()
         count = min(len(places), self._probed)
         return places[torch.linspace(0, len(places) - 1, count).long()]
 
@@ -106,9 +106,9 @@ class Parity:
             for sample in chunk:  # a NaN from vLLM arrives as None, for which ms-swift drops the whole batch's
                 if any(None in turn for turn in sample.rollout_logprobs):
                     total, count, worst = math.nan, count + 1, (math.inf, describe(sample.as_row()))
-            if logps is None or batch.rollout_per_token_logps is None or not batch.completion_mask.any():
+            if logps is None or batch.rollout_per_token_logps is None or not batch.computed_mask.any():
                 continue
-            rows, columns = (batch.completion_mask.nonzero() if probe is None else probe[0]).unbind(1)
+            rows, columns = (batch.computed_mask.nonzero() if probe is None else probe[0]).unbind(1)
             ours = logps[rows, columns] if probe is None else self._resampled(batch, *probe)
             gaps = (ours.float() - batch.rollout_per_token_logps[rows, columns]).abs()
             total, count = total + gaps.sum().item(), count + len(gaps)

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.backend import Backend
+from swift_omni_grpo.compute.head import BARRED_LOGIT
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.host import logger
-
-_BARRED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too
 
 
 class Placeholders:
@@ -24,13 +23,13 @@ class Placeholders:
         if not (self._scored if scoring else self.ids) or not spec_of(model).media_roles:  # a teacher may have none
             return contextlib.nullcontext()
         head, ids = spec_of(model).head(model), torch.tensor(self.ids, device=self._device)
-        return head.register_forward_hook(lambda _, __, out: out.index_fill_(-1, ids.to(out.device), _BARRED_LOGIT))
+        return head.register_forward_hook(lambda _, __, out: out.index_fill_(-1, ids.to(out.device), BARRED_LOGIT))
 
     def bar_in_shard(self, logits: torch.Tensor, shard: int) -> None:
         """`logits` hold one of the vocabulary's equal parts."""
         size = logits.shape[-1]
         if own := [token - shard * size for token in self.ids if token // size == shard]:
-            logits.index_fill_(-1, torch.tensor(own, device=logits.device), _BARRED_LOGIT)
+            logits.index_fill_(-1, torch.tensor(own, device=logits.device), BARRED_LOGIT)
 
     def tidy(self, logps: torch.Tensor, completion_mask: torch.Tensor) -> torch.Tensor:
         """A longer prompt's placeholders are scored too, then masked; in bf16 their ratio could overflow first."""

@@ -24,6 +24,12 @@ class OmniSpec(ModelSpec):
     def core(self, model: Any) -> Any:
         return getattr(model, "thinker", model)  # which may also come bare
 
+    def language_model(self, model: Any) -> Any:
+        return self.core(model).model
+
+    def head(self, model: Any) -> Any:
+        return self.core(model).lm_head
+
     def checkpoint_name(self, vllm_name: str) -> str:
         return "thinker." + vllm_name.removeprefix("language_model.")
 

@@ -15,7 +15,7 @@ class ModelSpec:
 
     media_roles: tuple[str, ...] = ()  # the processor has a ROLE_token for each. None of them may be sampled
     reads_media = False  # the media engine decodes its rows, and vLLM gets the trainer's encoding
-    shares_compute = False  # tower reuse and the shared prefix are proven for it
+    shares_compute = False  # tests prove tower reuse and, with full attention, the shared prefix on its media
     video_patch_size: int | None = None  # by which ms-swift sizes frames, where it does not ask the processor
     cuts_long_sound = False  # at the feature extractor's window
 
@@ -32,14 +32,14 @@ class ModelSpec:
         return model
 
     def language_model(self, model: Any) -> Any:
-        return self.core(model).model
+        return self.core(model).get_decoder()
 
     def head(self, model: Any) -> Any:
-        return self.core(model).lm_head
+        return self.core(model).get_output_embeddings()
 
     def towers(self, model: Any) -> tuple[Any, Any]:
-        """Vision, then audio."""
-        return self.core(model).visual, self.core(model).audio_tower
+        """Vision, then audio or None."""
+        return self.core(model).visual, getattr(self.core(model), "audio_tower", None)
 
     def checkpoint_name(self, vllm_name: str) -> str:
         """Of a parameter, where ms-swift does not know how vLLM renames it."""

@@ -176,18 +176,8 @@ def test_evaluation_dynamic_sampling_and_a_rollout_for_two_steps(miniature, vide
 
 @pytest.mark.exhaustive
 def test_replicas_whose_turns_end_apart(miniature, kinds, tmp_path):
-    (plugin := tmp_path / "turns.py").write_text(
-        "from swift.rollout import MultiTurnScheduler, multi_turns\n"
-        "class Again(MultiTurnScheduler):\n"
-        "    def check_finished(self, request, choice, turn):\n"
-        "        return turn > 1 or not request.audios\n"
-        "    def step(self, request, choice, turn):\n"
-        "        request.messages.append({'role': 'user', 'content': 'Sure?'})\n"
-        "        return {'infer_request': request}\n"
-        "multi_turns['again'] = Again\n"
-    )
     rows = media.write_rows(tmp_path / "rows.jsonl", [kinds["audio"], kinds["text"]])
-    flags = COLOCATE | {"external_plugins": [PROBES, PLUGIN, str(plugin)], "multi_turn_scheduler": "again"}
+    flags = COLOCATE | {"multi_turn_scheduler": "again"}
     run = MegatronTrainer(tmp_path, miniature(FAMILY), FAMILY, rows, ranks=2, max_turns=3, **flags).finish()
     assert run.step_numbers == [1, 2, 3]
     assert sorted(len(run.rewarded(rank)[0]["tokens"][0]) for rank in (0, 1)) == [1, 2]

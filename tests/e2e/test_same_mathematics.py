@@ -2,11 +2,16 @@
 
 import itertools
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.support import media
-from tests.support.runs import LORA, PLUGIN, PROBES, Trainer, read_lines
+from tests.support.decoders import build_text, build_vl
+from tests.support.qwen3_5 import EXACT, build_qwen3_5
+from tests.support.runs import COLOCATE, LORA, PLUGIN, PROBES, Trainer, read_lines, slow
 
 QWEN3, QWEN2_5 = "qwen3_omni_moe", "qwen2_5_omni"
 TOWERS = {"freeze_vit": False, "freeze_aligner": False}
@@ -26,7 +31,7 @@ ROWS = ["image", "text", "image", "text", "audio under a second", "the same soun
 ROWS += ["all three"]
 
 
-def both_ways(folder, model, family, rows, ranks=1, **flags):
+def both_ways(folder, model, family, rows, ranks=1, min_lengths=3, limit=1e-5, **flags):
     """Groups of 3 in micro-batches of 8 or 4, so that each holds whole groups and parts of groups."""
     recipe = {
         "external_plugins": [PROBES, PLUGIN, str(Path(PROBES).with_name("twice.py"))],
@@ -44,9 +49,9 @@ def both_ways(folder, model, family, rows, ranks=1, **flags):
     run = Trainer(folder, model, family, rows, ranks=ranks, **recipe | flags | {"learning_rate": 0.0}).finish()
     found = [read_lines(folder / f"differences-{rank}.jsonl")[0] for rank in range(ranks)]
     for differences in found:
-        assert differences["logps"] <= 1e-5 and differences["entropies"] <= 1e-5
+        assert differences["logps"] <= limit and differences["entropies"] <= limit
         assert not {name: error for name, error in differences["gradients"].items() if not error <= 1e-4}
-        assert len(differences["lengths"]) > 2
+        assert len(differences["lengths"]) >= min_lengths
     assert run.column("grad_norm")[0] > 0
     return run, found[0]
 
@@ -59,9 +64,139 @@ def test_log_probs_and_gradients_equal_stock(family, tuner, ranks, miniature, ki
     rows = media.write_rows(tmp_path / "rows.jsonl", [kinds[name] for name in ROWS])
     run, found = both_ways(tmp_path, miniature(family), family, rows, **TUNERS[tuner] | RANKS[ranks])
     stock, ours = found["tokens"]
-    assert ours < 0.75 * stock and 1.3 < run.steps[1]["omni/token_ratio"] <= 1.001 * stock / ours
+    assert ours < 0.75 * stock and run.steps[1]["omni/token_ratio"] == pytest.approx(stock / ours, rel=0.001)
     assert found["skipped_old_pass"] == [False, True]
     assert any("visual" in name for name in found["gradients"]) == tuner.endswith("towers")
+
+
+def singly(ranks):
+    """Batch size 1. A rank takes three groups of 4 in a step."""
+    return {"num_generations": 4, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 12} | RANKS[ranks]
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        (QWEN3, singly("zero3") | LORA),
+        slow(QWEN3, singly("one") | TOWERS),
+        slow(QWEN3, singly("ddp") | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 6}),
+        slow(QWEN2_5, singly("zero2") | TOWERS),
+        slow(QWEN2_5, singly("zero3") | {"gradient_checkpointing": False}),
+    ],
+    ids=["LoRA, ZeRO-3", "towers", "pairs, DDP", "towers, ZeRO-2", "ZeRO-3 without checkpointing"],
+)
+def test_a_prompt_is_shared_across_micro_batches(family, flags, miniature, kinds, tmp_path):
+    """One row's prompt is too short to share, so the ranks do not keep theirs in the same micro-steps."""
+    rows = [kinds["video"], kinds["all three"], kinds["image"], media.row("?"), kinds["audio"], kinds["video"]]
+    rows = media.write_rows(tmp_path / "rows.jsonl", rows)
+    run, found = both_ways(tmp_path, miniature(family), family, rows, **flags)
+    stock, ours = found["tokens"]
+    pairs = flags["per_device_train_batch_size"] == 2
+    assert ours < 0.7 * stock and run.steps[1]["omni/token_ratio"] > 1.4 + (not pairs) / 2
+
+
+@pytest.mark.exhaustive
+def test_a_group_that_two_optimizer_steps_cut(miniature, videos, tmp_path):
+    """A prompt that was kept over an update would give the second step other gradients than stock's layout does."""
+    flags = {"num_generations": 8, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
+    flags |= {"steps_per_generation": 8, "max_steps": 3, "optim": "sgd", "learning_rate": 0.05, "beta": 0.1}
+    ours, stock = (
+        Trainer(tmp_path / str(on), miniature(QWEN3), QWEN3, videos, env={"OMNI_GRPO_SHARED_PREFIX": on}, **flags)
+        for on in (True, False)
+    )
+    lines = [[line for line in run.finish().logged if "grad_norm" in line] for run in (ours, stock)]
+    assert [line["grad_norm"] for line in lines[0]] == pytest.approx([line["grad_norm"] for line in lines[1]], rel=1e-4)
+    assert lines[0][0]["omni/token_ratio"] > 2 and {line["omni/token_ratio"] for line in lines[1]} == {1}
+
+
+def smol_lm(folder):
+    from huggingface_hub import snapshot_download
+
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", False):
+        return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+
+
+OTHERS = {
+    "qwen3": (build_text, {"template": "qwen"}),
+    # Its logits pass 32, where fp32's own steps are 4e-6.
+    "llama": (smol_lm, {"template": "chatml", "limit": 5e-5} | LORA),
+    "qwen3_vl": (lambda folder: build_vl(folder, "qwen3_vl"), {}),
+    "qwen2_5_vl": (lambda folder: build_vl(folder, "qwen2_5_vl"), {"template": "qwen2_5_vl"}),
+    "qwen3_5": (lambda folder: build_qwen3_5(folder, **EXACT), {"template": "qwen3_5"}),
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [
+        ("qwen3", "one"),
+        *(slow(*case) for case in itertools.product(OTHERS, ("one", "zero3")) if case != ("qwen3", "one")),
+    ],
+)
+def test_other_models(family, ranks, kinds, tmp_path):
+    build, flags = OTHERS[family]
+    rows = [media.row(f"Say a letter. {'Any will do. ' * number}") for number in range(3, 9)]
+    if sees := family not in ("qwen3", "llama"):
+        rows[:4] = [kinds[name] for name in ("video", "two images", "image", "two videos at two rates")]
+    rows = media.write_rows(tmp_path / "rows.jsonl", rows)
+    flags = singly(ranks) | flags | {"min_lengths": 1}
+    run, found = both_ways(tmp_path, build(tmp_path / "model"), family, rows, **flags)
+    stock, ours = found["tokens"]
+    assert found["skipped_old_pass"] == [False, True] and bool(run.steps[1].get("omni/tower_clips")) == sees
+    if family == "qwen3_5":
+        assert ours == stock and "With recurrent or chunked layers" in run.log
+    else:
+        assert ours < 0.7 * stock
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        singly("one"),
+        slow(singly("zero3")),
+        slow(singly("ddp") | {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2}),
+    ],
+    ids=["singly", "ZeRO-3", "beside other groups, DDP"],
+)
+def test_tied_groups_need_no_pass(flags, miniature, kinds, tmp_path):
+    hard = [kinds[name] | {"messages": media.row(f"<{name}>Hard?")["messages"]} for name in ("video", "audio")]
+    rows = [kinds["image"], hard[0], kinds["video"], kinds["audio"], kinds["text"], hard[1]]
+    flags = flags | {"beta": 0.0, "reward_funcs": ["often_tied"], "log_entropy": False, "loss_type": "dapo"}
+    flags |= {"log_rollout_offpolicy_metrics": False}
+    run, _ = both_ways(tmp_path, miniature(QWEN3), QWEN3, media.write_rows(tmp_path / "rows.jsonl", rows), **flags)
+    assert run.steps[1]["omni/tied_completions"] == 8 and run.steps[1]["omni/tower_clips"] == 2
+
+
+@pytest.mark.exhaustive
+def test_with_all_groups_tied_the_optimizer_still_steps_and_the_drift_check_is_fed(miniature, videos, tmp_path):
+    flags = COLOCATE | {"reward_funcs": ["often_tied"], "log_rollout_offpolicy_metrics": False, "top_k": 3}
+    run = Trainer(tmp_path, miniature(QWEN3), QWEN3, videos, weight_decay=10.0, save_strategy="steps", **flags).finish()
+    assert run.column("omni/tied_completions") == [3] * 3 and run.column("grad_norm") == [0] * 3
+    assert max(run.column("omni/logprob_gap")) <= 1e-5
+    before, after = (load_file(f / "model.safetensors") for f in (miniature(QWEN3), run.output / "checkpoint-3"))
+    name = "thinker.model.layers.0.self_attn.q_proj.weight"
+    torch.testing.assert_close(after[name], before[name] * (1 - 5e-4 * 10) ** 3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_vl"])
+def test_other_models_stay_on_policy_with_vllm(family, kinds, tmp_path):
+    build, flags = OTHERS[family]
+    rows = [kinds["image"], kinds["two images"]] if family == "qwen3_vl" else [media.row("Say a letter. " * 4)] * 2
+    rows = media.write_rows(tmp_path / "rows.jsonl", rows)
+    flags = (
+        COLOCATE | flags | {"num_generations": 4, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+    )
+    run = Trainer(tmp_path, build(tmp_path / "model"), family, rows, **flags).finish()
+    run.assert_on_policy([1, 2, 3])
+    assert min(run.column("omni/token_ratio")) > 1.5
+
+
+@pytest.mark.exhaustive
+def test_several_turns_share_their_first_prompt(miniature, videos, tmp_path):
+    flags = singly("one") | COLOCATE | {"multi_turn_scheduler": "again", "max_turns": 2, "loss_scale": "default"}
+    run, found = both_ways(tmp_path, miniature(QWEN3), QWEN3, videos, **flags)
+    assert found["tokens"][1] < 0.8 * found["tokens"][0] and len(run.rewarded()[0]["tokens"][0]) == 2
 
 
 @pytest.mark.exhaustive

@@ -5,8 +5,19 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from swift_omni_grpo.compute.clips import ClipPool
-from swift_omni_grpo.compute.towers import Towers
-from tests.support.thinkers import DTYPE, QWEN2_5, QWEN3, Shared, Stock, answered, build_thinker, gradients, prompt
+from tests.support.thinkers import (
+    DTYPE,
+    QWEN2_5,
+    QWEN3,
+    Accumulated,
+    Shared,
+    Stock,
+    answered,
+    build_thinker,
+    gradients,
+    prompt,
+    towers_of,
+)
 
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
@@ -40,7 +51,7 @@ class SharedPrefix(unittest.TestCase):
                 if torch.float32 != DTYPE:  # then no further from fp32 than stock is, give or take rounding
                     stock = gradients(thinker.to(DTYPE), Stock(thinker, mixed_batch(thinker)))
                     limits = [2 * error for error in distance(stock, truth)]
-                batch = Shared(thinker, mixed_batch(thinker), Towers(thinker))
+                batch = Shared(thinker, mixed_batch(thinker), towers_of(thinker))
                 self.assertEqual(len(batch.packing.leaders), 4)
                 with sdpa_kernel(FUSED):
                     errors = distance(gradients(thinker, batch), truth)
@@ -53,15 +64,64 @@ class SharedPrefix(unittest.TestCase):
         before = Stock(thinker, samples).log_probs()
         for name in ("flash_attention_2", "eager"):
             thinker.model.config._attn_implementation_internal = name
-            shared = Shared(thinker, samples, Towers(thinker)).log_probs()
+            shared = Shared(thinker, samples, towers_of(thinker)).log_probs()
             torch.testing.assert_close(shared, before)
         self.assertTrue(torch.equal(Stock(thinker, samples).log_probs(), before))
+
+
+class AcrossMicroBatches(unittest.TestCase):
+    def groups(self, thinker):
+        first, second = (prompt(thinker, frames=3, sound=100, seed=seed) for seed in (0, 1))
+        groups = [(first, [7, 3, 1, 5]), (second, [2, 9]), (prompt(thinker, text=9), [5, 1, 1, 4, 2, 6])]
+        return [sample for seed, group in enumerate(groups) for sample in answered(*group, seed)]
+
+    def test_log_probs_and_gradients_equal_stock(self):
+        tunings, checkpointing = ({"towers": True}, {"lora": True}), (None, False, True)
+        for family, tuning, reentrant, size in itertools.product((QWEN3, QWEN2_5), tunings, checkpointing, (1, 2)):
+            with self.subTest(family=family, reentrant=reentrant, size=size, **tuning):
+                thinker = build_thinker(family, dtype=torch.float32, num_key_value_heads=1, **tuning)
+                if reentrant is None:
+                    thinker.model.gradient_checkpointing_disable()
+                else:
+                    thinker.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+                truth, limits = gradients(thinker, Stock(thinker, self.groups(thinker))), (1e-5, 1e-4)
+                if torch.float32 != DTYPE:
+                    stock = gradients(thinker.to(DTYPE), Stock(thinker, self.groups(thinker)))
+                    limits = [3 * error for error in distance(stock, truth)]  # its gradients also add up in bf16
+                batches = Accumulated(thinker, self.groups(thinker), towers_of(thinker), size)
+                with sdpa_kernel(FUSED):
+                    errors = distance(gradients(thinker, batches), truth)
+                    with torch.no_grad():
+                        scored = torch.cat(list(batches.each()))
+                self.assertLessEqual(max(errors[0], (scored - truth[0]).abs().max().item()), limits[0])
+                self.assertLessEqual(errors[1], limits[1])
+
+    def test_with_dropout_the_gradient_is_that_of_the_passes_that_ran(self):
+        """The loss under one seed, moved a little along the gradient, changes by the gradient's norm."""
+        thinker = build_thinker(QWEN2_5, dtype=torch.float32, lora=True)
+        for module in thinker.modules():
+            if hasattr(module, "lora_dropout"):
+                module.lora_dropout["default"] = torch.nn.Dropout(0.5)
+        batches = Accumulated(thinker, answered(prompt(thinker, text=30), [2, 3, 2]), towers_of(thinker))
+
+        def loss_and_gradients():
+            torch.manual_seed(0)
+            logps, found = gradients(thinker, batches)
+            return (logps.double() * torch.arange(len(logps), device=logps.device).cos()).sum().item(), found
+
+        found, step, losses = loss_and_gradients()[1], 3e-3, []
+        norm = torch.cat([gradient.flatten() for gradient in found.values()]).norm().item()
+        for move in (step, -2 * step):
+            for name, gradient in found.items():
+                thinker.get_parameter(name).data += move * gradient / norm
+            losses.append(loss_and_gradients()[0])
+        self.assertAlmostEqual((losses[0] - losses[1]) / (2 * step) / norm, 1, delta=0.01)
 
 
 class TowerReuse(unittest.TestCase):
     def runs(self, thinker, passes=3, **options):
         """Clips run, and calls of the vision tower, over two micro-batches that split one group."""
-        towers, pool, calls = Towers(thinker, **options), ClipPool(), []
+        towers, pool, calls = towers_of(thinker, **options), ClipPool(), []
         halves = [answered(prompt(thinker, frames=2, sound=100), [2, 3], seed) for seed in (0, 1)]
         batches = [Shared(thinker, half, towers, pool) for half in halves]
         with thinker.visual.patch_embed.register_forward_hook(lambda *_: calls.append(1)), torch.no_grad():

@@ -12,11 +12,13 @@ SPECIAL = {
     "<|vision_end|>": 248054, "<|image_pad|>": 248056, "<|video_pad|>": 248057,
 }  # fmt: skip
 VOCABULARY = 248064
+# Stock's fp32 sums lose 1e-4 with large logits, or with a long tail of small ones. These levels give neither.
+EXACT = {"low": -4, "high": 1}
 
 
-def build_qwen3_5(folder, also_favoured=()):
+def build_qwen3_5(folder, also_favoured=(), **levels):
     """Save model and processor in `folder`. The model answers with the letters A to D. Use --model_type qwen3_5."""
-    tokenizer = _tokenizer()
+    tokenizer = tokenizer_with(SPECIAL, VOCABULARY)
     text = {
         "vocab_size": VOCABULARY,
         "hidden_size": WIDTH,
@@ -47,7 +49,7 @@ def build_qwen3_5(folder, also_favoured=()):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = transformers.Qwen3_5ForConditionalGeneration(config)
-        _favour(model.model.language_model, tokenizer.convert_tokens_to_ids([*"ABCD", END, *also_favoured]))
+        favour(model.model.language_model, tokenizer.convert_tokens_to_ids([*"ABCD", END, *also_favoured]), **levels)
     model.save_pretrained(folder)
     transformers.Qwen3VLProcessor(
         image_processor=transformers.Qwen2VLImageProcessor(patch_size=16),
@@ -57,24 +59,24 @@ def build_qwen3_5(folder, also_favoured=()):
     return folder
 
 
-def _tokenizer():
-    pieces = dict(enumerate(sorted(ByteLevel.alphabet()))) | {index: piece for piece, index in SPECIAL.items()}
+def tokenizer_with(special, size):
+    pieces = dict(enumerate(sorted(ByteLevel.alphabet()))) | {index: piece for piece, index in special.items()}
     tokenizer = transformers.Qwen2Tokenizer(
-        vocab={pieces.get(index, f"w{index}"): index for index in range(VOCABULARY)},
+        vocab={pieces.get(index, f"w{index}"): index for index in range(size)},
         merges=[],
         eos_token=END,
         pad_token="<|endoftext|>",
     )
-    tokenizer.add_tokens(list(SPECIAL), special_tokens=True)
+    tokenizer.add_tokens(list(special), special_tokens=True)
     return tokenizer
 
 
-def _favour(language_model, token_ids):
+def favour(language_model, token_ids, low=-1, high=2):
     """The head has no bias, so one residual channel is kept positive and serves as one."""
     channel = language_model.embed_tokens.weight[:, 0]
-    channel[:] = -1
+    channel[:] = low
     channel[:256] = 0.2
-    channel[token_ids] = 2
+    channel[token_ids] = high
     for name, weight in language_model.named_parameters():
         if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
             weight[0] = 0

@@ -1,18 +1,24 @@
 """A bare thinker, scored as ms-swift does and with the optimizations. Needs torch, transformers and peft alone."""
 
-import contextlib
+import dataclasses
 
 import peft
 import torch
 import transformers
 
 from swift_omni_grpo.compute.clips import ClipPool, without_values
-from swift_omni_grpo.compute.packing import Packing, Row, last_logits_only
+from swift_omni_grpo.compute.head import Head
+from swift_omni_grpo.compute.packing import Packing, Row
+from swift_omni_grpo.compute.plan import Runner
+from swift_omni_grpo.compute.sharing import Sharing
+from swift_omni_grpo.compute.towers import Towers
+from swift_omni_grpo.models import spec_by_class
 from swift_omni_grpo.tools.demo.miniature import _thinker_config, _tokenizer
 
 QWEN3, QWEN2_5 = "qwen3_omni_moe", "qwen2_5_omni"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+TEMPERATURE = 0.9
 LETTERS = 256  # the ids below this are text
 
 
@@ -87,7 +93,7 @@ def _positions(thinker, sample):
 
 def _log_probs(logits, targets):
     """ms-swift's steps: cut, divide in place by the temperature, and normalise line by line."""
-    logits = logits[:, -targets.shape[1] - 1 : -1].div_(0.9)
+    logits = logits[:, -targets.shape[1] - 1 : -1].div_(TEMPERATURE)
     if logits.dtype == torch.float32:
         return logits.gather(2, targets[..., None])[..., 0] - torch.stack([line.logsumexp(1) for line in logits])
     lines = zip(logits, targets, strict=True)
@@ -97,8 +103,8 @@ def _log_probs(logits, targets):
 class Stock:
     """A micro-batch as ms-swift lays it out: padded on the right, with the prompt and the pixels in every row."""
 
-    def __init__(self, thinker, samples, last_logits=False):
-        self._thinker, self._last_logits = thinker, last_logits
+    def __init__(self, thinker, samples):
+        self._thinker = thinker
 
         def padded(rows, value):
             return torch.nn.utils.rnn.pad_sequence(list(map(torch.as_tensor, rows)), True, value).to(DEVICE)
@@ -113,36 +119,56 @@ class Stock:
         }
 
     def log_probs(self):
-        kept, head = self._mask.shape[1], self._thinker.lm_head
-        with last_logits_only(head, kept + 1) if self._last_logits else contextlib.nullcontext():
-            logits = self._thinker(**self._inputs, use_cache=False).logits
+        kept, logits = self._mask.shape[1], self._thinker(**self._inputs, use_cache=False).logits
         return _log_probs(logits, self._inputs["input_ids"][:, -kept:])[self._mask]
 
 
-class Shared:
-    """The same micro-batch, packed."""
+def towers_of(thinker, **options):
+    return Towers(thinker.visual, thinker.audio_tower, **options)
 
-    def __init__(self, thinker, samples, towers, pool=None):
-        self._thinker, self._towers, pool = thinker, towers, pool or ClipPool()
+
+class Shared:
+    """The same micro-batch, packed. If it `lends` its prompt, `Accumulated` can share that with others."""
+
+    def __init__(self, thinker, samples, towers, pool=None, lends=False):
+        self.runner, pool = Runner(thinker, spec_by_class(thinker), Head(TEMPERATURE), towers), pool or ClipPool()
         media = [pool.media_of(sample) for sample in samples]
         markers = {thinker.config.vision_end_token_id, thinker.config.audio_end_token_id}
         rows = [Row.of(s["input_ids"], s["labels"], own, markers) for s, own in zip(samples, media, strict=True)]
-        self.packing = Packing(rows, DEVICE)
+        self.packing = Packing(rows, DEVICE, lends=lends)
         leaders = [without_values(samples[index]) for index in self.packing.leaders]
-        self._media = [media[index] for index in self.packing.leaders]
-        self._inputs = _media_inputs(leaders) | self.packing.lay_out([_positions(thinker, one) for one in leaders])
-        self._scored = sum(len(row.scored) for row in rows)
+        plan = self.packing.lay_out([_positions(thinker, one) for one in leaders], _media_inputs(leaders))
+        self.plan = dataclasses.replace(plan, media=[media[index] for index in self.packing.leaders])
 
-    def log_probs(self):
-        with self._towers.reading(self._media), self.packing.running(self._thinker):
-            logits = self._thinker(**self._inputs).logits
-        return _log_probs(logits, self.packing.targets).flatten()[: self._scored]
+    def log_probs(self, plan=None):
+        return self.runner.score(self.runner.core, plan or self.plan).logps
+
+
+class Accumulated:
+    """The samples as micro-batches of `size`, each of which holds one prompt."""
+
+    def __init__(self, thinker, samples, towers, size=1):
+        pool, starts = ClipPool(), range(0, len(samples), size)
+        self._batches = [Shared(thinker, samples[at : at + size], towers, pool, lends=True) for at in starts]
+
+    def each(self):
+        """Yields each one's log-probs. With gradients, go back through them before taking the next."""
+        sharing, plans = Sharing(), [batch.plan for batch in self._batches]
+        for index, batch in enumerate(self._batches):
+            if torch.is_grad_enabled():
+                with sharing.in_training(batch.plan, plans[index + 1 :], batch.log_probs) as plan:
+                    logps = batch.log_probs(plan)
+            else:
+                logps = batch.log_probs(sharing.without_gradients(batch.plan, "reference"))
+            yield logps
 
 
 def gradients(thinker, batch):
     """The log-probs, and every gradient of a loss that weighs each token differently."""
     thinker.zero_grad()
-    logps = batch.log_probs()
-    (logps.float() * torch.arange(len(logps), device=DEVICE).cos()).sum().backward()
+    logps = torch.zeros(0, device=DEVICE)
+    for part in batch.each() if isinstance(batch, Accumulated) else [batch.log_probs()]:
+        (part.float() * (len(logps) + torch.arange(len(part), device=DEVICE)).cos()).sum().backward()
+        logps = torch.cat([logps, part.detach().float()])
     found = {name: value.grad for name, value in thinker.named_parameters() if value.grad is not None}
-    return logps.detach().float(), {name: gradient.float().clone() for name, gradient in found.items()}
+    return logps, {name: gradient.float().clone() for name, gradient in found.items()}

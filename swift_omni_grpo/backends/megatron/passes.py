@@ -29,7 +29,8 @@ class PlannedBatch(MicroBatch):
 class Passes:
     def __init__(self, trainer: MegatronGRPOTrainer, placeholders: Placeholders) -> None:
         self._backend, self._placeholders, args = trainer.backend, placeholders, trainer.args
-        wanted = self._backend.settings.tower_reuse and spec_of(trainer.template).shares_compute
+        spec = spec_of(trainer.template)
+        wanted = self._backend.settings.tower_reuse and spec.reads_media  # the families that have run here
         self._reuses = wanted and not (trainer._has_teacher_explicit or args.language_model_only)
         self._towers: dict[int, Towers] = {}  # by model
         if self._reuses:
@@ -37,7 +38,7 @@ class Passes:
         if self._reuses and mpu.is_pipeline_first_stage():
             models = [trainer.unwrapped_models[0], *trainer.ref_models]
             options = {"sharded": args.use_megatron_fsdp, "skips_dummies": True}
-            policy, *references = towers = [Towers(model.visual, **options) for model in models]
+            policy, *references = towers = [Towers(*spec.towers(model.visual), **options) for model in models]
             for reference in () if args.use_megatron_fsdp else references:
                 reference.borrow_from(policy, equal_weights)
             self._towers = dict(zip(map(id, models), towers, strict=True))
@@ -76,8 +77,7 @@ class Passes:
         if places is None or not mpu.is_pipeline_last_stage():
             return contextlib.nullcontext()
         # However the rows are packed or padded, the mask and the labels list the completions' tokens in one order.
-        ordinals = (batch.completion_mask.flatten().cumsum(0) - 1).view_as(batch.completion_mask)[tuple(places.T)]
-        rows, columns = (labels.roll(-1, -1) != -100).nonzero()[ordinals].T
+        rows, columns = (labels.roll(-1, -1) != -100).nonzero()[batch.ordinals(places)].T
 
         def keep(_module: Any, _inputs: Any, logits: torch.Tensor) -> None:
             batch.probe = places, tensor_parallel.gather_from_tensor_model_parallel_region(logits[rows, columns])

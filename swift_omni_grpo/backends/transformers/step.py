@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from swift.rlhf_trainers.utils import profiling_context, profiling_decorator
 
-from swift_omni_grpo.backends.transformers.passes import UNWANTED, PlannedBatch
+from swift_omni_grpo.backends.transformers.planning import UNWANTED, PlannedBatch
 from swift_omni_grpo.backends.transformers.trainer import GuardedTrainer
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
@@ -26,6 +26,7 @@ class OmniGRPOTrainer(GuardedTrainer):
         judged = self.backend.before_update(self.gradients.judge) if guarded else contextlib.nullcontext()
         with self.backend.phase("backward"), judged:
             loss = super().training_step(model, inputs, num_items_in_batch)
+        self.passes.end_micro_step()
         if guarded:
             self.gradients.passed(loss, self._buffered_inputs[place % len(self._buffered_inputs)]["grpo_batch"].samples)
         return loss
@@ -85,20 +86,16 @@ class OmniGRPOTrainer(GuardedTrainer):
         batch = PlannedBatch.of(grpo_batch)
         if batch.old_per_token_logps is UNWANTED:
             return None, None
-        with (
-            self.backend.phase("forward"),
-            self.placeholders.barred_in(self.accelerator.unwrap_model(model), scoring=True),
-            self.passes.probing(model, batch, self.parity.places_to_probe(batch)),
-        ):
-            logps, entropies = super()._get_per_token_logps_and_entropies(model, model_inputs, batch, **options)
+        places = self.parity.places_to_probe(batch)
+        with self.backend.phase("forward"):
+            if batch.is_planned:
+                logps, entropies = self.passes.score(model, batch, options.get("compute_entropy", False), places)
+            else:
+                barred = self.placeholders.barred_in(self.accelerator.unwrap_model(model), scoring=True)
+                with barred, self.passes.in_stocks_layout(model, batch, places):
+                    logps, entropies = super()._get_per_token_logps_and_entropies(model, model_inputs, batch, **options)
         self.parity.scored(batch, logps)
         return self.placeholders.tidy(logps, batch.completion_mask), entropies
-
-    def _get_per_token_logps_and_entropies_single(
-        self, model: Any, model_inputs: Any, grpo_batch: Any, compute_entropy: bool = False
-    ) -> Any:
-        stock = super()._get_per_token_logps_and_entropies_single
-        return self.passes.score(stock, model, model_inputs, PlannedBatch.of(grpo_batch), compute_entropy)
 
     # Report
 

@@ -45,11 +45,11 @@ class GuardedTrainer(GRPOTrainer):
         self.groups = Groups(backend, self.media)
         colocated = self.engine if self.use_fast_infer and self.vllm_mode == "colocate" else None
         self.rollouts = Rollouts(backend, self.groups, colocated, self.vllm_client)
-        self.placeholders = Placeholders(backend, liger=self.args.use_liger_kernel)
+        self.passes = Passes(self, self.settings)
+        self.placeholders = Placeholders(backend, liger=self.args.use_liger_kernel and not self.passes.allowed.logits)
         self.scoring = Scoring(backend, self.reward_funcs, self.reward_func_names)
         turns = bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
         self.scoring.check_columns({"training rows": self.train_dataset, "evaluation rows": self.eval_dataset}, turns)
-        self.passes = Passes(self, self.settings)
         whole_logits = self.template.sequence_parallel_size == 1 and not self.enable_server_multi_turn
         exact, batches = self._is_exact(), self.args.steps_per_generation
         self.parity = Parity(backend, self.request_config, batches, exact=exact, whole_logits=whole_logits)

@@ -38,6 +38,8 @@ def build_miniature(
     stem = "Qwen3OmniMoe" if is_qwen3 else "Qwen2_5Omni"
     thinker = _thinker_config(tokenizer, is_qwen3)
     thinker["text_config"] |= text_config or {}
+    width = thinker["text_config"]["hidden_size"]
+    thinker["audio_config"]["output_dim"] = thinker["vision_config"]["out_hidden_size"] = width
     if whisper is not None:
         shared = ("d_model", "encoder_ffn_dim", "encoder_layers", "encoder_attention_heads", "num_mel_bins")
         thinker["audio_config"] |= {name: getattr(whisper.config, name) for name in shared}

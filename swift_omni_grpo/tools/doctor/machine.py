@@ -113,7 +113,7 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
         return Batch.of_ppo(args.per_device_train_batch_size, args.gradient_accumulation_steps, processes.total)
     if args.rlhf_type != "grpo":
         return None
-    yield from _check_layout(args)
+    yield from _check_layout(args, processes.total)
     sizes = SimpleNamespace(**vars(args) | {"world_size": processes.total})
     try:
         RLHFArguments._init_generation_batch_params(sizes)
@@ -128,9 +128,10 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
     return Batch.of_groups(sizes.generation_batch_size, args.num_generations)
 
 
-def _check_layout(args: Any) -> Iterator[Finding]:
-    if Settings.load().shared_prefix and spec_by_name(args).shares_compute and args.num_generations > 1:
-        text = advice(args.per_device_train_batch_size, args.gradient_accumulation_steps, args.num_generations)
+def _check_layout(args: Any, ranks: int) -> Iterator[Finding]:
+    shares = spec_by_name(args).shares_compute or not getattr(args.model_meta, "is_multimodal", True)
+    if Settings.load().shared_prefix and shares:
+        text = advice(args.per_device_train_batch_size, args.gradient_accumulation_steps, args.num_generations, ranks)
         if text:
             problem, _, remedy = text.partition(". ")
             yield warning("layout", f"{problem}.", remedy)

@@ -9,6 +9,7 @@ import sys
 
 import faulty_trainer
 from swift.rewards import ORM, orms
+from swift.rollout import MultiTurnScheduler, multi_turns
 from triggers import FAULTS, RANK, fires, suffer
 
 
@@ -36,7 +37,27 @@ class Spread(ORM):
         return [math.inf, *scores[1:]] if fires(f"infinite-reward-{when}") else scores
 
 
-orms["spread"] = Spread
+class OftenTied(Spread):
+    """Differs only in groups whose question says "Hard"."""
+
+    def __call__(self, completions, **columns):
+        pairs = zip(super().__call__(completions, **columns), columns["messages"], strict=True)
+        return [score if "Hard" in str(messages[:2]) else 1.0 for score, messages in pairs]
+
+
+class Again(MultiTurnScheduler):
+    """Asks once more where the row has media."""
+
+    def check_finished(self, request, choice, turn):
+        return turn > 1 or not (request.audios or request.videos)
+
+    def step(self, request, choice, turn):
+        request.messages.append({"role": "user", "content": "Sure?"})
+        return {"infer_request": request}
+
+
+multi_turns["again"] = Again
+orms["spread"], orms["often_tied"] = Spread, OftenTied
 
 if "rollout" in sys.argv[0]:
     import swift.pipelines.infer.rollout as rollout

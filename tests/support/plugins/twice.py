@@ -11,6 +11,7 @@ import torch
 from triggers import FAULTS, RANK
 
 from swift_omni_grpo.backends.transformers.optimizations import Optimizations
+from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.host import wrap
 
 TRAINER = "swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer"
@@ -22,9 +23,16 @@ def side():
     return "ours" if run["trainer"].state.global_step % 2 else "stock"
 
 
+def count_tokens(module, inputs, output):
+    mine = seen[side()]
+    mine["tokens"] = mine.get("tokens", 0) + output.last_hidden_state.shape[:2].numel() * mine.get("in_a_pass", 0)
+
+
 @wrap(f"{TRAINER}.train")
 def _(original, trainer, *args, **kwargs):
     run.update(trainer=trainer, allowed=trainer.passes.allowed)
+    # Tokens as the language model gets them. Under checkpointing its layers run again, but it does not.
+    spec_of(trainer.template).language_model(trainer.model).register_forward_hook(count_tokens)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in trainer.model.named_parameters():
         if "lora_B" in name:  # at zero, A would get no gradient and the reference would equal the policy
@@ -52,20 +60,23 @@ def _(original, trainer, inputs):
     trainer.template.padding_free = side() == "ours" and "TEST_PADDING_FREE" in os.environ
     if side() == "stock":
         run["samples"] = original(trainer, inputs)
-    seen[side()] = {"logps": [], "entropies": [], "tokens": 0}
+    seen[side()] = {"logps": [], "computed": [], "entropies": [], "tokens": 0}
     return copy.deepcopy(run["samples"])
 
 
 @wrap(f"{TRAINER}._get_per_token_logps_and_entropies")
 def _(original, trainer, model, inputs, batch, **options):
+    mine = seen[side()]
+    mine["in_a_pass"] = torch.is_grad_enabled()
     logps, entropies = original(trainer, model, inputs, batch, **options)
+    mine["in_a_pass"] = False
     if torch.is_grad_enabled():
         old = logps if batch.old_per_token_logps is None else batch.old_per_token_logps
-        mine = seen[side()]
-        mine["logps"] += [values.detach()[batch.completion_mask] for values in (old, batch.ref_per_token_logps, logps)]
-        mine["entropies"].append(entropies.detach()[batch.completion_mask])
+        passes = [values for values in (old, batch.ref_per_token_logps, logps) if values is not None]
+        mine["logps"] += [values.detach()[batch.completion_mask] for values in passes]
+        mine["computed"] += [batch.computed_mask[batch.completion_mask]] * len(passes)
+        mine["entropies"].append(torch.zeros(1) if entropies is None else entropies.detach()[batch.completion_mask])
         mine["skipped_old_pass"] = batch.old_per_token_logps is None
-        mine["tokens"] += inputs["input_ids"].numel()
         mine["lengths"] = sorted({*mine.get("lengths", ()), *batch.completion_mask.sum(1).tolist()})
     return logps, entropies
 
@@ -82,7 +93,9 @@ def note_gradients(gradient_of):
         name: (ours["gradients"][name] - gradient).norm().item() / max(gradient.norm().item(), floor)
         for name, gradient in stock["gradients"].items()
     }
-    record = {key: (torch.cat(stock[key]) - torch.cat(ours[key])).abs().max().item() for key in ("logps", "entropies")}
+    gaps = {key: (torch.cat(stock[key]) - torch.cat(ours[key])).abs() for key in ("logps", "entropies")}
+    gaps["logps"] *= torch.cat(ours["computed"])
+    record = {key: gap.max().item() for key, gap in gaps.items()}
     record |= {"gradients": errors, "tokens": [stock["tokens"], ours["tokens"]], "lengths": ours["lengths"]}
     record["skipped_old_pass"] = [stock["skipped_old_pass"], ours["skipped_old_pass"]]
     with (FAULTS.parent / f"differences-{RANK}.jsonl").open("a") as file:

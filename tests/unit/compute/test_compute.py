@@ -62,13 +62,13 @@ tokens = st.lists(st.integers(0, 1), min_size=1, max_size=3)
 def test_each_target_is_predicted_from_the_token_before_it(pairs):
     rows = [row(*pair) for pair in pairs]
     packing = Packing(rows)
-    inputs = packing.lay_out([torch.arange(len(rows[index].ids)).expand(3, -1) for index in packing.leaders])
-    assert inputs["input_ids"].shape[1] == packing.tokens
+    plan = packing.lay_out([torch.arange(len(rows[index].ids)).expand(3, -1) for index in packing.leaders], {})
+    inputs, predictors = plan.inputs, plan.predictors
+    assert plan.tokens == packing.tokens
     assert len(packing.leaders) == len({tuple(prompt) for prompt, _ in pairs})
     mask = torch.tensor([[at in one.scored for at in range(9)] for one in rows])
     ids = torch.tensor([[*one.ids, *[0] * (9 - len(one.ids))] for one in rows])
-    assert torch.equal(packing.unfold(packing.targets, mask), ids * mask)
-    predictors = packing._predictors[packing.locate(mask, mask.nonzero())]
+    assert torch.equal(plan.targets, ids[mask])
     assert torch.equal(inputs["input_ids"][0, predictors], ids.roll(1, 1)[mask])
     assert torch.equal(inputs["position_ids"][0, 0, predictors], mask.nonzero()[:, 1] - 1)
 
@@ -80,6 +80,17 @@ def test_prompt_passes_agree_with_a_count(size, group):
 
 
 def test_advice_names_a_layout_with_the_same_samples():
-    assert "per_device_train_batch_size 8 with gradient_accumulation_steps 2" in advice(1, 16, 8)
+    assert "4 times. On 4 of the 16 ranks, gradient_accumulation_steps 8 computes it once" in advice(1, 2, 8, 16)
     assert "with more samples a step" in advice(1, 1, 8)
-    assert advice(4, 2, 8) is None and advice(16, 1, 8) is None
+    assert advice(1, 8, 8, 4) is None and advice(4, 1, 8, 2) is None and advice(16, 1, 8) is None
+
+
+@pytest.mark.parametrize(
+    ("prompt", "rows", "lends"),
+    [([1] * 50, 1, True), ([1] * 50, 8, False), ([1] * 3, 1, False), ([1] * 49 + [99], 2, False)],
+    ids=["part of a group", "a whole group", "a short prompt", "media at its end"],
+)
+def test_a_prompt_is_lent_where_other_micro_batches_gain_by_it(prompt, rows, lends):
+    packing = Packing.if_worthwhile([row(prompt, [7] * 40)] * rows, rows * (len(prompt) + 40), group_size=8)
+    plan = packing and packing.lay_out([torch.arange(len(prompt) + 40)], {})
+    assert bool(plan and plan.prompt) == lends

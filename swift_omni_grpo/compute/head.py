@@ -1,0 +1,122 @@
+"""Log-probs and entropies from hidden states, one slice of the vocabulary at a time: the logits are never whole."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from swift_omni_grpo.utils.overrides import temporarily
+
+BARRED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too
+_LOGITS = 2**22  # in one slice on a CPU, where that suits the caches. A GPU takes 16 times as many
+
+
+@dataclass(frozen=True)
+class Head:
+    """The policy's distribution, given its logits."""
+
+    temperature: float = 1.0
+    barred: Sequence[int] = ()
+
+    @contextlib.contextmanager
+    def scoring(
+        self,
+        module: Any,
+        predictors: torch.Tensor,
+        targets: torch.Tensor,
+        entropy: bool = False,
+        probed: torch.Tensor | None = None,
+    ) -> Iterator[list[torch.Tensor]]:
+        """Within it, a model's "logits" are the targets' log-probs and, with `entropy`, a second row of entropies.
+
+        `predictors` count the tokens of a batch row by row. The list that it gives gets the whole logits of the
+        `probed` targets. All happens in one call of `module`, so that ZeRO-3 gathers its weight once on every rank.
+        """
+        original, probes = module.forward, []
+
+        def forward(hidden: torch.Tensor) -> torch.Tensor:
+            hidden = hidden.flatten(0, -2)[predictors.to(hidden.device)]
+            if probed is not None:
+                with torch.no_grad():
+                    probes.append(self._bar(original(hidden[probed.to(hidden.device)]), 0, BARRED_LOGIT))
+            if type(module) is not torch.nn.Linear:  # it has an adapter, say, so only its own forward will do
+                return self._from_logits(original(hidden), targets, entropy)
+            weight, device = module.weight, module.weight.device
+            dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
+            return _Sliced.apply(hidden.to(device, dtype), weight, module.bias, targets.to(device), self, entropy)
+
+        with temporarily(module, forward=forward):
+            yield probes
+
+    def _from_logits(self, logits: torch.Tensor, targets: torch.Tensor, entropy: bool) -> torch.Tensor:
+        logps = self._bar(logits.float() / self.temperature, 0, BARRED_LOGIT).log_softmax(1)
+        rows = [logps.gather(1, targets.to(logps.device)[:, None])[:, 0]]
+        return torch.stack([*rows, -(logps.detach().exp() * logps.detach()).sum(1)] if entropy else rows)
+
+    def _bar(self, values: torch.Tensor, first: int, fill: float) -> torch.Tensor:
+        """In place. The columns are the tokens from `first` on."""
+        for token in self.barred:
+            if first <= token < first + values.shape[1]:
+                values[:, token - first] = fill
+        return values
+
+    def _slices(self, hidden: torch.Tensor, weight: torch.Tensor, bias: Any) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Each slice of the vocabulary, with its logits over the temperature, in fp32."""
+        budget = _LOGITS if hidden.device.type == "cpu" else 16 * _LOGITS
+        width = max(budget // max(len(hidden), 1) // 128, 1) * 128
+        for first in range(0, len(weight), width):
+            part = slice(first, first + width)
+            offsets = None if bias is None else bias[part].to(hidden.dtype)
+            logits = functional.linear(hidden, weight[part].to(hidden.dtype), offsets).float()
+            yield part, self._bar(logits.div_(self.temperature), first, BARRED_LOGIT)
+
+
+def _find(targets: torch.Tensor, part: slice, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each target's column in this slice, and whether it has one."""
+    columns = (targets - part.start).clamp(0, logits.shape[1] - 1)
+    return columns[:, None], columns + part.start == targets
+
+
+class _Sliced(torch.autograd.Function):
+    """The backward pass makes each slice again. Entropies get no gradient: ms-swift only logs and masks with them."""
+
+    @staticmethod
+    def forward(
+        context: Any, hidden: Any, weight: Any, bias: Any, targets: torch.Tensor, head: Head, entropy: bool
+    ) -> torch.Tensor:
+        chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        # Sums are kept relative to the largest logit so far: one log-sum-exp would round at the logits' size.
+        peak, mass, weighted = torch.full_like(chosen, BARRED_LOGIT), torch.zeros_like(chosen), torch.zeros_like(chosen)
+        for part, logits in head._slices(hidden, weight, bias):
+            columns, here = _find(targets, part, logits)
+            chosen = torch.where(here, logits.gather(1, columns)[:, 0], chosen)
+            before, peak = peak, torch.maximum(peak, logits.amax(1))
+            shares, shift = logits.sub_(peak[:, None]).exp(), before - peak
+            if entropy:
+                weighted = (weighted + mass * shift) * shift.exp() + (shares * logits).sum(1)
+            mass = mass * shift.exp() + shares.sum(1)
+        context.save_for_backward(hidden, weight, bias, targets, peak, mass)
+        context.head, logps = head, chosen - peak - mass.log()
+        return torch.stack([logps, mass.log() - weighted / mass] if entropy else [logps])
+
+    @staticmethod
+    def backward(context: Any, gradients: torch.Tensor) -> tuple[Any, ...]:
+        (hidden, weight, bias, targets, peak, mass), head = context.saved_tensors, context.head
+        scale = gradients[0] / head.temperature
+        of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        of_weight = torch.empty_like(weight) if context.needs_input_grad[1] else None
+        of_bias = torch.empty_like(bias) if context.needs_input_grad[2] else None
+        for part, logits in head._slices(hidden, weight, bias):
+            columns, here = _find(targets, part, logits)
+            of_logits = logits.sub_(peak[:, None]).exp_().mul_((-scale / mass)[:, None])
+            of_logits.scatter_add_(1, columns, (scale * here)[:, None])
+            of_logits = head._bar(of_logits, part.start, 0).to(hidden.dtype)
+            of_hidden += of_logits @ weight[part].to(hidden.dtype)
+            if of_weight is not None:
+                of_weight[part] = of_logits.T @ hidden
+            if of_bias is not None:
+                of_bias[part] = of_logits.sum(0)
+        return of_hidden.to(hidden.dtype), of_weight, of_bias, None, None, None

@@ -1,0 +1,56 @@
+"""A prompt's keys and values, kept for the micro-batches that hold the rest of its group.
+
+The first pass over the prompt leaves them here, without gradients. Passes without the prompt read them, and their
+gradients add up here. The last pass holds the prompt again, and takes that sum back through it. So each micro-step is
+one ordinary forward and backward pass, which is what DDP and ZeRO expect.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import get_device_states, set_device_states
+
+KeysAndValues = tuple[torch.Tensor, torch.Tensor]
+
+
+class KeptPrompt:
+    def __init__(self, key: Hashable, *, trained: bool = False) -> None:
+        self.key, self._trained = key, trained
+        self._layers: dict[torch.nn.Module, KeysAndValues] = {}
+        self._random: Any = None
+
+    def meet(self, layer: torch.nn.Module, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """In a pass that holds the prompt."""
+        if layer not in self._layers:
+            self._layers[layer] = self._copy(keys), self._copy(values)
+            return
+        for states, kept in zip((keys, values), self._layers[layer], strict=True):
+            if states.requires_grad and kept.grad is not None:
+                states.register_hook(lambda own, others=kept.grad: (own + others).to(own.dtype))
+
+    def read(self, layer: torch.nn.Module, dtype: torch.dtype) -> KeysAndValues:
+        """In a pass without it."""
+        keys, values = self._layers[layer]
+        return keys.to(dtype), values.to(dtype)
+
+    def _copy(self, states: torch.Tensor) -> torch.Tensor:
+        """Gradients add up in fp32."""
+        dtype = torch.float32 if self._trained else states.dtype
+        return states.detach().to(dtype, copy=True).requires_grad_(self._trained)
+
+    @contextlib.contextmanager
+    def same_dropout(self, like: torch.Tensor) -> Iterator[None]:
+        """Around the first pass and the last, which have the same inputs. `like` is on their device."""
+        if self._random is None:
+            self._random = torch.get_rng_state(), *get_device_states(like)
+            yield
+            return
+        on_cpu, devices, states = self._random
+        kind = like.device.type
+        with torch.random.fork_rng(devices, device_type=kind if devices else "cuda"):
+            torch.set_rng_state(on_cpu)
+            if devices:
+                set_device_states(devices, states, device_type=kind)
+            yield

@@ -1,0 +1,76 @@
+"""How one micro-batch goes through a model: its inputs, and which of their tokens predict which."""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from swift_omni_grpo.compute.attention import Block, packed_as
+from swift_omni_grpo.compute.clips import Media
+from swift_omni_grpo.compute.head import Head
+from swift_omni_grpo.compute.kept_prompt import KeptPrompt
+from swift_omni_grpo.compute.towers import Towers
+from swift_omni_grpo.models import ModelSpec
+
+UNSCORED = -100
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: dict[str, Any]
+    predictors: torch.Tensor  # for each scored token, in the order of the samples: the input token before it
+    targets: torch.Tensor
+    blocks: Sequence[Block] = ()  # of a packed row
+    media: Sequence[Media] | None = None  # what the inputs' empty tensors stand for
+    prompt: Hashable | None = None  # names its one prompt, if other micro-batches may share that
+
+    @classmethod
+    def of_rows(cls, inputs: dict[str, Any], labels: torch.Tensor, media: Sequence[Media] | None = None) -> "Plan":
+        """In ms-swift's own layout, padded or not."""
+        places = (labels.flatten() != UNSCORED).nonzero()[:, 0]
+        return cls(inputs, places - 1, inputs["input_ids"].flatten()[places], media=media)
+
+    @property
+    def tokens(self) -> int:
+        return self.inputs["input_ids"].numel()
+
+    def keeping(self, kept: KeptPrompt) -> "Plan":
+        return replace(self, blocks=[replace(self.blocks[0], kept=kept)])
+
+    def reading(self, kept: KeptPrompt) -> "Plan":
+        """Its completions alone."""
+        (block,) = self.blocks
+        inputs = {name: self.inputs[name][..., block.prompt :] for name in ("input_ids", "position_ids")}
+        blocks = [replace(block, prompt=0, kept=kept)]
+        return Plan(inputs, self.predictors - block.prompt, self.targets, blocks, self.media and ())
+
+
+class Scores(NamedTuple):
+    """One value for each of a plan's targets."""
+
+    logps: torch.Tensor
+    entropies: torch.Tensor | None
+    probe: torch.Tensor | None  # whole logits, for the probed ones
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Runs plans through one model. `core` is that model without DDP's or DeepSpeed's wrapper."""
+
+    core: Any
+    spec: ModelSpec
+    head: Head
+    towers: Towers | None = None
+
+    def score(self, model: Any, plan: Plan, entropy: bool = False, probed: torch.Tensor | None = None) -> Scores:
+        with contextlib.ExitStack() as stack:
+            if self.towers and plan.media is not None:
+                stack.enter_context(self.towers.reading(plan.media))
+            if plan.blocks:
+                stack.enter_context(packed_as(plan.blocks, self.spec.language_model(self.core)))
+            scoring = self.head.scoring(self.spec.head(self.core), plan.predictors, plan.targets, entropy, probed)
+            probes = stack.enter_context(scoring)
+            values = model(**plan.inputs, use_cache=False).logits
+        return Scores(values[0], values[1].detach() if entropy else None, probes[0] if probes else None)
