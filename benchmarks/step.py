@@ -11,9 +11,12 @@ from benchmarks.common import FAMILY, PLUGINS, print_table, start_server, start_
 from benchmarks.media import MEDIA, five_films
 from swift_omni_grpo.tools.demo.miniature import build_miniature
 from tests.support import media
-from tests.support.runs import GAP, read_lines
+from tests.support.runs import GAP, PROCESSES_AS_ON_A_GPU, read_lines
 
 PHASES = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
+GROUP = 8
+# vLLM's own batch size, prefix cache and processes.
+ENGINE, ENGINE_ENV = {"vllm_max_model_len": None}, PROCESSES_AS_ON_A_GPU
 WORKLOADS = {
     # One step fewer than there are films, so that the last step prefetches one too.
     "video": {"per_device_train_batch_size": 8, "max_completion_length": 8, "max_steps": 4},
@@ -37,12 +40,16 @@ def main(names):
     for side in ("stock", "plugin"):
         env = MEDIA | {"OMNI_GRPO_CACHE_DIR": str(folder / "cold-cache")}
         shared = {"stock": side == "stock", "env": env, "extra": [str(PLUGINS / "timers.py")]}
-        size = {"vllm_max_model_len": 4096, "engine": {"max_num_batched_tokens": 4096}}
-        with start_server(folder / side, folder / "model", **shared, **size) as server:
+        with start_server(folder / side, folder / "model", **shared | {"env": env | ENGINE_ENV}, **ENGINE) as server:
             for name in names:
                 dataset = media.write_rows(folder / f"{name}.jsonl", rows[name])
-                flags = WORKLOADS[name] | {"num_generations": 8, "beta": 0.04, "learning_rate": 1e-6}
+                flags = WORKLOADS[name] | {"num_generations": GROUP, "beta": 0.04, "learning_rate": 1e-6}
                 runs[name, side] = start_trainer(server, folder / side / name, dataset, **shared, **flags).finish()
+                prompts, tokens, clips = server.take_prefills()
+                print(
+                    f"{name}, {side}: for a group vLLM prefills {GROUP * tokens / sum(prompts):.2f} prompts of "
+                    f"{statistics.mean(prompts):.0f} tokens, and makes {GROUP * clips / len(prompts):.2f} tower passes"
+                )
     table = []
     for name in names:
         run = runs[name, "plugin"]

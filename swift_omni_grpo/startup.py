@@ -34,7 +34,7 @@ def hook_into_swift() -> None:
     data_loading.solutions_as_typed()
     TrainerFactory.TRAINER_MAPPING["grpo"] = "swift_omni_grpo.backends.transformers.step.OmniGRPOTrainer"
     wrap("swift.arguments.base_args.model_args:ModelArguments.__post_init__")(_on_arguments)
-    wrap("swift.template.templates.qwen:Qwen2_5OmniTemplate.init_processor")(_on_template)
+    wrap("swift.template.templates.qwen:Qwen2VLTemplate.init_processor")(_on_template)
 
 
 def _publish(reward: rewards.Reward) -> None:
@@ -137,10 +137,9 @@ def _read_media() -> None:
 
 
 def _equal_inputs(spec: ModelSpec) -> None:
-    if Settings.load().equal_inputs:
-        omni_template.whole_positions_in_generate()
-        if short_audio.mends(spec):
-            short_audio()
+    for mend in (omni_template.whole_positions_in_generate, short_audio):
+        if Settings.load().equal_inputs and mend.mends(spec):
+            mend()
 
 
 def _announce(notes: list[str]) -> None:

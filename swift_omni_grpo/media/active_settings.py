@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.media import settings as stored
-from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.models import ModelSpec, spec_of
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.checkpoints import resumed_from
 from swift_omni_grpo.utils.host import resolve
 
-# ms-swift copies these variables into qwen-omni-utils. The token limits have older spellings, in pixels.
+# ms-swift copies these variables into its vision utils. The token limits have older spellings, in pixels.
 _OLDER = {
     "IMAGE_MIN_TOKEN_NUM": "MIN_PIXELS",
     "IMAGE_MAX_TOKEN_NUM": "MAX_PIXELS",
@@ -27,18 +27,19 @@ _MAX_PIXELS = "--max_pixels"
 def current(template: Any) -> dict[str, Any]:
     """Resolved values, so that a default on one side equals the same number spelt out on the other."""
     values: dict[str, Any] = {_MAX_PIXELS: template.max_pixels}
-    if not spec_of(template).reads_media:
+    if not (spec := spec_of(template)).reads_media:
         return values | {k.upper(): v for k, v in (getattr(template.processor, "global_vars", None) or {}).items()}
-    values |= vision_constants()
-    values |= {"USE_AUDIO_IN_VIDEO": template.use_audio_in_video, "SAMPLING_RATE": template.sampling_rate}
+    values |= vision_constants(spec)
+    if spec.hears:
+        values |= {"USE_AUDIO_IN_VIDEO": template.use_audio_in_video, "SAMPLING_RATE": template.sampling_rate}
     settings = Settings.load()
     if settings.media_engine:
         return values | {"OMNI_GRPO_VIDEO_BACKEND": video_backend(settings)}
     return values | {"OMNI_GRPO_MEDIA_ENGINE": False, _AUDIO_BACKEND: os.environ.get(_AUDIO_BACKEND, "librosa")}
 
 
-def vision_constants() -> dict[str, Any]:
-    vision = resolve("qwen_omni_utils:vision_process")
+def vision_constants(spec: ModelSpec) -> dict[str, Any]:
+    vision = resolve(f"{spec.vision_utils}:vision_process")
     return {name: getattr(vision, name) for name in _VISION if hasattr(vision, name)}
 
 

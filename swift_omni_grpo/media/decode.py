@@ -125,8 +125,8 @@ def _from_images(images: list[Image.Image], options: dict[str, Any]) -> Clip:
     size = images[0].size  # as a slide show does, each is fitted into the first one's shape
     images = [image if image.size == size else ImageOps.pad(image, size) for image in images]
     request = {**options["request"], "sample_fps": options["constants"]["FPS"]}
-    frames, fps = sampling.fetch(images, request, options["patch_size"])
-    return _clip(frames.byte().numpy(), fps, None, len(frames) / fps, options)
+    frames, pace = sampling.fetch(images, request, options["patch_size"])
+    return _clip(frames.byte().numpy(), pace, None, len(frames) / pace.fps, options)
 
 
 def _audio(file: IO[bytes], options: dict[str, Any]) -> Clip:
@@ -165,7 +165,7 @@ def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
         _refuse_if_larger(picture.width, picture.height, options)
         index = scan(container, picture, sound, options["max_seconds"])
         timeline = Timeline.of(index, picture)
-    ranks, fps = sampling.choose(timeline, request)
+    ranks, pace = sampling.choose(timeline, request)
     length = len(timeline.frames) / timeline.rate
     start = min(max(request.get("video_start") or 0, 0), length)
     end = None if request.get("video_end") is None else min(request["video_end"], length)
@@ -193,12 +193,12 @@ def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
             break
     if not by_decord and (lost := len(set(ranks)) - len(picker.frames)) >= len(picker.frames):
         raise Unreadable(f"it is damaged: {lost} of the frames to sample do not decode")
-    frames, fps = _by_decord(file, options) if by_decord else (np.stack(picker.held(ranks)), fps)
+    frames, pace = _by_decord(file, options) if by_decord else (np.stack(picker.held(ranks)), pace)
     damaged = index.damaged or picker.damaged or not picker.complete or bool(track and track.damaged_packets)
-    return replace(_clip(frames, fps, samples, seconds, options), damaged=damaged)
+    return replace(_clip(frames, pace, samples, seconds, options), damaged=damaged)
 
 
-def _by_decord(file: IO[bytes], options: dict[str, Any]) -> tuple[np.ndarray, float]:
+def _by_decord(file: IO[bytes], options: dict[str, Any]) -> tuple[np.ndarray, sampling.Pace]:
     """Stock's frames, with stock's ways: it counts frames, and ignores their times."""
     file.seek(0)
     try:
@@ -207,15 +207,17 @@ def _by_decord(file: IO[bytes], options: dict[str, Any]) -> tuple[np.ndarray, fl
         raise
     except Exception as error:  # decord's own class, or RuntimeError
         raise Unreadable(f"decord cannot read it: {error}") from error
-    frames, fps = sampling.fetch("", options["request"], options["patch_size"], lambda _: read)
-    return frames.byte().numpy(), fps
+    frames, pace = sampling.fetch("", options["request"], options["patch_size"], lambda _: read)
+    return frames.byte().numpy(), pace
 
 
-def _clip(frames: np.ndarray, fps: float, sound: np.ndarray | None, seconds: float, options: dict[str, Any]) -> Clip:
+def _clip(
+    frames: np.ndarray, pace: sampling.Pace, sound: np.ndarray | None, seconds: float, options: dict[str, Any]
+) -> Clip:
     if sound is not None or not options["rate"]:
-        return Clip(frames, fps, sound)
+        return Clip(frames, pace.fps, sound, times=pace.times)
     silence = np.zeros(round(max(seconds, _SHORTEST_SOUND) * options["rate"]), dtype=np.float32)
-    return Clip(frames, fps, silence, made_up_sound=True)
+    return Clip(frames, pace.fps, silence, made_up_sound=True, times=pace.times)
 
 
 def _finite(sound: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from swift_omni_grpo.errors import MediaError
 
-VERSION = 2  # of the decoder's output; raising it retires every cached result
+VERSION = 3  # of the decoder's output; raising it retires every cached result
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class Clip:
     sound: np.ndarray | None = None  # float32, mono
     made_up_sound: bool = False  # silence, because the file has none
     damaged: bool = False  # in a way that a player plays through
+    times: np.ndarray | None = None  # of the frames, in seconds
 
     @property
     def nbytes(self) -> int:
@@ -89,5 +90,7 @@ def from_bytes(data: bytes) -> Clip | MediaError:
     fields = safetensors.numpy.load(data)
     if "error" in fields:
         return MediaError(*json.loads(fields["error"].tobytes()))
-    values: dict[str, Any] = {name: v if name in ("frames", "sound") else v.item() for name, v in fields.items()}
+    values: dict[str, Any] = {
+        name: v if name in ("frames", "sound", "times") else v.item() for name, v in fields.items()
+    }
     return Clip(**values)

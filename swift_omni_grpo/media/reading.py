@@ -20,7 +20,7 @@ from swift_omni_grpo.settings import Settings
 
 # What a row's chat_template_kwargs may say about its videos.
 _REQUEST = (
-    "fps", "nframes", "min_frames", "max_frames", "video_start", "video_end",
+    "fps", "nframes", "min_frames", "max_frames", "video_start", "video_end", "raw_fps",
     "min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width",
 )  # fmt: skip
 
@@ -50,23 +50,23 @@ def jobs_of(template: Any, inputs: Any) -> Iterator[tuple[Place, Job]]:
     template._replace_image_tags(inputs)  # <img>PATH</img>, which ms-swift would read later by itself
     if not (inputs.images or inputs.videos or inputs.audios):
         return
-    settings, asked = Settings.load(), inputs.chat_template_kwargs
+    settings, spec, asked = Settings.load(), spec_of(template), inputs.chat_template_kwargs
     limits = {
         "max_bytes": int(settings.max_media_gb * 1e9),
         "max_pixels": int(settings.max_media_megapixels * 1e6),
         "max_seconds": settings.max_media_seconds,
     }
-    rate = asked.get("sampling_rate") or template.sampling_rate
+    rate = (asked.get("sampling_rate") or template.sampling_rate) if spec.hears else None
     video = limits | {
         "request": {name: asked[name] for name in _REQUEST if asked.get(name) is not None},
-        "constants": active_settings.vision_constants(),
-        "patch_size": spec_of(template).video_patch_size or template.processor.image_processor.patch_size,
-        "rate": rate if template.use_audio_in_video else None,
+        "constants": active_settings.vision_constants(spec),
+        "patch_size": spec.video_patch_size or template.processor.image_processor.patch_size,
+        "rate": rate if rate and template.use_audio_in_video else None,
         "backend": active_settings.video_backend(settings),
     }
     kinds: list[tuple[Any, list[Any], dict[str, Any]]] = [
         ("image", inputs.images, limits),
-        ("audio", inputs.audios, limits | {"rate": rate}),
+        ("audio", inputs.audios if spec.hears else [], limits | {"rate": rate}),
         ("video", inputs.videos, video),
     ]
     for kind, items, options in kinds:

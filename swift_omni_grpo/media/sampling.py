@@ -1,6 +1,9 @@
-"""How many frames, which, and at what size: asked of qwen-omni-utils, so that the answers are stock's."""
+"""How many frames, which, and at what size: asked of qwen-omni-utils, so that the answers are stock's.
 
-from typing import Any
+qwen-vl-utils has the same code, so its constants are all that a Qwen-VL model brings.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,30 +14,39 @@ from swift_omni_grpo.media.timeline import Timeline, Unreadable
 from swift_omni_grpo.utils.overrides import temporarily
 
 
+class Pace(NamedTuple):
+    """Of the sampled frames."""
+
+    fps: float
+    times: np.ndarray
+
+
 def use_constants(constants: dict[str, Any]) -> None:
     """FPS, token limits and the like. A worker serves one job, so it may set them for the whole module."""
     vars(vision_process).update(constants)
 
 
-def choose(timeline: Timeline, request: dict[str, Any]) -> tuple[list[int], float]:
-    """The ranks of the frames to sample, and their rate."""
+def choose(timeline: Timeline, request: dict[str, Any]) -> tuple[list[int], Pace]:
+    """The ranks of the frames to sample."""
     instants = len(timeline.frames)
     if instants < vision_process.FRAME_FACTOR:
-        return [int(timeline.frames[0])] * vision_process.FRAME_FACTOR, request.get("fps", vision_process.FPS)
+        count, fps = vision_process.FRAME_FACTOR, request.get("fps", vision_process.FPS)
+        return [int(timeline.frames[0])] * count, Pace(fps, np.zeros(count))
     try:
         first, last, span = vision_process.calculate_video_frame_range(request, instants, timeline.rate)
         count = vision_process.smart_nframes(request, total_frames=span, video_fps=timeline.rate)
     except (ValueError, AssertionError) as error:
         raise Unreadable(f"its frames cannot be sampled: {error}") from error
     chosen = torch.linspace(first, last, count).round().long().tolist()
-    return timeline.frames[chosen].tolist(), count / span * timeline.rate
+    return timeline.frames[chosen].tolist(), Pace(count / span * timeline.rate, np.divide(chosen, timeline.rate))
 
 
-def fetch(video: Any, request: dict[str, Any], patch_size: int, reader: Any = None) -> tuple[Any, float]:
+def fetch(video: Any, request: dict[str, Any], patch_size: int, reader: Any = None) -> tuple[Any, Pace]:
     """Stock's `fetch_video`, with `reader` in the place of its backends and of their fallback."""
     backends = dict.fromkeys(vision_process.VIDEO_READER_BACKENDS, reader)
     with temporarily(vision_process, VIDEO_READER_BACKENDS=backends, get_video_reader_backend=lambda: "decord"):
-        return vision_process.fetch_video({**request, "video": video}, patch_size, return_video_sample_fps=True)
+        (frames, source), fps = vision_process.fetch_video({**request, "video": video}, patch_size, True, True)
+    return frames, Pace(fps, np.divide(source["frames_indices"], source["fps"]))
 
 
 class Resizer:
@@ -53,5 +65,7 @@ class Resizer:
         """The pixel budget is inside `fetch_video`, so run that on a video without pixels, and see what it asks for."""
         shape_only = torch.empty(1).expand(self._count, 3, height, width)
         with temporarily(functional, resize=lambda video, size, **_: torch.tensor(size)):
-            size, _ = fetch("", self._request, self._patch_size, lambda _: (shape_only, None, 0))
+            size, _ = fetch(
+                "", self._request, self._patch_size, lambda _: (shape_only, {"frames_indices": [], "fps": 1}, 0)
+            )
         return size.long().tolist()

@@ -5,10 +5,10 @@ from typing import Any
 from swift_omni_grpo.models.qwen2_5_omni import Qwen2_5Omni
 from swift_omni_grpo.models.qwen3_5 import Qwen3_5
 from swift_omni_grpo.models.qwen3_omni import Qwen3Omni
-from swift_omni_grpo.models.qwen_vl import QwenVL
+from swift_omni_grpo.models.qwen_vl import Qwen2_5VL, Qwen3VL
 from swift_omni_grpo.models.spec import ModelSpec
 
-SPECS = (Qwen2_5Omni(), Qwen3Omni(), QwenVL(), Qwen3_5())
+SPECS = (Qwen2_5Omni(), Qwen3Omni(), Qwen2_5VL(), Qwen3VL(), Qwen3_5())
 _OTHER = ModelSpec()
 
 

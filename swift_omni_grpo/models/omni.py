@@ -7,11 +7,13 @@ from swift_omni_grpo.models.spec import ModelSpec
 
 class OmniSpec(ModelSpec):
     patches = frozenset({
-        "token-counts", "tokenizer-counts", "tokenizer-proxy", "one-processor-pass", "reference-positions",
-        "interleaved-embeddings",
+        "token-counts", "tokenizer-counts", "tokenizer-proxy", "reference-positions", "interleaved-embeddings",
+        "whole-positions-in-generate",
     })  # fmt: skip
     media_roles = ("image", "audio", "video", "vision_bos", "vision_eos", "audio_bos", "audio_eos")
     reads_media = shares_compute = syncs_every_parameter = True
+    vision_utils = "qwen_omni_utils"
+    vllm_fields = "vllm.model_executor.models.qwen2_5_omni_thinker:create_qwen2_5_omni_thinker_field_factory"
     unserved = frozenset({"talker", "token2wav", "code2wav"})
 
     def __init__(self) -> None:

@@ -7,9 +7,9 @@ import torch
 from swift_omni_grpo.utils.host import resolve
 
 
-def position_source(spec: Any, config: Any) -> Any:
-    """An object with transformers' `get_rope_index` and no weights."""
-    cls = resolve(f"{spec.modeling}PreTrainedModelForConditionalGeneration")
+def position_source(owner: str, config: Any) -> Any:
+    """An object of the class `owner`, with transformers' `get_rope_index` and no weights."""
+    cls = resolve(owner)
     source = cls.__new__(cls)
     torch.nn.Module.__init__(source)  # the class's own would change the config's attention settings
     source.config = config

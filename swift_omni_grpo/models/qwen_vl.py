@@ -6,10 +6,10 @@ from swift_omni_grpo.models.spec import ModelSpec
 
 
 class QwenVL(ModelSpec):
-    title = "Qwen-VL"
-    model_types: tuple[str, ...] = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
     media_roles = ("image", "video", "vision_start", "vision_end")
-    shares_compute = True
+    reads_media = shares_compute = True
+    vision_utils = "qwen_vl_utils"
+    vllm_fields = "vllm.model_executor.models.qwen2_vl:_create_qwen2vl_field_factory"
 
     def towers(self, model: Any) -> tuple[Any, Any]:
         return next(module.visual for module in model.modules() if "visual" in module._modules), None
@@ -18,3 +18,15 @@ class QwenVL(ModelSpec):
         """Qwen2.5-VL's processor does not name its markers."""
         spellings = (processor.image_token, processor.video_token, "<|vision_start|>", "<|vision_end|>")
         return dict(zip(self.media_roles, processor.tokenizer.convert_tokens_to_ids(list(spellings)), strict=True))
+
+
+class Qwen2_5VL(QwenVL):
+    title, model_types = "Qwen2.5-VL", ("qwen2_5_vl",)
+    patches = frozenset({"video-positions"})
+    video_patch_size = 14
+
+
+class Qwen3VL(QwenVL):
+    title = "Qwen3-VL"
+    model_types: tuple[str, ...] = ("qwen3_vl", "qwen3_vl_moe")
+    marks_each_frame = True

@@ -16,16 +16,23 @@ class ModelSpec:
     media_roles: tuple[str, ...] = ()  # the processor has a ROLE_token for each. None of them may be sampled
     reads_media = False  # the media engine decodes its rows, and vLLM gets the trainer's encoding
     shares_compute = False  # tests prove tower reuse and, with full attention, the shared prefix on its media
+    vision_utils = ""  # the package with which ms-swift samples and sizes its frames
+    marks_each_frame = False  # a video is a run of placeholders for each frame, between timestamps
     video_patch_size: int | None = None  # by which ms-swift sizes frames, where it does not ask the processor
     cuts_long_sound = False  # at the feature extractor's window
 
     stem = ""  # how its class names begin
     vllm_module = ""
+    vllm_fields = ""  # what makes the layout of vLLM's media fields
     first_vllm = ""  # the first vLLM with a native class
     vllm_takes_adapters = True
     unserved: frozenset[str] = frozenset()  # modules that vLLM does not hold
     syncs_every_parameter = False  # a full sync writes all that vLLM holds
     fused_experts = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+
+    @property
+    def hears(self) -> bool:
+        return "audio" in self.media_roles
 
     def core(self, model: Any) -> Any:
         """The part that is trained and served."""

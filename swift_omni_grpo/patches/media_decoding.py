@@ -1,7 +1,8 @@
-"""Puts the media engine behind ms-swift's Omni templates, and runs their processor once for a group."""
+"""Puts the media engine behind ms-swift's Qwen templates, and runs their processor once for a group."""
 
 import hashlib
 import weakref
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from swift_omni_grpo.errors import MediaError
 from swift_omni_grpo.media.job import Clip
 from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.reading import engine, jobs_of
-from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.models import SPECS, spec_of
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.host import wrap
 
+_TEMPLATE = "swift.template.templates.qwen:Qwen2VLTemplate"  # from which the later families' derive
 
-@patch("swift.template.templates.qwen:Qwen2_5OmniTemplate._preprocess_inputs", "ms-swift 4.6", "it takes a decoder")
+
+@patch(f"{_TEMPLATE}._preprocess_inputs", "ms-swift 4.6", "it takes a decoder")
 def media_engine(target: str) -> None:
     """Media are decoded in the caller's thread, once a sample, by frame count rather than by time."""
 
@@ -33,28 +36,55 @@ def media_engine(target: str) -> None:
         original(template, inputs)
 
     # The template goes on as ever, and its two readers find their work done.
-    @wrap("qwen_omni_utils:fetch_video")
     def _frames(original: Any, video: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        clip = video["video"]
-        return (torch.from_numpy(clip.frames), clip.fps) if isinstance(clip, Clip) else original(video, *args, **kwargs)
+        if not isinstance(clip := video["video"], Clip):
+            return original(video, *args, **kwargs)
+        frames, times = torch.from_numpy(clip.frames), np.asarray(clip.times).tolist()
+        timing = {"fps": 1.0, "frames_indices": times, "total_num_frames": len(times)}  # a timestamp is index / fps
+        return (frames, timing) if kwargs.get("return_video_metadata") else frames, clip.fps
+
+    for package in {spec.vision_utils for spec in SPECS}:
+        wrap(f"{package}:fetch_video")(_frames)
 
     @wrap("swift.template.templates.qwen:load_audio")
     def _sound(original: Any, audio: Any, *args: Any, **kwargs: Any) -> Any:
         return audio.sound if isinstance(audio, Clip) else original(audio, *args, **kwargs)
 
 
-@patch("{spec.processor}.__call__", "ms-swift 4.6", "a group is encoded once")
+@patch(f"{_TEMPLATE}._encode_truncated", "ms-swift 4.6", "a group is encoded once")
 def one_processor_pass(target: str) -> None:
     """The processor runs on the same media once for each sample of a group."""
     memos: weakref.WeakKeyDictionary[Any, Memo[Any]] = weakref.WeakKeyDictionary()
 
     @wrap(target)
-    def _(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs.get("text") != "":  # only the template calls it without text
-            return original(processor, *args, **kwargs)
-        memo = memos.setdefault(processor, Memo(lambda outputs: sum(value.nbytes for value in outputs.values())))
-        outputs = memo.get(_digest(kwargs), lambda: original(processor, **kwargs))
+    def _(original: Any, template: Any, inputs: Any) -> Any:
+        if not spec_of(template).reads_media:
+            return original(template, inputs)
+        memo = memos.setdefault(template.processor, Memo(_bytes_of))
+        twin = copy(template)  # the processor that ms-swift saves and hands to others stays as it is
+        twin.processor = _Remembering(template.processor, memo)
+        return original(twin, inputs)
+
+
+class _Remembering:
+    """A processor, or its part for images or videos, that does not repeat a recent call."""
+
+    def __init__(self, processor: Any, memo: Memo[Any]) -> None:
+        self._processor, self._memo = processor, memo
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._processor, name)
+        return _Remembering(found, self._memo) if name in ("image_processor", "video_processor") else found
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            return self._processor(*args, **kwargs)
+        outputs = self._memo.get(type(self._processor).__name__ + _digest(kwargs), lambda: self._processor(**kwargs))
         return type(outputs)(dict(outputs))  # the template pops from it
+
+
+def _bytes_of(outputs: Any) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in outputs.values())
 
 
 def _digest(arguments: dict[str, Any]) -> str:
@@ -62,7 +92,7 @@ def _digest(arguments: dict[str, Any]) -> str:
     for name, value in sorted(arguments.items()):
         digest.update(f"{name}={len(value) if isinstance(value, list) else value!r}".encode())
         for item in value if isinstance(value, list) else ():
-            array = np.ascontiguousarray(item)
+            array = np.ascontiguousarray(repr(item) if isinstance(item, dict) else item)
             digest.update(f"{array.shape}{array.dtype}".encode())
             digest.update(array.data)
     return digest.hexdigest()

@@ -1,7 +1,8 @@
-"""Mends the Omni models inside vLLM's workers."""
+"""Mends the models inside vLLM's workers."""
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.host import replace, resolve, wrap
 
 _MODEL = "{spec.vllm}ThinkerForConditionalGeneration"
+_VL = "vllm.model_executor.models.qwen2_5_vl:Qwen2_5_VLForConditionalGeneration"
 _MERGE = "vllm.model_executor.models.qwen2_5_omni_thinker:merge_interleaved_embeddings"
 
 
@@ -22,15 +24,38 @@ def reference_positions(target: str) -> None:
     Replaces the computation rather than adjusting it, so it cannot overshoot where vLLM is right.
     """
 
+    def rope_index(model: Any, ids: torch.Tensor, images: Any, videos: Any, with_sound: Any, *times: Any) -> Any:
+        source = position_source(
+            f"{spec_by_class(model).modeling}PreTrainedModelForConditionalGeneration", model.config
+        )
+        heard = with_sound is not None and bool(with_sound.any())
+        return source.get_rope_index(ids, images, videos, torch.ones_like(ids), heard, *times)
+
+    fields = "image_grid_thw video_grid_thw use_audio_in_video audio_feature_lengths second_per_grid_ts"
+    replace(target, _positions_by(rope_index, fields))
+
+
+@patch(f"{_VL}.get_mrope_input_positions", "vLLM 0.23 with transformers 5.12", "the two agree")
+def video_positions(target: str) -> None:
+    """A Qwen2.5-VL video's M-RoPE positions, and those of the text after it, are not transformers'."""
+
+    def rope_index(model: Any, ids: torch.Tensor, images: Any, videos: Any, seconds: Any) -> Any:
+        kinds = (ids == model.config.image_token_id) + 2 * (ids == model.config.video_token_id)
+        index = position_source("transformers:Qwen2_5_VLModel", model.config).get_rope_index
+        typed = {"mm_token_type_ids": kinds} if "mm_token_type_ids" in inspect.signature(index).parameters else {}
+        return index(ids, image_grid_thw=images, video_grid_thw=videos, second_per_grid_ts=seconds, **typed)
+
+    replace(target, _positions_by(rope_index, "image_grid_thw video_grid_thw second_per_grid_ts"))
+
+
+def _positions_by(rope_index: Callable[..., Any], fields: str) -> Callable[..., Any]:
+    """vLLM's `get_mrope_input_positions`. `rope_index` gets the model, the ids, and each field over all media."""
+
     @functools.lru_cache(maxsize=16)  # a group asks G times
     def compute(model: Any, tokens: tuple[int, ...], media: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
-        images, videos, with_sound, sounds, seconds = (torch.tensor(values) if values else None for values in media)
         ids = torch.tensor([tokens])
-        mask = torch.ones_like(ids)
-        positions, _ = position_source(spec_by_class(model), model.config).get_rope_index(
-            ids, images, videos, mask, with_sound is not None and bool(with_sound.any()), sounds, seconds
-        )
-        positions, offset = whole_positions(positions, mask)
+        positions, _ = rope_index(model, ids, *(torch.tensor(values) if values else None for values in media))
+        positions, offset = whole_positions(positions, torch.ones_like(ids))
         return positions[:, 0], int(offset)
 
     def get_mrope_input_positions(model: Any, input_tokens: list[int], mm_features: list[Any]) -> Any:
@@ -40,11 +65,10 @@ def reference_positions(target: str) -> None:
             values = (item[name].data.tolist() for item in items if name in item)
             return tuple(tuple(value) if isinstance(value, list) else value for value in values)
 
-        names = "image_grid_thw video_grid_thw use_audio_in_video audio_feature_lengths second_per_grid_ts"
-        positions, offset = compute(model, tuple(input_tokens), tuple(map(column, names.split())))
+        positions, offset = compute(model, tuple(input_tokens), tuple(map(column, fields.split())))
         return positions.clone(), offset
 
-    replace(target, get_mrope_input_positions)
+    return get_mrope_input_positions
 
 
 @patch(_MODEL, "vLLM 0.23, 0.32", "it always merges by modality", "vllm-project/vllm#46213")

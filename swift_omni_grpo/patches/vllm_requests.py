@@ -6,7 +6,7 @@ from typing import Any
 
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.rollout.engine_input import FIELDS, PROMPT, check_media_limits, engine_input, sent_once
+from swift_omni_grpo.rollout.engine_input import PROMPT, check_media_limits, engine_input, sent_once
 from swift_omni_grpo.utils.host import resolve, wrap
 
 _ENGINE = "swift.infer_engine.vllm_engine:VllmEngine"
@@ -15,10 +15,10 @@ _ENGINE = "swift.infer_engine.vllm_engine:VllmEngine"
 @patch(f"{_ENGINE}._add_request", "ms-swift 4.6 with vLLM 0.23, 0.32", "the two share one encoder")
 def trainer_encoding(target: str) -> None:
     """The trainer and vLLM each encode a row's media, and get different prompts."""
-    for needed in ("vllm.inputs:mm_input", "vllm.multimodal.inputs:MultiModalKwargsItems", FIELDS):
+    for needed in ("vllm.inputs:mm_input", "vllm.multimodal.inputs:MultiModalKwargsItems"):
         resolve(needed)
 
-    @wrap("swift.template.templates.qwen:Qwen2_5OmniTemplate._encode_truncated")
+    @wrap("swift.template.templates.qwen:Qwen2VLTemplate._encode_truncated")
     def _encode(original: Any, template: Any, inputs: Any) -> Any:
         if template.mode != "vllm" or not spec_of(template).reads_media:
             return original(template, inputs)

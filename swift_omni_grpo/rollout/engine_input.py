@@ -5,6 +5,7 @@ ways (docs/upstream.md). Here the template encodes once, as for training, and vL
 """
 
 import hashlib
+import itertools
 from typing import Any
 
 import torch
@@ -13,13 +14,15 @@ from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.host import resolve
 
 PROMPT = "omni_prompt"
-FIELDS = "vllm.model_executor.models.qwen2_5_omni_thinker:create_qwen2_5_omni_thinker_field_factory"
 
 
 def check_media_limits(engine: Any, inputs: dict[str, Any]) -> None:
-    """--vllm_limit_mm_per_prompt, which vLLM's processor would have enforced."""
+    """What vLLM's processor would have seen to."""
     for modality, ranges in inputs.get(PROMPT, {}).get("mm_placeholders", {}).items():
-        limit = engine.engine.model_config.get_multimodal_config().get_limit_per_prompt(modality)
+        config = engine.engine.model_config.get_multimodal_config()
+        limit = config.get_limit_per_prompt(modality)
+        if modality == "video" and getattr(config, "video_pruning_rate", None):
+            raise ValueError("vLLM would prune its video, and the trainer would not. Remove video_pruning_rate")
         if len(ranges) > limit:
             raise ValueError(
                 f"it has {len(ranges)} {modality} items and vLLM admits {limit} (a video's sound counts as audio). "
@@ -37,13 +40,18 @@ def encoder_demand(inputs: dict[str, Any]) -> int:
 
 
 def engine_input(template: Any, encoded: dict[str, Any]) -> dict[str, Any]:
-    token_ids = encoded["input_ids"]
-    fields = _model_fields(encoded, template.use_audio_in_video)
+    token_ids, spec = encoded["input_ids"], spec_of(template)
+    fields = _model_fields(encoded)
+    if spec.hears and "video_grid_thw" in fields:
+        fields["use_audio_in_video"] = torch.tensor(template.use_audio_in_video)
     if not fields:
         return {"type": "token", "prompt_token_ids": token_ids}
-    layout = resolve(FIELDS)(template.processor.image_processor.merge_size)(fields)
+    layout = dict(resolve(spec.vllm_fields)(template.processor.image_processor.merge_size)(fields))
+    layout.setdefault("second_per_grid_ts", layout["video_grid_thw"])  # one for each video
     items = resolve("vllm.multimodal.inputs:MultiModalKwargsItems").from_hf_inputs(fields, layout)
-    placeholders = _placeholders(token_ids, spec_of(template).media_token_ids(template.processor))
+    placeholders = _placeholders(token_ids, spec.media_token_ids(template.processor))
+    if spec.marks_each_frame and "video" in items:
+        placeholders["video"] = _whole_videos(placeholders["video"], fields["video_grid_thw"][:, 0].tolist())
     for modality in {*items, *placeholders}:
         given, marked = len(items.get(modality, ())), len(placeholders.get(modality, ()))
         if given != marked:
@@ -52,13 +60,13 @@ def engine_input(template: Any, encoded: dict[str, Any]) -> dict[str, Any]:
     return resolve("vllm.inputs:mm_input")(token_ids, items, hashes, placeholders)
 
 
-def _model_fields(encoded: dict[str, Any], use_audio_in_video: bool) -> dict[str, Any]:
+def _model_fields(encoded: dict[str, Any]) -> dict[str, Any]:
     """The processor's outputs, under the names and in the shapes that vLLM's model takes."""
     same = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
     fields = {name: encoded[name] for name in same if name in encoded}
-    if "video_grid_thw" in fields:
-        fields["second_per_grid_ts"] = torch.as_tensor(encoded["video_second_per_grid"], dtype=torch.float32)
-        fields["use_audio_in_video"] = torch.tensor(use_audio_in_video)
+    for name in ("video_second_per_grid", "second_per_grid_ts"):
+        if name in encoded and "video_grid_thw" in fields:
+            fields["second_per_grid_ts"] = torch.as_tensor(encoded[name], dtype=torch.float32)
     if "input_features" in encoded:
         lengths = encoded["feature_attention_mask"].sum(-1)
         sounds = [features[:, :length] for features, length in zip(encoded["input_features"], lengths, strict=True)]
@@ -72,8 +80,8 @@ def _placeholders(token_ids: list[int], ids: dict[str, int]) -> dict[str, list[A
     """One range for each run of placeholders. A video and its sound share a range, each with its own mask."""
     span = resolve("vllm.multimodal.inputs:PlaceholderRange")
     tokens = torch.tensor(token_ids)
-    masks = {modality: tokens == ids[modality] for modality in ("image", "video", "audio")}
-    in_run = torch.nn.functional.pad((masks["image"] | masks["video"] | masks["audio"]).int(), (1, 1))
+    masks = {modality: tokens == ids[modality] for modality in ("image", "video", "audio") if modality in ids}
+    in_run = torch.nn.functional.pad(torch.stack(list(masks.values())).any(0).int(), (1, 1))
     ranges: dict[str, list[Any]] = {modality: [] for modality in masks}
     for start, end in in_run.diff().nonzero().view(-1, 2).tolist():
         for modality, mask in masks.items():
@@ -81,6 +89,21 @@ def _placeholders(token_ids: list[int], ids: dict[str, int]) -> dict[str, list[A
             if own.any():
                 ranges[modality].append(span(start, end - start, None if own.all() else own.clone()))
     return {modality: found for modality, found in ranges.items() if found}
+
+
+def _whole_videos(runs: list[Any], frames: list[int]) -> list[Any]:
+    """Joins the runs of each video's frames. vLLM looks for their markers from where the range begins."""
+    if len(runs) != sum(frames):
+        raise ValueError(f"its videos have {sum(frames)} frames, but its text has places for {len(runs)}")
+    videos, remaining = [], iter(runs)
+    for count in frames:
+        own = list(itertools.islice(remaining, count))
+        start = own[0].offset - 1
+        is_embed = torch.zeros(own[-1].offset + own[-1].length - start, dtype=torch.bool)
+        for run in own:
+            is_embed[run.offset - start :][: run.length] = True
+        videos.append(type(own[0])(start, len(is_embed), is_embed))
+    return videos
 
 
 def _digest(fields: dict[str, torch.Tensor]) -> str:

@@ -2,7 +2,7 @@
 
 import os
 
-ACTIVE = "SWIFT_OMNI_GRPO_ACTIVE"  # set by install(), inherited by every process that vLLM starts
+ACTIVE = "SWIFT_OMNI_GRPO_ACTIVE"  # the model's type, inherited by every process that vLLM starts
 
 
 def register() -> None:
@@ -19,6 +19,7 @@ def register() -> None:
 
 
 def patch_process() -> None:
+    from swift_omni_grpo.models import spec_named
     from swift_omni_grpo.patches import cpu, short_audio, token_counts, vllm_positions
     from swift_omni_grpo.settings import Settings
 
@@ -26,7 +27,11 @@ def patch_process() -> None:
     cpu.adapt_vllm_to_cpu()
     if settings.processor_proxy:
         token_counts.install_proxy()
-    if settings.equal_inputs and os.environ.get(ACTIVE) == "omni":
-        vllm_positions.reference_positions()
-        vllm_positions.interleaved_embeddings()
-        short_audio.short_audio_in_vllm()
+    for mend in (
+        vllm_positions.reference_positions,
+        vllm_positions.video_positions,
+        vllm_positions.interleaved_embeddings,
+        short_audio.short_audio_in_vllm,
+    ):
+        if settings.equal_inputs and mend.mends(spec_named(os.environ.get(ACTIVE))):
+            mend()

@@ -6,7 +6,6 @@ from typing import Any
 
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.models import ModelSpec, spec_of
-from swift_omni_grpo.patches.video_markers import outer_video_markers
 from swift_omni_grpo.patches.vllm_requests import barred_tokens, trainer_encoding
 from swift_omni_grpo.server.vllm_entry import ACTIVE, patch_process
 from swift_omni_grpo.settings import Settings
@@ -33,12 +32,13 @@ def require_native_model(spec: ModelSpec, engine_kwargs: Any) -> None:
 
 
 def prepare_engines(spec: ModelSpec, settings: Settings) -> None:
-    os.environ[ACTIVE] = "omni" if spec.reads_media else "other"
+    os.environ[ACTIVE] = next(iter(spec.model_types), "other")
     patch_process()
     _extend_workers()
     barred_tokens()
-    if settings.equal_inputs:
-        trainer_encoding() if spec.reads_media else outer_video_markers()
+    if settings.equal_inputs and spec.reads_media:
+        resolve(spec.vllm_fields)
+        trainer_encoding()
 
 
 @functools.cache

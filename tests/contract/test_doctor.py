@@ -101,7 +101,6 @@ def test_the_server_that_stopped_at_56_of_64_requests(check, miniature, tmp_path
     )  # fmt: skip
     assert summary(found) == [
         "error encoder-budget", "error media", "error old-spelling", "error tensor-parallel", "error too-few-rows",
-        "warning layout",
     ], found  # fmt: skip
     assert f"line 1: {never}: it was not read within 3 s" in found.render()
     assert re.search(r"encoder cache of .* in 1 of 3 rows:\n.*line 2: [\d,]+ embeddings", found.render())

@@ -1,5 +1,6 @@
 """The drift alarm's default limit follows from the model."""
 
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,7 @@ def test_a_small_gap_is_a_fault_only_where_both_sides_are_exact(dropout, server_
     from swift.infer_engine import RequestConfig
 
     from swift_omni_grpo import OmniGRPOTrainer
+    from swift_omni_grpo.backends.base import BaseBackend
     from swift_omni_grpo.guards.parity import Parity
 
     PartialState(cpu=True)
@@ -31,8 +33,9 @@ def test_a_small_gap_is_a_fault_only_where_both_sides_are_exact(dropout, server_
     )
     args = SimpleNamespace(bf16=False, fp16=False, neftune_noise_alpha=None, async_generate=False, use_vllm=True)
     client = SimpleNamespace(servers=[SimpleNamespace(description={"dtype": server_dtype})])
-    exact = OmniGRPOTrainer._is_exact(SimpleNamespace(model=model, args=args, vllm_client=client))
-    backend = SimpleNamespace(settings=Settings(), args=args)
-    alarm = Parity(backend, RequestConfig(), exact=exact, whole_logits=True)._alarm
+    backend = SimpleNamespace(settings=Settings(), args=args, gather=list)
+    backend.served_in_fp32 = functools.partial(BaseBackend.served_in_fp32, backend)
+    exact = OmniGRPOTrainer._is_exact(SimpleNamespace(model=model, args=args, vllm_client=client, backend=backend))
+    alarm = Parity(backend, RequestConfig(), 1, exact=exact, whole_logits=True)._alarm
     assert bool(alarm.observe(0.01, "a row")) == alarms
     assert "drifted" in alarm.observe(0.5, "a row")

@@ -88,7 +88,7 @@ def test_vllms_own_processes_are_patched_only_when_asked():
     code = f"""
 import os, transformers, vllm.plugins as plugins
 for asked in (False, True):
-    os.environ.update({{{ACTIVE!r}: "omni"}} if asked else {{}})
+    os.environ.update({{{ACTIVE!r}: "qwen3_omni_moe"}} if asked else {{}})
     plugins.plugins_loaded = False
     plugins.load_general_plugins()
     for cls in (transformers.Qwen2_5OmniProcessor, transformers.Qwen3OmniMoeProcessor):

@@ -179,17 +179,19 @@ def test_with_all_groups_tied_the_optimizer_still_steps_and_the_drift_check_is_f
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen2_5_vl", "qwen3_vl"])
 def test_other_models_stay_on_policy_with_vllm(family, kinds, tmp_path):
     build, flags = OTHERS[family]
-    rows = [kinds["image"], kinds["two images"]] if family == "qwen3_vl" else [media.row("Say a letter. " * 4)] * 2
+    seen = [row for name, row in media.seen_kinds(kinds, tmp_path).items() if name not in ("text", "frames")]
+    rows = [media.row("Say a letter. " * 4)] * 9 if family == "qwen3" else seen
     rows = media.write_rows(tmp_path / "rows.jsonl", rows)
     flags = (
-        COLOCATE | flags | {"num_generations": 4, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+        COLOCATE | flags | {"num_generations": 4, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 12}
     )
     run = Trainer(tmp_path, build(tmp_path / "model"), family, rows, **flags).finish()
     run.assert_on_policy([1, 2, 3])
     assert min(run.column("omni/token_ratio")) > 1.5
+    assert family == "qwen3" or sum(run.column("omni/decodes")) > 0
 
 
 @pytest.mark.exhaustive

@@ -69,6 +69,18 @@ def every_kind(folder):
     }
 
 
+def seen_kinds(kinds, folder):
+    """Those of `every_kind` that a model without an audio tower takes, and more."""
+    rows = {name: one for name, one in kinds.items() if "audios" not in one and "sound" not in name}
+    frames = [picture(folder / f"frame-{seed}.png", 64, 96, seed) for seed in range(5)]
+    (video,), (image,) = kinds["video past the frame cap"]["videos"], kinds["image"]["images"]
+    return rows | {
+        "frames": row("<video>Which?", videos=[frames]),
+        "a span": row("<video>Which?", videos=[video], chat_template_kwargs={"video_start": 4.0, "video_end": 9.0}),
+        "a video, then an image": row("<video> and <image>?", videos=[video], images=[image]),
+    }
+
+
 def bad_videos(folder):
     """Truncated, empty, HTML under a video's name, missing, and one whose reading never returns."""
     paths = [folder / f"{name}.mp4" for name in ("truncated", "empty", "html", "missing", "never")]

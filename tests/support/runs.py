@@ -117,6 +117,13 @@ class Server(Process):
         """The process that holds the model."""
         return psutil.Process(int((self.folder / "worker.pid").read_text()))
 
+    def take_prefills(self):
+        """Since the last call: the requests' prompt lengths, the tokens prefilled, and the towers' passes."""
+        steps = read_lines(path := self.folder / "prefills.jsonl")
+        path.unlink(missing_ok=True)
+        prompts = [length for step in steps for length in step["prompts"]]
+        return prompts, sum(step["tokens"] for step in steps), sum(step["clips"] for step in steps)
+
     def front(self):
         """The process that holds the HTTP port."""
         listens = lambda p: any(c.laddr.port == self.port and not c.raddr for c in p.net_connections("tcp"))  # noqa: E731

@@ -30,7 +30,7 @@ class Passes:
     def __init__(self, trainer: MegatronGRPOTrainer, placeholders: Placeholders) -> None:
         self._backend, self._placeholders, args = trainer.backend, placeholders, trainer.args
         spec = spec_of(trainer.template)
-        wanted = self._backend.settings.tower_reuse and spec.reads_media  # the families that have run here
+        wanted = self._backend.settings.tower_reuse and spec.hears  # only the Omni families have run here
         self._reuses = wanted and not (trainer._has_teacher_explicit or args.language_model_only)
         self._towers: dict[int, Towers] = {}  # by model
         if self._reuses:

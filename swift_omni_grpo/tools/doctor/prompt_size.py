@@ -1,4 +1,4 @@
-"""Measures a row's prompt. Its media are decoded as in a run, but the processor's costly pass is only counted."""
+"""Measures a row's prompt. Its media are decoded as in a run, but an Omni processor's costly pass is only counted."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,9 +36,14 @@ def tags_of(inputs: Any) -> dict[str, tuple[int, int]]:
 
 def measure(template: Any, inputs: Any) -> Size:
     """`template` must have no max_length. Raises MediaError for a file that cannot be read."""
-    if not reading.reads_for(template):
-        items = {kind: given for kind, (_, given) in tags_of(inputs).items()}
-        return Size(len(template._encode_truncated(inputs)["input_ids"]), items=items)
+    if not (reading.reads_for(template) and spec_of(template).hears):
+        items, encoded = (
+            {kind: given for kind, (_, given) in tags_of(inputs).items()},
+            template._encode_truncated(inputs),
+        )
+        grids = [grid for kind in KINDS for grid in encoded.get(f"{kind}_grid_thw", ()) if reading.reads_for(template)]
+        spans = [int(grid.prod()) // template.processor.image_processor.merge_size**2 for grid in grids]
+        return Size(len(encoded["input_ids"]), max(spans, default=0), items)
     template._preprocess_inputs(inputs)
     # The base class leaves one placeholder for each item, and the item itself resized.
     text = len(Template._encode(template, inputs)["input_ids"])

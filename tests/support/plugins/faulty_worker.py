@@ -1,5 +1,6 @@
-"""vLLM's own CPU worker and scheduler, with places to inject a fault."""
+"""vLLM's own CPU worker and scheduler, with places to inject a fault, and a record of what is prefilled."""
 
+import json
 import os
 
 from triggers import FAULTS, fires, suffer
@@ -22,9 +23,14 @@ class Worker(CPUWorker):
         if call := getattr(self, "omni_call", None):
             self.omni_call = lambda name, payload: suffer(fires(f"call-{name}")) or call(name, payload)
 
-    def execute_model(self, *args, **kwargs):
+    def execute_model(self, step, *args, **kwargs):
         suffer(fires("generate") or fires("every-token", keep=True))
-        return super().execute_model(*args, **kwargs)
+        prompts = [len(request.prompt_token_ids) for request in step.scheduled_new_reqs]
+        if prefilled := sum(count for count in step.num_scheduled_tokens.values() if count > 1):
+            clips = sum(map(len, step.scheduled_encoder_inputs.values()))
+            with (FAULTS.parent / "prefills.jsonl").open("a") as file:
+                print(json.dumps({"prompts": prompts, "tokens": prefilled, "clips": clips}), file=file)
+        return super().execute_model(step, *args, **kwargs)
 
 
 class Scheduler(RealScheduler):

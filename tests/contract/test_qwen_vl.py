@@ -1,0 +1,114 @@
+"""The media engine and vLLM's inputs for the Qwen-VL families, against ms-swift's and vLLM's own code."""
+
+from copy import copy
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from swift_omni_grpo.errors import MediaError
+from swift_omni_grpo.media import reading
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.rollout.engine_input import PROMPT, check_media_limits
+from swift_omni_grpo.utils.host import resolve
+from tests.support import media
+from tests.support.decoders import build_vl
+from tests.support.runs import PLUGIN
+
+SERVED = {
+    "qwen2_5_vl": "qwen2_5_vl:Qwen2_5_VLForConditionalGeneration",
+    "qwen3_vl": "qwen3_vl:Qwen3VLForConditionalGeneration",
+}
+
+
+@pytest.fixture(scope="module", params=SERVED)
+def seer(request, tmp_path_factory):
+    """A template with its model."""
+    from swift.arguments import RolloutArguments
+
+    family = request.param
+    folder = build_vl(tmp_path_factory.mktemp(family), family)
+    args = RolloutArguments(
+        model=str(folder), model_type=family, template=family, torch_dtype="float32", external_plugins=[PLUGIN]
+    )
+    model, processor = args.get_model_processor(device_map="cpu")
+    template = args.get_template(processor)
+    template.model = model
+    return template
+
+
+@pytest.fixture(scope="module")
+def rows(kinds, tmp_path_factory):
+    return media.seen_kinds(kinds, tmp_path_factory.mktemp("frames"))
+
+
+def encode(template, row, mode="transformers"):
+    template = copy(template)
+    template.set_mode(mode)
+    return template.encode(dict(row))
+
+
+def test_tokens_and_pixels_are_stocks_with_its_timestamps(seer, rows):
+    for kind, row in rows.items():
+        ours = encode(seer, row)
+        with (
+            mock.patch.object(type(spec_of(seer)), "reads_media", False),
+            mock.patch("qwen_vl_utils.vision_process.get_video_reader_backend", lambda: "decord"),
+        ):
+            stock = encode(seer, row)
+        assert ours.keys() == stock.keys() and ours["input_ids"] == stock["input_ids"], kind
+        assert ours.get("second_per_grid_ts") == pytest.approx(stock.get("second_per_grid_ts")), kind
+        for name in ours.keys() & {"pixel_values", "pixel_values_videos"}:
+            assert torch.equal(ours[name], stock[name]), kind
+
+
+def test_vllm_has_the_trainers_tokens_and_positions(seer, rows):
+    cls = resolve(f"vllm.model_executor.models.{SERVED[seer.model_meta.model_type]}")
+    model = cls.__new__(cls)
+    torch.nn.Module.__init__(model)
+    model.config = seer.config
+    for kind, row in rows.items():
+        prompt, trained = encode(seer, row, "vllm")[PROMPT], encode(seer, row)
+        tokens = prompt["prompt_token_ids"]
+        features = [
+            SimpleNamespace(modality=modality, data=item, mm_position=span)
+            for modality, ranges in prompt.get("mm_placeholders", {}).items()
+            for span, item in zip(ranges, prompt["mm_kwargs"][modality], strict=True)
+        ]
+        for feature in features:
+            grid = feature.data[f"{feature.modality}_grid_thw"].data
+            assert feature.mm_position.get_num_embeds() == grid.prod() // 4, kind
+        positions, offset = model.get_mrope_input_positions(tokens, features)
+        assert tokens == trained["input_ids"], kind
+        expected = seer.data_collator([trained])["position_ids"][-3:, 0]
+        assert torch.equal(positions, expected) and len(tokens) + offset == expected[0, -1] + 1, kind
+
+
+@pytest.mark.parametrize("kind", ["video", "image"])
+def test_a_group_shares_one_decode_and_one_processor_pass(seer, kind, tmp_path):
+    path = (
+        media.clip(tmp_path / "new.mp4", seed=78) if kind == "video" else media.picture(tmp_path / "a.png", 64, 64, 9)
+    )
+    part = getattr(seer.processor, f"{kind}_processor")
+    reading.engine().take_counts()
+    with mock.patch.object(part, "preprocess", wraps=part.preprocess) as passes:
+        for _ in range(8):
+            encode(seer, media.row(f"<{kind}>?", **{f"{kind}s": [path]}))
+    assert passes.call_count == 1 and reading.engine().take_counts() == {"decodes": 1}
+
+
+def test_a_bad_file_is_named(seer, tmp_path):
+    truncated = media.bad_videos(tmp_path)[0]
+    with pytest.raises(MediaError, match=r"truncated\.mp4"):
+        encode(seer, media.row("<video>?", videos=[truncated]))
+
+
+def test_a_video_that_vllm_would_prune_is_refused(seer, rows):
+    from vllm.config import MultiModalConfig
+
+    config = SimpleNamespace(get_multimodal_config=lambda: MultiModalConfig(video_pruning_rate=0.5))
+    engine = SimpleNamespace(engine=SimpleNamespace(model_config=config))
+    check_media_limits(engine, encode(seer, rows["image"], "vllm"))
+    with pytest.raises(ValueError, match="Remove video_pruning_rate"):
+        check_media_limits(engine, encode(seer, rows["video"], "vllm"))
