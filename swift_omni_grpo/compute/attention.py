@@ -7,34 +7,16 @@ pattern aligned to the lower right. sdpa's fused kernels take both patterns with
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
-from swift_omni_grpo.compute.kept_prompt import KeptPrompt
+from swift_omni_grpo.compute.blocks import BLOCKS, Block
+from swift_omni_grpo.compute.recurrence import SharedRecurrence
 
 NAME = "omni_shared_prefix"
-BLOCKS = "shared_prefix_blocks"  # the keyword that takes the layout through the model, and through a recomputation
-
-
-@dataclass(frozen=True)
-class Block:
-    """Groups of one shape, which one kernel call serves. Packed as all their prompts, then all their completions."""
-
-    groups: int
-    members: int
-    prompt: int  # tokens in each prompt. With none, `kept` has the prompt
-    width: int  # tokens in the longest completion
-    spread: torch.Tensor  # the packed completion token in each cell of a (completions x width) rectangle
-    filled: torch.Tensor  # the cells that are no padding
-    kept: KeptPrompt | None = None  # for a block of one group
-
-    @property
-    def sizes(self) -> tuple[int, int]:
-        return self.groups * self.prompt, len(self.filled)
 
 
 def shared_prefix_attention(
@@ -65,18 +47,11 @@ def shared_prefix_attention(
             if block.kept:
                 block.kept.meet(module, keys, values)
         if block.width:
-            queries, keys, values = (_rectangle(piece[2 * index + 1], block) for piece in pieces)
+            queries, keys, values = (block.rectangle(piece[2 * index + 1]) for piece in pieces)
             keys, values = _after_prompt(prompts[0], keys), _after_prompt(prompts[1], values)
             seen = _attend(queries.flatten(0, 1), keys, values, dropout, scaling).flatten(0, 1)
-            outputs.append(seen if len(seen) == len(block.filled) else seen[block.filled.to(seen.device)])
+            outputs.append(block.unpadded(seen))
     return torch.cat(outputs)[None], None
-
-
-def _rectangle(packed: torch.Tensor, block: Block) -> torch.Tensor:
-    """Padding comes last in each row, where no real token attends to it."""
-    if len(block.spread) != len(packed):
-        packed = packed.index_select(0, block.spread.to(packed.device))
-    return packed.unflatten(0, (block.groups, block.members, block.width))
 
 
 def _after_prompt(prompts: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
@@ -129,9 +104,13 @@ def packed_as(blocks: Sequence[Block], language_model: Any) -> Iterator[None]:
     """Any other call of the model, `generate` included, keeps the attention that the user chose."""
     AttentionInterface.register(NAME, shared_prefix_attention)
     for layer in language_model.layers:
-        attention = layer.self_attn
-        if not any(isinstance(hook, _Switch) for hook in attention._forward_pre_hooks.values()):
-            attention.register_forward_pre_hook(_Switch(attention.config), with_kwargs=True)
+        hooked = getattr(layer, "self_attn", layer)
+        if any(isinstance(hook, _Switch | SharedRecurrence) for hook in hooked._forward_pre_hooks.values()):
+            continue
+        if hooked is layer:
+            SharedRecurrence(layer)
+        else:
+            hooked.register_forward_pre_hook(_Switch(hooked.config), with_kwargs=True)
 
     def with_blocks(_module: Any, arguments: Any, options: dict[str, Any]) -> Any:
         # transformers builds no mask of its own when given one with four dimensions.

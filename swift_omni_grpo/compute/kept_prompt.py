@@ -1,4 +1,4 @@
-"""A prompt's keys and values, kept for the micro-batches that hold the rest of its group.
+"""A prompt's keys and values, or its recurrent state, kept for the micro-batches that hold the rest of its group.
 
 The first pass over the prompt leaves them here, without gradients. Passes without the prompt read them, and their
 gradients add up here. The last pass holds the prompt again, and takes that sum back through it. So each micro-step is
@@ -12,28 +12,27 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-KeysAndValues = tuple[torch.Tensor, torch.Tensor]
+States = tuple[torch.Tensor, ...]
 
 
 class KeptPrompt:
     def __init__(self, key: Hashable, *, trained: bool = False) -> None:
         self.key, self._trained = key, trained
-        self._layers: dict[torch.nn.Module, KeysAndValues] = {}
+        self._layers: dict[torch.nn.Module, States] = {}
         self._random: Any = None
 
-    def meet(self, layer: torch.nn.Module, keys: torch.Tensor, values: torch.Tensor) -> None:
+    def meet(self, layer: torch.nn.Module, *given: torch.Tensor) -> None:
         """In a pass that holds the prompt."""
         if layer not in self._layers:
-            self._layers[layer] = self._copy(keys), self._copy(values)
+            self._layers[layer] = tuple(map(self._copy, given))
             return
-        for states, kept in zip((keys, values), self._layers[layer], strict=True):
+        for states, kept in zip(given, self._layers[layer], strict=True):
             if states.requires_grad and kept.grad is not None:
                 states.register_hook(lambda own, others=kept.grad: (own + others).to(own.dtype))
 
-    def read(self, layer: torch.nn.Module, dtype: torch.dtype) -> KeysAndValues:
+    def read(self, layer: torch.nn.Module, dtype: torch.dtype) -> States:
         """In a pass without it."""
-        keys, values = self._layers[layer]
-        return keys.to(dtype), values.to(dtype)
+        return tuple(states.to(dtype) for states in self._layers[layer])
 
     def _copy(self, states: torch.Tensor) -> torch.Tensor:
         """Gradients add up in fp32."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from swift_omni_grpo.compute.attention import Block
+from swift_omni_grpo.compute.blocks import Block
 from swift_omni_grpo.compute.plan import UNSCORED, Plan
 
 _WORTHWHILE = 0.8  # with more of the tokens left than this, packing costs about what it saves

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from swift_omni_grpo.compute.attention import Block, packed_as
+from swift_omni_grpo.compute.attention import packed_as
+from swift_omni_grpo.compute.blocks import Block
 from swift_omni_grpo.compute.clips import Media
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.kept_prompt import KeptPrompt

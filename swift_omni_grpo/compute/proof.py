@@ -32,7 +32,9 @@ def other_attention(model: Any, spec: ModelSpec) -> str | None:
     kinds = set(getattr(config, "layer_types", None) or ())
     if "sliding_attention" in kinds or (not kinds and getattr(config, "sliding_window", None)):
         return "sliding-window attention"
-    if kinds - {"full_attention"} or any(isinstance(module, torch.nn.Conv1d) for module in text.modules()):
+    if spec.has_delta_rule:
+        layers = [layer for layer in layers if hasattr(layer, "self_attn")]
+    elif kinds - {"full_attention"} or any(isinstance(module, torch.nn.Conv1d) for module in text.modules()):
         return "recurrent or chunked layers"
     if not (layers and getattr(text, "_supports_attention_backend", False) and all(map(_has_own_attention, layers))):
         return "attention outside transformers' interface"

@@ -15,7 +15,8 @@ class ModelSpec:
 
     media_roles: tuple[str, ...] = ()  # the processor has a ROLE_token for each. None of them may be sampled
     reads_media = False  # the media engine decodes its rows, and vLLM gets the trainer's encoding
-    shares_compute = False  # tests prove tower reuse and, with full attention, the shared prefix on its media
+    shares_compute = False  # tests prove tower reuse and the shared prefix on its media
+    has_delta_rule = False  # its layers without `self_attn` have a `linear_attn` whose state can be shared
     vision_utils = ""  # the package with which ms-swift samples and sizes its frames
     marks_each_frame = False  # a video is a run of placeholders for each frame, between timestamps
     video_patch_size: int | None = None  # by which ms-swift sizes frames, where it does not ask the processor

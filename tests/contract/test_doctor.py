@@ -84,6 +84,14 @@ def test_an_example_lacks_only_what_this_machine_lacks(path, monkeypatch, tmp_pa
     assert "could not be fetched: no hub. The checks of its heads" in found.render()
 
 
+def test_what_keeps_a_group_from_sharing_its_prompt_is_named_with_its_cost(check):
+    for engine in (COLOCATE, own_server()):
+        found = check(num_generations=8, vllm_enable_prefix_caching=False, **engine)
+        assert summary(found) == ["warning prefix-cache"] and "prefills each prompt 8 times" in found.render()
+    found = check(num_generations=8, per_device_train_batch_size=1, env={"NPROC_PER_NODE": 8})
+    assert summary(found) == ["warning layout"] and "On 1 of the 8 ranks" in " ".join(found.render().split())
+
+
 def test_the_server_that_stopped_at_56_of_64_requests(check, miniature, tmp_path, monkeypatch):
     """ms-swift #6882, once on ms-swift 4. Its hang had two suspects: a decoder, and a clip that is never admitted."""
     from swift_omni_grpo.media.reading import engine

@@ -143,10 +143,7 @@ def test_other_models(family, ranks, kinds, tmp_path):
     run, found = both_ways(tmp_path, build(tmp_path / "model"), family, rows, **flags)
     stock, ours = found["tokens"]
     assert found["skipped_old_pass"] == [False, True] and bool(run.steps[1].get("omni/tower_clips")) == sees
-    if family == "qwen3_5":
-        assert ours == stock and "With recurrent or chunked layers" in run.log
-    else:
-        assert ours < 0.7 * stock
+    assert ours < 0.7 * stock
 
 
 @pytest.mark.parametrize(

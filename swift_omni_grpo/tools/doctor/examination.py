@@ -17,7 +17,7 @@ from swift_omni_grpo.tools.doctor import arguments, datasets, flags, machine, re
 from swift_omni_grpo.tools.doctor.checkpoint import check_checkpoint
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, warning
 from swift_omni_grpo.tools.doctor.spelling import as_meant, command_of
-from swift_omni_grpo.tools.doctor.vllm_rules import Engine, check_adapter
+from swift_omni_grpo.tools.doctor.vllm_rules import Engine, check_adapter, check_prefix_cache
 from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.overrides import environment
@@ -122,5 +122,7 @@ def _engine(args: Any, one: Engine, trains: bool) -> Iterator[Finding]:
     yield from vllm_support.check_native(args, one)
     if versions.installed("vllm"):
         yield from vllm_support.check_engine(args, one)
+    if trains and args.rlhf_type == "grpo":
+        yield from check_prefix_cache(vllm_support.config_of(args), one, args.num_generations)
     if trains and one.lora_rank and args.tuner_type == "lora":
         yield from check_adapter(args, one.lora_rank, getattr(args.model_meta, "is_multimodal", False))

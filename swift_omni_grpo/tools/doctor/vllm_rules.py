@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from swift_omni_grpo.models.spec import config_parts
-from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
+from swift_omni_grpo.tools.doctor.findings import Finding, error, note, warning
 
 MERGE = "Set vllm_enable_lora: false; the adapter is then merged into the weights that vLLM gets."
 
@@ -19,6 +19,7 @@ class Engine:
     media_limits: dict[str, Any]
     options: dict[str, Any]  # vllm_engine_kwargs
     lora_rank: int | None  # the most that it serves; None without vllm_enable_lora
+    prefix_cache: bool | None = None  # None leaves it to vLLM
 
 
 def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[str, ...] = ()) -> Iterator[Finding]:
@@ -43,6 +44,20 @@ def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[st
             "tensor-parallel",
             f"{key} {size} cannot split the model's {' or its '.join(found)}.",
             f"Use one of {fitting}, and data parallelism for the other GPUs.",
+        )
+
+
+def check_prefix_cache(config: Mapping[str, Any], engine: Engine, group: int) -> Iterator[Finding]:
+    """By that cache alone do a group's requests share their prompt."""
+    wanted = engine.options.get("enable_prefix_caching") if engine.prefix_cache is None else engine.prefix_cache
+    cost = f"so it prefills each prompt {group} times, once for each completion, and holds {group} copies of it."
+    if group > 1 and wanted is False:
+        yield warning("prefix-cache", f"vLLM's prefix cache is off, {cost}", "Set vllm_enable_prefix_caching: true.")
+    elif group > 1 and wanted is None and "linear_attention" in (config_parts(config)["text"].get("layer_types") or ()):
+        yield note(
+            "prefix-cache",
+            f"vLLM leaves its prefix cache off for a model with recurrent layers, {cost}",
+            "vllm_enable_prefix_caching: true turns it on. vLLM calls that experimental for such models.",
         )
 
 

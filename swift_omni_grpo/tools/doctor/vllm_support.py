@@ -34,6 +34,7 @@ def engine_of(args: Any) -> Engine:
         dict(json_parse_to_dict(args.vllm_limit_mm_per_prompt)),
         dict(json_parse_to_dict(args.vllm_engine_kwargs)),
         rank if args.vllm_enable_lora else None,
+        args.vllm_enable_prefix_caching,
     )
 
 

@@ -1,0 +1,108 @@
+"""Gated delta-rule layers over packed groups, in which each completion goes on from its prompt's state.
+
+Two things mix tokens in such a layer: a short causal convolution, and the rule itself. The layer's own forward runs
+with those two wrapped, so its kernels and ZeRO-3's collectives are the usual ones.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from swift_omni_grpo.compute.blocks import BLOCKS, Block
+from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.utils.overrides import temporarily
+
+
+class SharedRecurrence:
+    """Hooks into a decoder layer. Calls of it without a layout stay as they are."""
+
+    def __init__(self, layer: Any) -> None:
+        self._mixer, self._forward = layer.linear_attn, layer.linear_attn.forward
+        self._blocks: Sequence[Block] | None = None
+        self._calls = 0
+        layer.register_forward_pre_hook(self, with_kwargs=True)  # ms-swift drops keywords on the way to the mixer
+        self._mixer.forward = self._run
+
+    def __call__(self, _layer: Any, _arguments: Any, options: dict[str, Any]) -> None:
+        self._blocks = options.get(BLOCKS)
+
+    def _run(self, *args: Any, **options: Any) -> Any:
+        if self._blocks is None:
+            return self._forward(*args, **options)
+        options = {name: value for name, value in options.items() if name != BLOCKS} | {"attention_mask": None}
+        convolution, rule = _kernels(self._mixer)
+        self._calls = 0
+        with _wrapped(*convolution, self._convolve), _wrapped(*rule, self._recur):
+            output = self._forward(*args, **options)
+        if self._calls != 2:
+            raise HostError(
+                f"{type(self._mixer).__name__} does not call transformers' kernels, so its state cannot be shared. "
+                "Set OMNI_GRPO_SHARED_PREFIX=false."
+            )
+        return output
+
+    def _convolve(self, original: Callable[..., Any], x: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+        """On (1, channels, tokens). Each sequence gets the inputs that come before it, and all run as one row."""
+        self._calls += 1
+        blocks, key, reach = self._blocks or (), self._mixer.conv1d, self._mixer.conv_kernel_size - 1
+        pieces = x[0].T.split([size for block in blocks for size in block.sizes])
+        padded: list[tuple[torch.Tensor, Block | None]] = []
+        for block, prompts, completions in zip(blocks, pieces[::2], pieces[1::2], strict=True):
+            if block.kept and not block.prompt:
+                (tails,) = block.kept.read(key, x.dtype)
+            else:
+                prompts = torch.nn.functional.pad(prompts.unflatten(0, (block.groups, -1)), (0, 0, reach, 0))
+                tails = prompts[:, -reach:]
+                padded.append((prompts, None))
+                if block.kept:
+                    block.kept.meet(key, tails)
+            if block.width:
+                own = block.rectangle(completions).flatten(0, 1)
+                padded.append((torch.cat([tails.repeat_interleave(block.members, 0), own], 1), block))
+        row = torch.cat([rows.flatten(0, 1) for rows, _ in padded])
+        results = original(row.T[None], *args, **options)[0].T[: len(row)]
+        outputs = []
+        for result, (rows, of) in zip(results.split([r.shape[:2].numel() for r, _ in padded]), padded, strict=True):
+            result = result.unflatten(0, rows.shape[:2])[:, reach:].flatten(0, 1)
+            outputs.append(of.unpadded(result) if of else result)
+        return torch.cat(outputs).T[None]
+
+    def _recur(self, original: Callable[..., Any], *inputs: Any, g: Any, beta: Any, **options: Any) -> Any:
+        """On queries, keys, values and gates, each (1, tokens, heads, ...)."""
+        self._calls += 1
+        blocks, outputs = self._blocks or (), []
+        pieces = [one[0].split([size for block in blocks for size in block.sizes]) for one in (*inputs, g, beta)]
+
+        def run(parts: list[torch.Tensor], state: torch.Tensor | None) -> Any:
+            ends = {"initial_state": state, "output_final_state": state is None}
+            return original(*parts[:3], g=parts[3], beta=parts[4], **options | ends)
+
+        for index, block in enumerate(blocks):
+            if block.kept and not block.prompt:
+                (states,) = block.kept.read(self._mixer, torch.float32)
+            else:
+                output, states = run([piece[2 * index].unflatten(0, (block.groups, -1)) for piece in pieces], None)
+                outputs.append(output.flatten(0, 1))
+                if block.kept:
+                    block.kept.meet(self._mixer, states)
+            if block.width:
+                own = [block.rectangle(piece[2 * index + 1]).flatten(0, 1) for piece in pieces]
+                output, _ = run(own, states.repeat_interleave(block.members, 0))
+                outputs.append(block.unpadded(output.flatten(0, 1)))
+        return torch.cat(outputs)[None], None
+
+
+def _kernels(mixer: Any) -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """Who holds the convolution and the rule: the layer in transformers 5.12, its file in 5.19."""
+    if not hasattr(mixer, "chunk_gated_delta_rule"):
+        file = sys.modules[type(mixer).__module__]
+        return (file, "causal_conv1d_fn"), (file, "torch_chunk_gated_delta_rule")
+    convolution = (mixer, "causal_conv1d_fn") if mixer.causal_conv1d_fn else (mixer.conv1d, "forward")
+    return convolution, (mixer, "chunk_gated_delta_rule")
+
+
+def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
+    return temporarily(owner, **{name: functools.partial(wrapper, getattr(owner, name))})
