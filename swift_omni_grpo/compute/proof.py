@@ -36,7 +36,8 @@ def other_attention(model: Any, spec: ModelSpec) -> str | None:
         layers = [layer for layer in layers if hasattr(layer, "self_attn")]
     elif kinds - {"full_attention"} or any(isinstance(module, torch.nn.Conv1d) for module in text.modules()):
         return "recurrent or chunked layers"
-    if not (layers and getattr(text, "_supports_attention_backend", False) and all(map(_has_own_attention, layers))):
+    dispatches = spec.shares_compute or getattr(text, "_supports_attention_backend", False)  # Qwen3.5 does not say so
+    if not (layers and dispatches and all(map(_has_own_attention, layers))):
         return "attention outside transformers' interface"
     if any(getattr(config, name, None) for name in _ATTENTION_OPTIONS) or hasattr(layers[0].self_attn, "sinks"):
         return "attention that is more than a softmax"

@@ -47,6 +47,7 @@ def build_vl(folder, family, ids=RELEASED_IDS, **options):
     tokenizer, third = tokenizer_with(dict(zip(_SPECIAL, ids, strict=True)), text["vocab_size"]), family == "qwen3_vl"
     half = text["hidden_size"] // text["num_attention_heads"] // 2
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [half // 2, half // 4, half // 4]}
+    rope |= {"mrope_interleaved": True} if third else {}
     text |= {"rope_parameters": rope} | ({"head_dim": 2 * half} if third else {})
     vision = {"hidden_size": 64, "intermediate_size": 64, "out_hidden_size": text["hidden_size"], "depth": 2}
     vision |= {"num_heads": 2} | ({"deepstack_visual_indexes": [0]} if third else {"fullatt_block_indexes": [1]})
