@@ -15,8 +15,9 @@ from tests.support.runs import GAP, PROCESSES_AS_ON_A_GPU, read_lines
 
 PHASES = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
 GROUP = 8
-# vLLM's own batch size, prefix cache and processes.
-ENGINE, ENGINE_ENV = {"vllm_max_model_len": None}, PROCESSES_AS_ON_A_GPU
+# vLLM's own limits, batch size, prefix cache, processes and threads.
+ENGINE = {"vllm_max_model_len": None, "vllm_engine_kwargs": {}}
+ENGINE_ENV = PROCESSES_AS_ON_A_GPU | {"OMP_WAIT_POLICY": None}
 WORKLOADS = {
     # One step fewer than there are films, so that the last step prefetches one too.
     "video": {"per_device_train_batch_size": 8, "max_completion_length": 8, "max_steps": 4},

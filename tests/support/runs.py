@@ -53,6 +53,7 @@ class Process:
     def __init__(self, folder, name, command, recipe, env):
         folder.mkdir(parents=True, exist_ok=True)
         recipe["ENV"] = recipe["ENV"] | MEDIA | {"TEST_FAULTS": str(folder / "faults")} | (env or {})
+        recipe["ENV"] = {name: value for name, value in recipe["ENV"].items() if value is not None}
         recipe = {key: value for key, value in recipe.items() if value is not None}
         self.folder, self._log = folder, folder / f"{name}.log"
         self._command = [*command, str(recipes.write(folder / f"{name}.yaml", recipe))]

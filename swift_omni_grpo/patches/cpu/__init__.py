@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.host import is_megatron, logger, on_cpu, replace, resolve, wrap
 
@@ -22,6 +23,8 @@ def adapt_arguments_to_cpu(args: Any) -> None:
         return
     if hasattr(args, "_check_device_count"):
         cpu_device_count()
+        if spec_of(args).reads_media:  # vLLM's idle threads would spin on the cores that decode the next clips
+            os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if getattr(args, "sleep_level", 0):
         logger.warning("vLLM cannot sleep on a CPU; using --sleep_level 0.")
         args.sleep_level = 0
