@@ -1,5 +1,6 @@
 """Puts the media engine behind ms-swift's Qwen templates, and runs their processor once for a group."""
 
+import functools
 import hashlib
 import weakref
 from copy import copy
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from swift_omni_grpo.errors import MediaError
+from swift_omni_grpo.media import pixels
 from swift_omni_grpo.media.job import Clip
 from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.reading import engine, jobs_of
@@ -62,25 +64,36 @@ def one_processor_pass(target: str) -> None:
             return original(template, inputs)
         memo = memos.setdefault(template.processor, Memo(_bytes_of))
         twin = copy(template)  # the processor that ms-swift saves and hands to others stays as it is
-        twin.processor = _Remembering(template.processor, memo)
+        twin.processor = _Remembering(template.processor, memo, getattr(template, "wants_bytes", False))
         return original(twin, inputs)
 
 
 class _Remembering:
-    """A processor, or its part for images or videos, that does not repeat a recent call."""
+    """A processor, or one `part` of it, that does not repeat a recent call."""
 
-    def __init__(self, processor: Any, memo: Memo[Any]) -> None:
-        self._processor, self._memo = processor, memo
+    def __init__(self, processor: Any, memo: Memo[Any], wants_bytes: bool, part: str = "") -> None:
+        self._processor, self._memo, self._wants_bytes, self._part = processor, memo, wants_bytes, part
+        self._called = getattr(processor, part) if part else processor
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._processor, name)
-        return _Remembering(found, self._memo) if name in ("image_processor", "video_processor") else found
+        found = getattr(self._called, name)
+        is_part = name in pixels.PARTS.values()
+        return _Remembering(self._processor, self._memo, self._wants_bytes, name) if is_part else found
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            return self._processor(*args, **kwargs)
-        outputs = self._memo.get(type(self._processor).__name__ + _digest(kwargs), lambda: self._processor(**kwargs))
+    def __call__(self, **kwargs: Any) -> Any:
+        key = self._part + _digest(kwargs)
+        outputs = self._memo.get(key, lambda: self._called(**kwargs | pixels.AS_BYTES))
+        if not self._wants_bytes and pixels.PARTS.keys() & outputs.keys():
+            outputs = self._memo.get(f"{key} normalised", functools.partial(self._normalised, outputs))
         return type(outputs)(dict(outputs))  # the template pops from it
+
+    def _normalised(self, outputs: Any) -> Any:
+        floats = {
+            name: pixels.normalised(outputs[name], pixels.statistics(getattr(self._processor, part)))
+            for name, part in pixels.PARTS.items()
+            if name in outputs
+        }
+        return type(outputs)(dict(outputs) | floats)
 
 
 def _bytes_of(outputs: Any) -> int:

@@ -24,6 +24,7 @@ def trainer_encoding(target: str) -> None:
             return original(template, inputs)
         twin = copy(template)  # threads share the template, so its mode must not change
         twin.mode, twin.max_length = "transformers", None  # the trainer never truncates either
+        twin.wants_bytes = True  # which `one_processor_pass` reads, and `pixels_as_bytes` makes up for
         encoded = original(twin, inputs)
         kept = {key: encoded.get(key) for key in ("input_ids", "labels", "length")}
         return {**kept, PROMPT: engine_input(template, encoded)}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from swift_omni_grpo.media import pixels
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.host import resolve
 
@@ -48,6 +49,10 @@ def engine_input(template: Any, encoded: dict[str, Any]) -> dict[str, Any]:
         return {"type": "token", "prompt_token_ids": token_ids}
     layout = dict(resolve(spec.vllm_fields)(template.processor.image_processor.merge_size)(fields))
     layout.setdefault("second_per_grid_ts", layout["video_grid_thw"])  # one for each video
+    for (name, part), grid in zip(pixels.PARTS.items(), ("image_grid_thw", "video_grid_thw"), strict=True):
+        if name in fields and fields[name].dtype == torch.uint8:
+            each = pixels.statistics(getattr(template.processor, part)).repeat(len(fields[grid]), 1, 1)
+            fields[name + pixels.STATISTICS], layout[name + pixels.STATISTICS] = each, layout[grid]
     items = resolve("vllm.multimodal.inputs:MultiModalKwargsItems").from_hf_inputs(fields, layout)
     placeholders = _placeholders(token_ids, spec.media_token_ids(template.processor))
     if spec.marks_each_frame and "video" in items:

@@ -20,18 +20,21 @@ def register() -> None:
 
 def patch_process() -> None:
     from swift_omni_grpo.models import spec_named
-    from swift_omni_grpo.patches import cpu, short_audio, token_counts, vllm_positions
+    from swift_omni_grpo.patches import cpu, short_audio, token_counts, vllm_pixels, vllm_positions
     from swift_omni_grpo.settings import Settings
 
     settings = Settings.load()
     cpu.adapt_vllm_to_cpu()
     if settings.processor_proxy:
         token_counts.install_proxy()
+    spec = spec_named(os.environ.get(ACTIVE))
+    if settings.equal_inputs and spec.reads_media:
+        vllm_pixels.pixels_as_bytes()
     for mend in (
         vllm_positions.reference_positions,
         vllm_positions.video_positions,
         vllm_positions.interleaved_embeddings,
         short_audio.short_audio_in_vllm,
     ):
-        if settings.equal_inputs and mend.mends(spec_named(os.environ.get(ACTIVE))):
+        if settings.equal_inputs and mend.mends(spec):
             mend()

@@ -52,4 +52,7 @@ def _extend_workers() -> None:
             engine_kwargs["worker_extension_cls"] = "swift_omni_grpo.server.worker.RolloutWorker"
         elif spec_of(engine).reads_media:
             engine_kwargs.setdefault("worker_extension_cls", "swift_omni_grpo.server.patched_worker.PatchedWorker")
+        sends_pixels = spec_of(engine).reads_media and Settings.load().equal_inputs
+        if sends_pixels and hasattr(resolve("vllm:EngineArgs"), "mm_device_do_normalize"):
+            engine_kwargs["mm_device_do_normalize"] = False  # vLLM 0.32 would normalise them a second time
         original(engine, max_model_len, engine_kwargs)

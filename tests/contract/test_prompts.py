@@ -86,6 +86,20 @@ def test_generate_samples_from_the_distribution_that_training_scores(loaded, kin
     assert scored.tolist() == pytest.approx([token["logprob"] for token in choice.logprobs["content"]], abs=1e-5)
 
 
+def test_pixels_travel_as_bytes_and_reach_the_tower_as_the_processors_floats(template, kinds):
+    from vllm.multimodal.utils import group_and_batch_mm_items
+
+    encoded = for_vllm(template, kinds["all three"])
+    read, items = encoded["template_inputs"], encoded[PROMPT]["mm_kwargs"]
+    stock = template.processor(text="", images=read.images, videos=read.videos, do_resize=False, return_tensors="pt")
+    template.set_mode("transformers")
+    trained = template.encode(dict(kinds["all three"]))
+    for modality, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
+        ((_, batch),) = group_and_batch_mm_items(items[modality])
+        assert items[modality][0][name].data.dtype == torch.uint8
+        assert torch.equal(batch[name], stock[name]) and torch.equal(trained[name], stock[name])
+
+
 def test_two_videos_share_the_cache_entry_of_their_sound_and_no_other(template, kinds):
     hashes = for_vllm(template, kinds["one sound in two videos"])[PROMPT]["mm_hashes"]
     assert len(set(hashes["audio"])) == 1 and len(set(hashes["video"])) == 2

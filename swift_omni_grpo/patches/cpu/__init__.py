@@ -14,6 +14,7 @@ from swift_omni_grpo.utils.host import is_megatron, logger, on_cpu, replace, res
 
 _MEGATRON_ON_A_GPU = ("offload_model", "offload_optimizer", "optimizer_cpu_offload", "use_precision_aware_optimizer")
 _SHARED_MEMORY = "vllm.distributed.device_communicators.cpu_communicator:_CPUSHMDistributed._init_cpu_shm"
+_QUEUES = "vllm.distributed.device_communicators.shm_broadcast"
 _PLAIN_MOE = "vllm.model_executor.layers.fused_moe.cpu_fused_moe"
 _MOE = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod"
 
@@ -47,6 +48,7 @@ def adapt_vllm_to_cpu() -> None:
         cpu_repacked_experts()
         cpu_unpinned_memory()
         cpu_shared_memory_name()
+        cpu_idle_queues()
 
 
 @patch("swift.arguments.deploy_args:RolloutArguments._check_device_count", "ms-swift 4.6", "it serves on a CPU")
@@ -127,6 +129,16 @@ def cpu_shared_memory_name(target: str) -> None:
         torch.distributed.broadcast_object_list(name, torch.distributed.get_global_rank(group, 0), group)
         (shared.group_name,) = name
         return original(shared)
+
+
+@patch(f"{_QUEUES}:SpinCondition.__init__", "vLLM 0.23, 0.32", "the wait can be set")
+def cpu_idle_queues(target: str) -> None:
+    """After each message vLLM's processes poll for a second, on the cores that the trainer and the decoder need."""
+
+    @wrap(target)
+    def _(original: Any, condition: Any, *args: Any, **kwargs: Any) -> None:
+        original(condition, *args, **kwargs)
+        condition.busy_loop_s = min(condition.busy_loop_s, 0.002)
 
 
 @patch("accelerate.state:PartialState._prepare_backend", "DeepSpeed 0.18", "accelerate runs it on gloo")
