@@ -16,6 +16,7 @@ from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media.settings import FILE
 from swift_omni_grpo.models import ModelSpec, spec_of
 from swift_omni_grpo.patches import cpu, data_loading, media_decoding, omni_template, token_counts
+from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
 from swift_omni_grpo.patches.megatron_deepstack import deepstack_by_position
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
 from swift_omni_grpo.patches.short_audio import short_audio
@@ -79,6 +80,8 @@ def configure(args: Any) -> list[str]:
         _equal_inputs(spec)
     if getattr(args, "deepspeed", None) and omni_template.audio_tower_on_every_rank.mends(spec):
         omni_template.audio_tower_on_every_rank()
+    if isinstance(args, RLHFArguments) and args.tuner_type == "lora" and spec.media_roles:
+        scoped_lora_targets()
     if serves or colocates or getattr(args, "infer_backend", None) == "vllm":
         if spec.first_vllm and settings.native_model_check:
             vllm_setup.require_native_model(spec, json_parse_to_dict(args.vllm_engine_kwargs))

@@ -1,15 +1,15 @@
 """Gives a run completions of $BENCH_TOKENS tokens without sampling, and times its passes, into timings.jsonl.
 
-It works with or without the product's plugin. A first step of short prompts loads the kernels.
+It works with or without the product's plugin.
 """
 
+import ctypes
 import json
 import os
 import random
+import threading
 import time
-from pathlib import Path
 
-import psutil
 from accelerate import Accelerator
 from swift.infer_engine.protocol import RolloutOutput
 from swift.rlhf_trainers import GRPOTrainer
@@ -20,12 +20,12 @@ from tests.support.decoders import SMALL_IDS
 
 # So that Qwen3-VL can have a vocabulary as small beside its layers as a 30B model's is.
 Qwen2VLTemplate.image_token_id, Qwen2VLTemplate.video_token_id = SMALL_IDS[-2:]
-seen = {"seconds": 0.0, "idle": 0}
+seen = {"seconds": 0.0, "idle": 0, "peak": 0, "watching": True}
 draws = random.Random(0)
 
 
 def engine_infer(trainer, infer_requests, *_, **__):
-    length = int(os.environ["BENCH_TOKENS"]) if trainer.state.global_step else 2
+    length = int(os.environ["BENCH_TOKENS"])
 
     def output():
         tokens = [draws.randrange(32, 58) for _ in range(length)]
@@ -49,22 +49,39 @@ def time_it(owner, name):
     setattr(owner, name, timed)
 
 
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in "_0 _1 _2 _3 mapped _5 _6 in_use _8 _9".split())  # noqa: SIM905
+
+
+def allocated():
+    """Bytes in use, as torch.cuda counts them. The resident size also holds what malloc keeps for later."""
+    (ask := ctypes.CDLL(None).mallinfo2).restype = _MallocInfo
+    info = ask()
+    return info.mapped + info.in_use
+
+
+def watch_memory():
+    while seen["watching"]:
+        seen["peak"] = max(seen["peak"], allocated())
+        time.sleep(0.002)
+
+
 def log(trainer, logs, *args, stock=GRPOTrainer.log, **kwargs):
-    """After each step. The peak is that of the passes, above what the process holds between steps, plus the weights."""
+    """The first step warms up and gives the peak, with the weights. The later ones give the time, unwatched."""
     if "loss" in logs:
-        status = Path("/proc/self/status").read_text()
         weights = sum(parameter.nbytes for parameter in trainer.model.parameters())
-        peak = 1024 * int(status.partition("VmHWM:")[2].split()[0]) - seen["idle"] + weights
         prompt = len(trainer._buffered_inputs[0]["model_inputs"]["input_ids"][0]) - int(os.environ["BENCH_TOKENS"])
+        found = {"seconds": seen["seconds"], "GB": (seen["peak"] - seen["idle"] + weights) / 1e9, "prompt": prompt}
         with (FAULTS.parent / "timings.jsonl").open("a") as file:
-            print(json.dumps({"seconds": seen["seconds"], "GB": peak / 1e9, "prompt": prompt}), file=file)
-        Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
-        seen.update(seconds=0.0, idle=psutil.Process().memory_info().rss)
+            print(json.dumps(found), file=file)
+        seen.update(seconds=0.0, watching=False)
     return stock(trainer, logs, *args, **kwargs)
 
 
 def train(trainer, *args, stock=GRPOTrainer.train, **kwargs):
     time_it(trainer, "_get_per_token_logps_and_entropies")
+    seen["idle"] = allocated()
+    threading.Thread(target=watch_memory, daemon=True).start()
     return stock(trainer, *args, **kwargs)
 
 

@@ -80,7 +80,7 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout
 def _fuses_grouped_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float) -> bool:
     """On a GPU only the flash kernel does; the memory-efficient one, which serves fp32, wants equal head counts."""
     if not query.is_cuda or torch.__version__ < "2.5":
-        return False
+        return query.is_cpu and torch.__version__ >= "2.9"
     cuda = torch.backends.cuda
     return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, dropout, False, True))
 

@@ -6,6 +6,7 @@ one ordinary forward and backward pass, which is what DDP and ZeRO expect.
 """
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -19,25 +20,29 @@ class KeptPrompt:
     def __init__(self, key: Hashable, *, trained: bool = False) -> None:
         self.key, self._trained = key, trained
         self._layers: dict[torch.nn.Module, States] = {}
+        self._sums: dict[Hashable, torch.Tensor] = {}  # of gradients, in fp32
         self._random: Any = None
 
     def meet(self, layer: torch.nn.Module, *given: torch.Tensor) -> None:
-        """In a pass that holds the prompt."""
+        """In a pass that holds the prompt. The second such pass is the last, and frees what it can."""
         if layer not in self._layers:
-            self._layers[layer] = tuple(map(self._copy, given))
+            self._layers[layer] = tuple(states.detach().clone() for states in given)
             return
-        for states, kept in zip(given, self._layers[layer], strict=True):
-            if states.requires_grad and kept.grad is not None:
-                states.register_hook(lambda own, others=kept.grad: (own + others).to(own.dtype))
+        self._layers[layer] = ()
+        for index, states in enumerate(given):
+            if states.requires_grad and (layer, index) in self._sums:
+                states.register_hook(lambda own, key=(layer, index): self._sums.pop(key).add_(own).to(own.dtype))
 
     def read(self, layer: torch.nn.Module, dtype: torch.dtype) -> States:
         """In a pass without it."""
-        return tuple(states.to(dtype) for states in self._layers[layer])
+        found = tuple(states.to(dtype).detach() for states in self._layers[layer])
+        for index, states in enumerate(found if self._trained else ()):
+            states.requires_grad_().register_post_accumulate_grad_hook(functools.partial(self._add, (layer, index)))
+        return found
 
-    def _copy(self, states: torch.Tensor) -> torch.Tensor:
-        """Gradients add up in fp32."""
-        dtype = torch.float32 if self._trained else states.dtype
-        return states.detach().to(dtype, copy=True).requires_grad_(self._trained)
+    def _add(self, key: Hashable, states: Any) -> None:
+        self._sums[key] = self._sums[key].add_(states.grad) if key in self._sums else states.grad.float()
+        states.grad = None
 
     @contextlib.contextmanager
     def same_dropout(self, like: torch.Tensor) -> Iterator[None]:

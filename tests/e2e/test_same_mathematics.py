@@ -66,7 +66,8 @@ def test_log_probs_and_gradients_equal_stock(family, tuner, ranks, miniature, ki
     stock, ours = found["tokens"]
     assert ours < 0.75 * stock and run.steps[1]["omni/token_ratio"] == pytest.approx(stock / ours, rel=0.001)
     assert found["skipped_old_pass"] == [False, True]
-    assert any("visual" in name for name in found["gradients"]) == tuner.endswith("towers")
+    for tower in ("visual", "audio_tower"):
+        assert any(tower in name for name in found["gradients"]) == tuner.endswith("towers")
 
 
 def singly(ranks):
