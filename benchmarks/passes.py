@@ -31,7 +31,6 @@ class Work:
     flags: dict = field(default_factory=lambda: SINGLY)
     prompt: int = 2000
     completion: int = 128
-    vocabulary: int = SHAPE["vocab_size"]
     groups: int = 1  # of which only the first has rewards that differ
     against: dict | None = None  # the plugin with these variables, in the place of stock
 
@@ -40,8 +39,6 @@ WORK = [
     Work("Batch size 1, accumulation 8"),
     Work("Batch size 8", flags={"per_device_train_batch_size": GROUP}),
     Work("A text model, batch size 1", "qwen3"),
-    # With four layers, one layer's activations outweigh the logits. In a 30B model they do not.
-    Work("A text model, batch size 1, 8,192 words", "qwen3", vocabulary=8192),
     Work("Qwen3-VL, batch size 1", "qwen3_vl"),
     Work(
         "Three quarters of the groups tied, beta 0",
@@ -53,15 +50,14 @@ WORK = [
 ]
 
 
-def build(work, folder):
-    family, shape = work.family, SHAPE | {"vocab_size": work.vocabulary}
+def build(family, folder):
     if folder.exists():
         return folder
     if family == "qwen3":
-        return build_text(folder, **shape, head_dim=64)
+        return build_text(folder, **SHAPE, head_dim=64)
     if family == "qwen3_vl":
-        return build_vl(folder, family, SMALL_IDS, **shape)
-    build_miniature(family, folder, text_config=shape | {"moe_intermediate_size": 768, "num_experts": 8})
+        return build_vl(folder, family, SMALL_IDS, **SHAPE)
+    build_miniature(family, folder, text_config=SHAPE | {"moe_intermediate_size": 768, "num_experts": 8})
     return folder
 
 
@@ -96,7 +92,7 @@ def main(words):
     for index, work in enumerate(WORK):
         if words and not any(word.lower() in work.name.lower() for word in words):
             continue
-        model = build(work, folder / f"{work.family}-{work.vocabulary}")
+        model = build(work.family, folder / work.family)
         theirs, ours = (measure(work, folder / f"{index}-{n}", model, env) for n, env in enumerate((work.against, {})))
         speed = f"{theirs['seconds']:.1f} / {ours['seconds']:.1f} = {theirs['seconds'] / ours['seconds']:.2f}"
         memory = f"{ours['GB']:.2f} / {theirs['GB']:.2f} = {ours['GB'] / theirs['GB']:.0%}"

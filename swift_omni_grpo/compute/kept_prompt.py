@@ -7,11 +7,14 @@ one ordinary forward and backward pass, which is what DDP and ZeRO expect.
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import get_device_states, set_device_states
+
+from swift_omni_grpo.utils.overrides import temporarily
 
 States = tuple[torch.Tensor, ...]
 
@@ -21,14 +24,14 @@ class KeptPrompt:
         self.key, self._trained = key, trained
         self._layers: dict[torch.nn.Module, States] = {}
         self._sums: dict[Hashable, torch.Tensor] = {}  # of gradients, in fp32
-        self._random: Any = None
+        self._outputs: dict[torch.nn.Module, tuple[Any, _RandomState]] = {}
+        self._random: _RandomState | None = None
 
     def meet(self, layer: torch.nn.Module, *given: torch.Tensor) -> None:
-        """In a pass that holds the prompt. The second such pass is the last, and frees what it can."""
+        """In a pass that holds the prompt."""
         if layer not in self._layers:
             self._layers[layer] = tuple(states.detach().clone() for states in given)
             return
-        self._layers[layer] = ()
         for index, states in enumerate(given):
             if states.requires_grad and (layer, index) in self._sums:
                 states.register_hook(lambda own, key=(layer, index): self._sums.pop(key).add_(own).to(own.dtype))
@@ -48,13 +51,51 @@ class KeptPrompt:
     def same_dropout(self, like: torch.Tensor) -> Iterator[None]:
         """Around the first pass and the last, which have the same inputs. `like` is on their device."""
         if self._random is None:
-            self._random = torch.get_rng_state(), *get_device_states(like)
+            self._random = _RandomState(like)
             yield
             return
-        on_cpu, devices, states = self._random
-        kind = like.device.type
-        with torch.random.fork_rng(devices, device_type=kind if devices else "cuda"):
-            torch.set_rng_state(on_cpu)
-            if devices:
-                set_device_states(devices, states, device_type=kind)
+        usual = _RandomState(like)
+        self._random.restore()
+        try:
             yield
+        finally:
+            usual.restore()
+
+    @contextlib.contextmanager
+    def recording(self, layers: Iterable[torch.nn.Module], like: torch.Tensor) -> Iterator[None]:
+        """Around the first pass: keeps what gradient checkpointing would keep of the last."""
+
+        def record(layer: torch.nn.Module, _inputs: Any, output: Any) -> None:
+            self._outputs[layer] = tree_map_only(torch.Tensor, torch.clone, output), _RandomState(like)
+
+        with contextlib.ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(layer.register_forward_hook(record))
+            yield
+
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Around the last forward pass. Reentrant checkpointing runs its layers without gradients, as the first did."""
+
+        def forward(layer: torch.nn.Module, original: Any, *args: Any, **kwargs: Any) -> Any:
+            output, random = self._outputs.pop(layer)
+            if torch.is_grad_enabled():
+                return original(*args, **kwargs)
+            random.restore()  # the next layer's recomputation starts from it
+            return output
+
+        self._layers = dict.fromkeys(self._layers, ())
+        with contextlib.ExitStack() as stack:
+            for layer in self._outputs:
+                stack.enter_context(temporarily(layer, forward=functools.partial(forward, layer, layer.forward)))
+            yield
+
+
+class _RandomState:
+    def __init__(self, like: torch.Tensor) -> None:
+        self._kind, self._on_cpu, self._on_devices = like.device.type, torch.get_rng_state(), get_device_states(like)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._on_cpu)
+        if self._on_devices[0]:
+            set_device_states(*self._on_devices, device_type=self._kind)

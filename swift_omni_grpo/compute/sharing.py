@@ -13,7 +13,9 @@ from swift_omni_grpo.compute.plan import Plan
 class Sharing:
     """Holds at most one prompt for each pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: Sequence[torch.nn.Module] = ()) -> None:
+        """The decoder `layers`, if their calls may be left out. Sharded ones' calls are collectives."""
+        self._layers = layers
         self._scored: dict[Hashable, KeptPrompt] = {}
         self._trained: KeptPrompt | None = None
 
@@ -42,12 +44,12 @@ class Sharing:
         if sharers:
             if self._trained is None:
                 self._trained = KeptPrompt(plan.prompt, trained=True)
-                with torch.no_grad(), self._trained.same_dropout(ids):
+                with torch.no_grad(), self._trained.same_dropout(ids), self._trained.recording(self._layers, ids):
                     run(sharers[-1].keeping(self._trained))
             yield plan.reading(self._trained)
         elif kept := self._trained:
             self._trained = None
-            with kept.same_dropout(ids):
+            with kept.same_dropout(ids), kept.replaying():
                 yield plan.keeping(kept)
         else:
             yield plan

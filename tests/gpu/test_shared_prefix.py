@@ -98,7 +98,21 @@ class AcrossMicroBatches(unittest.TestCase):
 
     def test_with_dropout_the_gradient_is_that_of_the_passes_that_ran(self):
         """The loss under one seed, moved a little along the gradient, changes by the gradient's norm."""
+        for reentrant in (False, True):
+            with self.subTest(reentrant=reentrant):
+                self.check_dropout(reentrant)
+
+    def test_under_reentrant_checkpointing_a_prompt_runs_forward_once_and_is_recomputed_once(self):
+        thinker, lengths = build_thinker(QWEN3, lora=True), []
+        thinker.model.gradient_checkpointing_enable({"use_reentrant": True})
+        batches = Accumulated(thinker, answered(prompt(thinker, text=30), [2, 2, 2]), towers_of(thinker))
+        with thinker.model.layers[0].mlp.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1])):
+            gradients(thinker, batches)
+        self.assertEqual([length > 20 for length in lengths], [True, *[False] * 4, True])
+
+    def check_dropout(self, reentrant):
         thinker = build_thinker(QWEN2_5, dtype=torch.float32, lora=True)
+        thinker.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         for module in thinker.modules():
             if hasattr(module, "lora_dropout"):
                 module.lora_dropout["default"] = torch.nn.Dropout(0.5)

@@ -148,12 +148,13 @@ class Accumulated:
     """The samples as micro-batches of `size`, each of which holds one prompt."""
 
     def __init__(self, thinker, samples, towers, size=1):
+        self._layers = thinker.model.layers
         pool, starts = ClipPool(), range(0, len(samples), size)
         self._batches = [Shared(thinker, samples[at : at + size], towers, pool, lends=True) for at in starts]
 
     def each(self):
         """Yields each one's log-probs. With gradients, go back through them before taking the next."""
-        sharing, plans = Sharing(), [batch.plan for batch in self._batches]
+        sharing, plans = Sharing(self._layers), [batch.plan for batch in self._batches]
         for index, batch in enumerate(self._batches):
             if torch.is_grad_enabled():
                 with sharing.in_training(batch.plan, plans[index + 1 :], batch.log_probs) as plan:

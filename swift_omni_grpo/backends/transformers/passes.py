@@ -29,7 +29,9 @@ class Passes:
     def __init__(self, trainer: GRPOTrainer, settings: Settings) -> None:
         self._trainer, self._spec = trainer, spec_of(trainer.template)
         self.allowed = Optimizations.allowed(trainer, settings)
-        self._proven, self._sharing = False, Sharing()
+        replays = self.allowed.prefix and trainer.args.gradient_checkpointing and not is_sharded(trainer)
+        self._proven = False
+        self._sharing = Sharing(self._spec.language_model(trainer.model).layers if replays else ())
         self._micro_steps = 0  # since the last update
         self._tokens = self._stock_tokens = self._tied = 0
         if self.allowed.towers:
