@@ -2,7 +2,7 @@
 
 passes.py measures real ms-swift. This one needs torch, transformers and peft alone. On a GPU it uses bf16 and
 Qwen3-Omni's real width; on a CPU, fp32 and a narrower model.
-Arguments, if any, select among: passes, profile, growth. The growth plot needs matplotlib.
+Arguments, if any, select among: passes, profile, growth. The last writes growth.png, with matplotlib.
 """
 
 import json
@@ -153,7 +153,7 @@ def growth():
         ways = ("stock", "all") if ON_GPU or point[0] <= 10000 else ("all",)  # stock would take many minutes
         found[point] = {way: measure(way, shape, *point) for way in ways}
         print(json.dumps({"P": point[0], "G": point[1], **found[point]}), flush=True)
-    plot(sweeps, found, Path(__file__).parents[1] / "docs" / "images" / "growth.png")
+    plot(sweeps, found, Path("growth.png"))
 
 
 def plot(sweeps, found, path):
@@ -171,7 +171,6 @@ def plot(sweeps, found, path):
             axes.spines[["top", "right"]].set_visible(False)
         column[1].set_xlabel(title)
     figure.axes[0].legend(frameon=False)
-    path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=100)
 
 
