@@ -84,7 +84,8 @@ class Recorder(TrainerCallback):
 
 
 def spoil(module, inputs, output):
-    output.register_hook(lambda gradient: gradient + math.inf)
+    if output.requires_grad:  # a shared prompt first runs without
+        output.register_hook(lambda gradient: gradient + math.inf)
 
 
 def compute_loss(trainer, model, *args, stock=GRPOTrainer.compute_loss, **kwargs):
