@@ -11,7 +11,7 @@ from swift_omni_grpo.utils.host import resolve, wrap
 @patch("peft.utils.transformers_weight_conversion:_resolve_string_target_modules", "peft 0.20", "it keeps the paths")
 def scoped_lora_targets(target: str) -> bool:
     """With experts, peft cuts a pattern down to names like `q_proj`, so LoRA trains a frozen audio tower."""
-    module, _, name = target.partition(":")
+    module, name = target.split(":")
     if find_spec(module) is None or not hasattr(import_module(module), name):
         return False
     matches = resolve("peft.tuners.tuners_utils:check_target_module_exists")

@@ -25,9 +25,8 @@ def reference_positions(target: str) -> None:
     """
 
     def rope_index(model: Any, ids: torch.Tensor, images: Any, videos: Any, with_sound: Any, *times: Any) -> Any:
-        source = position_source(
-            f"{spec_by_class(model).modeling}PreTrainedModelForConditionalGeneration", model.config
-        )
+        spec: Any = spec_by_class(model)
+        source = position_source(f"{spec.modeling}PreTrainedModelForConditionalGeneration", model.config)
         heard = with_sound is not None and bool(with_sound.any())
         return source.get_rope_index(ids, images, videos, torch.ones_like(ids), heard, *times)
 
