@@ -136,7 +136,8 @@ def _tracing_sigterm(folder: Path) -> Iterator[None]:
         stack.callback((folder / SIGTERM_FILE).unlink, missing_ok=True)
         # A handler in Python would not run while the main thread waits in a collective.
         trace = stack.enter_context((folder / SIGTERM_FILE).open("w"))
-        faulthandler.register(signal.SIGTERM, trace, all_threads=False, chain=True)
+        # All threads: the signal may reach one that has no Python stack, and nothing would be written.
+        faulthandler.register(signal.SIGTERM, trace, all_threads=True, chain=True)
         stack.callback(faulthandler.unregister, signal.SIGTERM)
         # A reward may end its own worker processes with SIGTERM.
         os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))

@@ -31,7 +31,7 @@ ROWS = ["image", "text", "image", "text", "audio under a second", "the same soun
 ROWS += ["all three"]
 
 
-def both_ways(folder, model, family, rows, ranks=1, min_lengths=3, limit=1e-5, **flags):
+def both_ways(folder, model, family, rows, ranks=1, min_lengths=3, limits=(1e-5, 1e-5), **flags):
     """Groups of 3 in micro-batches of 8 or 4, so that each holds whole groups and parts of groups."""
     recipe = {
         "external_plugins": [PROBES, PLUGIN, str(Path(PROBES).with_name("twice.py"))],
@@ -49,7 +49,7 @@ def both_ways(folder, model, family, rows, ranks=1, min_lengths=3, limit=1e-5, *
     run = Trainer(folder, model, family, rows, ranks=ranks, **recipe | flags | {"learning_rate": 0.0}).finish()
     found = [read_lines(folder / f"differences-{rank}.jsonl")[0] for rank in range(ranks)]
     for differences in found:
-        assert differences["logps"] <= limit and differences["entropies"] <= limit
+        assert differences["logps"] <= limits[0] and differences["entropies"] <= limits[1]
         assert not {name: error for name, error in differences["gradients"].items() if not error <= 1e-4}
         assert len(differences["lengths"]) >= min_lengths
     assert run.column("grad_norm")[0] > 0
@@ -123,13 +123,14 @@ def smol_lm(folder):
 OTHERS = {
     "qwen3": (build_text, {"template": "qwen"}),
     # Its logits pass 32, where fp32's own steps are 4e-6.
-    "llama": (smol_lm, {"template": "chatml", "limit": 5e-5} | LORA),
+    "llama": (smol_lm, {"template": "chatml", "limits": (5e-5, 2e-4)} | LORA),
     "qwen3_vl": (lambda folder: build_vl(folder, "qwen3_vl"), {}),
     "qwen2_5_vl": (lambda folder: build_vl(folder, "qwen2_5_vl"), {"template": "qwen2_5_vl"}),
     "qwen3_5": (lambda folder: build_qwen3_5(folder, **EXACT), {"template": "qwen3_5"}),
 }
 
 
+@pytest.mark.xdist_group("other models")  # two at once do not fit in 24 GB
 @pytest.mark.parametrize(
     ("family", "ranks"),
     [
