@@ -97,7 +97,11 @@ class Passes:
         logps = torch.zeros_like(mask, dtype=torch.float32)
         logps = logps if batch.old_per_token_logps is None else batch.old_per_token_logps
         if plan is None:
-            if training or is_sharded(self._trainer):  # DDP and ZeRO still need every rank's pass
+            trainer = self._trainer
+            alone = trainer.args.world_size == 1 and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+            if training and alone and not trainer.accelerator.sync_gradients:  # the step's last gives each weight a 0
+                logps = logps + logps.new_zeros((), requires_grad=True)
+            elif training or is_sharded(trainer):  # DDP and ZeRO still need every rank's pass
                 logps = logps + model(**self._least_inputs, use_cache=False).logits.flatten()[0].float() * 0
             return logps, None
         with self._shared(runner, plan, batch, later) as plan:
