@@ -36,12 +36,11 @@ def tags_of(inputs: Any) -> dict[str, tuple[int, int]]:
 
 def measure(template: Any, inputs: Any) -> Size:
     """`template` must have no max_length. Raises MediaError for a file that cannot be read."""
-    if not (reading.reads_for(template) and spec_of(template).hears):
-        items, encoded = (
-            {kind: given for kind, (_, given) in tags_of(inputs).items()},
-            template._encode_truncated(inputs),
-        )
-        grids = [grid for kind in KINDS for grid in encoded.get(f"{kind}_grid_thw", ()) if reading.reads_for(template)]
+    by_engine = reading.reads_for(template)
+    if not (by_engine and spec_of(template).hears):
+        items = {kind: given for kind, (_, given) in tags_of(inputs).items()}
+        encoded = template._encode_truncated(inputs)
+        grids = [grid for kind in KINDS for grid in encoded.get(f"{kind}_grid_thw", ())] if by_engine else []
         spans = [int(grid.prod()) // template.processor.image_processor.merge_size**2 for grid in grids]
         return Size(len(encoded["input_ids"]), max(spans, default=0), items)
     template._preprocess_inputs(inputs)
