@@ -4,6 +4,7 @@
 # Meant for: one node of eight 80 GB GPUs; four serve and four train.
 # Run on: a miniature on a CPU, for one step. Never on a GPU or with released weights.
 ENV:
+  OMNI_GRPO_FORMAT_TAGS: answer  # the Instruct checkpoint does not think; Qwen3-Omni-30B-A3B-Thinking does
   OMNI_GRPO_SERVER_DEVICES: "4,5,6,7"
   CUDA_VISIBLE_DEVICES: "0,1,2,3"
   NPROC_PER_NODE: 4
@@ -16,7 +17,7 @@ model: Qwen/Qwen3-Omni-30B-A3B-Instruct
 torch_dtype: bfloat16
 external_plugins: [plugins/omni_grpo.py]
 dataset: [rows.jsonl]
-system: Reason inside <think> </think> tags, then give only the letter of your option inside <answer> </answer> tags.
+system: Give only the letter of your option inside <answer> </answer> tags.
 reward_funcs: [omni_choice, omni_format]
 reward_weights: [1.0, 0.2]
 

@@ -6,6 +6,7 @@
 # Meant for: two nodes of eight 80 GB GPUs that train, and four such GPUs on a third that serves.
 # Run on: a miniature on a CPU, for one step. Never on a GPU, on several machines or with released weights.
 ENV:
+  OMNI_GRPO_FORMAT_TAGS: answer  # the Instruct checkpoint does not think; Qwen3-Omni-30B-A3B-Thinking does
   OMNI_GRPO_SERVER_DEVICES: "0,1,2,3"  # of the node that has vllm_server_host
   NNODES: 2
   NPROC_PER_NODE: 8
@@ -20,7 +21,7 @@ model: Qwen/Qwen3-Omni-30B-A3B-Instruct
 torch_dtype: bfloat16
 external_plugins: [plugins/omni_grpo.py]
 dataset: [rows.jsonl]
-system: Reason inside <think> </think> tags, then give only the letter of your option inside <answer> </answer> tags.
+system: Give only the letter of your option inside <answer> </answer> tags.
 reward_funcs: [omni_choice, omni_format]
 reward_weights: [1.0, 0.2]
 

@@ -71,8 +71,11 @@ class Backend(Protocol):
     def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
         """Collective: the samples as a rollout takes them, with their system prompt and ids."""
 
-    def export_weights(self, send: Send, full: bool) -> None:
-        """Collective: hands over all weights, or those that training changes, and alters none."""
+    def export_weights(self, send: Send, full: bool) -> float | None:
+        """Collective: hands over all weights, or those that training changes, and alters none.
+
+        Returns the share of a LoRA update that merging it into half precision has rounded away.
+        """
 
     def gradient_norm(self) -> float | None:
         """Collective: before clipping. None where a loss scaler will skip this step by itself."""

@@ -14,6 +14,7 @@ from swift_omni_grpo.tools.doctor.command import doctor
 from swift_omni_grpo.tools.evaluation.command import evaluate
 from swift_omni_grpo.tools.launcher.command import serve, train
 from swift_omni_grpo.tools.report.command import report
+from swift_omni_grpo.tools.selftest.command import selftest
 from swift_omni_grpo.utils.host import PLUGIN_PATH
 
 _HELP = "GRPO on Qwen-Omni models in ms-swift."
@@ -50,6 +51,7 @@ _add(doctor, context_settings=_TAKES_SWIFT_FLAGS)
 _add(train, context_settings=_TAKES_SWIFT_FLAGS)
 _add(evaluate, name="eval", context_settings=_TAKES_SWIFT_FLAGS)
 _add(report)
+_add(selftest)
 _add(demo)
 _add(demo_speech)
 _add(plugin_path)

@@ -6,30 +6,60 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from swift.infer_engine.protocol import RolloutOutput
+from swift.infer_engine.protocol import RolloutOutput, serialize_ndarray
 from swift.rl_core.data import GRPOBatch, GRPOSample
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.utils.rows import RowFailure
 
+TURNS = "omni_turns"  # in a scheduler's rollout_infos, on the way to the trainer
 _KEY = "omni_failure"
 _KINDS = ("images", "audios", "videos")
 _TEXT = ("input_ids", "labels", "loss_scale", "length")
 
 
+@dataclass(frozen=True)
+class Turn:
+    """One answer of vLLM's, as vLLM saw it."""
+
+    prompt: list[int]
+    sampled: list[int]
+    logps: list[float | None]  # None for a NaN. Empty where none were asked for
+    experts: Any  # if vLLM reports them: an array of (tokens, layers, top k), as ms-swift puts one into JSON
+
+    @classmethod
+    def of(cls, response: Any) -> "Turn":
+        choice = response.choices[0]
+        logps = [token["logprob"] for token in (choice.logprobs or {}).get("content", ())]
+        experts = serialize_ndarray(choice.routed_experts)
+        return cls(response.prompt_token_ids or [], choice.token_ids or [], logps, experts)
+
+    def agrees_until(self, ids: list[int]) -> int:
+        """How many of these tokens are its prompt's and then its own."""
+        seen = self.prompt + self.sampled
+        if ids[: len(seen)] == seen:
+            return len(seen)
+        return next((at for at, (a, b) in enumerate(zip(ids, seen, strict=False)) if a != b), len(ids))
+
+    def __deepcopy__(self, _memo: Any) -> "Turn":
+        return self
+
+
 @dataclass
 class OmniSample(GRPOSample):
-    rollout_prompt_ids: list[int] | None = None
+    # A data set's column of the same name as a field would be taken for it.
+    vllm_turns: tuple[Turn, ...] = ()
+    by_scheduler: bool = False  # a scheduler may have cut or replaced what was sampled
     rollout_failure: RowFailure | None = None
     unanswered: bool = False  # stands in for an evaluation row that cannot be served
 
     def apply_rollout_output(self, *, rollout_output: Any) -> None:
         self.rollout_failure = failure_of(rollout_output)
         if self.rollout_failure is None:
+            recorded = [Turn(**turn) for turn in rollout_output.rollout_infos.pop(TURNS, ())]
             super().apply_rollout_output(rollout_output=rollout_output)
-            # A scheduler reports its last turn's prompt, which the trainer never encodes on its own.
-            single_turn = rollout_output.messages is None
-            self.rollout_prompt_ids = rollout_output.response.prompt_token_ids if single_turn else None
+            self.vllm_turns = tuple(recorded or [Turn.of(rollout_output.response)])
+            self.by_scheduler = rollout_output.messages is not None
 
     def to_infer_request(self, include_extra: bool = False) -> Any:
         """ms-swift 4.6 passes only strings on, although its templates take frame lists and data sets' records."""
@@ -58,6 +88,7 @@ class MicroBatch(GRPOBatch):
     samples: list[OmniSample] = field(default_factory=list)  # encoded, without their pixels
     awaits_policy: bool = False  # the next pass is the policy's first, which the drift check compares with vLLM
     policy_logps: torch.Tensor | None = None  # of that pass
+    twin_logps: torch.Tensor | None = None  # of one that rounds differently, when the drift check wants it
     probe: tuple[torch.Tensor, torch.Tensor] | None = None  # a few (row, column) places, and that pass's logits there
     computed_rows: torch.Tensor | None = None  # where a tied group's are left out
 

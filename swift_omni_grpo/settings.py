@@ -46,6 +46,7 @@ class Settings(BaseSettings):
     startup_checks: bool = True
     keep_samples: bool = True
     megatron_jit_checkpoint: bool = True
+    routing_replay: bool = False
 
     video_backend: Literal["pyav", "decord"] | None = None
     decode_workers: PositiveInt | None = None

@@ -20,6 +20,7 @@ from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
 from swift_omni_grpo.patches.megatron_deepstack import deepstack_by_position
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
 from swift_omni_grpo.patches.short_audio import short_audio
+from swift_omni_grpo.patches.zero3_loading import experts_by_layer
 from swift_omni_grpo.server import vllm_setup
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import at_startup
@@ -80,6 +81,8 @@ def configure(args: Any) -> list[str]:
         _equal_inputs(spec)
     if getattr(args, "deepspeed", None) and omni_template.audio_tower_on_every_rank.mends(spec):
         omni_template.audio_tower_on_every_rank()
+    if getattr(args, "deepspeed", None) and args.model_info.is_moe_model:
+        experts_by_layer()
     if isinstance(args, RLHFArguments) and args.tuner_type == "lora" and spec.media_roles:
         scoped_lora_targets()
     if serves or colocates or getattr(args, "infer_backend", None) == "vllm":

@@ -95,6 +95,15 @@ class Packing:
         }
         return Plan(inputs, predictors, targets, blocks, prompt=self._lent)
 
+    def pack(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Each row's values for its tokens, in the order of the packed row. A prompt takes its first row's."""
+        pieces = []
+        for shape in self._shapes:
+            pieces += [values[group[0]][: self._rows[group[0]].prompt] for group in shape]
+            members = ((self._rows[index], values[index]) for group in shape for index in group)
+            pieces += [own[row.prompt : row.prompt + len(row.completion)] for row, own in members]
+        return torch.cat(pieces)[None].to(self._device)
+
     def _block(self, shape: list[list[int]]) -> Block:
         lengths = torch.tensor([len(self._rows[index].completion) for group in shape for index in group])
         columns = torch.arange(int(lengths.max()))

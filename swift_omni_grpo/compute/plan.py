@@ -12,6 +12,7 @@ from swift_omni_grpo.compute.blocks import Block
 from swift_omni_grpo.compute.clips import Media
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.kept_prompt import KeptPrompt
+from swift_omni_grpo.compute.routing import Routers
 from swift_omni_grpo.compute.towers import Towers
 from swift_omni_grpo.models import ModelSpec
 
@@ -26,6 +27,7 @@ class Plan:
     blocks: Sequence[Block] = ()  # of a packed row
     media: Sequence[Media] | None = None  # what the inputs' empty tensors stand for
     prompt: Hashable | None = None  # names its one prompt, if other micro-batches may share that
+    routes: torch.Tensor | None = None  # the experts that vLLM chose, as (rows, tokens, layers, top k)
 
     @classmethod
     def of_rows(cls, inputs: dict[str, Any], labels: torch.Tensor, media: Sequence[Media] | None = None) -> "Plan":
@@ -45,7 +47,8 @@ class Plan:
         (block,) = self.blocks
         inputs = {name: self.inputs[name][..., block.prompt :] for name in ("input_ids", "position_ids")}
         blocks = [replace(block, prompt=0, kept=kept)]
-        return Plan(inputs, self.predictors - block.prompt, self.targets, blocks, self.media and ())
+        routes = None if self.routes is None else self.routes[:, block.prompt :]
+        return Plan(inputs, self.predictors - block.prompt, self.targets, blocks, self.media and (), routes=routes)
 
 
 class Scores(NamedTuple):
@@ -64,6 +67,7 @@ class Runner:
     spec: ModelSpec
     head: Head
     towers: Towers | None = None
+    routers: Routers | None = None
 
     def score(self, model: Any, plan: Plan, entropy: bool = False, probed: torch.Tensor | None = None) -> Scores:
         with contextlib.ExitStack() as stack:
@@ -71,6 +75,8 @@ class Runner:
                 stack.enter_context(self.towers.reading(plan.media))
             if plan.blocks:
                 stack.enter_context(packed_as(plan.blocks, self.spec.language_model(self.core)))
+            if self.routers and plan.routes is not None:
+                stack.enter_context(self.routers.following(plan.routes))
             scoring = self.head.scoring(self.spec.head(self.core), plan.predictors, plan.targets, entropy, probed)
             probes = stack.enter_context(scoring)
             values = model(**plan.inputs, use_cache=False).logits

@@ -1,67 +1,137 @@
 """The gap between the trainer's log-probs and vLLM's, and the alarm on it."""
 
-from collections.abc import Sequence
+import math
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from swift_omni_grpo.errors import ParityError
 
+Noise = Literal["none", "dropout", "rounding"]  # in fp32 on both sides, without and with dropout; in half precision
 FP32_LIMIT = 2e-3
-HALF_PRECISION_LIMIT = 0.1
+LOOSE_LIMIT = 0.1
+_OVER_FLOOR = 1.75  # the limit, in a large rollout
+_CHANCE = 3.0  # what a few tokens' gaps may add to that, in their own size
+_FLOOR_ROLLOUTS = 3
+_BETWEEN_TWINS = 25  # rollouts
 
 
 @dataclass(frozen=True)
-class Sampler:
-    """What vLLM does to logits before it samples. Its log-probs include all this; the trainer's, the temperature."""
+class Gaps:
+    """Sums over tokens, so that micro-batches and ranks add up."""
 
-    temperature: float = 1.0
-    repetition_penalty: float = 1.0
-    top_k: int = -1
-    top_p: float = 1.0
-    min_p: float = 0.0
+    count: int = 0
+    total: float = 0
+    worst: tuple[float, str] = (-1.0, "")  # and where it is
+    doubt: float = 0  # of 1 - p: an error in the logits reaches a log-prob in that proportion
+    doubt_squares: float = 0
+    twin_count: int = 0  # the same between two of the trainer's own passes, which round differently
+    twin_total: float = 0
+    trained: int = 0
+    unchecked: int = 0
+
+    @classmethod
+    def between(cls, ours: torch.Tensor, theirs: torch.Tensor, name: Callable[[int], str]) -> "Gaps":
+        gaps, doubt = (ours - theirs).abs(), -torch.minimum(ours, theirs).expm1()
+        worst, index = gaps.nan_to_num(math.inf, math.inf).max(0)
+        # Tokens with the very same log-prob, as in a policy that repeats itself, are one observation.
+        alike = torch.bincount(theirs.unique(return_inverse=True)[1], doubt)
+        sums = gaps.sum().item(), (worst.item(), name(int(index))), doubt.sum().item(), alike.square().sum().item()
+        return cls(len(gaps), *sums)
 
     @property
-    def reshapes(self) -> bool:
-        return self.repetition_penalty != 1 or self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+    def mean(self) -> float:
+        return self.total / self.count
 
-    def log_probs(self, logits: torch.Tensor, histories: Sequence[Sequence[int]], tokens: torch.Tensor) -> torch.Tensor:
-        """What vLLM would report for `tokens`, had it these `logits` (tokens by vocabulary) after these histories."""
-        scores, penalty = logits.float().clone(), self.repetition_penalty
-        if penalty != 1:
-            for row, history in zip(scores, histories, strict=True):
-                seen = torch.tensor(sorted(set(history)), dtype=torch.long, device=scores.device)
-                row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
-        scores /= self.temperature
-        kept = scores
-        if self.min_p > 0:
-            kept = MinPLogitsWarper(self.min_p)(None, kept)
-        if self.top_k > 0:
-            kept = TopKLogitsWarper(self.top_k)(None, kept)
-        if self.top_p < 1:
-            kept = TopPLogitsWarper(self.top_p)(None, kept)
-        # Rounding can push a token that vLLM did sample just outside our cut.
-        chosen = scores.gather(1, tokens[:, None])
-        return chosen[:, 0] - kept.scatter(1, tokens[:, None], chosen).logsumexp(1)
+    @property
+    def unevenness(self) -> float:
+        """One over the root of the number of tokens that carry the total."""
+        return math.sqrt(self.doubt_squares + 1) / (self.doubt + 1)
+
+    def __add__(self, other: "Gaps") -> "Gaps":
+        sums = {name: value + vars(other)[name] for name, value in vars(self).items() if name != "worst"}
+        return Gaps(**sums, worst=max(self.worst, other.worst))
+
+
+class NoiseFloor:
+    """The gap that rounding explains, taken from a run's first rollouts, whose weights are known to be equal.
+
+    Noise changes with the policy and the data, at times fivefold. So a gap over the floor is put to a twin pass, whose
+    distance from the usual pass follows the noise, and no fault of vLLM's.
+    """
+
+    def __init__(self) -> None:
+        self._first: list[Gaps] = []
+        self._vouched: deque[Gaps] = deque(maxlen=_FLOOR_ROLLOUTS)
+        self._until_twin = 0
+
+    @property
+    def wants_twin(self) -> bool:
+        return self._until_twin <= 0
+
+    def limit_for(self, gaps: Gaps) -> float:
+        if not self._first:
+            return LOOSE_LIMIT
+        known = sum(self._first if gaps.twin_total else self._vouched, Gaps())
+        if gaps.twin_total:
+            floor = known.mean * (gaps.twin_total / gaps.twin_count) / (known.twin_total / known.twin_count)
+        else:
+            floor = known.total * (gaps.doubt + 1) / (known.doubt + 1) / gaps.count
+        chance = _CHANCE * math.hypot(gaps.unevenness, known.unevenness)
+        return min(max(floor * (_OVER_FLOOR + chance), 1e-5), LOOSE_LIMIT)
+
+    def passed(self, gaps: Gaps) -> None:
+        self._until_twin -= 1
+        if gaps.twin_total:
+            self._first = [*self._first, gaps][:_FLOOR_ROLLOUTS]
+            self._vouched.append(gaps)
+        if gaps.twin_count:
+            self._until_twin = 0 if 0 < len(self._first) < _FLOOR_ROLLOUTS else _BETWEEN_TWINS
+
+    def doubted(self) -> None:
+        self._until_twin = 0
 
 
 class DriftAlarm:
-    def __init__(self, limit: float, patience: int) -> None:
-        self._limit, self._patience = limit, patience
+    def __init__(self, noise: Noise, limit: float | None, patience: int) -> None:
+        """Without a `limit` of the user's, half precision is judged by the run's own floor."""
+        self._fixed, self._patience = limit or (FP32_LIMIT if noise == "none" else LOOSE_LIMIT), patience
+        self.floor = NoiseFloor() if noise == "rounding" and not limit else None
         self._in_a_row = 0
 
-    def observe(self, gap: float, worst_row: str) -> str | None:
-        """A warning if `gap` is over the limit. Raises once that has happened `patience` times in a row."""
-        if gap <= self._limit:  # false for NaN
+    @property
+    def wants_full_sync(self) -> bool:
+        """Once a gap is known to be no noise: it mends weights that a partial sync has missed."""
+        return bool(self.floor) and self._in_a_row == 2
+
+    def limit_for(self, gaps: Gaps, comparable: bool = True) -> float:
+        """A rollout that is not `comparable` with the first ones has the fixed limit."""
+        return self.floor.limit_for(gaps) if self.floor and comparable else self._fixed
+
+    def observe(self, gaps: Gaps, comparable: bool = True) -> str | None:
+        """A warning if the gap is over the limit. Raises once that has happened `patience` times in a row."""
+        limit, floor = self.limit_for(gaps, comparable), self.floor if comparable else None
+        if gaps.mean <= limit:  # false for NaN
             self._in_a_row = 0
+            if floor:
+                floor.passed(gaps)
             return None
         self._in_a_row += 1
+        if floor:
+            floor.doubted()
+        if gaps.mean <= self._fixed and not gaps.twin_count:
+            return None
+        # A floor is an estimate, so a gap that is just over it ends no run.
+        is_near = gaps.mean <= min(2 * limit, self._fixed)
+        origin = " that follows from this run's own noise" if limit < self._fixed else ""
         message = (
-            f"The rollout has drifted from the policy: log-probs differ by {gap:.3g} a token, against a limit of "
-            f"{self._limit:g}; most in {worst_row}. Check that both sides have the same model, dtype and media files. "
-            "If the gap is expected, as with a quantised server or dropout, raise OMNI_GRPO_DRIFT_LIMIT."
+            f"The rollout has drifted from the policy: log-probs differ by {gaps.mean:.3g} a token, against a limit of "
+            f"{limit:.3g}{origin}; most in {gaps.worst[1]}. Check that both sides have the same model, dtype and media "
+            "files. If the gap is expected, set a higher OMNI_GRPO_DRIFT_LIMIT."
         )
-        if self._patience and self._in_a_row >= self._patience:
+        if self._patience and self._in_a_row >= self._patience and not is_near:
             raise ParityError(f"{message} It has been so for {self._in_a_row} rollouts (OMNI_GRPO_DRIFT_PATIENCE).")
         return message

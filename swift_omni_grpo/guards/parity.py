@@ -1,53 +1,82 @@
-"""The checks that run on every rollout: vLLM and the trainer have equal tokens, and equal log-probs."""
+"""The checks that run on every turn of every rollout: vLLM and the trainer have equal tokens, and equal log-probs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import ParityError
-from swift_omni_grpo.guards.drift import FP32_LIMIT, HALF_PRECISION_LIMIT, DriftAlarm, Sampler
-from swift_omni_grpo.guards.tokens import first_difference
+from swift_omni_grpo.guards.drift import DriftAlarm, Gaps, Noise
+from swift_omni_grpo.guards.sampler import Sampler
+from swift_omni_grpo.guards.tokens import Alignment, first_difference
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import MicroBatch, OmniSample
 from swift_omni_grpo.utils.events import finite
 from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import describe, media_of
+from swift_omni_grpo.weight_sync.sender import MOST, ROUNDED_AWAY
 
 _PROBED_TOKENS = 256  # a rank and rollout, where the sampler's cuts must be redone on whole rows of logits
+_UNSAMPLED = (
+    "The loss covers tokens that vLLM did not sample, so their log-probs go unchecked: the end marker that ms-swift "
+    "adds to a cut turn, a row's earlier answers, or a scheduler's text with a loss mask of 1. ms-swift applies no "
+    "--rollout_importance_sampling_mode to such a micro-batch."
+)
+_UNPROBED = "Log-probs go unchecked: a penalty, top-k or top-p, with a scheduler that splits a trajectory into samples."
+_REWRITTEN = "A turn's tokens go unchecked: the scheduler has dropped or rewritten that answer."
+_SAME_INPUTS = "Give both sides the same --template, --system, media settings and files."
+_SAME_TURNS = (
+    "A scheduler that adds media must return all of the row's in rollout_infos, and may not change earlier turns. "
+    "If yours must, set OMNI_GRPO_TOKEN_CHECK=false."
+)
 
 
 class Parity:
-    def __init__(self, backend: Backend, config: Any, batches: int, *, exact: bool, whole_logits: bool) -> None:
+    def __init__(self, backend: Backend, config: Any, batches: int, noise: Noise, *, whole_logits: bool) -> None:
         """`config` is the rollout's, and `batches` the micro-batches that a rank makes of it.
 
-        `exact` is for fp32 on both sides without noise; `whole_logits` allows a probe.
+        `whole_logits` allows a probe.
         """
         self._backend, settings, args = backend, backend.settings, backend.args
         options = {name: getattr(config, name) for name in Sampler.__dataclass_fields__}
         self._sampler = Sampler(**{name: value for name, value in options.items() if value is not None})
-        limit = settings.drift_limit or (FP32_LIMIT if exact else HALF_PRECISION_LIMIT)
         # async_generate samples from the last step's weights on purpose.
-        self._alarm = None if args.async_generate else DriftAlarm(limit, settings.drift_patience)
-        self._measures = args.use_vllm and settings.drift_alarm and self._can_measure(config, whole_logits)
-        self._probed = max(4, _PROBED_TOKENS // batches)
-        self._unchecked: Sequence[MicroBatch] = ()
-
-    def _can_measure(self, config: Any, whole_logits: bool) -> bool:
-        obstacle = None
+        self._alarm = None if args.async_generate else DriftAlarm(noise, settings.drift_limit, settings.drift_patience)
+        self._obstacle = None
         if config.structured_outputs_regex:
-            obstacle = "--structured_outputs_regex"
+            self._obstacle = "--structured_outputs_regex"
         elif self._sampler.reshapes and not whole_logits:
-            obstacle = "a penalty, top-k or top-p together with a split sequence or a server-side scheduler"
-        if obstacle:
-            logger.warning(f"The drift alarm is off: the trainer cannot reproduce vLLM's log-probs with {obstacle}.")
-        return obstacle is None
+            self._obstacle = "a penalty, top-k or top-p together with a split sequence"
+        self._measures = args.use_vllm and settings.drift_alarm and not self._obstacle
+        self._probed = max(4, _PROBED_TOKENS // batches)
+        self._weights_are_equal = True
+        self._unchecked: Sequence[MicroBatch] = ()
+        self._said: set[str] = set()
+
+    @property
+    def wants_full_sync(self) -> bool:
+        return bool(self._alarm and self._alarm.wants_full_sync)
+
+    @property
+    def wants_twin(self) -> bool:
+        """Whether this rollout's batches are to have `twin_logps`. All ranks agree."""
+        floor = self._alarm and self._alarm.floor
+        return bool(self._measures and self._comparable and floor and floor.wants_twin)
+
+    @property
+    def _comparable(self) -> bool:
+        """With the rollouts that gave the floor. An evaluation has other rows."""
+        return self._backend.training and self._weights_are_equal
+
+    def synced(self, metrics: Mapping[str, float]) -> None:
+        """vLLM's weights are not the trainer's while a merge rounds most of a LoRA update away."""
+        self._weights_are_equal = metrics.get(ROUNDED_AWAY, 0) <= MOST
 
     def places_to_probe(self, batch: MicroBatch) -> torch.Tensor | None:
         """The completion tokens whose whole logits this pass is to keep, as (row, column)."""
-        if not (self._measures and self._sampler.reshapes and batch.awaits_policy):
+        if not (self._measures and self._sampler.reshapes and batch.awaits_policy and self._backend.whole_groups):
             return None
         places = batch.computed_mask.nonzero()
         count = min(len(places), self._probed)
@@ -79,57 +108,102 @@ class Parity:
             self._check_drift(batches)
 
     def _check_tokens(self, batches: Sequence[MicroBatch]) -> None:
-        if self._backend.settings.token_check:
-            errors = (self._compare_tokens(sample) for batch in batches for sample in batch.samples)
-            self._backend.raise_together(next(filter(None, errors), None))
+        backend, samples = self._backend, [sample for batch in batches for sample in batch.samples]
+        if backend.settings.token_check:
+            found = [one for sample in samples if not sample.unanswered for one in self._compare_tokens(sample)]
+            first = next((one for one in found if isinstance(one, ParityError)), None)
+            backend.raise_together(first)
+            causes = backend.gather([str(one) for one in found])
+            backend.log({"omni/unchecked_turns": len(causes)})
+            if causes:
+                self._say_once("turns", causes[0])
+        if self._obstacle and backend.settings.drift_alarm:
+            backend.log({"omni/unchecked_tokens": 1.0})
+            message = f"The drift alarm is off: the trainer cannot reproduce vLLM's log-probs with {self._obstacle}."
+            self._say_once("alarm", message)
 
-    def _compare_tokens(self, sample: OmniSample) -> ParityError | None:
-        if sample.rollout_prompt_ids is None:
-            return None
-        template = self._backend.template
-        spell = template.tokenizer.convert_ids_to_tokens
-        ours = sample.encoded["input_ids"]
-        where = first_difference(ours, sample.rollout_prompt_ids, sample.response_token_ids, lambda t: spell(max(t, 0)))
-        if where is None:
-            return None
-        row = sample.as_row()
-        problem = f"vLLM and the trainer have different tokens for {describe(row)}: {where}"
-        if not spec_of(template).reads_media and media_of(row):  # some models expand media only in the forward pass
-            logger.warning_once(problem, hash_id="omni")
-            return None
-        return ParityError(f"{problem}\nGive both sides the same --template, --system, media settings and files.")
+    def _compare_tokens(self, sample: OmniSample) -> list[ParityError | str]:
+        """For each turn that is not seen to be equal: an error, or why it cannot be compared."""
+        template, ours, turns = self._backend.template, sample.encoded["input_ids"], sample.vllm_turns
+        aligned, row = _aligned(sample) if sample.by_scheduler else None, sample.as_row()
+        found: list[ParityError | str] = [_REWRITTEN] * len(aligned.absent) if aligned else []
+
+        def spell(token: int) -> str:
+            return template.tokenizer.convert_ids_to_tokens(max(token, 0))
+
+        for number in aligned.misplaced if aligned else range(1, len(turns) + 1):
+            if where := first_difference(ours, turns[number - 1].prompt, turns[number - 1].sampled, spell):
+                problem = f"vLLM and the trainer have different tokens for {_name(sample, number)}: {where}"
+                if not spec_of(template).reads_media and media_of(row):
+                    found.append(f"Tokens go unchecked, as this model may expand media in its forward pass. {problem}")
+                else:
+                    found.append(ParityError(f"{problem}\n{_SAME_INPUTS}" + (f" {_SAME_TURNS}" if aligned else "")))
+        return found
 
     def _check_drift(self, batches: Sequence[MicroBatch]) -> None:
-        total, count, worst = 0.0, 0, (-1.0, "")
-        for batch in batches:
-            chunk, logps, probe, batch.probe = batch.samples, batch.policy_logps, batch.probe, None
-            for sample in chunk:  # a NaN from vLLM arrives as None, for which ms-swift drops the whole batch's
-                if any(None in turn for turn in sample.rollout_logprobs):
-                    total, count, worst = math.nan, count + 1, (math.inf, describe(sample.as_row()))
-            if logps is None or batch.rollout_per_token_logps is None or not batch.computed_mask.any():
-                continue
-            rows, columns = (batch.computed_mask.nonzero() if probe is None else probe[0]).unbind(1)
-            ours = logps[rows, columns] if probe is None else self._resampled(batch, *probe)
-            gaps = (ours.float() - batch.rollout_per_token_logps[rows, columns]).abs()
-            total, count = total + gaps.sum().item(), count + len(gaps)
-            gaps = gaps.nan_to_num(math.inf)
-            worst = max(worst, (gaps.max().item(), describe(chunk[int(rows[gaps.argmax()])].as_row())))
-        totals, counts, worsts = zip(*self._backend.gather([(total, count, worst)]), strict=True)
-        if not sum(counts):
+        backend = self._backend
+        gaps = sum(backend.gather([sum(map(self._gaps_of, batches), Gaps())]), Gaps())
+        if gaps.trained:
+            backend.log({"omni/unchecked_tokens": gaps.unchecked / gaps.trained})
+        if gaps.unchecked:
+            unprobed = self._sampler.reshapes and not backend.whole_groups
+            self._say_once("tokens", _UNPROBED if unprobed else _UNSAMPLED)
+        if not gaps.count:
             return
-        gap = sum(totals) / sum(counts)
-        self._backend.log({"omni/logprob_gap": gap})
-        if self._alarm and (warning := self._alarm.observe(gap, max(worsts)[1])):
-            logger.warning(warning)
-            self._backend.events.record("drift", step=self._backend.step, gap=finite(gap), row=max(worsts)[1])
+        backend.log({"omni/logprob_gap": gaps.mean, "omni/logprob_gap_max": gaps.worst[0]})
+        if self._alarm:
+            backend.log({"omni/drift_limit": self._alarm.limit_for(gaps, self._comparable)})
+            if warning := self._alarm.observe(gaps, self._comparable):
+                logger.warning(warning)
+                backend.events.record("drift", step=backend.step, gap=finite(gaps.mean), row=gaps.worst[1])
 
-    def _resampled(self, batch: MicroBatch, places: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        """The trainer's log-probs after vLLM's penalty and cuts."""
-        ordinals = (batch.completion_mask.cumsum(1) - 1)[places[:, 0], places[:, 1]].tolist()
-        labelled = [[i for i, label in enumerate(s.encoded["labels"]) if label != -100] for s in batch.samples]
-        histories, tokens = [], []
-        for row, ordinal in zip(places[:, 0].tolist(), ordinals, strict=True):
-            ids, at = batch.samples[row].encoded["input_ids"], labelled[row][ordinal]
-            histories.append(ids[:at])
-            tokens.append(ids[at])
-        return self._sampler.log_probs(logits, histories, torch.tensor(tokens, device=logits.device))
+    def _gaps_of(self, batch: MicroBatch) -> Gaps:
+        samples, logps, probe, batch.probe = batch.samples, batch.policy_logps, batch.probe, None
+        if logps is None:  # a pipeline's earlier stage
+            return Gaps()
+        aligned = [None if sample.unanswered else _aligned(sample) for sample in samples]
+        trained = sum(len(one.trained) for one in aligned if one)
+        if self._sampler.reshapes and probe is None and batch.computed_mask.any():
+            return Gaps(trained=trained, unchecked=trained)
+        counts = Gaps(
+            trained=trained, unchecked=sum(at not in one.sampled for one in aligned if one for at in one.trained)
+        )
+        if batch.twin_logps is not None:
+            apart = (logps.float() - batch.twin_logps)[batch.computed_mask].abs()
+            counts += Gaps(twin_count=len(apart), twin_total=apart.sum().item())
+        rows, columns = (batch.computed_mask.nonzero() if probe is None else probe[0]).unbind(1)
+        # However the rows are packed or padded, the mask and the labels list a row's tokens in one order.
+        ordinals = (batch.completion_mask.cumsum(1) - 1)[rows, columns]
+        kept, places, reported = [], [], []
+        for index, (row, ordinal) in enumerate(zip(rows.tolist(), ordinals.tolist(), strict=True)):
+            if (one := aligned[row]) and (at := one.trained[ordinal]) in one.sampled:
+                kept.append(index)
+                places.append((row, at))
+                reported.append(one.sampled[at])
+        if not kept:
+            return counts
+        ours = logps[rows, columns][kept] if probe is None else self._resampled(samples, places, probe[1][kept])
+        theirs = torch.tensor([math.nan if logp is None else logp for _, logp in reported])  # a NaN arrives as None
+        return counts + Gaps.between(ours.float().cpu(), theirs, lambda i: _name(samples[places[i][0]], reported[i][0]))
+
+    def _resampled(
+        self, samples: list[OmniSample], places: list[tuple[int, int]], logits: torch.Tensor
+    ) -> torch.Tensor:
+        """The trainer's log-probs after vLLM's penalty and cuts, at these (row, position) places."""
+        histories = [samples[row].encoded["input_ids"][: at + 1] for row, at in places]
+        tokens = torch.tensor([history.pop() for history in histories], device=logits.device)
+        return self._sampler.log_probs(logits, histories, tokens)
+
+    def _say_once(self, check: str, message: str) -> None:
+        if check not in self._said:
+            self._said.add(check)
+            logger.warning(message)
+            self._backend.events.record("warning", step=self._backend.step, kind="unchecked", message=message)
+
+
+def _aligned(sample: OmniSample) -> Alignment:
+    return Alignment.of(list(sample.encoded["input_ids"]), sample.encoded["labels"], sample.vllm_turns)
+
+
+def _name(sample: OmniSample, turn: int) -> str:
+    return (f"turn {turn} of " if len(sample.vllm_turns) > 1 else "") + describe(sample.as_row())

@@ -1,10 +1,42 @@
-"""Compares the prompt that vLLM saw with the one that the trainer is about to learn from."""
+"""Compares what vLLM saw in each turn with what the trainer is about to learn from."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
+
+from swift_omni_grpo.records import Turn
 
 _CONTEXT = 40
 _RUNS = 6
+
+
+@dataclass
+class Alignment:
+    """Where vLLM's turns stand among a sample's tokens. Turns count from 1."""
+
+    trained: list[int]  # the positions that the loss covers
+    sampled: dict[int, tuple[int, float | None]] = field(default_factory=dict)  # by position: turn, vLLM's log-prob
+    misplaced: list[int] = field(default_factory=list)  # turns that follow other tokens than in vLLM
+    absent: list[int] = field(default_factory=list)  # a scheduler has dropped or rewritten them
+
+    @classmethod
+    def of(cls, ids: list[int], labels: Sequence[int], turns: Sequence[Turn]) -> "Alignment":
+        found, others = cls([at for at, label in enumerate(labels) if label != -100]), []
+        for number, turn in enumerate(turns, 1):
+            if (end := turn.agrees_until(ids)) > len(turn.prompt):  # a scheduler may have cut it short
+                found._place(number, turn, range(len(turn.prompt), end))
+            else:
+                others.append((number, turn))
+        for number, turn in others:
+            size, free = len(turn.sampled), (at for at in found.trained if at not in found.sampled)
+            start = next((at for at in free if size and ids[at : at + size] == turn.sampled), None)
+            (found.absent if start is None else found.misplaced).append(number)
+            if start is not None:
+                found._place(number, turn, range(start, start + size))
+        return found
+
+    def _place(self, number: int, turn: Turn, positions: range) -> None:
+        self.sampled.update((at, (number, logp)) for at, logp in zip(positions, turn.logps, strict=False))
 
 
 def first_difference(

@@ -6,6 +6,7 @@ from swift_omni_grpo.models.omni import OmniSpec
 class Qwen3Omni(OmniSpec):
     title, model_types, stem = "Qwen3-Omni", ("qwen3_omni_moe",), "Qwen3OmniMoe"
     old_model_types = ("qwen3_omni",)
+    without_thinking = "-Instruct"
     vllm_module, first_vllm = "qwen3_omni_moe_thinker", "0.11.1"
     patches = OmniSpec.patches | {"short-audio", "short-audio-in-vllm"}
     vllm_takes_adapters = False  # in 0.23; the doctor asks the installed one

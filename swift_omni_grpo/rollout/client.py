@@ -103,6 +103,10 @@ class GuardedClient:
         self._run = uuid.uuid4().hex[:8]
         self._manifest: list[str] = []
 
+    @property
+    def quantizations(self) -> list[str | None]:
+        return [server.description.get("quantization") for server in self.servers]  # an older server does not say
+
     def connect(self) -> None:
         self.version = None
         for server in self.servers:

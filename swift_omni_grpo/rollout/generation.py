@@ -19,6 +19,7 @@ from swift_omni_grpo.errors import DeadlineExceeded, HostError, MediaError
 from swift_omni_grpo.media import reading
 from swift_omni_grpo.records import failed_output
 from swift_omni_grpo.rollout.engine_input import check_media_limits, encoder_demand
+from swift_omni_grpo.rollout.turns import with_turns
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.deadline import in_background, within
 from swift_omni_grpo.utils.rows import RowFailure, prompt_key
@@ -98,7 +99,7 @@ class Generation:
 
         async def one(index: int, request: Any) -> None:
             try:
-                self._results[index] = await scheduler.async_infer([request], self._config, use_tqdm=False)
+                self._results[index] = await with_turns(scheduler, request, self._config)
             except _NotAdmitted as refusal:
                 self._results[index] = [failed_output(refusal.args[0])]
             except Exception as error:

@@ -1,8 +1,12 @@
 """Everything between the trainer and vLLM: sync, generation, and what follows when either fails."""
 
+import random
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+
+from transformers.utils import is_torch_npu_available
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import ConfigError, DataError, RecoveryFailed, ServerFault
@@ -22,14 +26,21 @@ class Rollouts:
         """`engine` is a colocated one. In server mode one rank has a `client`, and the others only join collectives."""
         self._backend, self._groups, self._engine, self._client = backend, groups, engine, client
         self._weights = WeightSync(backend, ColocatedEngine(engine, backend) if engine else client)
-        self._recoveries = self._in_a_row = 0
+        self._recoveries = self._in_a_row = self._batches = 0
+        # vLLM-Ascend lays weights out for its device, and ms-swift has a reload of its own for that.
+        self.leaves_sync_to_stock = bool(engine) and is_torch_npu_available()
+        if self.leaves_sync_to_stock:
+            logger.warning("On an Ascend NPU, colocate mode keeps ms-swift's own sync: all weights, and no receipts.")
 
-    def sync(self) -> None:
+    def sync(self, *, full: bool = False) -> dict[str, float]:
+        """Returns the metrics that it has logged."""
+        if full:
+            self._weights.invalidate()
         while True:
             try:
                 with self._backend.phase("sync"):
-                    self._backend.log(self._weights.push())
-                return
+                    self._backend.log(metrics := self._weights.push())
+                return metrics
             except ServerFault as fault:
                 with self._backend.phase("recovery"):
                     self._reconnect("sync", fault)
@@ -46,6 +57,10 @@ class Rollouts:
 
     def _colocated(self, requests: list[Any], config: Any, barred: list[int]) -> list[Any]:
         backend, self._engine.barred_token_ids = self._backend, barred
+        self._batches += 1
+        if config.seed is not None:  # ms-swift seeds the ranks that share an engine alike, but so too every rollout
+            fresh = random.Random(f"{backend.args.seed} {backend.step} {self._batches} {config.seed}")
+            config = replace(config, seed=fresh.getrandbits(48))
         may_leave = backend.args.vllm_tensor_parallel_size == 1  # ranks that share an engine must take the same steps
         waiting = backend.waiting if may_leave else backend.tick
         try:

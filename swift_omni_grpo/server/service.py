@@ -14,9 +14,10 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from swift_omni_grpo.errors import DataError, DeadlineExceeded, ServerFault
 from swift_omni_grpo.media import active_settings, reading
-from swift_omni_grpo.records import failure_of
+from swift_omni_grpo.records import TURNS, failure_of
 from swift_omni_grpo.rollout.generation import Generation, ping
 from swift_omni_grpo.rollout.remote_errors import pack_error, unpack_error
+from swift_omni_grpo.rollout.turns import listening_to
 from swift_omni_grpo.server.supervisor import RESTARTED
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.rows import describe
@@ -65,6 +66,7 @@ class EngineService:
         return {
             "model_type": self._engine.model_meta.model_type,
             "dtype": str(self.engine.model_config.dtype),
+            "quantization": self.engine.model_config.quantization,
             "media": active_settings.current(self._engine.template),
         }
 
@@ -113,6 +115,8 @@ class EngineService:
             for request, output in zip(requests, outputs, strict=False):
                 if failure := failure_of(output):
                     raise DataError(f"Cannot serve {describe(request)}: {failure.reason}")
+            for output in outputs:
+                output.rollout_infos.pop(TURNS, None)
             return outputs
         if method != "collective_rpc":
             return await _settled(getattr(self.engine, method)(**kwargs))
@@ -131,7 +135,10 @@ class EngineService:
         if self._reads_media:
             reading.engine().timeout = settings.decode_timeout
         generation = Generation(self._engine, requests, config, settings, self._beat)
-        return generation.run() if self._loop else await generation.run_async(self._scheduler)
+        if self._loop:
+            return generation.run()
+        with listening_to(self._engine):
+            return await generation.run_async(self._scheduler)
 
     def _beat(self, phase: str, unfinished: Callable[[], list[int]], tokens: int) -> None:
         if phase != self._phase or time.monotonic() - self._last_beat > _BEAT:

@@ -55,4 +55,16 @@ def _extend_workers() -> None:
         sends_pixels = spec_of(engine).reads_media and Settings.load().equal_inputs
         if sends_pixels and hasattr(resolve("vllm:EngineArgs"), "mm_device_do_normalize"):
             engine_kwargs["mm_device_do_normalize"] = False  # vLLM 0.32 would normalise them a second time
+        if isinstance(engine, resolve("swift.infer_engine:GRPOVllmEngine")) and engine.model_info.is_moe_model:
+            engine_kwargs = _for_trained_experts(engine) | engine_kwargs
         original(engine, max_model_len, engine_kwargs)
+
+
+def _for_trained_experts(engine: Any) -> dict[str, Any]:
+    options: dict[str, Any] = {"enable_return_routed_experts": True} if Settings.load().routing_replay else {}
+    # On all GPUs but Hopper, vLLM prefers FlashInfer's kernels, which reshape the experts so that no sync fits.
+    if resolve("vllm.platforms:current_platform").is_cuda() and not (
+        engine.quantization or engine.model_info.quant_method
+    ):
+        options["moe_backend"] = "triton"
+    return options

@@ -47,6 +47,9 @@ class ModelUpdate:
             unsent = [n for n, p in parameters if n not in self._written and p.numel() and not n.endswith("_scale")]
             if unsent:
                 raise SyncError(f"A full sync brought nothing for {listed(unsent)}. Do both sides load the same model?")
+        # Sleep level 2 drops them with the weights. They are no buffers, so vLLM does not restore them either.
+        for scratch in getattr(self._model, "deepstack_input_embeds", ()) if self._full else ():
+            scratch.data.zero_()
         # Repacking is not idempotent, so a partial update must leave the other layers alone.
         owners = sorted({name.rpartition(".")[0] for name in self._written})
         layers = self._model if self._full else torch.nn.ModuleList(map(self._model.get_submodule, owners))

@@ -10,8 +10,32 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+_SAMPLED = 4096  # of a weight's elements
 
-def merged_parts(model: torch.nn.Module, names: Sequence[str], limit: int) -> Generator[list[str], None, None]:
+
+class Rounding:
+    """How much of the adapters' update is lost as the merged weights are rounded."""
+
+    def __init__(self) -> None:
+        self._sums: list[torch.Tensor] = []
+
+    def note(self, base: torch.Tensor, merged: torch.Tensor) -> None:
+        if base.is_floating_point() and merged.dtype != base.dtype:
+            stride = base.numel() // _SAMPLED | 1  # odd, or it would stay in one column
+            base, merged = base.flatten()[::stride], merged.flatten()[::stride]
+            squares = (merged - base).square()
+            self._sums.append(torch.stack([(squares * (merged.to(base.dtype) == base)).sum(), squares.sum()]))
+
+    def take_share(self) -> float | None:
+        """Of the update's squared norm since the last call: what lies in elements that did not change at all."""
+        sums, self._sums = self._sums, []
+        lost, whole = torch.stack([one.cpu() for one in sums]).sum(0).tolist() if sums else (0, 0)
+        return lost / whole if whole else None
+
+
+def merged_parts(
+    model: torch.nn.Module, names: Sequence[str], limit: int, rounding: Rounding | None = None
+) -> Generator[list[str], None, None]:
     """Yields `names` in parts. While a part is out, its adapted layers hold merged copies, of about `limit` bytes."""
     wanted, layers = set(names), []
     for prefix, layer in adapted_layers(model, ""):
@@ -21,7 +45,7 @@ def merged_parts(model: torch.nn.Module, names: Sequence[str], limit: int) -> Ge
     part, size = [name for name in names if name in wanted], 0
     with contextlib.ExitStack() as copies:
         for layer, own in layers:
-            size += copies.enter_context(merged(layer))
+            size += copies.enter_context(merged(layer, rounding))
             part += own
             if size >= limit:
                 yield part
@@ -41,7 +65,7 @@ def adapted_layers(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, 
 
 
 @contextlib.contextmanager
-def merged(layer: Any) -> Iterator[int]:
+def merged(layer: Any, rounding: Rounding | None = None) -> Iterator[int]:
     """peft merges into fp32 copies, so every kind of adapter is served, and the sum is rounded once."""
     originals = {parameter: parameter.data for parameter in layer.parameters()}
     adapters = {part: list(part.merged_adapters) for part in layer.modules() if isinstance(part, BaseTunerLayer)}
@@ -53,6 +77,8 @@ def merged(layer: Any) -> Iterator[int]:
             for module in adapters:
                 module.merge()
             for parameter, data in originals.items():
+                if rounding:
+                    rounding.note(data, parameter.data)
                 parameter.data = parameter.data.to(data.dtype)
         yield sum(data.nbytes for data in originals.values())
     finally:

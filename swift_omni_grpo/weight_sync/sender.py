@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from swift_omni_grpo.backend import Backend
-from swift_omni_grpo.errors import OmniGRPOError
+from swift_omni_grpo.errors import ConfigError, OmniGRPOError
 from swift_omni_grpo.weight_sync.buckets import Named
+from swift_omni_grpo.weight_sync.formats import unfit_format
 from swift_omni_grpo.weight_sync.loading import ModelUpdate
+
+ROUNDED_AWAY, MOST = "omni/lora_rounded_away", 0.5
 
 
 class ColocatedEngine:
@@ -17,6 +20,7 @@ class ColocatedEngine:
     def __init__(self, engine: Any, backend: Backend) -> None:
         self._engine, self._backend = engine, backend
         self.exclusive = contextlib.nullcontext()
+        self.quantizations = [engine.engine.model_config.quantization]
 
     def begin(self, full: bool) -> None:
         engine, device, receipts = self._engine, self._backend.device, self._backend.settings.weight_receipts
@@ -36,6 +40,7 @@ class WeightSync:
         self._needs_everything = True
         self._error: OmniGRPOError | None = None
         self._bytes = 0
+        self._warned_of_rounding = False
 
     def invalidate(self) -> None:
         """The next sync sends all weights, LoRA's base too."""
@@ -48,12 +53,35 @@ class WeightSync:
         full = self._needs_everything or backend.args.sleep_level == 2 or not partial
         self._error, self._bytes, self._needs_everything = None, 0, True
         with self._target.exclusive if self._target else contextlib.nullcontext():
+            self._attempt(self._require_same_format)
             self._attempt(lambda: self._target.begin(full))
-            backend.export_weights(lambda *part: self._attempt(lambda: self._send(*part)), full)
+            lost = backend.export_weights(lambda *part: self._attempt(lambda: self._send(*part)), full)
             self._attempt(lambda: self._target.commit(backend.step))
         backend.raise_together(self._error)
         self._needs_everything = False
-        return {"omni/sync_bytes": self._bytes, "omni/sync_seconds": time.perf_counter() - started}
+        metrics = {"omni/sync_bytes": self._bytes, "omni/sync_seconds": time.perf_counter() - started}
+        return metrics | self._rounded_away(backend.gather([lost]))
+
+    def _rounded_away(self, shares: list[float | None]) -> dict[str, float]:
+        """`shares` are the ranks', which may hold different layers."""
+        if not (known := [share for share in shares if share is not None]):
+            return {}
+        share = sum(known) / len(known)
+        if share > MOST and not self._warned_of_rounding:
+            self._warned_of_rounding = True
+            self._backend.warn(
+                "lora_rounding",
+                f"Merging into half precision rounds {share:.0%} of the LoRA update away, so vLLM samples from little "
+                "more than the base model. That fades as the adapter grows: watch omni/lora_rounded_away. If it lasts, "
+                "raise the learning rate or --lora_alpha, or use --vllm_enable_lora true where vLLM has LoRA for the "
+                "model.",
+            )
+        return {ROUNDED_AWAY: share}
+
+    def _require_same_format(self) -> None:
+        for served in self._target.quantizations:
+            if problem := unfit_format(served, self._backend.template.model_info, self._backend.args):
+                raise ConfigError(problem)
 
     def _send(self, tensors: Iterable[Named], adapter: dict[str, Any] | None) -> None:
         tensors = list(tensors)

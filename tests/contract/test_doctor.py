@@ -92,6 +92,34 @@ def test_what_keeps_a_group_from_sharing_its_prompt_is_named_with_its_cost(check
     assert summary(found) == ["warning layout"] and "On 1 of the 8 ranks" in " ".join(found.render().split())
 
 
+def test_an_engine_that_cannot_take_the_weights_is_refused(check):
+    server = own_server()
+    server["env"]["OMNI_GRPO_SERVER_FLAGS"] = "--vllm_quantization fp8"
+    for engine in (server, COLOCATE | {"vllm_engine_kwargs": {"quantization": "fp8"}}):
+        assert summary(check(**engine)) == ["error quantization"]
+    reshaping = {"vllm_engine_kwargs": {"moe_backend": "flashinfer_trtllm"}}
+    assert summary(check(**COLOCATE | reshaping)) == ["error moe-backend"]
+
+
+def test_what_routing_replay_needs(check):
+    env = {"OMNI_GRPO_ROUTING_REPLAY": "true"}
+    assert check(env=env, **COLOCATE).findings == []
+    for family, changes, cause in (
+        (QWEN3, {}, "use_vllm: false"),
+        ("qwen2_5_omni", COLOCATE, "without experts"),
+        (QWEN3, COLOCATE | MEGATRON, "router_replay_mode: R3"),
+    ):
+        assert cause in check(family, env=env | {"NPROC_PER_NODE": 1}, **changes).render()
+
+
+def test_a_checkpoint_without_thinking_is_not_asked_for_it(check, miniature, tmp_path):
+    model = shutil.copytree(miniature(QWEN3), tmp_path / "Qwen3-Omni-30B-A3B-Instruct")
+    assert summary(check(model=model, system="Reason in <think> tags.")) == ["warning thinking"]
+    formatted = {"model": model, "reward_funcs": ["omni_format"]}
+    assert summary(check(**formatted)) == ["warning thinking"]
+    assert summary(check(**formatted, env={"OMNI_GRPO_FORMAT_TAGS": "answer"})) == []
+
+
 def test_the_server_that_stopped_at_56_of_64_requests(check, miniature, tmp_path, monkeypatch):
     """ms-swift #6882, once on ms-swift 4. Its hang had two suspects: a decoder, and a clip that is never admitted."""
     from swift_omni_grpo.media.reading import engine

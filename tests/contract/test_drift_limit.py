@@ -21,6 +21,7 @@ def test_a_small_gap_is_a_fault_only_where_both_sides_are_exact(dropout, server_
 
     from swift_omni_grpo import OmniGRPOTrainer
     from swift_omni_grpo.backends.base import BaseBackend
+    from swift_omni_grpo.guards.drift import Gaps
     from swift_omni_grpo.guards.parity import Parity
 
     PartialState(cpu=True)
@@ -35,7 +36,8 @@ def test_a_small_gap_is_a_fault_only_where_both_sides_are_exact(dropout, server_
     client = SimpleNamespace(servers=[SimpleNamespace(description={"dtype": server_dtype})])
     backend = SimpleNamespace(settings=Settings(), args=args, gather=list)
     backend.served_in_fp32 = functools.partial(BaseBackend.served_in_fp32, backend)
-    exact = OmniGRPOTrainer._is_exact(SimpleNamespace(model=model, args=args, vllm_client=client, backend=backend))
-    alarm = Parity(backend, RequestConfig(), 1, exact=exact, whole_logits=True)._alarm
-    assert bool(alarm.observe(0.01, "a row")) == alarms
-    assert "drifted" in alarm.observe(0.5, "a row")
+    noise = OmniGRPOTrainer._noise(SimpleNamespace(model=model, args=args, vllm_client=client, backend=backend))
+    alarm = Parity(backend, RequestConfig(), 1, noise, whole_logits=True)._alarm
+    assert bool(alarm.observe(Gaps(1, 0.01))) == alarms
+    assert "drifted" in alarm.observe(Gaps(1, 0.5))
+    assert bool(alarm.floor) == (server_dtype == "torch.bfloat16")

@@ -58,3 +58,19 @@ def test_a_bf16_adapter_keeps_the_hooks_by_which_ddp_collects_its_gradient():
         pass
     model(torch.ones(4).bfloat16()).sum().backward()
     assert calls == [1]
+
+
+@pytest.mark.parametrize(("size", "least", "most"), [(1e-5, 0.9, 1), (0.1, 0, 0.01)])
+def test_what_rounding_takes_of_an_update_is_measured(size, least, most):
+    import peft
+
+    from swift_omni_grpo.weight_sync.merging import Rounding, merged
+
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(256, 256).bfloat16())
+    (layer,), rounding = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), layers), Rounding()
+    with merged(layer, rounding):
+        assert rounding.take_share() is None, "a new adapter has no update"
+    layer.lora_B["default"].weight.data.normal_(std=size)
+    with merged(layer, rounding):
+        assert least <= rounding.take_share() <= most

@@ -3,6 +3,7 @@
 import pytest
 
 from swift_omni_grpo.tools.demo import recipes
+from tests.support import media
 from tests.support.runs import PROCESSES_AS_ON_A_GPU, Server, child_environment
 from tests.support.warm import warm_process
 
@@ -31,3 +32,14 @@ def qwen2_5_server(miniature, tmp_path_factory):
     engine = {"long_prefill_token_threshold": 48}
     with Server(tmp_path_factory.mktemp("server"), miniature(family), family, engine=engine, **flags) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def two_turns(tmp_path_factory):
+    """Rows for the scheduler in plugins/turns.py."""
+    folder = tmp_path_factory.mktemp("turns")
+    sounds = [media.wave(folder / f"{seed}.wav", 1.2, seed=seed) for seed in range(6)]
+    heard = [
+        media.row("<audio>Which?", audios=[a]) | {"second": b} for a, b in zip(sounds[:3], sounds[3:], strict=True)
+    ]
+    return media.write_rows(folder / "rows.jsonl", [*heard, media.row("Which?") | {"second": ""}])

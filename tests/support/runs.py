@@ -136,6 +136,9 @@ class Server(Process):
 
 
 COLOCATE = recipes.VLLM | {"use_vllm": True, "vllm_mode": "colocate"}
+FAULTY = {"external_plugins": [PROBES, PLUGIN, str(Path(PROBES).with_name("small_faults.py"))]}
+TURNS = {"external_plugins": [PROBES, str(Path(PROBES).with_name("turns.py")), PLUGIN]}
+SCHEDULER = TURNS | {"multi_turn_scheduler": "listen", "max_turns": 2}
 ONE_PASS_OVER_ALL_KINDS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4}
 LORA = {"tuner_type": "lora", "learning_rate": 1e-2, "lora_dropout": 0.0}
 

@@ -87,13 +87,13 @@ class MegatronBackend(BaseBackend):
     def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
         return self._trainer._preprocess_inputs(samples)
 
-    def export_weights(self, send: Send, full: bool) -> None:
+    def export_weights(self, send: Send, full: bool) -> float | None:
         if (
             self._trainer._pre_hook_enabled
         ):  # --overlap_param_gather leaves the other replicas' updates to the next pass
             for model in self._trainer.wrapped_models:
                 model.start_param_sync(force_sync=True)
-        weights.export(self._trainer, send, full)
+        return weights.export(self._trainer, send, full)
 
     def gradient_norm(self) -> float:
         return self._norm

@@ -5,8 +5,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.transformer.transformer_block import TransformerBlock
 
 from swift_omni_grpo.backends.megatron.trainer import GuardedTrainer
+from swift_omni_grpo.guards.twin import layers_of, rounding_differently
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 
@@ -42,8 +44,11 @@ class OmniMegatronTrainer(GuardedTrainer):
         return self.groups.finish(samples)
 
     def _move_model_to_vllm(self) -> None:
-        self.rollouts.sync()
-        self._reset_vllm_cache()
+        if self.rollouts.leaves_sync_to_stock:
+            super()._move_model_to_vllm()
+        else:
+            self.parity.synced(self.rollouts.sync(full=self.parity.wants_full_sync))
+            self._reset_vllm_cache()
 
     def _colocate_rollout(self, samples: list[Any], request_config: Any) -> list[Any]:
         with temporarily(self, engine=self._guarded_engine):
@@ -94,6 +99,12 @@ class OmniMegatronTrainer(GuardedTrainer):
                 return stock(model, *args, **kwargs)
 
         with self.backend.phase("forward"), temporarily(self, compute_per_token_logps=one_pass):
+            if self.parity.wants_twin:
+                modules = (module for model in self.unwrapped_models for module in model.modules())
+                decoders = [module for module in modules if isinstance(module, TransformerBlock)]
+                with rounding_differently(layer for decoder in decoders for layer in layers_of(decoder)):
+                    super()._maybe_compute_logps(dict(inputs), **options)
+                batch.twin_logps = batch.old_per_token_logps
             inputs = super()._maybe_compute_logps(inputs, **options)  # the policy's pass comes last
         batch.policy_logps = batch.old_per_token_logps
         return inputs

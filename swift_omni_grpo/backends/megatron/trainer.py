@@ -15,6 +15,7 @@ from swift_omni_grpo.backends.megatron.backend import MegatronBackend
 from swift_omni_grpo.backends.megatron.passes import Passes
 from swift_omni_grpo.backends.megatron.weights import merged_on_export
 from swift_omni_grpo.errors import MediaError, Preempted
+from swift_omni_grpo.guards.drift import Noise
 from swift_omni_grpo.guards.gradients import GradientGuard
 from swift_omni_grpo.guards.learning import SignalWatch
 from swift_omni_grpo.guards.parity import Parity
@@ -26,6 +27,7 @@ from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.rollouts import Rollouts
 from swift_omni_grpo.rollout.sample_log import SampleLog
+from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
 
 
@@ -74,9 +76,9 @@ class GuardedTrainer(MegatronGRPOTrainer):
         self.passes = Passes(self, self.placeholders)
         # Dropout does not count: the old-policy pass has none.
         exact = backend.served_in_fp32(self.vllm_client) and self.config.params_dtype == torch.float32
-        whole_logits = args.context_parallel_size == 1 and not self.enable_server_multi_turn
         batches = args.steps_per_generation * args.num_microbatches
-        self.parity = Parity(backend, self.request_config, batches, exact=exact, whole_logits=whole_logits)
+        noise: Noise = "none" if exact else "rounding"
+        self.parity = Parity(backend, self.request_config, batches, noise, whole_logits=args.context_parallel_size == 1)
         self.signal = SignalWatch(self.max_completion_length)
         self.sample_log = SampleLog(backend, self.reward_func_names)
         self.gradients = GradientGuard(backend)
@@ -117,8 +119,8 @@ class GuardedTrainer(MegatronGRPOTrainer):
 
     def _taking_turns_together(self) -> contextlib.AbstractContextManager[None]:
         """ms-swift lets each replica end its turns alone, while the others still wait for all ranks."""
-        stock = rollout_mixin.run_multi_turn
-        return temporarily(rollout_mixin, run_multi_turn=lambda **kw: stock(**kw | {"gather_fn": self.backend.gather}))
+        stock, together = rollout_mixin.run_multi_turn, {"gather_fn": self.backend.gather}
+        return temporarily(rollout_mixin, run_multi_turn=lambda **options: keep_turns(stock, **options | together))
 
     def _rollout_requests(self, requests: list[Any], request_config: Any) -> list[Any]:
         outputs = super()._rollout_requests(requests, request_config)

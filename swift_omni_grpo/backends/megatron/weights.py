@@ -12,44 +12,45 @@ from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.weight_sync.base_layers import as_base_layers
 from swift_omni_grpo.weight_sync.buckets import Named, bucket_bytes, split
-from swift_omni_grpo.weight_sync.merging import adapted_layers, merged
+from swift_omni_grpo.weight_sync.merging import Rounding, adapted_layers, merged
 
 
 def sends_adapter(trainer: MegatronGRPOTrainer) -> bool:
     return trainer.rollout_enable_lora and trainer.args.tuner_type == "lora"
 
 
-def export(trainer: MegatronGRPOTrainer, send: Send, full: bool) -> None:
+def export(trainer: MegatronGRPOTrainer, send: Send, full: bool) -> float | None:
     """Every rank gathers every tensor."""
     if not sends_adapter(trainer):
-        with merged_on_export(trainer.bridge, trainer.unwrapped_models):
+        with merged_on_export(trainer.bridge, trainer.unwrapped_models) as rounding:
             _send_model(trainer, send, left_out=() if full else _frozen_towers(trainer))
-        return
+        return rounding.take_share()
     if full:
         _send_model(trainer, send, left_out=())
         trainer.base_sync_done = True
     _send_adapter(trainer, send)
+    return None
 
 
 @contextlib.contextmanager
-def merged_on_export(bridge: Any, models: list[Any]) -> Iterator[None]:
+def merged_on_export(bridge: Any, models: list[Any]) -> Iterator[Rounding]:
     """The bridge reads merged copies of adapted layers: of one decoder layer at a time, and of the few others."""
-    convert_layer = bridge._set_layer_state
+    convert_layer, rounding = bridge._set_layer_state, Rounding()
 
     def convert(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        with _all_merged(adapted_layers(layer, "") if layer else ()):  # another stage's is None
+        with _all_merged(adapted_layers(layer, "") if layer else (), rounding):  # another stage's is None
             return convert_layer(layer, *args, **kwargs)
 
     others = (pair for model in models for pair in adapted_layers(model, "") if "decoder.layers." not in pair[0])
-    with _all_merged(others), temporarily(bridge, _set_layer_state=convert):
-        yield
+    with _all_merged(others, rounding), temporarily(bridge, _set_layer_state=convert):
+        yield rounding
 
 
 @contextlib.contextmanager
-def _all_merged(layers: Iterable[tuple[str, Any]]) -> Iterator[None]:
+def _all_merged(layers: Iterable[tuple[str, Any]], rounding: Rounding) -> Iterator[None]:
     with contextlib.ExitStack() as copies:
         for _, layer in layers:
-            copies.enter_context(merged(layer))
+            copies.enter_context(merged(layer, rounding))
         yield
 
 

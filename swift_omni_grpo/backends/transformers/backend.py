@@ -62,8 +62,8 @@ class TransformersBackend(BaseBackend):
     def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
         return self._trainer._preprocess_inputs(samples)
 
-    def export_weights(self, send: Send, full: bool) -> None:
-        self.weights.export(send, full)
+    def export_weights(self, send: Send, full: bool) -> float | None:
+        return self.weights.export(send, full)
 
     def _save_resumable(self, save_total_limit: int | None) -> None:
         with temporarily(self.args, save_only_model=False, save_total_limit=save_total_limit):

@@ -11,6 +11,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from swift_omni_grpo.compute import proof
 from swift_omni_grpo.compute.layout import advice
 from swift_omni_grpo.compute.towers import equal_weights, has_dropout, is_trained
+from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.settings import Settings
@@ -44,7 +45,8 @@ class Optimizations:
     def allowed(cls, trainer: GRPOTrainer, settings: Settings) -> "Optimizations":
         towers = settings.tower_reuse and spec_of(trainer.template).shares_compute
         tied = settings.skip_tied_groups and not trainer.beta  # else even a tied group has a gradient
-        allowed = cls(towers, settings.shared_prefix, settings.completion_logits, settings.skip_old_pass, tied)
+        logits = settings.completion_logits or settings.routing_replay  # which is then refused below
+        allowed = cls(towers, settings.shared_prefix, logits, settings.skip_old_pass, tied)
         for cause, (applies, names) in _obstacles(trainer, settings).items():
             if applies:
                 allowed = allowed.without(names, cause)
@@ -79,6 +81,8 @@ class Optimizations:
         return self
 
     def without(self, names: tuple[str, ...], cause: str) -> "Optimizations":
+        if self.logits and "logits" in names and Settings.load().routing_replay:
+            raise ConfigError(f"OMNI_GRPO_ROUTING_REPLAY does not work with {cause}. Unset it.")
         if lost := [_TITLES[name] for name in names if getattr(self, name)]:
             message = f"With {cause}, the trainer computes as stock ms-swift does, without {' or '.join(lost)}."
             logger.info_once(message, hash_id=message)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +13,14 @@ from swift.rlhf_trainers.utils import get_even_process_data
 
 from swift_omni_grpo.backends.transformers.optimizations import Optimizations, is_sharded, same_weights
 from swift_omni_grpo.backends.transformers.planning import PlannedBatch, Planner, least_inputs, tied_rows
+from swift_omni_grpo.backends.transformers.routes import Routes, has_routes
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.plan import Plan, Runner
+from swift_omni_grpo.compute.routing import Routers
 from swift_omni_grpo.compute.sharing import Sharing
 from swift_omni_grpo.compute.towers import Towers
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.guards.twin import layers_of, rounding_differently
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches.omni_template import one_interleaving
 from swift_omni_grpo.records import OmniSample
@@ -34,8 +39,21 @@ class Passes:
         self._sharing = Sharing(self._spec.language_model(trainer.model).layers if replays else ())
         self._micro_steps = 0  # since the last update
         self._tokens = self._stock_tokens = self._tied = 0
+        self._replays, self._as_reference = settings.routing_replay, False
         if self.allowed.towers:
             one_interleaving()
+
+    @functools.cached_property
+    def _routers(self) -> Routers:
+        """Hooked in at the first rollout for which vLLM reports its experts."""
+        core = self._core(self._trainer.model)
+        routers = Routers(self._spec.language_model(core), replays=self._replays)
+        self._runners[id(core)] = replace(self._runners[id(core)], routers=routers)
+        return routers
+
+    def as_reference(self) -> contextlib.AbstractContextManager[None]:
+        """While the policy's model stands for the reference, which follows its own routers."""
+        return temporarily(self, _as_reference=True)
 
     @functools.cached_property
     def _runners(self) -> dict[int, Runner]:
@@ -53,6 +71,12 @@ class Passes:
             elif not trainer.is_fsdp_enabled:
                 reference.borrow_from(policy, same_weights)
         return {id(core): Runner(core, spec, head, own) for core, own in zip(cores, towers, strict=True)}
+
+    @contextlib.contextmanager
+    def as_twin(self) -> Iterator[None]:
+        with torch.no_grad(), rounding_differently(layers_of(self._spec.language_model(self._trainer.model))):
+            yield
+        self._sharing.end_rollout()
 
     def _core(self, model: Any) -> Any:
         return self._spec.core(self._trainer.accelerator.unwrap_model(model))
@@ -77,10 +101,22 @@ class Passes:
             tied = {id(sample) for sample, flag in zip(samples, flags.tolist(), strict=True) if flag}
             self._tied += len(tied)
         group = trainer.num_generations if training else 1  # an evaluation makes one micro-batch of a rollout
-        planner = Planner(grpo_trainer.collate_to_grpo_micro_batch, allowed, tied, group)
+        routes = self._routes_for(samples)
+        planner = Planner(grpo_trainer.collate_to_grpo_micro_batch, allowed, tied, group, routes)
         with temporarily(grpo_trainer, collate_to_grpo_micro_batch=planner.collate):
             yield
         self._sharing.end_rollout()
+        if self._replays and routes and routes.tokens:
+            trainer.record_metrics({"omni/routing_differs": routes.differing / routes.tokens})
+
+    def _routes_for(self, samples: list[OmniSample]) -> Routes | None:
+        reported = has_routes(samples)
+        if self._replays and self._routers and not reported and not all(sample.unanswered for sample in samples):
+            raise ConfigError(
+                "OMNI_GRPO_ROUTING_REPLAY is on, but vLLM reports no experts. It needs --use_vllm true, and the same "
+                "setting on the server."
+            )
+        return Routes(self._routers.layers) if reported else None
 
     def end_micro_step(self) -> None:
         self._micro_steps = 0 if self._trainer.accelerator.sync_gradients else self._micro_steps + 1
@@ -104,6 +140,7 @@ class Passes:
             elif training or is_sharded(trainer):  # DDP and ZeRO still need every rank's pass
                 logps = logps + model(**self._least_inputs, use_cache=False).logits.flatten()[0].float() * 0
             return logps, None
+        plan = replace(plan, routes=None) if self._as_reference else plan
         with self._shared(runner, plan, batch, later) as plan:
             scores = runner.score(model, plan, entropy, None if places is None else batch.ordinals(places))
         self._tokens += plan.tokens
@@ -167,5 +204,8 @@ class Passes:
         if self.allowed.towers:
             towers = [runner.towers for runner in self._runners.values() if runner.towers]
             metrics["omni/tower_clips"] = sum(one.take_clips_run() for one in towers) / steps
+        routers = self._runners[id(self._core(self._trainer.model))].routers
+        if routers and (share := routers.take_share()) is not None:
+            metrics["omni/routing_replayed" if self._replays else "omni/routing_differs"] = share
         self._tokens = self._stock_tokens = self._tied = 0
         return metrics

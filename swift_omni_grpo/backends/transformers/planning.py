@@ -8,6 +8,7 @@ import torch
 from swift.utils import to_device
 
 from swift_omni_grpo.backends.transformers.optimizations import Optimizations
+from swift_omni_grpo.backends.transformers.routes import Routes
 from swift_omni_grpo.compute.clips import ClipPool, Media, without_values
 from swift_omni_grpo.compute.packing import Packing, Row
 from swift_omni_grpo.compute.plan import Plan
@@ -40,10 +41,20 @@ class PlannedBatch(MicroBatch):
 class Planner:
     """For one rollout, of which the `tied` samples, by their ids, need no pass."""
 
-    def __init__(self, stock: Callable[..., Any], allowed: Optimizations, tied: Collection[int], group: int) -> None:
+    def __init__(
+        self,
+        stock: Callable[..., Any],
+        allowed: Optimizations,
+        tied: Collection[int],
+        group: int,
+        routes: Routes | None,
+    ) -> None:
         self._stock, self._allowed, self._tied, self._group, self._pool = stock, allowed, tied, group, ClipPool()
+        self._routes = routes
 
     def collate(self, samples: list[OmniSample], template: Any, **options: Any) -> tuple[dict[str, Any], PlannedBatch]:
+        for sample in samples:
+            sample.routed_experts = None  # ms-swift would hand the last turn's to the model, as only Megatron's expects
         allowed, texts = self._allowed, [sample.without_media() for sample in samples]
         lengths = [len(sample.encoded["input_ids"]) for sample in samples]
         computed = [sample for sample in samples if id(sample) not in self._tied]
@@ -60,6 +71,7 @@ class Planner:
             rows = inputs if allowed.logits else None
         if rows is not None:
             plan = Plan.of_rows(_without_labels(rows), rows["labels"], media if allowed.towers else None)
+            plan = replace(plan, routes=self._routes.padded(computed, rows["labels"]) if self._routes else None)
         batch = PlannedBatch(**vars(plain), samples=texts, awaits_policy=not allowed.old_pass, plan=plan)
         batch.media = media if allowed.towers else None
         batch.stock_tokens = _stock_tokens(lengths, template)
@@ -81,6 +93,7 @@ class Planner:
         inputs = template._data_collator_mm_data([dict(leader) for leader in leaders])
         inputs = {name: value for name, value in inputs.items() if name not in _ONLY_FOR_POSITIONS}
         plan = packing.lay_out([_positions(leader, template) for leader in leaders], to_device(inputs, device))
+        plan = replace(plan, routes=self._routes.packed(samples, rows, packing) if self._routes else None)
         return replace(plan, media=[media[index] for index in packing.leaders]) if self._allowed.towers else plan
 
 

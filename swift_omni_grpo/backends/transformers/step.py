@@ -2,11 +2,14 @@
 
 import contextlib
 from collections import Counter, deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from swift.rlhf_trainers.grpo_trainer import disable_gradient_checkpointing
 from swift.rlhf_trainers.utils import profiling_context, profiling_decorator
 
+from swift_omni_grpo.backends.transformers.passes import Scores
 from swift_omni_grpo.backends.transformers.planning import UNWANTED, PlannedBatch
 from swift_omni_grpo.backends.transformers.trainer import GuardedTrainer
 from swift_omni_grpo.records import OmniSample
@@ -39,6 +42,8 @@ class OmniGRPOTrainer(GuardedTrainer):
         samples = self._score_completions(samples)
         with self.backend.phase("decode"), self.passes.collating(samples):
             inputs = self._prepare_batch_inputs(samples)  # with the old-policy and reference passes
+        if self.parity.wants_twin:
+            self._twin_passes(inputs)
         if self.use_fast_infer:
             self.parity.check([one["grpo_batch"] for one in inputs])
         self._postprocess_batch(samples, inputs)
@@ -60,7 +65,10 @@ class OmniGRPOTrainer(GuardedTrainer):
     def _move_model_to_vllm(self, skip_async_check: bool = False) -> None:
         if self.args.async_generate and not skip_async_check:
             self._wait_queue()
-        self.rollouts.sync()
+        if self.rollouts.leaves_sync_to_stock:
+            super()._move_model_to_vllm(skip_async_check=True)
+        else:
+            self.parity.synced(self.rollouts.sync(full=self.parity.wants_full_sync))
 
     def _engine_infer(self, infer_requests: list[Any], request_config: Any = None, **options: Any) -> list[Any]:
         if not self.use_fast_infer:
@@ -86,16 +94,29 @@ class OmniGRPOTrainer(GuardedTrainer):
         batch = PlannedBatch.of(grpo_batch)
         if batch.old_per_token_logps is UNWANTED:
             return None, None
-        places = self.parity.places_to_probe(batch)
-        with self.backend.phase("forward"):
-            if batch.is_planned:
-                logps, entropies = self.passes.score(model, batch, options.get("compute_entropy", False), places)
-            else:
-                barred = self.placeholders.barred_in(self.accelerator.unwrap_model(model), scoring=True)
-                with barred, self.passes.in_stocks_layout(model, batch, places):
-                    logps, entropies = super()._get_per_token_logps_and_entropies(model, model_inputs, batch, **options)
+        logps, entropies = self._one_pass(model, model_inputs, batch, self.parity.places_to_probe(batch), **options)
         self.parity.scored(batch, logps)
         return self.placeholders.tidy(logps, batch.completion_mask), entropies
+
+    def _one_pass(self, model: Any, inputs: Any, batch: PlannedBatch, places: Any, **options: Any) -> Scores:
+        with self.backend.phase("forward"):
+            if batch.is_planned:
+                return self.passes.score(model, batch, options.get("compute_entropy", False), places)
+            barred = self.placeholders.barred_in(self.accelerator.unwrap_model(model), scoring=True)
+            with barred, self.passes.in_stocks_layout(model, batch, places):
+                return super()._get_per_token_logps_and_entropies(model, inputs, batch, **options)
+
+    def _twin_passes(self, inputs: list[dict[str, Any]]) -> None:
+        """The policy's once more, rounding differently, from which the drift check learns the noise."""
+        with self.passes.as_twin(), disable_gradient_checkpointing(self.model, self.args.gradient_checkpointing_kwargs):
+            for one in inputs:
+                batch, rows = one["grpo_batch"], one.get("_origin_data")
+                batch.twin_logps = self._one_pass(self.model, one["model_inputs"], batch, None, origin_data=rows)[0]
+
+    @contextlib.contextmanager
+    def null_ref_context(self) -> Iterator[None]:
+        with super().null_ref_context(), self.passes.as_reference():
+            yield
 
     # Report
 

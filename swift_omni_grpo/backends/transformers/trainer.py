@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
-from swift.rlhf_trainers import GRPOTrainer
+from swift.rlhf_trainers import GRPOTrainer, rollout_mixin
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
@@ -15,6 +15,7 @@ from swift_omni_grpo.backends.transformers.backend import TransformersBackend
 from swift_omni_grpo.backends.transformers.passes import Passes
 from swift_omni_grpo.compute.towers import has_dropout
 from swift_omni_grpo.errors import Preempted
+from swift_omni_grpo.guards.drift import Noise
 from swift_omni_grpo.guards.gradients import GradientGuard
 from swift_omni_grpo.guards.learning import SignalWatch
 from swift_omni_grpo.guards.parity import Parity
@@ -28,6 +29,8 @@ from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.rollouts import Rollouts
 from swift_omni_grpo.rollout.sample_log import SampleLog
+from swift_omni_grpo.rollout.turns import keep_turns
+from swift_omni_grpo.utils.overrides import temporarily
 
 
 class GuardedTrainer(GRPOTrainer):
@@ -50,9 +53,8 @@ class GuardedTrainer(GRPOTrainer):
         self.scoring = Scoring(backend, self.reward_funcs, self.reward_func_names)
         turns = bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
         self.scoring.check_columns({"training rows": self.train_dataset, "evaluation rows": self.eval_dataset}, turns)
-        whole_logits = self.template.sequence_parallel_size == 1 and not self.enable_server_multi_turn
-        exact, batches = self._is_exact(), self.args.steps_per_generation
-        self.parity = Parity(backend, self.request_config, batches, exact=exact, whole_logits=whole_logits)
+        whole_logits, batches = self.template.sequence_parallel_size == 1, self.args.steps_per_generation
+        self.parity = Parity(backend, self.request_config, batches, self._noise(), whole_logits=whole_logits)
         self.signal = SignalWatch(self.max_completion_length)
         self.sample_log = SampleLog(backend, self.reward_func_names)
         self.gradients = GradientGuard(backend)
@@ -71,12 +73,12 @@ class GuardedTrainer(GRPOTrainer):
             self.backend.together(lambda: self.vllm_client and self.vllm_client.attach())
         super()._prepare_vllm()
 
-    def _is_exact(self) -> bool:
-        """Both sides compute in fp32, and the trainer adds no noise: vLLM has none, and the gap would grow."""
+    def _noise(self) -> Noise:
+        half = self.args.bf16 or self.args.fp16 or self.model.model_info.torch_dtype != torch.float32
+        if not self.backend.served_in_fp32(self.vllm_client) or half:
+            return "rounding"
         noisy = has_dropout(spec_of(self.model).core(self.model)) or self.args.neftune_noise_alpha
-        half = self.args.bf16 or self.args.fp16
-        served = self.backend.served_in_fp32(self.vllm_client)
-        return served and self.model.model_info.torch_dtype == torch.float32 and not (half or noisy)
+        return "dropout" if noisy else "none"
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         sampler = super()._get_train_sampler(*args, **kwargs)
@@ -102,6 +104,10 @@ class GuardedTrainer(GRPOTrainer):
         if is_global_inputs or not self.use_fast_infer or self._turns_prevent_replacement:
             return samples
         return self.groups.settle(samples, generate)
+
+    def _colocate_multi_turn_infer(self, *args: Any, **kwargs: Any) -> list[OmniSample]:
+        with temporarily(rollout_mixin, run_multi_turn=functools.partial(keep_turns, rollout_mixin.run_multi_turn)):
+            return super()._colocate_multi_turn_infer(*args, **kwargs)
 
     @property
     def _turns_prevent_replacement(self) -> bool:

@@ -12,7 +12,7 @@ from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.weight_sync.base_layers import as_base_layers
 from swift_omni_grpo.weight_sync.buckets import bucket_bytes
-from swift_omni_grpo.weight_sync.merging import merged_parts
+from swift_omni_grpo.weight_sync.merging import Rounding, merged_parts
 
 
 class Weights:
@@ -24,11 +24,12 @@ class Weights:
         """Called on every step, because a callback such as LISA's may unfreeze a layer for a while."""
         self._trained |= {_plain(name) for name, p in self._trainer.model.named_parameters() if p.requires_grad}
 
-    def export(self, send: Send, full: bool) -> None:
+    def export(self, send: Send, full: bool) -> float | None:
         trainer, model, client = self._trainer, self._trainer.model, self._trainer.vllm_client
         stock_collect, adapter_of = trainer._collect_state_dict_for_vllm, rollout_mixin.get_peft_model_state_dict
         # A quantised base has no fp32 copy to merge into, so it keeps ms-swift's way.
         adapted = is_peft_model(model) and not model.model_info.quant_method
+        rounding = Rounding()
 
         def load(state_dict: dict[str, Any]) -> None:
             trainer.watchdog.tick()
@@ -40,7 +41,7 @@ class Weights:
             """One gathered group. With adapters to merge it is sent from here, part by part, and nothing is left."""
             if not adapted or trainer.rollout_enable_lora or trainer._is_fsdp2:  # which merges out of place itself
                 return stock_collect(names, names_without_lora)
-            with contextlib.closing(merged_parts(model, names, bucket_bytes())) as parts:
+            with contextlib.closing(merged_parts(model, names, bucket_bytes(), rounding)) as parts:
                 for part in parts:
                     load(stock_collect(part, names_without_lora))
             return {}
@@ -60,6 +61,7 @@ class Weights:
             temporarily(client, adapter_sink=send) if client else contextlib.nullcontext(),
         ):
             GRPOTrainer._move_model_to_vllm(trainer, skip_async_check=True)
+        return rounding.take_share()
 
     def _selection(self, full: bool) -> set[str]:
         model = self._trainer.model

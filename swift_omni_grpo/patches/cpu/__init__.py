@@ -45,6 +45,7 @@ def adapt_vllm_to_cpu() -> None:
     if resolve("vllm.platforms:current_platform").is_cpu():
         cpu_plain_linear()
         cpu_plain_experts()
+        cpu_reported_experts()
         cpu_repacked_experts()
         cpu_unpinned_memory()
         cpu_shared_memory_name()
@@ -92,6 +93,21 @@ def cpu_plain_experts(name: str) -> bool:
     resolve(f"{name}:_CPU_MOE_ACT_FN")[resolve(f"{name}:MoEActivation.SILU")] = silu_and_mul
     replace(f"{name}:CPUFusedMOE.check_grouped_gemm", lambda moe, layer: (False, "none"))
     replace("vllm._custom_ops:_supports_onednn", False)
+    return True
+
+
+@patch(_PLAIN_MOE, "vLLM 0.23", "vLLM 0.32 is the oldest supported")
+def cpu_reported_experts(name: str) -> bool:
+    """vLLM routes past its recorder on a CPU, and reports expert 0 for every token."""
+    if importlib.util.find_spec(name) is None:
+        return False
+
+    @wrap(f"{name}:CPUFusedMOE.forward_torch")
+    def _(original: Any, moe: Any, layer: Any, states: Any, weights: Any, experts: Any, *args: Any) -> Any:
+        if layer.router.capture_fn:
+            layer.router.capture_fn(experts)
+        return original(moe, layer, states, weights, experts, *args)
+
     return True
 
 

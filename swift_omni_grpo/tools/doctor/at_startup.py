@@ -12,7 +12,8 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import environment, parallelism, rewards, vllm_support
 from swift_omni_grpo.tools.doctor.arithmetic import Batch, check_rows
 from swift_omni_grpo.tools.doctor.findings import Finding
-from swift_omni_grpo.tools.doctor.vllm_rules import check_adapter
+from swift_omni_grpo.tools.doctor.model_fit import check_routing_replay
+from swift_omni_grpo.tools.doctor.vllm_rules import check_adapter, check_takes_weights
 from swift_omni_grpo.utils.host import is_megatron, logger
 
 
@@ -25,8 +26,10 @@ def check_arguments(args: Any) -> None:
     if serves or (args.use_vllm and args.vllm_mode == "colocate"):
         asked = vllm_support.engine_of(args)
         findings += vllm_support.check_engine(args, asked)
+        findings += () if serves else check_takes_weights(args, asked)
         if asked.lora_rank and not serves:
             findings += check_adapter(args, asked.lora_rank, args.model_meta.is_multimodal)
+    findings += () if serves else check_routing_replay(args)
     if is_megatron(args):
         findings += parallelism.check_model_split(args, vllm_support.config_of(args))
     if isinstance(args, RLHFArguments):

@@ -16,8 +16,9 @@ from swift_omni_grpo.settings import PREFIX, Settings
 from swift_omni_grpo.tools.doctor import arguments, datasets, flags, machine, rewards, row_checks, servers, vllm_support
 from swift_omni_grpo.tools.doctor.checkpoint import check_checkpoint
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, warning
+from swift_omni_grpo.tools.doctor.model_fit import check_routing_replay, check_thinking
 from swift_omni_grpo.tools.doctor.spelling import as_meant, command_of
-from swift_omni_grpo.tools.doctor.vllm_rules import Engine, check_adapter, check_prefix_cache
+from swift_omni_grpo.tools.doctor.vllm_rules import Engine, check_adapter, check_prefix_cache, check_takes_weights
 from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.overrides import environment
@@ -66,6 +67,7 @@ def examine(recipe: Recipe, most_rows: int | None, progress: row_checks.Progress
     if not trains:
         return
     batch = processes and (yield from step("Checking the batch", lambda: machine.check_batch(args, command, processes)))
+    yield from step("Checking the model", lambda: [*check_routing_replay(args), *check_thinking(args)])
     yield from step("Checking the rewards", lambda: rewards.check_rewards(args))
     loaded = yield from step("Loading the data", lambda: datasets.load(args, recipe.path, batch))
     if loaded:
@@ -122,6 +124,8 @@ def _engine(args: Any, one: Engine, trains: bool) -> Iterator[Finding]:
     yield from vllm_support.check_native(args, one)
     if versions.installed("vllm"):
         yield from vllm_support.check_engine(args, one)
+    if trains:
+        yield from check_takes_weights(args, one)
     if trains and args.rlhf_type == "grpo":
         yield from check_prefix_cache(vllm_support.config_of(args), one, args.num_generations)
     if trains and one.lora_rank and args.tuner_type == "lora":

@@ -6,6 +6,7 @@ from typing import Any
 
 from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.tools.doctor.findings import Finding, error, note, warning
+from swift_omni_grpo.weight_sync.formats import unfit_format
 
 MERGE = "Set vllm_enable_lora: false; the adapter is then merged into the weights that vLLM gets."
 
@@ -20,6 +21,7 @@ class Engine:
     options: dict[str, Any]  # vllm_engine_kwargs
     lora_rank: int | None  # the most that it serves; None without vllm_enable_lora
     prefix_cache: bool | None = None  # None leaves it to vLLM
+    quantization: str | None = None
 
 
 def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[str, ...] = ()) -> Iterator[Finding]:
@@ -58,6 +60,18 @@ def check_prefix_cache(config: Mapping[str, Any], engine: Engine, group: int) ->
             "prefix-cache",
             f"vLLM leaves its prefix cache off for a model with recurrent layers, {cost}",
             "vllm_enable_prefix_caching: true turns it on. vLLM calls that experimental for such models.",
+        )
+
+
+def check_takes_weights(args: Any, engine: Engine) -> Iterator[Finding]:
+    if args.model_info and (problem := unfit_format(engine.quantization, args.model_info, args)):
+        cause, _, remedy = problem.partition(". ")
+        yield error("quantization", f"{cause}.", remedy)
+    if str(engine.options.get("moe_backend")).replace("-", "_") == "flashinfer_trtllm":
+        yield error(
+            "moe-backend",
+            "FlashInfer's TensorRT-LLM kernels reshape the experts as they load, so no sync fits afterwards.",
+            "Remove moe_backend from vllm_engine_kwargs; the plugin then picks triton.",
         )
 
 

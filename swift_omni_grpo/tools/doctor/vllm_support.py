@@ -25,16 +25,19 @@ _LEAST_BATCHED_TOKENS = 2048  # vLLM's smallest default for max_num_batched_toke
 def engine_of(args: Any) -> Engine:
     """The engine that a server's arguments, or a trainer's in colocate mode, ask for."""
     if hasattr(args, "rlhf_type"):
-        rank = args.lora_rank if args.tuner_type == "lora" else None
+        rank, quantization = args.lora_rank if args.tuner_type == "lora" else None, None
     else:
         rank = args.vllm_max_lora_rank
+        quantization = args.vllm_quantization or getattr(getattr(args, "model_info", None), "quant_method", None)
+    options = dict(json_parse_to_dict(args.vllm_engine_kwargs))
     return Engine(
         args.vllm_tensor_parallel_size,
         args.vllm_max_model_len,
         dict(json_parse_to_dict(args.vllm_limit_mm_per_prompt)),
-        dict(json_parse_to_dict(args.vllm_engine_kwargs)),
+        options,
         rank if args.vllm_enable_lora else None,
         args.vllm_enable_prefix_caching,
+        quantization or options.get("quantization"),
     )
 
 

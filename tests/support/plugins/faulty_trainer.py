@@ -56,10 +56,11 @@ def install():
         """Notes each parameter that a sync alters."""
         model = weights._trainer.model
         before = {name: getattr(p, "ds_tensor", p).detach().clone() for name, p in model.named_parameters()}
-        export(weights, send, full)
+        lost = export(weights, send, full)
         altered = [name for name, p in model.named_parameters() if not getattr(p, "ds_tensor", p).equal(before[name])]
         with (FAULTS.parent / f"altered-{RANK}.jsonl").open("a") as file:
             print(json.dumps(altered), file=file)
+        return lost
 
     Weights.export = compared if os.environ.get("TEST_COMPARE_SYNCS") else Weights.export
     before(SwiftMixin, "_save", lambda *args, **kwargs: suffer(fires(f"save-rank-{RANK}")))

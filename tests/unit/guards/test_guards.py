@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from swift_omni_grpo.errors import ConfigError, DataError, ParityError
-from swift_omni_grpo.guards.drift import DriftAlarm, Sampler
-from swift_omni_grpo.guards.tokens import first_difference
+from swift_omni_grpo.guards.drift import DriftAlarm, Gaps
+from swift_omni_grpo.guards.sampler import Sampler
+from swift_omni_grpo.guards.tokens import Alignment, first_difference
 from swift_omni_grpo.media import settings as media_settings
+from swift_omni_grpo.records import Turn
 from swift_omni_grpo.rollout.replacement import WINDOW, Replacements
 from swift_omni_grpo.utils.rows import RowFailure, describe, prompt_key
 from tests.support.media import row
@@ -29,19 +31,77 @@ def test_runs_of_placeholders_are_counted_not_listed():
     assert "trainer: '7' x36 '2'" in first_difference([1] + [7] * 72 + [2], [1] + [7] * 36 + [2], [], str)
 
 
+def turn(prompt, sampled):
+    return Turn(prompt, sampled, [-token / 10 for token in sampled], None)
+
+
+@pytest.mark.parametrize(
+    ("turns", "sampled", "misplaced", "absent"),
+    [
+        ([turn([1], [5, 6]), turn([1, 5, 6, 2], [5, 6])], {1: 1, 2: 1, 4: 2, 5: 2}, [], []),
+        ([turn([1], [5, 7, 8]), turn([1, 5, 6, 2], [5, 6])], {1: 1, 4: 2, 5: 2}, [], []),  # cut short, and added to
+        ([turn([1], [5, 6]), turn([1, 5, 6, 3], [5, 6])], {1: 1, 2: 1, 4: 2, 5: 2}, [2], []),
+        ([turn([9], [8]), turn([1, 5, 6, 2], [5, 6])], {4: 2, 5: 2}, [], [1]),  # a question of the scheduler's own
+    ],
+)
+def test_each_turn_is_found_among_the_trainers_tokens(turns, sampled, misplaced, absent):
+    ids = [1, 5, 6, 2, 5, 6]
+    found = Alignment.of(ids, [-100, 5, 6, -100, 5, 6], turns)
+    assert found.sampled == {at: (number, -ids[at] / 10) for at, number in sampled.items()}
+    assert (found.misplaced, found.absent) == (misplaced, absent)
+
+
+def gaps(mean, twin=None, row="row"):
+    """Of 10,000 tokens, each at even odds."""
+    twins = {"twin_count": 10_000, "twin_total": twin * 10_000} if twin else {}
+    return Gaps(10_000, mean * 10_000, (mean, row), 5000, 2500, **twins)
+
+
+def rollout(alarm, mean, noise):
+    return alarm.observe(gaps(mean, noise if alarm.floor and alarm.floor.wants_twin else None))
+
+
 def test_the_alarm_warns_then_stops_and_a_healthy_step_resets_it():
-    alarm = DriftAlarm(limit=0.1, patience=2)
-    assert alarm.observe(0.05, "row") is None
-    assert "most in the cat row" in alarm.observe(0.2, "the cat row")
-    assert alarm.observe(0.05, "row") is None
-    assert alarm.observe(float("nan"), "row")
+    alarm = DriftAlarm("dropout", None, patience=2)
+    assert alarm.observe(gaps(0.05)) is None
+    assert "most in the cat row" in alarm.observe(gaps(0.2, row="the cat row"))
+    assert alarm.observe(gaps(0.05)) is None
+    assert alarm.observe(gaps(float("nan")))
     with pytest.raises(ParityError, match="2 rollouts"):
-        alarm.observe(0.2, "row")
+        alarm.observe(gaps(0.2))
 
 
 def test_no_patience_means_warnings_only():
-    alarm = DriftAlarm(limit=0.1, patience=0)
-    assert all(alarm.observe(1, "row") for _ in range(5))
+    alarm = DriftAlarm("none", None, patience=0)
+    assert all(alarm.observe(gaps(0.01)) for _ in range(5))
+
+
+def test_noise_that_jumps_stays_quiet_and_a_fault_as_large_stops_the_run():
+    alarm = DriftAlarm("rounding", None, patience=3)
+    assert not any(rollout(alarm, noise, noise) for noise in [0.002] * 10 + [0.02] * 10 + [0.002] * 40)
+    assert rollout(alarm, 0.02, 0.002) is None and not alarm.wants_full_sync
+    assert "this run's own noise" in rollout(alarm, 0.02, 0.002) and alarm.wants_full_sync
+    with pytest.raises(ParityError, match="3 rollouts"):
+        rollout(alarm, 0.02, 0.002)
+
+
+def test_a_fault_that_creeps_in_does_not_become_the_floor_and_one_just_over_it_only_warns():
+    alarm = DriftAlarm("rounding", None, patience=3)
+    said = [rollout(alarm, 0.002 * 1.005**step, 0.002) for step in range(200)]
+    assert not any(said[:100]) and all(said[170:])
+
+
+def test_a_first_rollout_that_is_far_off_stops_the_run():
+    alarm = DriftAlarm("rounding", None, patience=3)
+    assert rollout(alarm, 0.2, 0.2) and rollout(alarm, 0.2, 0.2)
+    with pytest.raises(ParityError):
+        rollout(alarm, 0.2, 0.2)
+
+
+def test_a_limit_of_the_users_is_the_only_one():
+    alarm = DriftAlarm("rounding", 0.3, patience=3)
+    assert not any(rollout(alarm, mean, 0.001) for mean in [0.001] * 5 + [0.25] * 5)
+    assert "limit of 0.3;" in rollout(alarm, 0.31, 0.001)
 
 
 @pytest.mark.parametrize(

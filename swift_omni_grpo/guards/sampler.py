@@ -1,0 +1,41 @@
+"""Redoes vLLM's penalty and cuts on the trainer's logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """What vLLM does to logits before it samples. Its log-probs include all this; the trainer's, the temperature."""
+
+    temperature: float = 1.0
+    repetition_penalty: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    @property
+    def reshapes(self) -> bool:
+        return self.repetition_penalty != 1 or self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
+    def log_probs(self, logits: torch.Tensor, histories: Sequence[Sequence[int]], tokens: torch.Tensor) -> torch.Tensor:
+        """What vLLM would report for `tokens`, had it these `logits` (tokens by vocabulary) after these histories."""
+        scores, penalty = logits.float().clone(), self.repetition_penalty
+        if penalty != 1:
+            for row, history in zip(scores, histories, strict=True):
+                seen = torch.tensor(sorted(set(history)), dtype=torch.long, device=scores.device)
+                row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+        scores /= self.temperature
+        kept = scores
+        if self.min_p > 0:
+            kept = MinPLogitsWarper(self.min_p)(None, kept)
+        if self.top_k > 0:
+            kept = TopKLogitsWarper(self.top_k)(None, kept)
+        if self.top_p < 1:
+            kept = TopPLogitsWarper(self.top_p)(None, kept)
+        # Rounding can push a token that vLLM did sample just outside our cut.
+        chosen = scores.gather(1, tokens[:, None])
+        return chosen[:, 0] - kept.scatter(1, tokens[:, None], chosen).logsumexp(1)

@@ -1,0 +1,99 @@
+"""A plugin for the self-test's runs: a reward that always varies, and what no log shows."""
+
+import copy
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from swift_omni_grpo import reward
+from swift_omni_grpo.backends.transformers.step import OmniGRPOTrainer
+from swift_omni_grpo.errors import SyncError
+from swift_omni_grpo.tools.selftest.runs import FOUND, RUN
+from swift_omni_grpo.utils.host import wrap
+
+_TRAINER = "swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer"
+
+
+@reward
+def selftest(completion: str) -> float:
+    return sum(completion.encode()) % 101 / 100
+
+
+def _note(**found: Any) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        with open(FOUND, "a") as file:
+            print(json.dumps(found), file=file)
+
+
+def _try_receipts() -> None:
+    @wrap("swift_omni_grpo.weight_sync.sender:WeightSync.push")
+    def _(push: Any, sync: Any) -> Any:
+        if sync._backend.step == 0:  # vLLM's loader skips this name without a word. A full sync follows
+            sync._target.begin(True)
+            try:
+                sync._target.send([("talker.weight", torch.ones(4, device=sync._backend.device))])
+            except SyncError as error:
+                _note(receipt=str(error))
+        return push(sync)
+
+
+def _after_each_rollout(action: Callable[[OmniGRPOTrainer], None]) -> None:
+    @wrap(f"{_TRAINER}._compute_rewards_per_func")
+    def _(score: Any, trainer: OmniGRPOTrainer, samples: Any) -> Any:
+        action(trainer)
+        return score(trainer, samples)
+
+
+def _note_sleep(trainer: OmniGRPOTrainer) -> None:
+    _note(slept=trainer.engine.inner_model_executor.is_sleeping)
+
+
+def _kill_the_engine(trainer: OmniGRPOTrainer) -> None:
+    if trainer.state.global_step == 1:
+        stacks = trainer.vllm_client.servers[0].http._request("GET", "/omni/stacks", 60).text
+        os.kill(int(re.findall(r"vLLM worker 0 \(pid (\d+)\)", stacks)[0]), signal.SIGKILL)
+
+
+def _compare_ranks(trainer: OmniGRPOTrainer) -> None:
+    sums = trainer.backend.gather([[weight.double().sum().item() for weight in trainer.model.parameters()]])
+    _note(ranks=len(sums), ranks_agree=sums[0] == sums[-1])
+
+
+def _learn_twice() -> None:
+    """The first step computes as stock ms-swift does, and the second has the savings."""
+    kept: dict[str, Any] = {}
+
+    @wrap(f"{_TRAINER}._rollout_samples")
+    def _same_rollout(rollout: Any, trainer: OmniGRPOTrainer, rows: Any) -> Any:
+        if not kept:
+            kept.update(samples=rollout(trainer, rows), savings=trainer.passes.allowed, model=trainer.model)
+        trainer.passes.allowed = kept["savings"] if trainer.state.global_step else type(kept["savings"])()
+        return copy.deepcopy(kept["samples"])
+
+    @wrap("accelerate.optimizer:AcceleratedOptimizer.step")
+    def _compare(step: Any, *args: Any) -> Any:
+        ours = torch.cat([one.grad.flatten().float() for one in kept["model"].parameters() if one.grad is not None])
+        stock = kept.setdefault("gradient", ours)
+        if stock is not ours:
+            _note(gradient_error=((ours - stock).norm() / stock.norm()).item())
+        return step(*args)
+
+
+if "rollout" not in sys.argv[0] and os.environ[RUN] != "megatron":  # the server loads a recipe's plugins too
+    match os.environ[RUN]:
+        case "colocate":
+            _try_receipts()
+            _after_each_rollout(_note_sleep)
+        case "server":
+            _try_receipts()
+            _after_each_rollout(_kill_the_engine)
+        case "ranks":
+            _after_each_rollout(_compare_ranks)
+        case "savings":
+            _learn_twice()

@@ -1,0 +1,114 @@
+"""The self-test's runs: ordinary recipes under `omni-grpo train`, on whatever devices there are."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from swift_omni_grpo.errors import OmniGRPOError
+from swift_omni_grpo.server.from_recipe import DEVICES
+from swift_omni_grpo.tools.demo import recipes, stages
+from swift_omni_grpo.tools.demo.command import Family
+from swift_omni_grpo.tools.demo.task import write_split
+from swift_omni_grpo.utils.ports import free_port
+from swift_omni_grpo.utils.processes import Child, log_tail
+
+RUN, FOUND = "SWIFT_OMNI_GRPO_SELFTEST", "found.jsonl"  # the variable that names a run to its probes; their file
+STEPS = 3
+_FAMILY = Family.qwen3_omni_moe.value
+_PATIENCE = 900
+_ON_ANY_DEVICE = ("USE_HF", "HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: list[dict[str, Any]]  # the trainer's log
+    found: dict[str, Any]  # by the probes
+    failure: str | None
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
+    dtype: str
+    plugins: list[str]
+
+    def build(self) -> None:
+        write_split(self.folder / "data", "train", 8, seed=1)
+        if failure := self._finish(["-m", stages.__name__, _FAMILY, str(self.folder / "model")], self.folder):
+            raise OmniGRPOError(f"The miniature could not be built. {failure}")
+
+    def obstacle(self, name: str) -> str | None:
+        needed = [] if name == "savings" else ["vllm"]
+        if name == "megatron":
+            needed += ["megatron", "mcore_bridge", *["transformer_engine"] * bool(self.gpus)]
+        if missing := [module for module in needed if find_spec(module) is None]:
+            return f"{' and '.join(missing)} cannot be imported"
+        return "it needs two GPUs" if name in ("server", "ranks") and len(self.gpus) == 1 else None
+
+    def run(self, name: str) -> Outcome:
+        folder = self.folder / name
+        folder.mkdir()
+        recipe = recipes.write(folder / "recipe.yaml", self.recipe(name))
+        failure = self._finish(["-m", "swift_omni_grpo", "train", str(recipe), "--no-doctor"], folder)
+        steps = [line for line in _lines(folder / "run" / "logging.jsonl") if "loss" in line]
+        return Outcome(steps, {key: value for line in _lines(folder / FOUND) for key, value in line.items()}, failure)
+
+    def recipe(self, name: str) -> dict[str, Any]:
+        data, output = self.folder / "data" / "train.jsonl", self.folder / name / "run"
+        recipe = recipes.trainer(self.folder / "model", _FAMILY, data, output, free_port())
+        recipe["external_plugins"] += [str(Path(__file__).with_name("probes.py")), *self.plugins]
+        recipe |= {"reward_funcs": ["selftest"], "per_device_train_batch_size": 8, "max_completion_length": 8}
+        recipe |= {"max_steps": STEPS, "torch_dtype": self.dtype, "gradient_checkpointing": True}
+        env = recipe["ENV"] | {RUN: name}
+        if self.gpus:  # with vLLM's usual processes, and its CUDA graphs
+            env = {key: value for key, value in env.items() if key in _ON_ANY_DEVICE or key not in recipes.LOCAL}
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus[: 2 if name == "ranks" else 1])
+            recipe |= {"use_cpu": False, "bf16": self.dtype == "bfloat16", "attn_impl": "sdpa"}
+        if name == "savings":  # a group spans two micro-batches, and the same rollout is learnt from twice
+            recipe |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+            return recipe | {
+                "ENV": env,
+                "max_steps": 2,
+                "learning_rate": 0.0,
+                "max_grad_norm": 0,
+                "save_strategy": "no",
+            }
+        recipe |= recipes.VLLM | {"use_vllm": True, "vllm_mode": "colocate", "vllm_enforce_eager": not self.gpus}
+        if name == "server":
+            recipe |= recipes.attached(free_port(), free_port())
+            env[DEVICES] = self.gpus[1] if self.gpus else "cpu"
+        elif name == "ranks":
+            env |= {"NPROC_PER_NODE": 2, "MASTER_ADDR": "127.0.0.1"}
+            recipe |= {} if self.gpus else {"ddp_backend": "gloo"}
+        elif name == "colocate" and self.gpus:
+            recipe["sleep_level"] = 2
+        recipe["ENV"] = env
+        if name == "megatron":
+            recipe.pop("attn_impl", None)
+            return recipes.for_megatron(recipe) | {"vit_attn_impl": "sdpa", "bf16": self.dtype == "bfloat16"}
+        return recipe | {"save_strategy": "no"}
+
+    def _finish(self, arguments: list[str], folder: Path) -> str | None:
+        """Why the command failed, if it did. None of its processes is left either way."""
+        log = folder / "selftest.log"
+        with Child([sys.executable, *arguments], env=recipes.clean_environment(), log=log, cwd=folder) as child:
+            try:
+                code = child.process.wait(_PATIENCE)
+            except subprocess.TimeoutExpired:
+                return f"It did not end within {_PATIENCE} s."
+        return (log_tail(log, 8).rpartition("omni-grpo: ")[2] or f"It ended with code {code}.") if code else None
+
+
+def visible_gpus(count: int) -> list[str]:
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in named.split(",")][:count] if named else list(map(str, range(count)))
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

@@ -1,0 +1,58 @@
+"""Every turn of a rollout is checked, whichever side has the scheduler."""
+
+
+import pytest
+
+from tests.support import media
+from tests.support.runs import COLOCATE, SCHEDULER, TURNS, Server, Trainer
+
+QWEN3 = "qwen3_omni_moe"
+SHORT_TURNS = {"max_completion_length": 3, "per_device_train_batch_size": 8, "log_rollout_offpolicy_metrics": False}
+
+
+def check(run, scheduler, tmp_path):
+    """Three healthy steps. Then the trainer is told of another second sound: one as long, and a longer one."""
+    run.pause_after_rollout(3)
+    with run.paused():
+        scheduler.inject("other-second-sound", media.wave(tmp_path / "other.wav", 1.2, seed=40))
+        run.pause_after_rollout(4)
+    run.reach(3)
+    with run.paused():
+        scheduler.inject("other-second-sound", media.wave(tmp_path / "longer.wav", 2.5, seed=40))
+    run.fail()
+    healthy = run.steps[:3]
+    assert len(run.steps) == 4 and max(step["omni/logprob_gap"] for step in healthy) <= 1e-5
+    assert run.column("num_turns") == [2] * 4 and run.column("omni/unchecked_turns") == [0] * 4
+    firsts = [tokens[0] for rollout in run.rewarded() for tokens in rollout["tokens"]]
+    assert {turn[-1] == 258 for turn in firsts} == {True, False}, "some first turns end, and some are cut"
+    assert all(0 < step["omni/unchecked_tokens"] < 0.5 for step in healthy), "the markers after a cut turn"
+    (said,) = [event for event in run.events("warning") if event["kind"] == "unchecked"]
+    assert "the end marker that ms-swift adds to a cut turn" in said["message"]
+    (drift,) = run.events("drift")
+    assert drift["step"] == 3 and drift["row"].startswith("turn 2 of the row")
+    assert "ParityError: vLLM and the trainer have different tokens for turn 2 of the row" in run.log
+
+
+FLAGS = SHORT_TURNS | {"max_steps": 5, "env": {"OMNI_GRPO_DRIFT_LIMIT": 1e-5}}
+
+
+def test_colocate(miniature, two_turns, tmp_path):
+    with Trainer(tmp_path, miniature(QWEN3), QWEN3, two_turns, **COLOCATE | SCHEDULER | FLAGS) as run:
+        check(run, run, tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.xdist_group("qwen3")
+def test_a_server_with_the_scheduler_on_the_trainer(qwen3_server, two_turns, tmp_path):
+    with Trainer.on(qwen3_server, tmp_path, two_turns, **SCHEDULER | FLAGS) as run:
+        check(run, run, tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_a_server_with_the_scheduler(miniature, two_turns, tmp_path):
+    flags = TURNS | FLAGS | {"vllm_server_pass_dataset": True, "repetition_penalty": 1.2}
+    with (
+        Server(tmp_path / "server", miniature(QWEN3), QWEN3, **SCHEDULER, vllm_use_async_engine=True) as server,
+        Trainer.on(server, tmp_path / "trainer", two_turns, **flags) as run,
+    ):
+        check(run, server, tmp_path)

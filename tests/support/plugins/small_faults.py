@@ -1,0 +1,62 @@
+"""Faults in a colocated vLLM that change no token. TEST_SMALL_FAULTS is {"fault": [[first step, last step], ...]}."""
+
+import json
+import os
+
+from swift_omni_grpo.utils.host import replace, wrap
+
+PLAN = json.loads(os.environ.get("TEST_SMALL_FAULTS", "{}"))
+run = {}
+
+
+def planted(fault):
+    step = run["trainer"].state.global_step + 1
+    return any(first <= step <= last for first, last in PLAN.get(fault, ()))
+
+
+@wrap("swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer.train")
+def _(original, trainer, *args, **kwargs):
+    run["trainer"], model = trainer, trainer.engine.inner_model
+    load, positions = model.load_weights, model.get_mrope_input_positions
+    layer = model.language_model.model.layers[-1]
+
+    def stale_load(weights):
+        """The loader runs, so receipts see nothing."""
+        before = [parameter.detach().clone() for parameter in layer.parameters()]
+        load(weights)
+        for parameter, old in zip(layer.parameters(), before if planted("stale") else (), strict=False):
+            parameter.data.copy_(old)
+
+    def shifted(tokens, features):
+        """From the first clip on, as in vLLM 0.23."""
+        values, offset = positions(tokens, features)
+        shift = int(planted("positions") and bool(features))
+        values[:, min((feature.mm_position.offset for feature in features), default=0) :] += shift
+        return values, offset + shift
+
+    model.load_weights, model.get_mrope_input_positions = stale_load, shifted
+    return original(trainer, *args, **kwargs)
+
+
+@wrap("swift_omni_grpo.rollout.engine_input:_model_fields")
+def _(original, encoded):
+    """The same number of frames, taken at half the rate."""
+    fields = original(encoded)
+    if run and planted("rate") and "second_per_grid_ts" in fields:
+        fields["second_per_grid_ts"] = fields["second_per_grid_ts"] * 2
+    return fields
+
+
+@wrap("swift_omni_grpo.weight_sync.sender:WeightSync.push")
+def _(original, sync):
+    """What waking from sleep level 2 leaves: new memory for all that was made as the model loaded, but its buffers."""
+    if planted("sleep"):
+        model = run["trainer"].engine.inner_model
+        for tensor in (*model.parameters(), *model.deepstack_input_embeds):
+            tensor.data.normal_()
+        sync.invalidate()
+    return original(sync)
+
+
+if "npu" in PLAN:
+    replace("swift_omni_grpo.rollout.rollouts:is_torch_npu_available", lambda: True)
