@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo demo-speech test test-unit test-all test-newest lint lock bench-sync bench-media bench-step bench-passes bench-compute fault-table soak
+.PHONY: install demo demo-speech test test-unit test-all test-newest lint lock bench-sync bench-media bench-step bench-passes bench-compute bench-convert fault-table soak
 
 install: $(VENV)/.installed
 
@@ -62,6 +62,9 @@ bench-passes: install
 
 bench-compute: install
 	$(BIN)/python -m benchmarks.compute $(ARGS)
+
+bench-convert: install
+	$(BIN)/python -m benchmarks.convert
 
 fault-table: install
 	$(BIN)/python -m benchmarks.faults $(ARGS)

@@ -4,7 +4,6 @@
 # Meant for: one node of eight 80 GB GPUs.
 # Run on: a miniature on a CPU, for one step. Never on a GPU or with released weights.
 ENV:
-  OMNI_GRPO_FORMAT_TAGS: answer  # the Instruct checkpoint does not think; Qwen3-Omni-30B-A3B-Thinking does
   NPROC_PER_NODE: 8
   OMNI_GRPO_FORMAT_TAGS: answer
   ENABLE_AUDIO_OUTPUT: false
@@ -13,7 +12,6 @@ model: Qwen/Qwen3-Omni-30B-A3B-Instruct
 torch_dtype: bfloat16
 external_plugins: [plugins/omni_grpo.py]
 dataset: [audio.jsonl]
-system: Give only the letter of your option inside <answer> </answer> tags.
 reward_funcs: [omni_choice, omni_format]
 reward_weights: [1.0, 0.2]
 importance_sampling_level: sequence

@@ -3,7 +3,6 @@
 # Meant for: one node of eight 80 GB GPUs, with 1 TB of memory for the offloaded optimizer.
 # Run on: a CPU only, with a miniature on two ranks.
 ENV:
-  OMNI_GRPO_FORMAT_TAGS: answer  # the Instruct checkpoint does not think; Qwen3-Omni-30B-A3B-Thinking does
   NPROC_PER_NODE: 8
   OMNI_GRPO_FORMAT_TAGS: answer
   ENABLE_AUDIO_OUTPUT: false
@@ -12,7 +11,6 @@ model: Qwen/Qwen3-Omni-30B-A3B-Instruct
 torch_dtype: bfloat16
 external_plugins: [plugins/omni_grpo.py]
 dataset: [audio.jsonl]
-system: Give only the letter of your option inside <answer> </answer> tags.
 reward_funcs: [omni_choice, omni_format]
 reward_weights: [1.0, 0.2]
 importance_sampling_level: sequence

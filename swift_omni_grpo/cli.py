@@ -11,7 +11,7 @@ from swift_omni_grpo.errors import OmniGRPOError, Preempted
 from swift_omni_grpo.tools.data.command import convert
 from swift_omni_grpo.tools.demo.command import demo, demo_speech
 from swift_omni_grpo.tools.doctor.command import doctor
-from swift_omni_grpo.tools.evaluation.command import evaluate
+from swift_omni_grpo.tools.evaluation.command import compare, evaluate, filter_rows
 from swift_omni_grpo.tools.launcher.command import serve, train
 from swift_omni_grpo.tools.report.command import report
 from swift_omni_grpo.tools.selftest.command import selftest
@@ -50,6 +50,8 @@ _add(convert)
 _add(doctor, context_settings=_TAKES_SWIFT_FLAGS)
 _add(train, context_settings=_TAKES_SWIFT_FLAGS)
 _add(evaluate, name="eval", context_settings=_TAKES_SWIFT_FLAGS)
+_add(compare)
+_add(filter_rows, name="filter")
 _add(report)
 _add(selftest)
 _add(demo)

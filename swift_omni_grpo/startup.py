@@ -18,6 +18,7 @@ from swift_omni_grpo.models import ModelSpec, spec_of
 from swift_omni_grpo.patches import cpu, data_loading, media_decoding, omni_template, token_counts
 from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
 from swift_omni_grpo.patches.megatron_deepstack import deepstack_by_position
+from swift_omni_grpo.patches.merged_model import portable_merge
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
 from swift_omni_grpo.patches.short_audio import short_audio
 from swift_omni_grpo.patches.zero3_loading import experts_by_layer
@@ -85,6 +86,8 @@ def configure(args: Any) -> list[str]:
         experts_by_layer()
     if isinstance(args, RLHFArguments) and args.tuner_type == "lora" and spec.media_roles:
         scoped_lora_targets()
+    if getattr(args, "merge_lora", False) and not is_megatron(args):
+        portable_merge()
     if serves or colocates or getattr(args, "infer_backend", None) == "vllm":
         if spec.first_vllm and settings.native_model_check:
             vllm_setup.require_native_model(spec, json_parse_to_dict(args.vllm_engine_kwargs))

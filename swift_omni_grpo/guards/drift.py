@@ -75,16 +75,20 @@ class NoiseFloor:
     def limit_for(self, gaps: Gaps) -> float:
         if not self._first:
             return LOOSE_LIMIT
-        known = sum(self._first if gaps.twin_total else self._vouched, Gaps())
-        if gaps.twin_total:
-            floor = known.mean * (gaps.twin_total / gaps.twin_count) / (known.twin_total / known.twin_count)
-        else:
-            floor = known.total * (gaps.doubt + 1) / (known.doubt + 1) / gaps.count
+        floor, known = self._expected(gaps)
         chance = _CHANCE * math.hypot(gaps.unevenness, known.unevenness)
         return min(max(floor * (_OVER_FLOOR + chance), 1e-5), LOOSE_LIMIT)
 
+    def _expected(self, gaps: Gaps) -> tuple[float, Gaps]:
+        """The mean gap, and the rollouts that say so."""
+        known = sum(self._first if gaps.twin_total else self._vouched, Gaps())
+        if gaps.twin_total:
+            return known.mean * (gaps.twin_total / gaps.twin_count) / (known.twin_total / known.twin_count), known
+        return known.total * (gaps.doubt + 1) / (known.doubt + 1) / gaps.count, known
+
     def passed(self, gaps: Gaps) -> None:
-        self._until_twin -= 1
+        has_fallen = self._first and gaps.mean < self._expected(gaps)[0] / 3  # the floor would hide a fault
+        self._until_twin = 0 if has_fallen else self._until_twin - 1
         if gaps.twin_total:
             self._first = [*self._first, gaps][:_FLOOR_ROLLOUTS]
             self._vouched.append(gaps)

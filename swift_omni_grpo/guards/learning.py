@@ -1,8 +1,14 @@
 """Warns when the rollouts carry nothing to learn from."""
 
 from collections import deque
+from collections.abc import Mapping
 
+from swift_omni_grpo.backend import Backend
+from swift_omni_grpo.records import OmniSample
+
+ENTROPY = "omni/entropy"
 FLAT_ROLLOUTS = 20
+COLLAPSE_ROLLOUTS = 10
 CUT_OFF_ROLLOUTS = 5
 UNREAD_ROLLOUTS = 5
 
@@ -14,7 +20,9 @@ class SignalWatch:
         self._length = max_completion_length
         self._flat = 0
         self._cut_off: deque[float] = deque(maxlen=CUT_OFF_ROLLOUTS)
-        self._warned_of_cuts = False
+        self._warned_of_cuts = self._warned_of_collapse = False
+        self._tied: deque[float] = deque(maxlen=COLLAPSE_ROLLOUTS)
+        self._most_entropy = 0.0
 
     def flat_groups(self, share: float, mean_reward: float) -> str | None:
         self._flat = self._flat + 1 if share == 1 else 0
@@ -24,6 +32,23 @@ class SignalWatch:
             f"For {FLAT_ROLLOUTS} rollouts, all completions of every group have had the same reward (now "
             f"{mean_reward:.3g} on average), so the rewards teach nothing. Read some completions (--log_completions "
             "true): the task may be solved or too hard, or the reward may not find the answer."
+        )
+
+    def collapse(self, tied: float, entropy: float | None) -> str | None:
+        """`tied` is the share of groups whose rewards are equal."""
+        self._tied.append(tied)
+        self._most_entropy, mean = max(self._most_entropy, entropy or 0), sum(self._tied) / len(self._tied)
+        if mean < 0.7:
+            self._warned_of_collapse = False
+        if len(self._tied) < COLLAPSE_ROLLOUTS or mean < 0.85 or self._warned_of_collapse:
+            return None
+        self._warned_of_collapse = True
+        fall = "" if entropy is None else f" Entropy is {entropy:.2g} a token, from at most {self._most_entropy:.2g}."
+        return (
+            f"In the last {COLLAPSE_ROLLOUTS} rollouts, {mean:.0%} of the groups had equal rewards, and such a group "
+            f"teaches nothing.{fall} Unless the task is solved, the policy has collapsed, or the rows are too easy or "
+            "too hard. Go back to an earlier checkpoint with a lower learning rate, a higher --temperature, --beta or "
+            "--epsilon_high; set --dynamic_sample true; or keep the rows that teach, with `omni-grpo filter`."
         )
 
     def cut_off(self, share: float) -> str | None:
@@ -66,3 +91,18 @@ class AnswerWatch:
             f"as one that ends {examples[0]!r}. A hedged, ambiguous or cut-off answer earns 0. Ask in the prompt for "
             "one answer in <answer></answer>."
         )
+
+
+def watch_rewards(
+    backend: Backend, signal: SignalWatch, logged: Mapping[str, list[float]], samples: list[OmniSample]
+) -> None:
+    """Collective, after a training rollout. `logged` are ms-swift's metrics."""
+    # The mean surprise of sampled tokens estimates the entropy, and costs no pass.
+    logps = [logp for sample in samples for turn in sample.vllm_turns for logp in turn.logps if logp is not None]
+    totals, counts = zip(*backend.gather([(sum(logps), len(logps))]), strict=True)
+    entropy = -sum(totals) / sum(counts) if sum(counts) else None
+    if entropy is not None:
+        backend.log({ENTROPY: entropy})
+    tied = logged["frac_reward_zero_std"][-1]
+    backend.warn("flat_rewards", signal.flat_groups(tied, logged["reward"][-1]))
+    backend.warn("collapse", signal.collapse(tied, entropy))

@@ -55,7 +55,8 @@ class Options:
                 spelt = rf"{key}[.):]\s*{spelt}"
             elif spellings.count(parts) == 1:  # else case or punctuation is what tells them apart
                 loose = rf"[^\w{MASKS}]{{0,3}}".join("'?".join(map(re.escape, part)) for part in parts)
-                spelt = rf"(?![A-Z][.)] )(?i:{loose}){'[?]?' * option.endswith('?')}|{spelt}"
+                asks = "(?:[?]'?)?" * option.endswith(("?", "?'"))  # its own question mark is no doubt
+                spelt = rf"(?![A-Z][.)] )(?i:{loose}){asks}|{spelt}"
             before = "" if re.match(f"[{UNSPACED}]", option) else rf"(?<!{LETTER})(?<!\d[.,:/])(?<!-(?=\d))(?<!\w\w-)"
             after = "" if re.match(f"[{UNSPACED}]", option[-1:]) else rf"(?!{LETTER}|[#♯♭+]|(?<=\d)[.,:/]\d)"
             text = re.sub(f"{before}(?:{spelt}){after}", mask, text)

@@ -1,11 +1,14 @@
-"""How each trainer is told to resume."""
+"""Checkpoints on disk: which are whole, how each trainer is told to resume, and what a merged one must not hold."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from swift_omni_grpo.utils.files import write_whole
+
 INCOMPLETE = "checkpoint-is-incomplete.txt"  # transformers' name
+TRAINED_WITH = "omni_grpo_trained_with"  # in a merged model's args.json: the plugins, which ms-swift is not to load
 _MEGATRON_STEP = "latest_checkpointed_iteration.txt"
 
 
@@ -20,12 +23,44 @@ def resumed_from(args: Mapping[str, Any]) -> str | None:
 
 
 def how_to_resume(checkpoint: str) -> str:
+    return "Resume with " + " ".join(resume_flags(checkpoint))
+
+
+def resume_flags(checkpoint: str) -> list[str]:
     if not Path(checkpoint, _MEGATRON_STEP).exists():
-        return f"Resume with --resume_from_checkpoint {checkpoint}"
+        return ["--resume_from_checkpoint", checkpoint]
     flags = {
-        "full": f"--mcore_model {checkpoint}",
-        "lora": f"--mcore_adapter {checkpoint}",
-        "lora_llm": f"--model {checkpoint}-merged",  # ms-swift keeps no optimizer for it
+        "full": ["--mcore_model", checkpoint],
+        "lora": ["--mcore_adapter", checkpoint],
+        "lora_llm": ["--model", f"{checkpoint}-merged"],  # ms-swift keeps no optimizer for it
     }
-    tuner = json.loads(Path(checkpoint, "args.json").read_bytes())["tuner_type"]
-    return f"Resume with {flags[tuner]} --finetune false"
+    return [*flags[arguments_of(Path(checkpoint))["tuner_type"]], "--finetune", "false"]
+
+
+def arguments_of(checkpoint: Path) -> dict[str, Any]:
+    return json.loads((checkpoint / "args.json").read_bytes())
+
+
+def finished_at(checkpoint: Path) -> float | None:
+    """When a checkpoint became whole, with its optimizer's state. None if it is not."""
+    last, sentinel = checkpoint / "trainer_state.json", checkpoint / INCOMPLETE
+    try:
+        if (checkpoint / _MEGATRON_STEP).exists():
+            last = checkpoint / _MEGATRON_STEP
+            shards = checkpoint / f"iter_{int(last.read_text()):07d}" / ".metadata"
+            has_state = arguments_of(checkpoint)["tuner_type"] == "lora_llm" or b"optimizer" in shards.read_bytes()
+        else:  # transformers writes this file last, and only then deletes older checkpoints
+            has_state = json.loads(last.read_bytes()) and any(checkpoint.rglob("*optim*"))
+        written = last.stat().st_mtime
+    except (OSError, ValueError):  # missing, or cut short
+        return None
+    return written if has_state and not (sentinel.exists() and sentinel.stat().st_mtime > written) else None
+
+
+def without_plugins(model: Path) -> list[str]:
+    """ms-swift loads the plugins that a model's args.json names, and ends on a machine that lacks one. Returns them."""
+    if not (model / "args.json").exists() or not (plugins := (args := arguments_of(model)).get("external_plugins")):
+        return []
+    args |= {"external_plugins": [], TRAINED_WITH: plugins}
+    write_whole(model / "args.json", [json.dumps(args, ensure_ascii=False, indent=2)])
+    return plugins

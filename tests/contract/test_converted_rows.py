@@ -3,7 +3,8 @@
 import pytest
 
 from swift_omni_grpo.rewards import lookup
-from swift_omni_grpo.tools.data import convert
+from swift_omni_grpo.tools.data import writing
+from swift_omni_grpo.tools.data.convert import Conversion, Request
 from tests.support.media import write_rows
 from tests.support.published import SAMPLES, WINDOW, avqa, time_r1, write_media
 
@@ -20,8 +21,9 @@ def load(root, tmp_path, monkeypatch):
     monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path))
 
     def convert_and_load(rows):
-        result = convert.convert_file(write_rows(tmp_path / "in.jsonl", rows), root)
-        path = write_rows(tmp_path / "out.jsonl", result.rows)
+        source, path = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+        result = Conversion(Request(str(source), media_root=str(root)), tmp_path)
+        writing.write_rows(path, (row.values for row in result.converted()))
         dataset, _ = load_dataset(str(path), strict=True, remove_unused_columns=False)  # as GRPO does
         assert len(dataset) == len(rows)
         return result, dataset
@@ -55,3 +57,12 @@ def test_a_column_that_first_appears_after_ten_megabytes_loads(load, usual, late
     wordy = usual | {"problem" if "problem" in usual else "sentence": "Why? " * 1800}
     _, dataset = load([wordy] * 1300 + [late])
     assert sum(map(bool, dataset[column])) == 1
+
+
+@pytest.mark.parametrize("name", ["mmau", "mmar", "daily-omni"])
+def test_the_right_options_text_earns_1_and_no_others_does(load, name):
+    for given, row in zip(SAMPLES[name], load(SAMPLES[name])[1], strict=True):
+        texts = given.get("choices") or [option[3:] for option in given["Choice"]]
+        right = given.get("answer") or texts[1]
+        scores = lookup("omni_choice").score(texts, {column: [value] * len(texts) for column, value in row.items()})
+        assert scores == [text == right for text in texts]

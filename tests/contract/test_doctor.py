@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.ports import free_port
-from tests.support import media
+from tests.support import media, sources
 from tests.support.doctor import diagnose, pretend_installed, summary, write_recipe
 from tests.support.runs import COLOCATE, PLUGIN, ROOT
 
@@ -99,6 +99,25 @@ def test_an_engine_that_cannot_take_the_weights_is_refused(check):
         assert summary(check(**engine)) == ["error quantization"]
     reshaping = {"vllm_engine_kwargs": {"moe_backend": "flashinfer_trtllm"}}
     assert summary(check(**COLOCATE | reshaping)) == ["error moe-backend"]
+
+
+def test_the_memory_estimate_follows_the_recipe(check, gpus, miniature, tmp_path):
+    """At Qwen3-Omni's own sizes, of which there is only a config."""
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "num_experts": 128, "moe_intermediate_size": 768}
+    model = edited(
+        miniature(QWEN3), tmp_path, lambda config: config["text_config"].update(sizes, num_local_experts=128)
+    )
+    big = {"model": model, "torch_dtype": "bfloat16", "use_cpu": False, "env": gpus(8) | {"NPROC_PER_NODE": 8}}
+    assert "weights 58.1, gradients 58.1, optimizer 116.2" in check(**big).memory
+    found = check(**big, deepspeed="zero3")
+    assert "weights 7.3, gradients 7.3, optimizer 43.6" in found.memory and "unchecked on a GPU" in found.render()
+    assert re.search(r"host memory a rank: .*optimizer 43.6", check(**big, deepspeed="zero3_offload").memory)
+    assert "weights 7.4, gradients 14.8" in check(**big | MEGATRON | COLOCATE, expert_model_parallel_size=8).memory
+
+
+def test_a_source_that_needs_converting_is_told_so(check, tmp_path):
+    found = check(dataset=sources.parquet(tmp_path)[0])
+    assert summary(found) == ["error dataset"] and f"Run `omni-grpo convert {tmp_path}/speech.parquet" in found.render()
 
 
 def test_what_routing_replay_needs(check):

@@ -12,7 +12,7 @@ from PIL import Image
 
 from swift_omni_grpo.tools.evaluation.ablation import TICKET, Ablation, enable_ablation
 from swift_omni_grpo.tools.evaluation.model import SwiftModel
-from tests.support import media
+from tests.support import media, sources
 from tests.support.media import row
 from tests.unit.test_cli import invoke
 
@@ -25,8 +25,10 @@ def run(tmp_path):
     """run(checkpoint, rows, flags) gives the command's result, with the result file as `.record`."""
 
     def evaluate(checkpoint, rows, flags=""):
-        output, dataset = tmp_path / "out.json", media.write_rows(tmp_path / "rows.jsonl", rows)
-        output.unlink(missing_ok=True)
+        output = tmp_path / "out.json"
+        dataset = rows if isinstance(rows, Path) else media.write_rows(tmp_path / "rows.jsonl", rows)
+        if "--resume" not in flags:
+            output.unlink(missing_ok=True)
         result = invoke("eval", checkpoint, "--dataset", dataset, "--output", output, *flags.split())
         result.record = json.loads(output.read_text()) if output.exists() else None
         return result
@@ -117,9 +119,64 @@ def test_mistakes_are_named_before_the_weights_load(omni, flags, message):
 
 
 def test_a_reward_that_keeps_failing_ends_it_and_the_scored_rows_are_kept(omni):
-    result = omni([row("Which?")] + [row("Which?", "B")] * 9, "--reward_funcs eval_touchy")
+    result = omni([row("Which?")] + [row("Which?", "B")] * 9, "--reward_funcs eval_touchy --max_batch_size 1")
     assert result.exit_code == 1 and "On line 5, the reward eval_touchy raised ZeroDivisionError" in result.output
     assert not result.record["complete"] and len(result.record["rows"]) == 4
+
+
+def test_an_evaluation_that_was_stopped_goes_on(omni):
+    rows, flags = [row(f"{number}?") for number in range(6)], "--reward_funcs omni_choice --max_batch_size 2 --resume"
+    whole, answer, asked = omni(rows, flags.removesuffix("--resume")).record, SwiftModel.answer, []
+
+    def counted(model, batch, hidden):
+        asked.extend(one.line for one in batch)
+        if asked == [1, 2, 3, 4]:
+            raise KeyboardInterrupt
+        return answer(model, batch, hidden)
+
+    with mock.patch.object(SwiftModel, "answer", counted):
+        assert omni(rows, flags.removesuffix("--resume")).exit_code == 130
+        assert "its rows differ" in omni(rows[1:], flags).output
+        assert "its --max_new_tokens differ" in omni(rows, f"{flags} --max_new_tokens 3").output
+        resumed = omni(rows, flags.replace("size 2", "size 4")).record
+    assert asked == [1, 2, 3, 4, 3, 4, 5, 6] and resumed["complete"] and resumed["rows"] == whole["rows"]
+
+
+def test_a_speech_table_gets_corpus_rates_by_column(omni, tmp_path):
+    import jiwer
+
+    sources.sounds(tmp_path)
+    lines = ["id,audio,sentence,accent", "a,0.wav,A bad cab.,north", "b,1.wav,,north", "c,2.wav,Dab,south"]
+    (tmp_path / "speech.csv").write_text("\n".join(lines))
+    assert "--by acent is no column. Did you mean accent?" in omni(tmp_path / "speech.csv", "--by acent").output
+    result = omni(tmp_path / "speech.csv", "--by accent")
+    record, said = result.record, [one["whole"]["completion"].lower() for one in result.record["rows"]]
+    assert [(one["id"], one["columns"]["accent"]) for one in record["rows"]] == [
+        ("a", "north"),
+        ("b", "north"),
+        ("c", "south"),
+    ]
+    assert record["figures"]["wer"]["whole"]["value"] == jiwer.wer(["a bad cab", "", "dab"], said)
+    assert record["scores"]["omni_wer"]["whole"]["missing"] == 1 and not record["reward_failures"]
+    assert record["by"]["accent"]["south"]["figures"]["cer"]["whole"]["value"] == jiwer.cer("dab", said[2])
+    assert "north (2)" in result.stdout and "--normalizer english" in result.stdout
+
+
+def test_samples_give_pass_rates_by_which_rows_are_filtered(omni, tmp_path):
+    """The miniature draws any of A to D, and never Z."""
+    rows = [row("Which?", solution) | {"id": solution} for solution in "AZB"]
+    flags = "--reward_funcs omni_choice --max_new_tokens 1 --num_samples 32"
+    assert "all of --num_samples would be one answer" in omni(rows, f"{flags} --temperature 0").output
+    record = omni(rows, flags).record
+    assert [len(one["whole"]["samples"]) for one in record["rows"]] == [32] * 3
+    assert 0 < record["rows"][0]["whole"]["scores"]["omni_choice"] < 0.6
+    assert record["figures"]["omni_choice pass@32"]["whole"]["value"] == pytest.approx(2 / 3)
+    command = ("filter", tmp_path / "out.json", "-o", tmp_path / "kept.jsonl")
+    assert "2 kept, 1 never right" in invoke(*command).output
+    assert list(map(json.loads, (tmp_path / "kept.jsonl").read_text().splitlines())) == rows[::2]
+    assert "has no muted answers" in invoke(*command, "--drop-muted").output
+    media.write_rows(tmp_path / "rows.jsonl", rows[::-1])
+    assert "has changed since it was evaluated" in invoke(*command).output
 
 
 def test_videos_that_go_unheard_are_pointed_out_in_a_sample(omni, kinds, monkeypatch):

@@ -110,3 +110,12 @@ def test_a_lora_update_that_is_rounded_away_is_reported_once(miniature, videos, 
     run = Trainer(tmp_path, miniature(QWEN3), QWEN3, videos, **BF16 | LORA | {"learning_rate": 1e-6, "max_steps": 4})
     (warning,) = [event for event in run.finish().events("warning") if event["kind"] == "lora_rounding"]
     assert "of the LoRA update away" in warning["message"] and run.steps[-1]["omni/lora_rounded_away"] > 0.5
+
+
+@pytest.mark.exhaustive
+def test_twin_passes_and_replay_under_zero3_with_one_row_at_a_time(many_experts, clips, tmp_path):
+    flags = BF16 | LORA | {"ranks": 2, "deepspeed": "zero3", "bf16": True, "gradient_checkpointing": True, "beta": 0.01}
+    flags |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "max_steps": 5}
+    run = Trainer(tmp_path, many_experts, QWEN3, clips, env=REPLAY, **flags).finish()
+    assert not run.events("drift") and max(run.column("omni/drift_limit")[1:]) < 0.1
+    assert run.column("omni/routing_differs") == [0] * 5 and max(run.column("omni/routing_replayed")) < 0.3

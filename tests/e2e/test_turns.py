@@ -1,9 +1,9 @@
 """Every turn of a rollout is checked, whichever side has the scheduler."""
 
-
 import pytest
 
 from tests.support import media
+from tests.support.qwen3_5 import build_qwen3_5
 from tests.support.runs import COLOCATE, SCHEDULER, TURNS, Server, Trainer
 
 QWEN3 = "qwen3_omni_moe"
@@ -56,3 +56,27 @@ def test_a_server_with_the_scheduler(miniature, two_turns, tmp_path):
         Trainer.on(server, tmp_path / "trainer", two_turns, **flags) as run,
     ):
         check(run, server, tmp_path)
+
+
+@pytest.fixture
+def sums(tmp_path):
+    return media.write_rows(tmp_path / "sums.jsonl", [media.row(f"{n} + 1?", str(n + 1)) for n in range(4)])
+
+
+def assert_all_checked(run, limit=1e-5):
+    assert max(run.finish().column("num_turns")) > 1 and max(run.column("omni/logprob_gap")) <= limit
+    assert set(run.column("omni/unchecked_turns")) == {0}
+
+
+@pytest.mark.exhaustive
+def test_ms_swifts_scheduler_that_goes_on_within_an_answer(miniature, sums, tmp_path):
+    flags = {"multi_turn_scheduler": "math_tip_trick", "max_turns": 2, "max_completion_length": 20}
+    assert_all_checked(Trainer(tmp_path, miniature(QWEN3), QWEN3, sums, **COLOCATE | flags))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_template_that_writes_think_tags_of_its_own(thinking, sums, tmp_path):
+    flags = COLOCATE | SCHEDULER | SHORT_TURNS | {"torch_dtype": "bfloat16", "vllm_enable_prefix_caching": False}
+    run = Trainer(tmp_path, build_qwen3_5(tmp_path / "model"), "qwen3_5", sums, enable_thinking=thinking, **flags)
+    assert_all_checked(run, 0.05)

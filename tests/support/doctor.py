@@ -33,7 +33,7 @@ def diagnose(path, *flags, rows=None):
         mock.patch("transformers.PretrainedConfig.__repr__", lambda _: ""),  # for a log line, and most of the time
     ):
         findings = [*check_packages(), *check_spelling(recipe), *examine(recipe, rows, lambda *_: None)]
-    return Diagnosis(str(path), list(dict.fromkeys(findings)))
+    return Diagnosis.of(str(path), findings)
 
 
 def summary(diagnosis):

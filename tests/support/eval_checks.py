@@ -17,6 +17,8 @@ def assert_hears_and_sees(program, demo_folder):
     assert means["whole"] >= 0.9 and 0.35 <= means["muted"] <= 0.65 and 0.35 <= means["blanked"] <= 0.65, means
     assert len(result["rows"]) == 64
     assert all(len({row[condition]["prompt_tokens"] for condition in means}) == 1 for row in result["rows"])
-    assert ["omni_choice", *(f"{mean:.3f}" for mean in means.values())] in map(str.split, done.stdout.splitlines())
+    assert ["omni_choice", *(f"{mean:.3f}" for mean in means.values())] in [
+        line.split()[:4] for line in done.stdout.splitlines()
+    ]
     assert len(done.stderr.splitlines()) == 1 and "INFO" not in done.stdout, done.stderr + done.stdout
     return means

@@ -16,6 +16,8 @@ RUNS = {
     "qwen3_omni_video": ("qwen3_omni_moe", "video", {}),
     "qwen3_omni_video_nodes": ("qwen3_omni_moe", "video", {}),
     "qwen3_omni_audio": ("qwen3_omni_moe", "audio", {}),
+    "qwen3_omni_gspo": ("qwen3_omni_moe", "audio", {}),
+    "qwen3_omni_dapo": ("qwen3_omni_moe", "audio", {}),
     "qwen3_5": ("qwen3_5", "image", {}),
 }
 _HARDWARE = (*TORCHRUN, DEVICES, "CUDA_VISIBLE_DEVICES")
@@ -47,6 +49,8 @@ def shrunk(name):
     env = {key: value for key, value in recipe.env.items() if key not in (*_HARDWARE, *_MEDIA_SIZES)}
     flags = {key: value for key, value in recipe.values.items() if key not in _SWAPPED} | _SMALL
     flags["external_plugins"] = [str(ROOT / path) for path in flags["external_plugins"]]
+    if "steps_per_generation" in flags:
+        flags |= {"steps_per_generation": 2, "per_device_train_batch_size": 4}
     if "move_model_batches" in flags:
         flags["move_model_batches"] = 2  # the miniature's layers
     return env, flags

@@ -45,12 +45,29 @@ def time_r1(**changes):
     } | changes
 
 
+def mmau(choices=("a bell", "a phone", "rain", "a phone"), answer="a phone", **changes):
+    fields = {"id": "m-1", "audio_id": "./audios/0.wav", "question": "What rings?", "choices": list(choices)}
+    return fields | {"answer": answer, "dataset": "made up", "task": "sound", "category": "Reasoning"} | changes
+
+
+MMAR = {"id": "r-1", "audio_path": "./audios/0.wav", "question": "Who?", "modality": "speech", "language": None}
+DAILY = {
+    "Question": "What follows?",
+    "Choice": ["A. a bark", "B. She asks, 'Why?'"],
+    "video_id": "x_1",
+    "Type": "Order",
+}
+TVG = {"path": "./videos/long.mp4", "question": "it changes", "duration": 12.0, "start": None, "end": None}
 WINDOW = {"video_start": 6, "video_end": 9.0, "duration": 3.0}
 SAMPLES = {
     "avqa-r1-6k": [avqa(), avqa(1, solution="<answer>D</answer>")],
     "r1-aqa": [aqa(), aqa(answer=3)],
     "r1-omni": [omni(), omni("<think>She smiles.</think>\n<answer>happy</answer>")],
     "time-r1": [time_r1(), time_r1(**WINDOW), time_r1(video="videos/cut.mp4", **WINDOW)],
+    "mmau": [mmau(), mmau(["G", "D", "E", "C"], "D", category=["Pitch", "Notes"])],
+    "mmar": [MMAR | {"choices": ["A:min", "B:maj", ""], "answer": "B:maj"}],
+    "daily-omni": [DAILY | {"Answer": "B"}],
+    "tvgbench": [TVG | {"answer": "1.5-4.0"}, TVG | {"answer": "1-2", "start": 6, "end": 9, "duration": 3}],
 }
 
 
@@ -61,4 +78,6 @@ def write_media(folder):
     media.wave(folder / "audios/0.wav", 0.5)
     media.clip(folder / "videos/long.mp4", 12, fps=4)
     media.clip(folder / "videos/cut.mp4", 3, fps=4)
+    (folder / "Videos/x_1").mkdir(parents=True)
+    media.clip(folder / "Videos/x_1/x_1_video.mp4")
     return folder

@@ -8,6 +8,7 @@ import torch
 from megatron.core.transformer.transformer_block import TransformerBlock
 
 from swift_omni_grpo.backends.megatron.trainer import GuardedTrainer
+from swift_omni_grpo.guards.learning import watch_rewards
 from swift_omni_grpo.guards.twin import layers_of, rounding_differently
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
@@ -131,8 +132,7 @@ class OmniMegatronTrainer(GuardedTrainer):
         if backend.training:
             backend.warn("cut_off", self.signal.cut_off(sum(cut) / len(cut)))
         if backend.training and self.reward_func_names:  # a teacher alone gives no rewards
-            tied = logged["frac_reward_zero_std"][-1]
-            backend.warn("flat_rewards", self.signal.flat_groups(tied, logged["reward"][-1]))
+            watch_rewards(backend, self.signal, logged, samples)
         backend.log(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
         rewards = [list(self._logs["rewards"][name]) for name in self.reward_func_names]
         scores = ([column[index] for column in rewards] for index in range(len(texts)))

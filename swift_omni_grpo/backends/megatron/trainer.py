@@ -28,6 +28,7 @@ from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.rollouts import Rollouts
 from swift_omni_grpo.rollout.sample_log import SampleLog
 from swift_omni_grpo.rollout.turns import keep_turns
+from swift_omni_grpo.utils.checkpoints import without_plugins
 from swift_omni_grpo.utils.overrides import temporarily
 
 
@@ -157,6 +158,8 @@ class GuardedTrainer(MegatronGRPOTrainer):
             for saved in (folder, Path(f"{folder}-merged")):
                 if backend.rank == 0 and saved.is_dir():
                     backend.remember_media(saved)
+            if backend.rank == 0:
+                without_plugins(Path(f"{folder}-merged"))
             self.gradients.saved(folder, backend.settings.gradient_guard and backend.rank == 0)
             torch.distributed.barrier()  # so that the other ranks wait under the deadline of a save
         backend.resumable_step = None if self.args.no_save_optim or self.args.no_save_rng else backend.step

@@ -12,6 +12,7 @@ from swift.rlhf_trainers.utils import profiling_context, profiling_decorator
 from swift_omni_grpo.backends.transformers.passes import Scores
 from swift_omni_grpo.backends.transformers.planning import UNWANTED, PlannedBatch
 from swift_omni_grpo.backends.transformers.trainer import GuardedTrainer
+from swift_omni_grpo.guards.learning import ENTROPY, watch_rewards
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.rows import media_of
@@ -96,6 +97,8 @@ class OmniGRPOTrainer(GuardedTrainer):
             return None, None
         logps, entropies = self._one_pass(model, model_inputs, batch, self.parity.places_to_probe(batch), **options)
         self.parity.scored(batch, logps)
+        if torch.is_grad_enabled() and not self.use_fast_infer and batch.computed_mask.any():  # else from vLLM's
+            self.backend.log({ENTROPY: -logps[batch.computed_mask].mean().item()})
         return self.placeholders.tidy(logps, batch.completion_mask), entropies
 
     def _one_pass(self, model: Any, inputs: Any, batch: PlannedBatch, places: Any, **options: Any) -> Scores:
@@ -126,8 +129,7 @@ class OmniGRPOTrainer(GuardedTrainer):
         if backend.training:
             backend.warn("cut_off", self.signal.cut_off(logged["completions/clipped_ratio"][-1]))
         if backend.training and self.reward_func_names:  # a teacher alone gives no rewards
-            tied = logged["frac_reward_zero_std"][-1]
-            backend.warn("flat_rewards", self.signal.flat_groups(tied, logged["reward"][-1]))
+            watch_rewards(backend, self.signal, logged, samples)
         backend.log(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
         column = self._logs.setdefault("media", deque(maxlen=self.args.generation_batch_size))
         column.extend(backend.gather([media_of(sample.as_row()) for sample in samples]))

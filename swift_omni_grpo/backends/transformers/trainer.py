@@ -13,6 +13,7 @@ from transformers.trainer_utils import TrainOutput
 
 from swift_omni_grpo.backends.transformers.backend import TransformersBackend
 from swift_omni_grpo.backends.transformers.passes import Passes
+from swift_omni_grpo.backends.transformers.resumption import SamePlace
 from swift_omni_grpo.compute.towers import has_dropout
 from swift_omni_grpo.errors import Preempted
 from swift_omni_grpo.guards.drift import Noise
@@ -42,8 +43,9 @@ class GuardedTrainer(GRPOTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.backend = backend = TransformersBackend(self, kwargs["args"], kwargs["template"])
         self.settings, self.events, self.watchdog = backend.settings, backend.events, backend.watchdog
-        self.media = MediaGate(backend)
+        self.media, self._place = MediaGate(backend), SamePlace(self)
         super().__init__(*args, **kwargs)
+        self.add_callback(self._place)
         backend.preemption.take_over(self)
         self.groups = Groups(backend, self.media)
         colocated = self.engine if self.use_fast_infer and self.vllm_mode == "colocate" else None
@@ -81,7 +83,7 @@ class GuardedTrainer(GRPOTrainer):
         return "dropout" if noisy else "none"
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        sampler = super()._get_train_sampler(*args, **kwargs)
+        sampler = self._place.sampler = super()._get_train_sampler(*args, **kwargs)
         return self.media.watch(sampler, sampler.batch_size * sampler.mini_repeat_count, sampler.repeat_count)
 
     # A rollout that fails, in any of the places where ms-swift makes one

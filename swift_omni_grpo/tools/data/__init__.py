@@ -1,1 +1,1 @@
-"""Reads data set files, and converts published formats into ms-swift rows."""
+"""The importer: reads data sets as people have them, and makes ms-swift rows of them. Begin with convert.py."""

@@ -1,41 +1,31 @@
 """The published formats: the fields of each one's rows, and the task that a row poses."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import replace
 from string import ascii_uppercase
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
-CHOICE, LABEL, SPAN = "multiple choice", "label", "temporal grounding"
+from swift_omni_grpo.tools.data.task import (
+    ANSWERS,
+    BRIEF,
+    CHOICE,
+    LABEL,
+    REASON,
+    SPAN,
+    Kind,
+    Task,
+    answer_in,
+    choice_task,
+    lettered,
+    question_in,
+)
 
+_TIMES = re.compile(r"\s*(\d+(?:\.\d+)?)\s*-\s*(\d+(?:\.\d+)?)\s*")
 Text = Annotated[str, StringConstraints(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 OptionalSeconds = Annotated[Seconds | None, BeforeValidator(lambda value: None if value == "" else value)]
-Kind = Literal["image", "video", "audio"]
-
-_MEDIA_TAG = re.compile(r"<(?:image|video|audio)>\s*")
-_ANSWER_BLOCK = re.compile(r"<answer>(.*?)</answer>", re.I | re.S)
-_REASON = "Reason inside <think> </think> tags, then give {} inside <answer> </answer> tags."
-_ANSWERS = {
-    CHOICE: "only the letter of your option",
-    LABEL: "only the label",
-    SPAN: 'the start and the end in seconds, as "START to END",',
-    "numerical": "only the number",
-    "regression": "only the number",
-}
-
-
-@dataclass(frozen=True)
-class Task:
-    question: str
-    instruction: str
-    solution: str
-    problem_type: str
-    media: dict[Kind, str]
-    options: list[str] = field(default_factory=list)
-    duration: float | None = None
-    window: tuple[float, float] | None = None  # of the source video, which the file may have been cut from already
 
 
 class Format(BaseModel):
@@ -44,10 +34,16 @@ class Format(BaseModel):
     problem_kind: ClassVar[str]  # the usual problem_type
     rewards: ClassVar[str]  # what --reward_funcs suit that type
     variables: ClassVar[tuple[str, ...]] = ()
+    also_has: ClassVar[tuple[str, ...]] = ()  # fields that tell it from other sets with the same usual names
+    media_folder: ClassVar[str] = ""  # beside its file
 
     @classmethod
     def required(cls) -> list[str]:
         return [name for name, info in cls.model_fields.items() if info.is_required()]
+
+    @classmethod
+    def fits(cls, values: dict[str, Any]) -> bool:
+        return {*cls.required(), *cls.also_has} <= values.keys()
 
     def task(self) -> Task:
         """Raises ValueError where the fields contradict each other."""
@@ -69,12 +65,12 @@ class AvqaR1(Format):
     def task(self) -> Task:
         kind = " ".join(re.split(r"[\s_-]+", self.problem_type.lower()))
         is_choice = kind == CHOICE
-        options, solution = _lettered(self.options or []), _answer_in(self.solution)
+        options, solution = lettered(self.options or []), answer_in(self.solution)
         if is_choice and solution.upper() not in [option[0] for option in options]:
             raise ValueError(f"the solution {solution!r} is not the letter of one of its {len(options)} options")
         return Task(
-            _question(self.problem),
-            _REASON.format(_ANSWERS.get(kind, "only your answer")),
+            question_in(self.problem),
+            REASON.format(ANSWERS.get(kind, "only your answer")),
             solution.upper() if is_choice else solution,
             CHOICE if is_choice else self.problem_type,
             self._media(),
@@ -104,12 +100,12 @@ class R1Aqa(Format):
     audio_path: Text
 
     def task(self) -> Task:
-        options = _lettered(self.multi_choice)
+        options = lettered(self.multi_choice)
         if not 0 <= self.answer < len(options):
             raise ValueError(f"answer is {self.answer}, but there are {len(options)} options, counted from 0")
-        instruction = f"Give {_ANSWERS[CHOICE]} inside <answer> </answer> tags."
+        instruction = BRIEF.format(ANSWERS[CHOICE])
         letter = ascii_uppercase[self.answer]
-        return Task(_question(self.question_text), instruction, letter, CHOICE, {"audio": self.audio_path}, options)
+        return Task(question_in(self.question_text), instruction, letter, CHOICE, {"audio": self.audio_path}, options)
 
 
 class Turn(BaseModel):
@@ -131,8 +127,8 @@ class R1Omni(Format):
         if speakers not in (["human", "gpt"], ["user", "assistant"]):
             raise ValueError(f"conversations must hold one human turn and then one gpt turn, not {speakers}")
         question, answer = (turn.value for turn in self.conversations)
-        instruction = "" if "<answer>" in question else _REASON.format(_ANSWERS[LABEL])
-        return Task(_question(question), instruction, _answer_in(answer), LABEL, {"video": self.video})
+        instruction = "" if "<answer>" in question else REASON.format(ANSWERS[LABEL])
+        return Task(question_in(question), instruction, answer_in(answer), LABEL, {"video": self.video})
 
 
 class TimeR1(Format):
@@ -160,8 +156,8 @@ class TimeR1(Format):
             if window[0] >= window[1]:
                 raise ValueError(f"video_end ({window[1]}) must come after video_start ({window[0]})")
         return Task(
-            f'When does this happen in the video: "{_question(self.sentence)}"',
-            _REASON.format(_ANSWERS[SPAN]),
+            f'When does this happen in the video: "{question_in(self.sentence)}"',
+            REASON.format(ANSWERS[SPAN]),
             f"{round(start, 3)} to {round(end, 3)}",
             SPAN,
             {"video": self.video},
@@ -170,31 +166,87 @@ class TimeR1(Format):
         )
 
 
-FORMATS: dict[str, type[Format]] = {kind.title.lower(): kind for kind in (AvqaR1, R1Aqa, R1Omni, TimeR1)}
+class Mmau(Format):
+    title = "MMAU"
+    problem_kind = CHOICE
+    rewards = "omni_choice"
+    also_has = ("task",)
+
+    audio_id: Text
+    question: Text
+    choices: list[str]
+    answer: Text
+
+    def task(self) -> Task:
+        return _by_text(self.question, self.choices, self.answer, self.audio_id)
 
 
-def _question(text: str) -> str:
-    """Without media tags: ms-swift needs exactly one for each file, and the converter writes those."""
-    if question := _MEDIA_TAG.sub("", text).strip():
-        return question
-    raise ValueError("its question is empty")
+class Mmar(Format):
+    title = "MMAR"
+    problem_kind = CHOICE
+    rewards = "omni_choice"
+    also_has = ("modality",)
+
+    audio_path: Text
+    question: Text
+    choices: list[str]
+    answer: Text
+
+    def task(self) -> Task:
+        return _by_text(self.question, self.choices, self.answer, self.audio_path)
 
 
-def _answer_in(text: str) -> str:
-    """As it is spelt: the rewards' own reader would also normalise it."""
-    final = text.rpartition("</think>")[2]
-    answers = {answer.strip() for answer in _ANSWER_BLOCK.findall(final) or [final]}
-    if len(answers) != 1 or answers == {""}:
-        raise ValueError(f"no single answer can be read from {text[-60:]!r}")
-    return answers.pop()
+def _by_text(question: str, choices: list[str], answer: str, sound: str) -> Task:
+    if answer not in choices:
+        raise ValueError(f"the answer {answer!r} is none of its options")
+    return choice_task(question, choices, choices.index(answer), {"audio": sound})
 
 
-def _lettered(options: list[str]) -> list[str]:
-    """As "A. text". Letters count as labels only if every option has its own: "A. A. Milne" alone is a name."""
-    if len(options) > len(ascii_uppercase):
-        raise ValueError(f"it has {len(options)} options, more than there are letters")
-    pairs = list(zip(ascii_uppercase, options, strict=False))
-    labelled = [re.fullmatch(rf"\(?{letter}[.):、]\s*(.+)", text, re.S) for letter, text in pairs]
-    if all(labelled):
-        return [f"{letter}. {match[1]}" for (letter, _), match in zip(pairs, labelled, strict=True) if match]
-    return [f"{letter}. {text}" for letter, text in pairs]
+class DailyOmni(Format):
+    title = "Daily-Omni"
+    problem_kind = CHOICE
+    rewards = "omni_choice"
+    variables = ("USE_AUDIO_IN_VIDEO=true",)
+    media_folder = "Videos"
+
+    question: Text
+    choice: list[Text]
+    answer: Text
+    video_id: Text
+
+    def task(self) -> Task:
+        if self.answer.upper() not in list(letters := ascii_uppercase[: len(self.choice)]):
+            raise ValueError(f"the answer {self.answer!r} is not the letter of one of its {len(letters)} options")
+        video = f"{self.video_id}/{self.video_id}_video.mp4"
+        return choice_task(self.question, self.choice, letters.index(self.answer.upper()), {"video": video})
+
+
+class TvgBench(Format):
+    title = "TVGBench"
+    problem_kind = SPAN
+    rewards = "omni_temporal_iou"
+
+    path: Text
+    question: Text
+    answer: Text
+    duration: Annotated[Seconds, Field(gt=0)]
+    start: OptionalSeconds = None
+    end: OptionalSeconds = None
+
+    @classmethod
+    def fits(cls, values: dict[str, Any]) -> bool:
+        """Many a set of questions has these four fields."""
+        return super().fits(values) and bool(_TIMES.fullmatch(str(values["answer"]))) and "options" not in values
+
+    def task(self) -> Task:
+        if not (times := _TIMES.fullmatch(self.answer)):
+            raise ValueError(f"the answer {self.answer!r} is not START-END in seconds")
+        start, end = map(float, times.groups())
+        end += 0.001 * (start == end)  # a few are an instant, which no answer overlaps; papers count them all the same
+        fields = {"video": self.path, "sentence": self.question, "timestamp": (start, end), "duration": self.duration}
+        task = TimeR1.model_validate(fields | {"video_start": self.start, "video_end": self.end}).task()
+        return replace(task, instruction=BRIEF.format(ANSWERS[SPAN]))
+
+
+_PUBLISHED = (AvqaR1, R1Aqa, R1Omni, TimeR1, Mmau, Mmar, DailyOmni, TvgBench)
+FORMATS: dict[str, type[Format]] = {kind.title.lower(): kind for kind in _PUBLISHED}

@@ -26,7 +26,7 @@ def check_checkpoint(folder: Path, *, from_hub: bool, quantized: bool) -> Iterat
     except ConfigError as problem:
         yield error("checkpoint", str(problem), "Download or copy the checkpoint again.")
         return
-    model = _skeleton(folder) if stored and not quantized else None
+    model = skeleton(folder) if stored and not quantized else None
     if model is None:
         yield note(
             "skipped",
@@ -81,7 +81,7 @@ def _stored(folder: Path, from_hub: bool) -> Shapes:
     return shapes
 
 
-def _skeleton(folder: Path) -> Any:
+def skeleton(folder: Path) -> Any:
     """The model on the meta device, which holds no numbers."""
     architecture = class_name(json.loads((folder / "config.json").read_bytes()))
     if not hasattr(transformers, architecture) or transformers.__version__.startswith("4."):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from swift.dataset import DATASET_MAPPING, load_dataset, loader
 from swift.dataset.dataset_syntax import DatasetSyntax
 
 from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.tools.data.convert import Conversion, Request
 from swift_omni_grpo.tools.data.reader import Row, read_rows
 from swift_omni_grpo.tools.doctor.arithmetic import Batch, check_rows
 from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause, error, note
@@ -75,6 +77,9 @@ def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]
     if not os.path.exists(file):
         yield _absent(name, recipe, known=registered is not None)
         return False
+    if registered is None and (finding := _to_convert(args, file)):
+        yield finding
+        return False
     written: list[Row] = []
     try:
         if os.path.isfile(file) and Path(file).suffix not in _SUFFIXES:
@@ -99,6 +104,20 @@ def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]
     if written and (not len(loaded) or _INDEX in loaded.column_names):
         yield from _compare(args, name, file, written, {row[_INDEX]: row for row in loaded})
     return bool(len(loaded))
+
+
+def _to_convert(args: Any, file: str) -> Finding | None:
+    """A source that poses a task, but from which ms-swift would make no prompt with its media and its solution."""
+    if getattr(args, "rlhf_type", None) != "grpo":
+        return None
+    try:
+        layout = Conversion(Request(file, columns=dict(args.columns or {})), Path()).layout
+    except DataError:  # ms-swift's own loader has the last word on such a file
+        return None
+    if layout.is_for_swift or not layout.loses_parts:
+        return None
+    remedy = f"Run `omni-grpo convert {shlex.quote(file)} -o rows.jsonl`, and train on that."
+    return error("dataset", f"ms-swift would not read all of {layout.title}.", remedy)
 
 
 def _not_json(rows: list[Row]) -> str:

@@ -40,7 +40,7 @@ def doctor(recipe: str | Path, *flags: str, rows: int | None = None) -> Diagnosi
         findings.append(note("skipped", "The keys, the model, the data and the server wait for ms-swift 4."))
     else:
         findings += _in_child(loaded, rows)
-    return Diagnosis(str(recipe), list(dict.fromkeys(findings)))
+    return Diagnosis.of(str(recipe), findings)
 
 
 def _in_child(recipe: Recipe, rows: int | None) -> Iterator[Finding]:

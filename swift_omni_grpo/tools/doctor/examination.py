@@ -16,6 +16,7 @@ from swift_omni_grpo.settings import PREFIX, Settings
 from swift_omni_grpo.tools.doctor import arguments, datasets, flags, machine, rewards, row_checks, servers, vllm_support
 from swift_omni_grpo.tools.doctor.checkpoint import check_checkpoint
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, warning
+from swift_omni_grpo.tools.doctor.memory import check_memory
 from swift_omni_grpo.tools.doctor.model_fit import check_routing_replay, check_thinking
 from swift_omni_grpo.tools.doctor.spelling import as_meant, command_of
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine, check_adapter, check_prefix_cache, check_takes_weights
@@ -68,6 +69,8 @@ def examine(recipe: Recipe, most_rows: int | None, progress: row_checks.Progress
         return
     batch = processes and (yield from step("Checking the batch", lambda: machine.check_batch(args, command, processes)))
     yield from step("Checking the model", lambda: [*check_routing_replay(args), *check_thinking(args)])
+    if batch and args.rlhf_type == "grpo":
+        yield from step("Estimating the memory", lambda: check_memory(args, processes))
     yield from step("Checking the rewards", lambda: rewards.check_rewards(args))
     loaded = yield from step("Loading the data", lambda: datasets.load(args, recipe.path, batch))
     if loaded:

@@ -1,1 +1,1 @@
-"""`omni-grpo eval`: held-out scores as they are, without the sound, and without the picture."""
+"""`omni-grpo eval`, and `compare` and `filter`, which read its results."""

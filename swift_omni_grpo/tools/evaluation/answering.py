@@ -12,6 +12,7 @@ _HOPELESS = 32  # bad rows before the first good one, as with a wrong media root
 
 class Model(Protocol):
     batch_size: int
+    num_samples: int
 
     def answer(self, rows: Sequence[Row], hidden: str | None) -> list[Answer | Problem]: ...
 
@@ -37,19 +38,20 @@ def run(model: Model, score: Score, rows: Sequence[Row], results: Results, advan
 
 def _answer(model: Model, batch: Sequence[Row]) -> tuple[list[Answered], list[Problem]]:
     """All conditions in a row, while the batch's media are in memory. A row that fails in one counts in none."""
-    answers: list[dict[str, Answer]] = [{} for _ in batch]
+    answers: list[dict[str, list[Answer]]] = [{} for _ in batch]
     problems: dict[int, Problem] = {}
     for condition, modality in {WHOLE: None, **HIDES}.items():
         asked = [
             index
             for index, known in enumerate(answers)
-            if index not in problems and (modality is None or modality in known[WHOLE].modalities)
+            if index not in problems and (modality is None or modality in known[WHOLE][0].modalities)
+            for _ in range(model.num_samples)
         ]
         outcomes = model.answer([batch[index] for index in asked], modality) if asked else []
         for index, outcome in zip(asked, outcomes, strict=True):
             if isinstance(outcome, Problem):
                 problems[index] = outcome
             else:
-                answers[index][condition] = outcome
-    answered = [Answered(row.values, row.line, answers[i]) for i, row in enumerate(batch) if i not in problems]
+                answers[index].setdefault(condition, []).append(outcome)
+    answered = [Answered(row, answers[index]) for index, row in enumerate(batch) if index not in problems]
     return answered, list(problems.values())

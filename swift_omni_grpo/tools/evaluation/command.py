@@ -1,43 +1,118 @@
-"""`omni-grpo eval`."""
+"""`omni-grpo eval`, `compare` and `filter`."""
 
 import json
+import os
 import time
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.tools.data.command import SOURCES, Columns, Instruction, MediaRoot, Split, Subset
+
+By = Annotated[list[str] | None, typer.Option(help="Also give the figures for each value of this column.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON, not as a table.")]
+
+
+class Normalizer(str, Enum):
+    english = "english"
+    basic = "basic"
+    none = "none"
+
 
 def evaluate(
     context: typer.Context,
     checkpoint: Annotated[str, typer.Argument(help="A checkpoint's or a LoRA adapter's folder, or a model id.")],
-    dataset: Annotated[Path, typer.Option(help="Held-out ms-swift rows: JSON or JSON Lines.")],
+    dataset: Annotated[str, typer.Option(help=f"Held-out ms-swift rows, or what `convert` reads: {SOURCES}")],
     output: Annotated[
         Path | None, typer.Option(help="The result file. The log goes beside it.", show_default="eval-NAME-TIME.json")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON, not as a table.")] = False,
+    by: By = None,
+    num_samples: Annotated[
+        int, typer.Option("--num_samples", "--num-samples", min=1, help="Answers for each row.")
+    ] = 1,
+    normalizer: Annotated[
+        Normalizer | None,
+        typer.Option(help="Whisper's, for corpus WER and CER.", show_default="by the references' letters"),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep the answers that --output has, if it exists.")] = False,
+    split: Split = None,
+    subset: Subset = None,
+    columns: Columns = None,
+    media_root: MediaRoot = None,
+    instruction: Instruction = None,
+    as_json: AsJson = False,
 ) -> None:
     """Score a checkpoint on held-out rows: as they are, with the sound muted, and with the picture blanked.
 
     Also takes --reward_funcs NAME... and --external_plugins FILE..., which default to the checkpoint's own,
-    and the flags of `swift infer`, such as --max_batch_size 8 or --infer_backend vllm.
+    and the flags of `swift infer`, such as --max_batch_size 32 or --infer_backend vllm.
     """
     from swift_omni_grpo.settings import Settings
+    from swift_omni_grpo.tools.data.convert import Request
+    from swift_omni_grpo.tools.data.names import read_columns
+    from swift_omni_grpo.tools.data.writing import media_folder
     from swift_omni_grpo.tools.evaluation.evaluate import evaluate_plan
-    from swift_omni_grpo.tools.evaluation.plan import make_plan
+    from swift_omni_grpo.tools.evaluation.plan import Wishes, make_plan
     from swift_omni_grpo.tools.evaluation.terminal import show
     from swift_omni_grpo.utils.files import require_apart
 
     Settings.load()
-    plan = make_plan(checkpoint, dataset.expanduser().absolute(), context.args)
-    name = f"eval-{Path(plan.checkpoint).name}-{time.strftime('%Y%m%d-%H%M%S')}.json"
-    output = output.expanduser() if output else Path(name)
-    require_apart(output, plan.dataset)
+    if resume and not output:
+        raise ConfigError("--resume needs --output, the result to go on with.")
+    name = f"eval-{Path(checkpoint).absolute().name}-{time.strftime('%Y%m%d-%H%M%S')}.json"
+    output, path = output.expanduser() if output else Path(name), Path(dataset).expanduser()
     log = output.with_name(f"{output.name.removesuffix('.json')}.log")
-    require_apart(log, plan.dataset)
+    for written in (output, log):
+        require_apart(written, path)
+    source = str(path.absolute()) if path.exists() or "*" in dataset else dataset
+    root = os.path.abspath(media_root.expanduser()) if media_root else None
+    request = Request(source, split, subset, read_columns(columns), root, instruction=instruction)
+    wishes = Wishes(num_samples, by or (), normalizer and normalizer.value, resume)
+    plan = make_plan(checkpoint, request, context.args, wishes, media_folder(output))
     typer.echo(f"Evaluating {checkpoint}. Answers go to {output}, and ms-swift's messages to {log}.", err=True)
     record = evaluate_plan(plan, output, log)
     if as_json:
         typer.echo(json.dumps(record, indent=2))
     else:
         show(record)
+
+
+def compare(
+    first: Annotated[Path, typer.Argument(metavar="A", help="A result of `omni-grpo eval`, such as the base model's.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="Another, on the same rows.")],
+    by: By = None,
+    condition: Annotated[str, typer.Option(help="whole, muted or blanked.")] = "whole",
+    as_json: AsJson = False,
+) -> None:
+    """Give the paired difference of two results with its 95% interval, and the rows that changed."""
+    from swift_omni_grpo.tools.evaluation import comparison
+    from swift_omni_grpo.tools.evaluation.figures import read_result
+    from swift_omni_grpo.tools.evaluation.terminal import show_comparison
+
+    record = comparison.compare(read_result(first.expanduser()), read_result(second.expanduser()), by or (), condition)
+    if as_json:
+        typer.echo(json.dumps(record, indent=2))
+    else:
+        show_comparison(record)
+
+
+def filter_rows(
+    result: Annotated[Path, typer.Argument(help="A result of `omni-grpo eval --num_samples N` on the training rows.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    reward: Annotated[str | None, typer.Option(help="By which to judge.", show_default="the result's first")] = None,
+    drop_muted: Annotated[bool, typer.Option("--drop-muted", help="Drop rows that score as well muted.")] = False,
+    drop_blanked: Annotated[bool, typer.Option("--drop-blanked", help="Drop rows that score as well blanked.")] = False,
+) -> None:
+    """Keep the rows that can teach: those that the model sometimes gets right."""
+    from swift_omni_grpo.tools.data.writing import media_folder, require_loadable, write_rows
+    from swift_omni_grpo.tools.evaluation import filtering
+    from swift_omni_grpo.tools.evaluation.figures import read_result
+
+    record, output = read_result(result := result.expanduser()), output.expanduser()
+    require_loadable(output, result, Path(record["dataset"]))
+    found = filtering.verdicts(record, reward, ["muted"] * drop_muted + ["blanked"] * drop_blanked)
+    write_rows(output, filtering.kept_rows(record, found, media_folder(output)))
+    typer.echo(f"Wrote {output}. Of {record['rows_in_file']} rows: {filtering.summary(record, found)}.")

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import io
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
+import torch
 from swift.arguments import InferArguments
 from swift.pipelines.infer.infer import SwiftInfer
 from swift.utils import parse_args
@@ -20,7 +22,7 @@ from swift_omni_grpo.tools.evaluation.results import Answer
 from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.wording import suggestion
 
-_ENGINE_BATCH = 64  # rows at a time for an engine that does its own batching
+_ENGINE_BATCH = 64  # answers at a time for an engine that does its own batching
 
 
 def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
@@ -41,22 +43,23 @@ def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
 
 
 class SwiftModel:
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: Any, num_samples: int) -> None:
         enable_ablation()
         self._pipeline = SwiftInfer(args)
         self._engine = self._pipeline.infer_engine
         self._engine.strict = False  # a row that cannot be encoded comes back as its exception
         self._config = dataclasses.replace(args.get_request_config(), return_details=True, stream=False)
         is_plain = args.infer_backend == "transformers" and args.max_batch_size > 0
-        self.batch_size = args.max_batch_size if is_plain else _ENGINE_BATCH
+        self.batch_size = max((args.max_batch_size if is_plain else _ENGINE_BATCH) // num_samples, 1)
+        self.num_samples = num_samples
         self.is_deaf_to_videos = not getattr(self._engine.template, "use_audio_in_video", True)
 
     def answer(self, rows: Sequence[Row], hidden: str | None) -> list[Answer | Problem]:
         ablation = self._engine.template.omni_ablation = Ablation(hidden)
-        requests = [row.values | {TICKET: ticket} for ticket, row in enumerate(rows)]
+        requests = [deepcopy(row.values) | {TICKET: ticket} for ticket, row in enumerate(rows)]
         try:
             responses = self._engine.infer(requests, self._config, use_tqdm=False, **self._pipeline.infer_kwargs)
-        except ValueError as error:  # one prompt, such as an overlong one, can fail its whole batch
+        except (ValueError, torch.cuda.OutOfMemoryError) as error:  # one long prompt can fail its whole batch
             if len(rows) > 1:
                 logger.warning(f"A batch failed ({error}); trying its rows one at a time.")
                 return [self.answer([row], hidden)[0] for row in rows]

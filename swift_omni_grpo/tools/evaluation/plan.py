@@ -5,18 +5,21 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.tools.data.reader import Row, read_rows
+from swift_omni_grpo.tools.data.convert import Conversion, Request
+from swift_omni_grpo.tools.data.reader import Problem, Row
+from swift_omni_grpo.utils.checkpoints import TRAINED_WITH
 from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.recipe import as_flags
 
 _NEW_TOKENS = 1024
+_BATCH = 8
 # They shape the prompt, and `swift infer` does not take them from the checkpoint.
-_REMEMBERED = ("max_pixels", "enable_thinking", "preserve_thinking", "add_non_thinking_prefix", "columns")
+_REMEMBERED = ("max_pixels", "enable_thinking", "preserve_thinking", "add_non_thinking_prefix")
 _REPLACED = {
     "--model": "the first argument",
     "--adapters": "the first argument",
@@ -27,33 +30,59 @@ _REPLACED = {
 
 
 @dataclass(frozen=True)
+class Wishes:
+    """The flags of `omni-grpo eval` that `swift infer` does not have."""
+
+    num_samples: int = 1
+    by: Sequence[str] = ()
+    normalizer: str | None = None
+    resume: bool = False
+
+
+@dataclass(frozen=True)
 class Plan:
     checkpoint: str
-    dataset: Path
+    request: Request
     rows: list[Row]
+    bad_rows: list[Problem]  # that the importer could not read
     rewards: list[str]
     flags: list[str]  # for `swift infer`
     training: dict[str, Any]  # the checkpoint's args.json
     notes: list[str]
+    wishes: Wishes
 
 
-def make_plan(checkpoint: str, dataset: Path, flags: Sequence[str]) -> Plan:
+def make_plan(checkpoint: str, request: Request, flags: Sequence[str], wishes: Wishes, media_folder: Path) -> Plan:
     checkpoint = _locate(checkpoint)
     is_adapter = Path(checkpoint, "adapter_config.json").is_file()
-    training, rows = _training_arguments(Path(checkpoint, "args.json")), read_rows(dataset)
+    training = _training_arguments(Path(checkpoint, "args.json"))
     given, others = _split(flags)
     names = {flag.partition("=")[0].replace("-", "_").replace("__", "--") for flag in others}
     for flag, instead in _REPLACED.items():
         if flag in names and not (flag == "--model" and is_adapter):
             raise ConfigError(f"`omni-grpo eval` takes {instead} in the place of {flag}.")
 
-    rewards = given.reward_funcs or training.get("reward_funcs")
+    request = replace(request, columns=request.columns or training.get("columns") or {})
+    conversion = Conversion(request, media_folder)
+    read, converts = list(conversion.as_swift_reads()), not conversion.layout.is_for_swift
+    rows, bad_rows = [row for row in read if isinstance(row, Row)], [row for row in read if isinstance(row, Problem)]
+    # A benchmark's rows say how they are scored, whatever the checkpoint was trained on.
+    rewards = given.reward_funcs or (conversion.rewards.split()[:1] if converts else training.get("reward_funcs"))
     if not rewards and not any("problem_type" in row.values for row in rows):
         raise ConfigError(f"{checkpoint} records no rewards. Name some, as in --reward_funcs omni_choice.")
-    plugins, notes = _plugins(given.external_plugins, training.get("external_plugins") or [])
+    remembered = training.get("external_plugins") or training.get(TRAINED_WITH) or []
+    plugins, notes = _plugins(given.external_plugins, remembered)
+    if converts:
+        notes.append(f"The rows were converted from {conversion.layout.title}.")
+        notes += [f"Spans that pass their clip's end:\n{conversion.overlong}"] * bool(conversion.overlong.count)
     defaults = {
         "adapters" if is_adapter else "model": checkpoint,
-        "temperature": 0,
+        "temperature": 0 if wishes.num_samples == 1 else training.get("temperature") or 1.0,
+        **(
+            {} if wishes.num_samples == 1 else {"top_k": training.get("top_k", -1), "top_p": training.get("top_p", 1.0)}
+        ),
+        "max_batch_size": _BATCH,
+        "columns": {} if converts else request.columns,
         "stream": False,
         "truncation_strategy": "delete",  # a prompt that is too long is reported, not cut
         "max_new_tokens": training.get("max_completion_length") or _NEW_TOKENS,
@@ -62,7 +91,8 @@ def make_plan(checkpoint: str, dataset: Path, flags: Sequence[str]) -> Plan:
     defaults = {name: value if isinstance(value, str) else json.dumps(value) for name, value in defaults.items()}
     # Of a flag given twice, the last counts.
     flags = [*as_flags(defaults), *others, "--external_plugins", str(PLUGIN_PATH), *plugins]
-    return Plan(checkpoint, dataset, rows, list(dict.fromkeys(rewards or ["omni_auto"])), flags, training, notes)
+    rewards = list(dict.fromkeys(rewards or ["omni_auto"]))
+    return Plan(checkpoint, request, rows, bad_rows, rewards, flags, training, notes, wishes)
 
 
 def _locate(checkpoint: str) -> str:

@@ -39,7 +39,7 @@ def standardise(rows: Sequence[Row], args: Any) -> tuple[list[Row], list[Problem
         messages = values.get("messages", [])
         if any(message["role"] == "user" for message in messages):
             InferRequest.remove_response(messages)
-            good.append(Row(row.line, values))
+            good.append(Row(row.line, values, row.index))
         else:
             problems.append(Problem(row.line, "it has no message from the user"))
     return good, problems

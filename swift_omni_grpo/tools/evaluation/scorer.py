@@ -18,6 +18,7 @@ from swift_omni_grpo.rewards.registry import require_columns
 from swift_omni_grpo.rewards.scoring import dataset_columns
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
+from swift_omni_grpo.tools.evaluation.error_rates import reads_speech
 from swift_omni_grpo.tools.evaluation.results import Answered
 from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.wording import suggestion
@@ -40,8 +41,17 @@ class Scorer:
         return [problem for name in self._rewards for problem in self._score(name, rows)] if rows else []
 
     def _score(self, name: str, rows: Sequence[Answered]) -> list[Problem]:
-        cases = [(row, answer) for row in rows for answer in row.answers.values()]
-        given = [reward_row(self._columns | row.row, a.completion, a.finish_reason, a.token_ids) for row, a in cases]
+        cases = []
+        for row in rows:
+            values = row.row.values
+            for answer in (answer for answers in row.answers.values() for answer in answers):
+                answer.scores[name] = None
+                # A clip without words has no rate of its own. The corpus's counts it.
+                if not (values.get("solution") == "" and reads_speech(name, values)):
+                    cases.append((values, answer))
+        if not cases:
+            return []
+        given = [reward_row(self._columns | row, a.completion, a.finish_reason, a.token_ids) for row, a in cases]
         columns = RowPreprocessor.rows_to_batched(given)
         batch = GuardedBatch([self._rewards[name]], self._settings.reward_timeout)
         scores = batch.score(0, [answer.completion for _, answer in cases], **{"trainer_state": None} | columns)
@@ -52,7 +62,7 @@ class Scorer:
             return []
         if len(rows) > 1:  # so that one row does not cost the others their scores
             return [problem for row in rows for problem in self._score(name, [row])]
-        return [self._settle(name, rows[0].line, batch.failures[0])]
+        return [self._settle(name, rows[0].row.line, batch.failures[0])]
 
     def _settle(self, name: str, line: int, failure: Failure) -> Problem:
         where = f"On line {line}, the reward {name}"

@@ -41,23 +41,86 @@ def progress_alone(log: Path) -> Iterator[Progress]:
 
 
 def show(record: Mapping[str, Any]) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
-    numbers = (Column(name, justify="right") for name in record["conditions"])
-    table = Table(Column("reward", overflow="fold"), *numbers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for reward, scores in record["scores"].items():
-        table.add_row(reward, *map(_cell, scores.values()))
-    console.print(table)
+    """The means, with the interval of the rows as they are."""
+    console, conditions = _console(), list(record["conditions"])
+
+    def cells(name: str, figures: Mapping[str, Any], missing: Mapping[str, Any]) -> list[str]:
+        values = [_cell(figures[under]["value"], missing.get(under, {}).get("missing")) for under in conditions]
+        return [name, *values, _interval(figures[WHOLE]["interval"])]
+
+    rows = [cells(name, figures, record["scores"].get(name, {})) for name, figures in record["figures"].items()]
+    console.print(_table(["reward"], [*conditions, "95% of whole"], rows))
+    for column, groups in record["by"].items():
+        rows = [
+            [f"{value} ({own['rows']})", *cells(name, figures, {})]
+            for value, own in groups.items()
+            for name, figures in own["figures"].items()
+        ]
+        console.print("", _table([column, "reward"], [*conditions, "95% of whole"], rows))
     console.print("", *_remarks(record), sep="\n", soft_wrap=True)
 
 
-def _cell(score: Mapping[str, Any]) -> str:
-    mean = "none" if score["mean"] is None else f"{score['mean']:.3f}"
-    return f"{mean} ({score['missing']} missing)" if score["missing"] else mean
+def show_comparison(record: Mapping[str, Any], most: int = 10) -> None:
+    console, numbers = _console(), ["A", "B", "B - A", "95%"]
+
+    def cells(name: str, one: Mapping[str, Any]) -> list[str]:
+        return [
+            name,
+            _cell(one["first"]),
+            _cell(one["second"]),
+            f"{one['difference']:+.3f}",
+            _interval(one["interval"], "+"),
+        ]
+
+    console.print(f"A: {record['checkpoints'][0]}\nB: {record['checkpoints'][1]}\n", soft_wrap=True)
+    console.print(_table(["reward"], numbers, [cells(*one) for one in record["differences"].items()]))
+    for column, groups in record["by"].items():
+        rows = [
+            [f"{value} ({own['rows']})", *cells(*one)]
+            for value, own in groups.items()
+            for one in own["differences"].items()
+        ]
+        console.print("", _table([column, "reward"], numbers, rows))
+    changed, lines = record["changed"], [f"\nPaired over {record['rows']} rows, {record['condition']}."]
+    if any(record["unpaired"]):
+        lines.append("Left out: {} rows that only A has, and {} that only B has.".format(*record["unpaired"]))
+    lines.append(
+        f"{len(changed)} rows changed their score"
+        + (f"; --json lists all. The first {most}:" if len(changed) > most else ".")
+    )
+    for row in changed[:most]:
+        scores = ", ".join(f"{name} {a:.3g} to {b:.3g}" for name, (a, b) in row["scores"].items())
+        first, second = (repr(text[-40:]) for text in row["completions"])
+        lines.append(f"  {row['id'] or 'line ' + str(row['line'])}: {scores}; {first} to {second}")
+    console.print(*lines, sep="\n", soft_wrap=True)
+
+
+def _console() -> Console:
+    """Wide, so that no figure is broken over two lines."""
+    return Console(highlight=False, markup=False, emoji=False, width=200)
+
+
+def _table(texts: list[str], numbers: list[str], rows: list[list[str]]) -> Table:
+    columns = [*(Column(name, overflow="fold") for name in texts), *(Column(name, justify="right") for name in numbers)]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _cell(value: float | None, missing: int | None = None) -> str:
+    return ("none" if value is None else f"{value:.3f}") + (f" ({missing} missing)" if missing else "")
+
+
+def _interval(ends: list[float] | None, sign: str = "") -> str:
+    return " to ".join(f"{end:{sign}.3f}" for end in ends or ())
 
 
 def _remarks(record: Mapping[str, Any]) -> Iterator[str]:
     rows, conditions = record["rows_scored"], record["conditions"]
     yield f"Means over {rows} of the file's {record['rows_in_file']} rows."
+    if record["normalizer"]:
+        yield f"wer and cer are all errors over all references' lengths (--normalizer {record['normalizer']})."
     for name, modality in HIDES.items():
         if name in record["left_out"]:
             yield f"Not {name}: {record['left_out'][name]}."

@@ -13,9 +13,11 @@ import yaml
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.server.from_recipe import listed
+from swift_omni_grpo.tools.doctor.spelling import command_of
 from swift_omni_grpo.tools.launcher import notebook_rewards, watch
 from swift_omni_grpo.tools.launcher.plan import plan
 from swift_omni_grpo.tools.launcher.progress import Result
+from swift_omni_grpo.tools.launcher.resume import find_resumption
 from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.recipe import Recipe, read_flags, read_recipe
 
@@ -28,6 +30,7 @@ def train(
     /,
     *flags: str,
     doctor: bool = True,
+    resume: bool = False,
     verbose: bool = False,
     logs: str | Path | None = None,
     say: Callable[[str], None] = _print,
@@ -37,7 +40,8 @@ def train(
 
     `flags` are ms-swift's, as on a command line. `overrides` replace the recipe's keys, and None removes one;
     `ENV={...}` does the same to single variables, the shell's included. The work is done in child processes,
-    which get the `@reward` functions defined here. `say` gets each line of progress.
+    which get the `@reward` functions defined here. `say` gets each line of progress. With `resume`, it goes on from
+    the newest whole checkpoint in `output_dir`, if there is one.
     """
     values, environ = with_overrides(recipe, overrides)
     final = values | read_flags(flags)
@@ -45,7 +49,13 @@ def train(
     path = write_recipe(values, folder) if isinstance(recipe, Mapping) or overrides else Path(recipe)
     plugins = notebook_rewards.write_plugin(listed(final.get("reward_funcs")), folder)
     with environment(environ):
-        planned = plan(Recipe.load(path, flags), plugins)
+        loaded = Recipe.load(path, flags)
+        if resume:
+            found = find_resumption(loaded.values, command_of(loaded) == "megatron rlhf", say)
+            if found.checkpoint and found.is_finished:
+                return Result(found.checkpoint.parent, found.checkpoint, folder, [])
+            loaded = Recipe.load(path, [*flags, *found.flags])
+        planned = plan(loaded, plugins)
     if doctor:
         say("Checking the recipe, the environment and the data")
         watch.examine(planned.doctor, folder, say)

@@ -17,9 +17,8 @@ _OTHERS = (
     ("completions/mean_length", "Completion length", "Tokens, on average."),
     ("frac_reward_zero_std", "Groups without a signal", "The share with all rewards equal."),
     ("kl", "KL to the reference", "Per token."),
-    ("entropy/mean", "Entropy", "Per token."),
-    ("entropy/entropy_mean", "Entropy", "Per token."),  # Megatron's name
 )
+_ENTROPIES = ("entropy/mean", "entropy/entropy_mean", "omni/entropy")  # --log_entropy's in each trainer; our estimate
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,8 @@ class Metrics:
         norm, drift = [Series("norm", 0, run.series("grad_norm"))], [Series("gap", 0, self._drift)]
         gap = "Log-prob gap, vLLM to trainer." if self._drift else "Measured only with vLLM."
         others = [lines(title, caption, [Series("mean", 0, run.series(key))]) for key, title, caption in _OTHERS]
+        entropy = [Series("mean", 0, next(filter(None, map(run.series, _ENTROPIES)), []))]
+        others.append(lines("Entropy", "Per token. Near 0, the policy has stopped exploring.", entropy))
         return [
             lines("Reward", "The weighted sum, averaged over a step's completions.", total, marks),
             lines("Reward functions", "Each one, before its weight.", functions, marks),

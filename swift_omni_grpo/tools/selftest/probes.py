@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from swift_omni_grpo import reward
 from swift_omni_grpo.backends.transformers.step import OmniGRPOTrainer
 from swift_omni_grpo.errors import SyncError
+from swift_omni_grpo.rewards import reward
 from swift_omni_grpo.tools.selftest.runs import FOUND, RUN
 from swift_omni_grpo.utils.host import wrap
 

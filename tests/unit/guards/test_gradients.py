@@ -117,3 +117,10 @@ def test_cut_off_completions_draw_a_warning_unless_the_answer_is_one_token():
     shares = [1, 0, 0, 0, 0] + [0.9] * 20 + [0] * 5 + [1] * 3
     assert warned(SignalWatch(64).cut_off, shares) == [8, 33]
     assert warned(SignalWatch(1).cut_off, shares) == []
+
+
+def test_a_collapse_draws_a_warning_while_a_few_groups_still_differ():
+    assert warned(SignalWatch(64).collapse, [0.5] * 20 + [0.95] * 30 + [0.2] * 10 + [1] * 10, 0.1) == [28, 69]
+    watch = SignalWatch(64)
+    *_, said = (watch.collapse(0.95, entropy) for entropy in [1.4] + [0.02] * 9)
+    assert "95% of the groups" in said and "0.02 a token, from at most 1.4" in said and "omni-grpo filter" in said

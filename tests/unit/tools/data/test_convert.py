@@ -128,7 +128,8 @@ def test_missing_media_are_reported_and_other_spellings_are_found(run, root):
 
 
 def test_an_unknown_layout_is_told_what_each_format_needs(run):
-    assert "r1-aqa: question_text, multi_choice" in run([{"question": "?"}]).output
+    said = run([{"question": "?"}]).output
+    assert "r1-aqa: question_text, multi_choice" in said and "--columns clip=audio" in said
     assert "ms-swift rows already" in run([{"messages": []}]).output
 
 

@@ -5,9 +5,10 @@ from unittest import mock
 import pytest
 
 from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.tools.data.convert import Request
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.answering import run
-from swift_omni_grpo.tools.evaluation.plan import make_plan
+from swift_omni_grpo.tools.evaluation.plan import Wishes, make_plan
 from swift_omni_grpo.tools.evaluation.results import Answer, Results
 from swift_omni_grpo.tools.evaluation.terminal import progress_alone
 from swift_omni_grpo.utils.host import PLUGIN_PATH
@@ -27,8 +28,12 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+def plan_for(checkpoint, dataset, flags):
+    return make_plan(checkpoint, Request(str(dataset)), flags, Wishes(), dataset.parent)
+
+
 def test_the_checkpoint_fills_in_what_the_user_leaves_out(folder):
-    plan = make_plan("run/checkpoint-5", folder / "rows.jsonl", [])
+    plan = plan_for("run/checkpoint-5", folder / "rows.jsonl", [])
     assert plan.rewards == ["a"] and "gone.py, which is not here" in plan.notes[0]
     assert " ".join(plan.flags).endswith(f"--enable_thinking false --external_plugins {PLUGIN_PATH}")
 
@@ -36,16 +41,16 @@ def test_the_checkpoint_fills_in_what_the_user_leaves_out(folder):
 def test_the_users_flags_come_last(folder):
     (folder / "mine.py").touch()
     flags = "--reward_funcs b c --temperature 1 --external_plugins=mine.py"
-    plan = make_plan("run/checkpoint-5", folder / "rows.jsonl", flags.split())
+    plan = plan_for("run/checkpoint-5", folder / "rows.jsonl", flags.split())
     assert plan.rewards == ["b", "c"] and not plan.notes
     assert " ".join(plan.flags).endswith(f"--temperature 1 --external_plugins {PLUGIN_PATH} mine.py")
 
 
 def test_a_model_id_needs_rewards_or_problem_types(folder):
     with pytest.raises(ConfigError, match="records no rewards"):
-        make_plan("Qwen/Qwen2.5-Omni-7B", folder / "rows.jsonl", [])
+        plan_for("Qwen/Qwen2.5-Omni-7B", folder / "rows.jsonl", [])
     typed = write_rows(folder / "typed.jsonl", [row("?") | {"problem_type": "label"}])
-    assert make_plan("Qwen/Qwen2.5-Omni-7B", typed, []).rewards == ["omni_auto"]
+    assert plan_for("Qwen/Qwen2.5-Omni-7B", typed, []).rewards == ["omni_auto"]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +87,13 @@ def test_a_row_that_fails_muted_counts_nowhere_and_media_out_of_reach_give_no_fi
         return [Problem(2, "fault") if hidden and each.line == 2 else fine for each in rows]
 
     results = Results(["a"])
-    run(mock.Mock(batch_size=2, answer=answer), lambda _: [], [Row(1, {}), Row(2, {})], results, lambda _: None)
+    run(
+        mock.Mock(batch_size=2, num_samples=1, answer=answer),
+        lambda _: [],
+        [Row(1, {}), Row(2, {})],
+        results,
+        lambda _: None,
+    )
     summary = results.summary()
     assert {name: score["scored"] for name, score in summary["scores"]["a"].items()} == {"whole": 1, "muted": 1}
     assert summary["bad_rows"] == [{"line": 2, "cause": "fault"}]

@@ -1,0 +1,23 @@
+"""Puts a resumed run at the row where it stopped. transformers skips as many batches, but of another order."""
+
+import math
+from typing import Any
+
+from swift.rlhf_trainers import GRPOTrainer
+from transformers import TrainerCallback
+
+
+class SamePlace(TrainerCallback):
+    def __init__(self, trainer: GRPOTrainer) -> None:
+        self._trainer = trainer
+        self.sampler: Any = None  # a stream has none
+
+    def on_train_begin(self, args: Any, state: Any, *_: Any, train_dataloader: Any, **__: Any) -> None:
+        if self.sampler is None or args.ignore_data_skip or not state.global_step:
+            return
+        accumulated = args.gradient_accumulation_steps
+        epochs, steps = divmod(state.global_step, math.ceil(len(train_dataloader) / accumulated))
+        for _epoch in range(epochs):  # each draws its order from one generator, which starts afresh
+            next(iter(self.sampler))
+        # A rollout that serves several steps is made again, and only its remaining micro-batches are used.
+        self._trainer._step = steps * accumulated

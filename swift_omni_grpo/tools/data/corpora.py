@@ -1,0 +1,82 @@
+"""Folders that are data sets: Kaldi's, and those with a folder for each label."""
+
+import contextlib
+import os
+import re
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.tools.data.names import KINDS
+from swift_omni_grpo.tools.data.reader import Problem, Row, text_lines
+
+_UNPACKED = re.compile(r"flac(?: -\S+)* (\S+) ?\|")  # LibriSpeech's recipe. FFmpeg reads the file itself
+
+
+def kaldi_rows(folder: Path) -> Iterator[Row | Problem]:
+    """A row for each line of `text`. The other files are joined on disk, so their size and order do not matter."""
+    if not (folder / "text").is_file():
+        raise DataError(f"{folder} has Kaldi's wav.scp, but no file named text with the transcripts.")
+    with contextlib.closing(sqlite3.connect("")) as index:
+        index.execute("create table entries (file, key, rest, primary key (file, key)) without rowid")
+        files = [name for name in ("wav.scp", "segments", "utt2spk") if (folder / name).is_file()]
+        for name in files:
+            for line, key, rest in _entries(folder / name):
+                if not index.execute("insert or ignore into entries values (?, ?, ?)", (name, key, rest)).rowcount:
+                    raise DataError(f"{folder / name}, line {line}: {key} is listed twice. Keep one.")
+        for line, key, transcript in _entries(folder / "text"):
+            try:
+                yield Row(line, _utterance(index, files, key) | {"transcript": transcript})
+            except ValueError as error:
+                yield Problem(line, str(error))
+
+
+def _entries(path: Path) -> Iterator[tuple[int, str, str]]:
+    for line, text in text_lines(path):
+        if parts := text.strip().split(maxsplit=1):
+            yield line, parts[0], "".join(parts[1:])
+
+
+def _utterance(index: sqlite3.Connection, files: list[str], key: str) -> dict[str, Any]:
+    def entry(file: str, key: str) -> str:
+        if found := index.execute("select rest from entries where file = ? and key = ?", (file, key)).fetchone():
+            return found[0]
+        raise ValueError(f"{file} has no line for {key}")
+
+    values, recording = {"id": key}, key
+    if "utt2spk" in files:
+        values["speaker"] = entry("utt2spk", key)
+    if "segments" in files:
+        if len(parts := entry("segments", key).split()) != 3:
+            raise ValueError(f"segments must give {key} a recording, a start and an end, and gives {parts}")
+        recording = parts[0]
+        values |= {"start": parts[1], "end": "" if re.fullmatch(r"-1(\.0*)?", parts[2]) else parts[2]}
+    sound = entry("wav.scp", recording)
+    if sound.endswith("|") and not _UNPACKED.fullmatch(sound):
+        raise ValueError(f"wav.scp gives a command for {recording}, and none is run. Name its file: {sound[:80]}")
+    return values | {"audio": _UNPACKED.sub(r"\1", sound)}
+
+
+def labelled_rows(folder: Path) -> Iterator[Row]:
+    files = (path for label in subfolders(folder) for path in media_files(label))
+    for number, path in enumerate(files, 1):
+        name = path.relative_to(folder)
+        yield Row(number, {"id": name.as_posix(), "file": name.as_posix(), "label": name.parts[0]})
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(Path(entry) for entry in os.scandir(folder) if entry.is_dir() and not _is_hidden(entry.name))
+
+
+def media_files(folder: Path) -> Iterator[Path]:
+    for name in sorted(os.listdir(folder)):
+        if name.rpartition(".")[2].lower() in KINDS and not _is_hidden(name):
+            yield folder / name
+    for inner in subfolders(folder):
+        yield from media_files(inner)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX"))

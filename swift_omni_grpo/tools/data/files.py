@@ -1,0 +1,134 @@
+"""Finds a row's media, and writes those that are no files yet: embedded ones, and spans of longer sounds."""
+
+import functools
+import hashlib
+import io
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import soundfile
+
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.media.sound import SoundTrack
+from swift_omni_grpo.media.timeline import Unreadable
+from swift_omni_grpo.tools.data.names import KINDS
+from swift_omni_grpo.utils.files import replacing
+
+URL = ("http://", "https://")
+_CUT_NAME = re.compile(r"(_\d\d:\d\d:\d\d:\d{3}){2}\.\w+$")  # how Time-R1 names many of the clips that it has cut
+_SLACK = 2.0  # seconds by which a cut may miss its marks, or a tenth of the clip if that is more
+_ROUNDING = 0.05  # seconds
+_ENDINGS = {"audio": "wav", "video": "mp4", "image": "jpg"}  # for a file without a name. Decoders go by the content
+
+
+class MediaFiles:
+    def __init__(self, root: Path, folder: Path) -> None:
+        """Relative paths start at `root`. New files go to `folder`, named by their content."""
+        self.root, self._folder = root, folder.absolute()
+        self.written = 0
+
+    def locate(self, kind: str, item: Any) -> str:
+        """The path or URL of a name, of bytes, or of a record as `datasets` stores one."""
+        if isinstance(item, dict) and item.get("array") is not None:
+            return self._store_sound(np.asarray(item["array"], np.float32), item["sampling_rate"])
+        name, content = (item.get("path"), item.get("bytes")) if isinstance(item, dict) else (item, None)
+        if isinstance(item, bytes):
+            name, content = "", item
+        if not (isinstance(content, bytes) or (name and isinstance(name, str))):
+            raise ValueError(f"its {kind} is {item!r:.60}, which is no path and no embedded file")
+        name = (name or "").strip()
+        if content is None and "hf://" in name:  # a loose file of a Hub data set
+            from datasets.utils.file_utils import xopen
+
+            with xopen(name, "rb") as file:
+                content = file.read()
+        if content is not None:
+            ending = name.rpartition(".")[2].lower()
+            return self._store(content, ending if ending in KINDS else _ENDINGS[kind])
+        if name.startswith(URL):
+            return name
+        return os.path.abspath(os.path.join(self.root, os.path.expanduser(name.replace("\\", "/"))))
+
+    def cut(self, sound: str, start: float, end: float | None, warn: Callable[[str], None]) -> str:
+        """A file that holds the span alone, so that every model and tool hears the same."""
+        length = length_of(sound)
+        start, end = within(sound, length, start, end, warn)
+        if start == 0 and end >= length - _ROUNDING:
+            return sound
+        try:
+            with av.open(sound, metadata_errors="ignore") as container:
+                if not container.streams.audio:
+                    raise Unreadable("it has no sound")
+                stream = container.streams.audio[0]
+                zero = float((stream.start_time or 0) * stream.time_base)
+                track = SoundTrack(stream, stream.rate, zero + start, zero + end)
+                if start > 1:
+                    container.seek(int((zero + start - 1) * av.time_base))
+                for packet in container.demux(stream):
+                    if packet.pts is not None and packet.pts * stream.time_base > zero + end + 1:
+                        break
+                    if packet.size:
+                        track.feed(packet)
+                samples, rate = track.samples(), stream.rate
+        except (av.FFmpegError, Unreadable) as error:
+            raise ValueError(f"{sound} cannot be cut ({getattr(error, 'strerror', error)})") from error
+        return self._store_sound(samples, rate)
+
+    def _store_sound(self, samples: np.ndarray, rate: int) -> str:
+        soundfile.write(content := io.BytesIO(), samples.clip(-1, 1), rate, "PCM_16", format="FLAC")
+        return self._store(content.getvalue(), "flac")
+
+    def _store(self, content: bytes, ending: str) -> str:
+        digest = hashlib.sha256(content).hexdigest()[:32]
+        path = self._folder / digest[:2] / f"{digest}.{ending}"
+        self.written += 1
+        try:
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(path) as draft:
+                    draft.write_bytes(content)
+        except OSError as error:
+            raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place with --output.") from error
+        return str(path)
+
+
+@functools.lru_cache(maxsize=1024)  # a recording's spans follow one another
+def _length(path: str, _changed: int) -> float:
+    try:
+        with av.open(path, metadata_errors="ignore") as container:
+            return (container.duration or 0) / av.time_base
+    except av.FFmpegError as error:
+        raise ValueError(f"{path} cannot be read ({error.strerror})") from error
+
+
+def length_of(path: str) -> float:
+    if not os.path.isfile(path):
+        raise ValueError(f"no file {path}, and a span needs it on this machine")
+    return _length(path, os.stat(path).st_mtime_ns)
+
+
+def within(
+    name: str, length: float, start: float, end: float | None, warn: Callable[[str], None]
+) -> tuple[float, float]:
+    if start >= length:
+        raise ValueError(f"its span starts at {start:g} s, and {name} lasts {length:.2f} s")
+    if end is not None and end > length + _ROUNDING:
+        warn(f"it ends at {end:g} s, and {name} lasts {length:.2f} s")
+    return start, min(end or length, length)
+
+
+def is_cut(video: str, start: float, end: float) -> bool:
+    """Time-R1's rows give the window whether or not the file has been cut to it. The file's length tells which."""
+    if not os.path.isfile(video):
+        return bool(_CUT_NAME.search(video))
+    length, span = length_of(video), end - start
+    if abs(length - span) <= min(abs(length - end), max(_SLACK, span / 10)):
+        return True
+    if length >= end - _SLACK:
+        return False
+    raise ValueError(f"{video} lasts {length:.1f} s, so it is neither the clip from {start} to {end} s nor its source")

@@ -1,0 +1,123 @@
+"""Tells what a source is, and which reader streams its rows."""
+
+import functools
+import glob
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.tools.data import corpora
+from swift_omni_grpo.tools.data.names import KINDS
+from swift_omni_grpo.tools.data.reader import Problem, Row, json_rows
+from swift_omni_grpo.tools.data.tables import table_rows
+
+_TABLES = (".csv", ".tsv", ".tab", ".txt")
+_BUILDERS = {".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".tar": "webdataset", ".tgz": "webdataset"}
+_SPLITS = re.compile(r"(train|training|test|testing|val|valid|validation|dev|eval)([-_.].*)?", re.I)
+_UNREAD = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet's own file. Unpack it, or save the sheet as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet's own file. Save the sheet as CSV UTF-8",
+    b"\x1f\x8b": "compressed. Unpack it with gunzip",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` in its repository",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    root: Path  # where its relative paths start
+    rows: Callable[[], Iterator[Row | Problem]]  # from the first, at each call
+    kinds: dict[str, str] = field(default_factory=dict)  # columns that it declares to be audio, image or video
+    classes: dict[str, list[str]] = field(default_factory=dict)  # and the labels that it declares
+
+
+def open_source(name: str, split: str | None = None, subset: str | None = None, mapped: Collection[str] = ()) -> Source:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _folder(path, split, subset, mapped)
+    if path.exists():
+        if split or subset:
+            raise DataError(f"{path} is one file, with no split or subset to choose. Leave the flag out.")
+        return _file(path, mapped)
+    if shards := sorted(glob.glob(str(path))):
+        return _shards(name, list(map(Path, shards)))
+    is_file_name = path.suffix.lower() in (*_TABLES, *_BUILDERS, ".json", ".jsonl")
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (is_file_name or path.parent.exists()):
+        return _streamed(name, name, Path.cwd(), split, subset)
+    raise DataError(f"{path} cannot be read: No such file or directory.")
+
+
+def _file(path: Path, mapped: Collection[str]) -> Source:
+    suffix = _suffix(path)
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+    for mark, what in _UNREAD.items():
+        if start.startswith(mark) and not (suffix == ".tgz" and what.startswith("compressed")):
+            raise DataError(f"{path} is {what}.")
+    if suffix[1:] in KINDS:
+        raise DataError(f"{path} is a media file. Give the table that lists such files, or their folder.")
+    if suffix in _BUILDERS or start.startswith(b"PAR1"):
+        return _shards(str(path), [path])
+    is_table = suffix in _TABLES and not re.match(rb"(\xef\xbb\xbf)?[\s\[]*\{", start)
+    return Source(str(path), path.parent, lambda: table_rows(path, mapped) if is_table else json_rows(path))
+
+
+def _folder(folder: Path, split: str | None, subset: str | None, mapped: Collection[str]) -> Source:
+    names = {name.lower(): folder / name for name in sorted(os.listdir(folder))}
+    inner = corpora.subfolders(folder)
+    if split and folder / split in inner:
+        return _folder(folder / split, None, subset, mapped)
+    table = next(
+        (path for name, path in names.items() if re.fullmatch(r"metadata\.(csv|tsv|jsonl?|parquet)", name)), None
+    )
+    if table or "wav.scp" in names or "state.json" in names:
+        if split:
+            raise DataError(f"{folder} is one data set, with no split {split}. Leave --split out.")
+        if table:
+            return _file(table, mapped)
+        if "wav.scp" in names:  # Kaldi's paths start where its scripts run
+            return Source(str(folder), Path.cwd(), functools.partial(corpora.kaldi_rows, folder))
+        saved = json.loads(names["state.json"].read_bytes())["_data_files"]  # by `save_to_disk`
+        return _shards(str(folder), [folder / one["filename"] for one in saved])
+    if inner and ("dataset_dict.json" in names or all(_SPLITS.fullmatch(path.name) for path in inner)):
+        if split or len(inner) > 1:
+            raise DataError(
+                f"{folder} has the splits {', '.join(path.name for path in inner)}. Choose one with --split."
+            )
+        return _folder(inner[0], None, subset, mapped)
+    if any(_suffix(Path(name)) in _BUILDERS for *_, files in os.walk(folder) for name in files):
+        return _streamed(str(folder), str(folder.absolute()), folder, split, subset)  # as the Hub lays it out
+    if len(labels := [path.name for path in inner if any(corpora.media_files(path))]) > 1 and not split:
+        return Source(str(folder), folder, functools.partial(corpora.labelled_rows, folder), classes={"label": labels})
+    raise DataError(
+        f"{folder} is no data set{f' with a split {split}' if split else ''}. A folder needs a metadata.csv, a folder "
+        "of media for each label, Kaldi's wav.scp, or Parquet, Arrow or tar shards. For a table or JSON, name the file."
+    )
+
+
+def _shards(name: str, paths: list[Path]) -> Source:
+    if len(paths) > 1 and not {_suffix(path) for path in paths} <= _BUILDERS.keys():
+        raise DataError(f"{name} names {len(paths)} files. Only Parquet, Arrow and tar shards are read as one.")
+    files = [glob.escape(str(path.absolute())) for path in paths]
+    return _streamed(name, _BUILDERS.get(_suffix(paths[0]), "parquet"), paths[0].parent, None, data_files=files)
+
+
+def _streamed(
+    title: str, path: str, root: Path, split: str | None, subset: str | None = None, **options: Any
+) -> Source:
+    from swift_omni_grpo.tools.data.library import Stream  # its import takes seconds
+
+    stream = Stream.open(title, path, split, name=subset, **options)
+    return Source(title, root, stream.rows, stream.kinds, stream.classes)
+
+
+def _suffix(path: Path) -> str:
+    return ".tgz" if path.name.lower().endswith(".tar.gz") else path.suffix.lower()

@@ -1,0 +1,154 @@
+"""Estimates a trainer rank's memory from the model's config and the recipe. docs/doctor.md has the method."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.models.spec import config_parts
+from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.tools.doctor.arithmetic import Processes
+from swift_omni_grpo.tools.doctor.checkpoint import skeleton
+from swift_omni_grpo.tools.doctor.findings import MEMORY, Finding, note, warning
+from swift_omni_grpo.tools.doctor.machine import on_cpu
+from swift_omni_grpo.tools.doctor.vllm_support import config_of
+from swift_omni_grpo.utils.host import is_megatron
+
+_LIBRARIES = 1.25e9  # Python, torch and ms-swift
+_CUDA = 1.5e9  # its context, kernels and NCCL's buffers
+_USUAL_PROMPT = 2048
+
+
+@dataclass
+class Estimate:
+    """Bytes, by what takes them."""
+
+    device: dict[str, float] = field(default_factory=dict)
+    host: dict[str, float] = field(default_factory=lambda: {"libraries": _LIBRARIES})
+
+
+def check_memory(args: Any, processes: Processes) -> Iterator[Finding]:
+    model = skeleton(Path(args.model_dir)) if args.model_dir and args.model_info else None
+    if model is None:
+        yield note(MEMORY, "Not estimated: that takes a config.json whose class transformers 5 has.")
+        return
+    limits = (args.max_length or 0, getattr(args, "vllm_max_model_len", None) or 0)
+    is_bounded = 0 < (longest := min(filter(None, limits), default=0)) < (args.model_info.max_model_len or 0)
+    prompt = longest if is_bounded else _USUAL_PROMPT
+    found, gpu = estimate(args, model, processes.total, prompt), not on_cpu(args)
+    places = {"GPU": found.device | {"CUDA": _CUDA}, "host": found.host} if gpu else {"host": found.device | found.host}
+    lines = [
+        f"{_gb(sum(parts.values()))} of {place} memory a rank: {_listed(parts)}" for place, parts in places.items()
+    ]
+    lines.append(
+        f"From the config alone, for prompts of {prompt:,} tokens{'' if is_bounded else ' (max_length would say)'}, "
+        "without the towers' activations. It is unchecked on a GPU."
+    )
+    yield note(MEMORY, "\n".join(lines))
+    have = {"host": psutil.virtual_memory().total / processes.per_node}
+    if gpu and torch.cuda.is_available():
+        have["GPU"] = torch.cuda.get_device_properties(0).total_memory
+    for place, room in have.items():
+        if (needed := sum(places[place].values())) > room and gpu == torch.cuda.is_available():
+            yield warning(
+                "out-of-memory",
+                f"A rank needs about {_gb(needed)} of {place} memory, and this machine has {_gb(room)} for each.",
+                "Use LoRA, ZeRO-3 on more GPUs, gradient checkpointing, or shorter prompts.",
+            )
+
+
+def estimate(args: Any, model: Any, ranks: int, prompt: int) -> Estimate:
+    spec, size = spec_of(args), (args.torch_dtype or torch.bfloat16).itemsize
+    core = spec.core(model)
+    towers = [tower for tower in spec.towers(model) if tower is not None] if spec.shares_compute else []
+    total, frozen = _count(core), sum(map(_count, towers)) * args.freeze_vit
+    is_full = args.tuner_type == "full"
+    trained = total - frozen if is_full else _lora(spec.language_model(model), args.lora_rank)
+    stored = total * (args.model_info.quant_bits / 8 if args.model_info.quant_bits else size)
+    weights: dict[str, float] = {"weights": stored, "reference": stored * bool(is_full and getattr(args, "beta", 0))}
+    found = (_under_megatron if is_megatron(args) else _under_transformers)(args, core, weights, trained, size, ranks)
+    found.device["activations"] = _activations(args, prompt, size)
+    if args.use_vllm and args.vllm_mode == "colocate":
+        served = stored / args.vllm_tensor_parallel_size
+        if args.sleep_level:  # it is awake only while there are no activations
+            served, found.host["vLLM asleep"] = (
+                max(served - found.device["activations"], 0),
+                served * (args.sleep_level == 1),
+            )
+        found.device["vLLM's weights, before its cache"] = served
+    return found
+
+
+def _under_transformers(
+    args: Any, core: Any, weights: dict[str, float], trained: int, size: int, ranks: int
+) -> Estimate:
+    zero = (args.deepspeed if isinstance(args.deepspeed, dict) else {}).get("zero_optimization", {})
+    stage = 3 if getattr(args, "fsdp", None) else zero.get("stage", 0)
+    each = size if args.tuner_type == "full" or zero else 4  # peft keeps an adapter in fp32
+    # AdamW's two moments have the weights' dtype. DeepSpeed's are fp32, beside an fp32 copy.
+    state = {"gradients": trained * each / (ranks if stage > 1 else 1)}
+    state["optimizer"] = trained * (12 if zero else 2 * each) / (ranks if stage else 1)
+    weights = {name: amount / (ranks if stage == 3 else 1) for name, amount in weights.items()}
+    found = Estimate()
+    for key, parts in (("offload_param", weights), ("offload_optimizer", state)):
+        (found.host if (zero.get(key) or {}).get("device") == "cpu" else found.device).update(parts)
+    if stage == 3:
+        found.device["gathered layers"] = 2 * size * max(weight.numel() for weight in core.parameters())
+    return found
+
+
+def _under_megatron(args: Any, core: Any, weights: dict[str, float], trained: int, size: int, ranks: int) -> Estimate:
+    """Gradients are fp32, and the optimizer's three fp32 copies are spread over all ranks."""
+    stages, experts = (
+        args.pipeline_model_parallel_size,
+        sum(w.numel() for n, w in core.named_parameters() if ".experts." in n),
+    )
+    share = experts / _count(core)
+    per_expert = args.expert_model_parallel_size * (args.expert_tensor_parallel_size or 1)
+    mine = (share / per_expert + (1 - share) / args.tensor_model_parallel_size) / stages
+    found = Estimate({name: amount * mine for name, amount in weights.items()} | {"gradients": 4 * trained * mine})
+    (found.host if args.optimizer_cpu_offload else found.device)["optimizer"] = 12 * trained / ranks
+    return found
+
+
+def _activations(args: Any, prompt: int, size: int) -> float:
+    text, megatron = config_parts(config_of(args))["text"], is_megatron(args)
+    width, layers = text["hidden_size"], text["num_hidden_layers"]
+    inner = (
+        text.get("num_experts_per_tok", 0) * (text.get("moe_intermediate_size", 0) + width) or text["intermediate_size"]
+    )
+    rows = args.micro_batch_size if megatron else args.per_device_train_batch_size
+    shares = (
+        not megatron
+        and Settings.load().shared_prefix
+        and (spec_of(args).shares_compute or not args.model_meta.is_multimodal)
+    )
+    tokens = prompt * (-(-rows // args.num_generations) if shares else rows) + rows * args.max_completion_length
+    layer = 12 * width + 4 * inner  # what a layer keeps for its backward pass, a token
+    recomputes = args.recompute_granularity == "full" if megatron else args.gradient_checkpointing
+    kept = layers * width + 2 * layer if recomputes else (layers + 1) * layer
+    logits = 0 if shares else 2 * text["vocab_size"]  # the sliced head never holds them
+    return tokens * (kept + logits) * size / (args.tensor_model_parallel_size if megatron else 1)
+
+
+def _count(module: Any) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _lora(decoder: Any, rank: int) -> int:
+    """On every linear layer, as by default."""
+    return rank * sum(
+        one.in_features + one.out_features for one in decoder.modules() if isinstance(one, torch.nn.Linear)
+    )
+
+
+def _listed(parts: dict[str, float]) -> str:
+    return ", ".join(f"{name} {amount / 1e9:.1f}" for name, amount in parts.items() if amount)
+
+
+def _gb(amount: float) -> str:
+    return f"{amount / 1e9:.1f} GB"
