@@ -116,6 +116,8 @@ def test_a_lora_update_that_is_rounded_away_is_reported_once(miniature, videos, 
 def test_twin_passes_and_replay_under_zero3_with_one_row_at_a_time(many_experts, clips, tmp_path):
     flags = BF16 | LORA | {"ranks": 2, "deepspeed": "zero3", "bf16": True, "gradient_checkpointing": True, "beta": 0.01}
     flags |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "max_steps": 5}
-    run = Trainer(tmp_path, many_experts, QWEN3, clips, env=REPLAY, **flags).finish()
+    run = Trainer(
+        tmp_path, many_experts, QWEN3, clips, env=REPLAY | {"TEST_SMALL_FAULTS": '{"bf16": []}'}, **flags
+    ).finish()
     assert not run.events("drift") and max(run.column("omni/drift_limit")[1:]) < 0.1
     assert run.column("omni/routing_differs") == [0] * 5 and max(run.column("omni/routing_replayed")) < 0.3

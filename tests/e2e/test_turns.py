@@ -63,20 +63,24 @@ def sums(tmp_path):
     return media.write_rows(tmp_path / "sums.jsonl", [media.row(f"{n} + 1?", str(n + 1)) for n in range(4)])
 
 
-def assert_all_checked(run, limit=1e-5):
+def assert_on_policy(run, limit=1e-5):
     assert max(run.finish().column("num_turns")) > 1 and max(run.column("omni/logprob_gap")) <= limit
-    assert set(run.column("omni/unchecked_turns")) == {0}
 
 
 @pytest.mark.exhaustive
 def test_ms_swifts_scheduler_that_goes_on_within_an_answer(miniature, sums, tmp_path):
     flags = {"multi_turn_scheduler": "math_tip_trick", "max_turns": 2, "max_completion_length": 20}
-    assert_all_checked(Trainer(tmp_path, miniature(QWEN3), QWEN3, sums, **COLOCATE | flags))
+    assert_on_policy(run := Trainer(tmp_path, miniature(QWEN3), QWEN3, sums, **COLOCATE | flags))
+    dropped = [sum(tokens[0][0] == 258 for tokens in rollout["tokens"]) for rollout in run.rewarded()]
+    assert run.column("omni/unchecked_turns") == dropped and any(dropped), "it drops an empty first answer"
+    assert "the scheduler has dropped or rewritten that answer" in run.log
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("thinking", [False, True])
 def test_a_template_that_writes_think_tags_of_its_own(thinking, sums, tmp_path):
     flags = COLOCATE | SCHEDULER | SHORT_TURNS | {"torch_dtype": "bfloat16", "vllm_enable_prefix_caching": False}
+    flags |= {"template": "qwen3_5"}
     run = Trainer(tmp_path, build_qwen3_5(tmp_path / "model"), "qwen3_5", sums, enable_thinking=thinking, **flags)
-    assert_all_checked(run, 0.05)
+    assert_on_policy(run, 0.05)
+    assert run.column("omni/unchecked_turns") == [0] * 3

@@ -166,40 +166,36 @@ class TimeR1(Format):
         )
 
 
-class Mmau(Format):
-    title = "MMAU"
+class _AboutASound(Format):
+    """The answer is an option's text."""
+
     problem_kind = CHOICE
     rewards = "omni_choice"
-    also_has = ("task",)
 
+    question: Text
+    choices: list[str]
+    answer: Text
+
+    def about(self, sound: str) -> Task:
+        if self.answer not in self.choices:
+            raise ValueError(f"the answer {self.answer!r} is none of its options")
+        return choice_task(self.question, self.choices, self.choices.index(self.answer), {"audio": sound})
+
+
+class Mmau(_AboutASound):
+    title, also_has = "MMAU", ("task",)
     audio_id: Text
-    question: Text
-    choices: list[str]
-    answer: Text
 
     def task(self) -> Task:
-        return _by_text(self.question, self.choices, self.answer, self.audio_id)
+        return self.about(self.audio_id)
 
 
-class Mmar(Format):
-    title = "MMAR"
-    problem_kind = CHOICE
-    rewards = "omni_choice"
-    also_has = ("modality",)
-
+class Mmar(_AboutASound):
+    title, also_has = "MMAR", ("modality",)
     audio_path: Text
-    question: Text
-    choices: list[str]
-    answer: Text
 
     def task(self) -> Task:
-        return _by_text(self.question, self.choices, self.answer, self.audio_path)
-
-
-def _by_text(question: str, choices: list[str], answer: str, sound: str) -> Task:
-    if answer not in choices:
-        raise ValueError(f"the answer {answer!r} is none of its options")
-    return choice_task(question, choices, choices.index(answer), {"audio": sound})
+        return self.about(self.audio_path)
 
 
 class DailyOmni(Format):

@@ -186,7 +186,7 @@ class Usual:
 
     def _span(self, values: Values) -> tuple[float, float | None] | None:
         start, end, length = (_seconds(role, self._get(values, role)) for role in ("start", "end", "duration"))
-        if start is None and end is None:
+        if start is None and end is None and length is None:
             return None
         start = start or 0.0
         end = start + length if length is not None else end

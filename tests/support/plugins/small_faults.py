@@ -58,5 +58,7 @@ def _(original, sync):
     return original(sync)
 
 
+if "bf16" in PLAN:  # DeepSpeed takes its dtype from --bf16, which transformers allows a CPU only without DeepSpeed
+    replace("transformers.training_args:is_torch_bf16_gpu_available", lambda: True)
 if "npu" in PLAN:
     replace("swift_omni_grpo.rollout.rollouts:is_torch_npu_available", lambda: True)
