@@ -19,6 +19,8 @@ RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 @pytest.mark.parametrize(("name", "parameters"), RELEASED["callables"].items())
 def test_a_call_that_worked_still_binds(name, parameters):
     now = inspect.signature(pkgutil.resolve_name(name)).parameters.values()
+    # A new option that only a keyword reaches may stand before **overrides.
+    now = [p for p in now if not (p.kind is p.KEYWORD_ONLY and p.default is not p.empty and p.name not in parameters)]
     now, then = [f"{p.name}{'' if p.default is p.empty else '='}" for p in now], parameters.split()
     assert now[: len(then)] == then and all(added.endswith("=") for added in now[len(then) :])
 

@@ -54,7 +54,8 @@ def test_an_earlier_rollouts_completions_in_ms_swifts_log_are_passed_over():
 
     trainer = mock.MagicMock(_rewards_per_func=torch.tensor([[1], [0]]), args=mock.Mock(generation_batch_size=2))
     trainer._logs = {"completion": ["an earlier one", "a", "b"], "advantages": [9, 1, -1], "media": []}
-    OmniGRPOTrainer._report_on(trainer, [mock.Mock(as_row=dict)])
+    trainer.backend.gather = list
+    OmniGRPOTrainer._report_on(trainer, [mock.Mock(as_row=dict, vllm_turns=())])
     assert list(trainer.sample_log.keep.call_args.args[1]) == [("a", [1], 1), ("b", [0], -1)]
 
 

@@ -30,10 +30,10 @@ def train(
     /,
     *flags: str,
     doctor: bool = True,
-    resume: bool = False,
     verbose: bool = False,
     logs: str | Path | None = None,
     say: Callable[[str], None] = _print,
+    resume: bool = False,
     **overrides: Any,
 ) -> Result:
     """Check a recipe (a file or a dict), start the server that it describes, train, and stop everything.
