@@ -56,8 +56,10 @@ def _note_sleep(trainer: OmniGRPOTrainer) -> None:
 
 def _kill_the_engine(trainer: OmniGRPOTrainer) -> None:
     if trainer.state.global_step == 1:
-        stacks = trainer.vllm_client.servers[0].http._request("GET", "/omni/stacks", 60).text
-        os.kill(int(re.findall(r"vLLM worker 0 \(pid (\d+)\)", stacks)[0]), signal.SIGKILL)
+        stacks = trainer.vllm_client.servers[0].http.stacks(patience=60)
+        pids = dict(re.findall(r"^--- engine 0: (.+) \(pid (\d+)\)$", stacks, re.MULTILINE))
+        # Without VLLM_ENABLE_V1_MULTIPROCESSING, the engine is its own worker.
+        os.kill(int(pids.get("vLLM worker 0", pids["the engine process"])), signal.SIGKILL)
 
 
 def _compare_ranks(trainer: OmniGRPOTrainer) -> None:
