@@ -1,4 +1,4 @@
-"""The work before and after training: sources, requeues, the memory estimate, and the speech page."""
+"""The work around training: sources, a collapse, requeues, the memory estimate, and the speech page."""
 
 import json
 import os
@@ -45,6 +45,19 @@ def test_every_source_converts_and_trains(miniature, tmp_path):
     run.assert_on_policy([1])
     assert run.column("omni/replaced_groups") == run.column("omni/reward_failures") == [0]
     assert run.column("omni/entropy") == [pytest.approx(1.6, abs=0.2)], "five tokens are about as likely"
+
+
+def test_a_run_warns_of_a_collapse_while_one_group_still_differs(miniature, tmp_path):
+    rows = media.write_rows(tmp_path / "rows.jsonl", [media.row("Which?", str(number)) for number in range(8)])
+    (rewards := tmp_path / "rewards.py").write_text(
+        "import itertools\nfrom swift_omni_grpo import reward\ncalls = itertools.count()\n"
+        "@reward\ndef mostly_tied(completion, solution):\n    return next(calls) % 2 if solution == '0' else 0\n"
+    )
+    flags = COLOCATE | {"external_plugins": [PLUGIN, PROBES, str(rewards)], "reward_funcs": ["mostly_tied"]}
+    flags |= {"max_steps": 12, "per_device_train_batch_size": 16}
+    run = Trainer(tmp_path, miniature(QWEN2_5), QWEN2_5, rows, **flags).finish()
+    (warning,) = [event for event in run.events("warning") if event["kind"] == "collapse"]
+    assert warning["step"] == 9 and "88% of the groups" in warning["message"] and "Entropy is" in warning["message"]
 
 
 def questions(run):
