@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -26,7 +27,8 @@ class Rollouts:
         """`engine` is a colocated one. In server mode one rank has a `client`, and the others only join collectives."""
         self._backend, self._groups, self._engine, self._client = backend, groups, engine, client
         self._weights = WeightSync(backend, ColocatedEngine(engine, backend) if engine else client)
-        self._recoveries = self._in_a_row = self._batches = 0
+        self._recoveries = self._in_a_row = 0
+        self._batches: Counter[tuple[int, bool]] = Counter()
         # vLLM-Ascend lays weights out for its device, and ms-swift has a reload of its own for that.
         self.leaves_sync_to_stock = bool(engine) and is_torch_npu_available()
         if self.leaves_sync_to_stock:
@@ -57,9 +59,10 @@ class Rollouts:
 
     def _colocated(self, requests: list[Any], config: Any, barred: list[int]) -> list[Any]:
         backend, self._engine.barred_token_ids = self._backend, barred
-        self._batches += 1
         if config.seed is not None:  # ms-swift seeds the ranks that share an engine alike, but so too every rollout
-            fresh = random.Random(f"{backend.args.seed} {backend.step} {self._batches} {config.seed}")
+            place = backend.step, backend.training  # counted from here, so that a resumed run draws the same seeds
+            self._batches[place] += 1
+            fresh = random.Random(f"{backend.args.seed} {place} {self._batches[place]} {config.seed}")
             config = replace(config, seed=fresh.getrandbits(48))
         may_leave = backend.args.vllm_tensor_parallel_size == 1  # ranks that share an engine must take the same steps
         waiting = backend.waiting if may_leave else backend.tick
