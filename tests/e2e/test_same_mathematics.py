@@ -46,7 +46,7 @@ def both_ways(folder, model, family, rows, ranks=1, min_lengths=3, limits=(1e-5,
         "dataset_shuffle": False,
         "train_dataloader_shuffle": False,
     }
-    run = Trainer(folder, model, family, rows, ranks=ranks, **recipe | flags | {"learning_rate": 0.0}).finish()
+    run = Trainer(folder, model, family, rows, ranks=ranks, **recipe | flags | {"learning_rate": 0.0}).finish(900)
     found = [read_lines(folder / f"differences-{rank}.jsonl")[0] for rank in range(ranks)]
     for differences in found:
         assert differences["logps"] <= limits[0] and differences["entropies"] <= limits[1]
@@ -131,6 +131,7 @@ OTHERS = {
 
 
 @pytest.mark.xdist_group("other models")  # two at once do not fit in 24 GB
+@pytest.mark.timeout(1000)  # SmolLM2 under ZeRO-3 takes 4 minutes on idle cores
 @pytest.mark.parametrize(
     ("family", "ranks"),
     [

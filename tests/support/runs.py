@@ -178,8 +178,8 @@ class Trainer(Process):
             self.child.stop()
         return self.child.process.returncode
 
-    def finish(self):
-        assert self.exit_code() == 0, self.log[-6000:]
+    def finish(self, seconds=400):
+        assert self.exit_code(seconds) == 0, self.log[-6000:]
         return self
 
     def fail(self):
