@@ -204,7 +204,7 @@ class Passes:
         if self.allowed.towers:
             towers = [runner.towers for runner in self._runners.values() if runner.towers]
             metrics["omni/tower_clips"] = sum(one.take_clips_run() for one in towers) / steps
-        routers = self._runners[id(self._core(self._trainer.model))].routers
+        routers = vars(self).get("_routers")  # reading a metric must not hook them in, or make the runners
         if routers and (share := routers.take_share()) is not None:
             metrics["omni/routing_replayed" if self._replays else "omni/routing_differs"] = share
         self._tokens = self._stock_tokens = self._tied = 0
