@@ -106,6 +106,12 @@ def test_replay_follows_every_turn(layout, many_experts, two_turns, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.xdist_group("qwen3")
+def test_replay_needs_a_server_that_reports_its_experts(qwen3_server, videos, tmp_path):
+    assert "but vLLM reports no experts" in Trainer.on(qwen3_server, tmp_path, videos, env=REPLAY).fail().log
+
+
+@pytest.mark.exhaustive
 def test_a_lora_update_that_is_rounded_away_is_reported_once(miniature, videos, tmp_path):
     run = Trainer(tmp_path, miniature(QWEN3), QWEN3, videos, **BF16 | LORA | {"learning_rate": 1e-6, "max_steps": 4})
     (warning,) = [event for event in run.finish().events("warning") if event["kind"] == "lora_rounding"]

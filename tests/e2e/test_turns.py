@@ -84,3 +84,23 @@ def test_a_template_that_writes_think_tags_of_its_own(thinking, sums, tmp_path):
     run = Trainer(tmp_path, build_qwen3_5(tmp_path / "model"), "qwen3_5", sums, enable_thinking=thinking, **flags)
     assert_on_policy(run, 0.05)
     assert run.column("omni/unchecked_turns") == [0] * 3
+
+
+def assert_unchecked(run, cause):
+    assert run.finish().column("omni/unchecked_tokens") == [1] * 3
+    assert sum(cause in event["message"] for event in run.events("warning")) == 1
+
+
+@pytest.mark.exhaustive
+def test_a_grammar_turns_the_drift_alarm_off_aloud(miniature, sums, tmp_path):
+    run = Trainer(tmp_path, miniature(QWEN3), QWEN3, sums, structured_outputs_regex="[A-D]+", **COLOCATE)
+    assert_unchecked(run, "cannot reproduce vLLM's log-probs with --structured_outputs_regex")
+
+
+@pytest.mark.exhaustive
+def test_top_k_goes_unchecked_aloud_where_a_scheduler_splits_a_trajectory(miniature, sums, tmp_path):
+    splits = SCHEDULER | {"multi_turn_scheduler": "split", "vllm_use_async_engine": True}
+    flags = TURNS | SHORT_TURNS | {"top_k": 3, "vllm_server_pass_dataset": True, "reward_funcs": ["by_trajectory"]}
+    with Server(tmp_path / "server", miniature(QWEN3), QWEN3, **splits) as server:
+        run = Trainer.on(server, tmp_path / "trainer", sums, **flags)
+        assert_unchecked(run, "a scheduler that splits a trajectory")

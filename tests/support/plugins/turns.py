@@ -1,5 +1,8 @@
 """Schedulers of two turns. A row's `second` column names the sound that its second turn brings."""
 
+import copy
+
+from swift.rewards import ORM, orms
 from swift.rollout import MultiTurnScheduler, multi_turns
 from triggers import fires
 
@@ -21,4 +24,19 @@ class Listen(MultiTurnScheduler):
         return {"infer_request": request, "rollout_infos": {"audios": [*before, told]}}
 
 
-multi_turns["listen"] = Listen
+class Split(multi_turns["thinking_tips_scheduler"]):
+    """Each turn is a sample. Without a thinking template, ms-swift's own puts bare text among the messages."""
+
+    def _build_messages(self, messages):
+        return copy.deepcopy(messages)
+
+
+class ByTrajectory(ORM):
+    """ms-swift wants one reward for all samples of a trajectory."""
+
+    def __call__(self, completions, request_id, **_):
+        return [float(request_id.index(one)) for one in request_id]
+
+
+multi_turns.update(listen=Listen, split=Split)
+orms["by_trajectory"] = ByTrajectory

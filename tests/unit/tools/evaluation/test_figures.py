@@ -1,6 +1,7 @@
 """Error rates, intervals, `compare` and `filter`, on results without a model."""
 
 import json
+from pathlib import Path
 
 import jiwer
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.evaluation import error_rates, filtering, intervals
 from swift_omni_grpo.tools.evaluation.comparison import compare
 from swift_omni_grpo.tools.evaluation.figures import figures
@@ -110,6 +112,23 @@ def test_compare_pairs_an_old_result_with_a_new_one(tmp_path):
     assert "are of different rows" in invoke("compare", tmp_path / "a", tmp_path / "c").output
     assert "is no result with rows" in invoke("compare", tmp_path / "a", tmp_path / "d").output
     assert "--num_samples 8" in invoke("filter", tmp_path / "a", "-o", tmp_path / "kept.jsonl").output
+
+
+def test_what_compare_and_filter_cannot_do_gets_its_cause():
+    one, elsewhere = released([1]), released([1])
+    elsewhere["rows"][0]["line"] = 9
+    for other, by, condition, cause in (
+        (released([1], "omni_wer"), (), "whole", "share no reward"),
+        (one, (), "muted", "Not both have the condition muted"),
+        (one, ["task"], "whole", "task"),
+        (elsewhere, (), "whole", "no row in common"),
+    ):
+        with pytest.raises(DataError, match=cause):
+            compare(one, other, by, condition)
+    with pytest.raises(DataError, match="has no reward omni_wer"):
+        filtering.verdicts(one, "omni_wer", [])
+    with pytest.raises(DataError, match="No row is left"):
+        filtering.kept_rows(one | {"rows_in_file": 1}, {0: "always right"}, Path())
 
 
 def test_which_rows_teach():
