@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo demo-speech test test-unit test-all test-newest lint lock bench-sync bench-media bench-step bench-passes bench-compute bench-convert fault-table soak
+.PHONY: install demo demo-speech test test-unit test-all test-newest lint lock check-install bench-sync bench-media bench-step bench-passes bench-compute bench-convert fault-table soak
 
 install: $(VENV)/.installed
 
@@ -42,11 +42,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+COMPILE = $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --all-extras pyproject.toml
+
 lock: install
-	for stack in recommended newest; do \
-	  $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
-	    --override requirements/$$stack.override requirements/$$stack.in -o requirements/$$stack.txt || exit 1; \
-	done
+	$(COMPILE) requirements/recommended.in --override requirements/recommended.override -o requirements/recommended.txt
+	$(COMPILE) requirements/newest.in --override requirements/newest.override -o requirements/newest.txt --upgrade
+
+check-install: install
+	$(BIN)/python -m scripts.check_install
 
 bench-sync: install
 	$(BIN)/python -m benchmarks.sync
