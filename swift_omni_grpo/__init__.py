@@ -8,20 +8,33 @@ from swift_omni_grpo.utils.versions import VERSION as __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from swift_omni_grpo.backends.transformers.step import OmniGRPOTrainer
+    from swift_omni_grpo.models import ModelSpec, register_spec
     from swift_omni_grpo.rewards import reward
     from swift_omni_grpo.settings import Settings
     from swift_omni_grpo.tools.doctor.diagnose import doctor
     from swift_omni_grpo.tools.launcher.preview import preview
     from swift_omni_grpo.tools.launcher.train import train
 
-__all__ = ["OmniGRPOTrainer", "Settings", "doctor", "install", "preview", "reward", "train"]
+__all__ = [
+    "ModelSpec",
+    "OmniGRPOTrainer",
+    "Settings",
+    "doctor",
+    "install",
+    "preview",
+    "register_spec",
+    "reward",
+    "train",
+]
 
 # Resolved on first use, because the trainer alone takes many seconds to import.
 _HOMES = {
+    "ModelSpec": "models",
     "OmniGRPOTrainer": "backends.transformers.step",
     "Settings": "settings",
     "doctor": "tools.doctor.diagnose",
     "preview": "tools.launcher.preview",
+    "register_spec": "models",
     "reward": "rewards",
     "train": "tools.launcher.train",
 }

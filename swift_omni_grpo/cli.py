@@ -17,7 +17,7 @@ from swift_omni_grpo.tools.report.command import report
 from swift_omni_grpo.tools.selftest.command import selftest
 from swift_omni_grpo.utils.host import PLUGIN_PATH
 
-_HELP = "GRPO on Qwen-Omni models in ms-swift."
+_HELP = "GRPO on Qwen-Omni and other multimodal models in ms-swift."
 _TAKES_SWIFT_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 

@@ -15,12 +15,14 @@ from swift_omni_grpo.guards import flight_recorder
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media.settings import FILE
 from swift_omni_grpo.models import ModelSpec, spec_of
-from swift_omni_grpo.patches import cpu, data_loading, media_decoding, omni_template, token_counts
+from swift_omni_grpo.patches import cpu, data_loading, families, media_decoding
+from swift_omni_grpo.patches.families import omni_template, token_counts
+from swift_omni_grpo.patches.families.megatron_deepstack import deepstack_by_position
+from swift_omni_grpo.patches.families.short_audio import short_audio
 from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
-from swift_omni_grpo.patches.megatron_deepstack import deepstack_by_position
+from swift_omni_grpo.patches.megatron_rope import default_rope
 from swift_omni_grpo.patches.merged_model import portable_merge
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
-from swift_omni_grpo.patches.short_audio import short_audio
 from swift_omni_grpo.patches.zero3_loading import experts_by_layer
 from swift_omni_grpo.server import vllm_setup
 from swift_omni_grpo.settings import Settings
@@ -35,9 +37,10 @@ def hook_into_swift() -> None:
         token_counts.install_proxy()
     rewards.subscribe(_publish)
     data_loading.solutions_as_typed()
+    families.register_families()
     TrainerFactory.TRAINER_MAPPING["grpo"] = "swift_omni_grpo.backends.transformers.step.OmniGRPOTrainer"
     wrap("swift.arguments.base_args.model_args:ModelArguments.__post_init__")(_on_arguments)
-    wrap("swift.template.templates.qwen:Qwen2VLTemplate.init_processor")(_on_template)
+    wrap("swift.template:Template.init_processor")(_on_template)
 
 
 def _publish(reward: rewards.Reward) -> None:
@@ -118,12 +121,11 @@ def _take_over_megatron(args: Any) -> list[str]:
     trainer = resolve("swift_omni_grpo.backends.megatron.step:OmniMegatronTrainer")
     replace("swift.megatron.trainers:MegatronGRPOTrainer", trainer)
     bounded_handshake()
+    if args.bridge_backend == "mcore-bridge":
+        default_rope()
     if Settings.load().equal_inputs and args.bridge_backend == "mcore-bridge":
         deepstack_by_position()
-    notes = ["Under Megatron there is no shared prefix and no sliced head, and no pass is skipped."]
-    if args.teacher_model or args.teacher_model_server:
-        notes.append("With a teacher, the towers run as in stock ms-swift.")
-    return notes
+    return []
 
 
 def _configure_media(args: Any) -> list[str]:

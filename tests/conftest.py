@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -30,11 +31,13 @@ def miniature(tmp_path_factory):
     built = {}
 
     def build(family, **options):
+        from tests.support.families import BUILDERS
         from tests.support.models import build_test_miniature
 
         key = (family, *sorted(options.items()))
         if key not in built:
-            built[key] = build_test_miniature(family, tmp_path_factory.mktemp(family), **options)
+            builder = BUILDERS.get(family, functools.partial(build_test_miniature, family))
+            built[key] = builder(tmp_path_factory.mktemp(family), **options)
         return built[key]
 
     return build

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from accelerate.utils import gather_object
 
 from swift_omni_grpo.backend import Backend, T
+from swift_omni_grpo.compute.optimizations import Optimizations
 from swift_omni_grpo.guards.stall import Orders
 from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.media import active_settings
@@ -21,8 +22,9 @@ from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.checkpoints import INCOMPLETE, how_to_resume, resumed_from
-from swift_omni_grpo.utils.events import SIGTERM_FILE, EventLog
+from swift_omni_grpo.utils.events import OPTIMIZATIONS, SIGTERM_FILE, EventLog
 from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.wording import on_and_off
 
 _TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
 
@@ -36,6 +38,7 @@ class BaseBackend(Backend):
         self.resumable_step: int | None = None  # of the last checkpoint, if that holds the optimizer's state
         self._first_step: int | None = None
         self._timed_step = 0
+        self._announced: list[Optimizations] = []
 
     def gather(self, items: list[T]) -> list[T]:
         return gather_object(items)
@@ -45,6 +48,13 @@ class BaseBackend(Backend):
 
     def tick(self) -> None:
         self.watchdog.tick()
+
+    def announce(self, allowed: Optimizations) -> None:
+        """Log and record which optimizations are on, unless this run has already listed the same."""
+        if allowed not in self._announced:
+            self._announced.append(allowed)
+            logger.info(f"Optimizations:\n{on_and_off(allowed.by_title(), '  ')}")
+            self.events.record(OPTIMIZATIONS, step=self.step, ruled_out_by=allowed.by_title())
 
     def begin_step(self) -> None:
         self.watchdog.enter("optimizer", self.step)  # what remains outside the other phases

@@ -1,7 +1,8 @@
 """Attention over packed groups, in which each completion sees its prompt and itself.
 
 A prompt attends to itself causally. Completions attend to the prompt's keys followed by their own, which is a causal
-pattern aligned to the lower right. sdpa's fused kernels take both patterns without a mask tensor.
+pattern aligned to the lower right. sdpa's fused kernels take both patterns without a mask tensor. A sliding
+window that is shorter than the keys needs one, and so does attention in both directions inside an image.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ def shared_prefix_attention(
 ) -> tuple[torch.Tensor, None]:
     """transformers' attention interface: (1, heads, tokens, size) in, (1, tokens, heads, size) out."""
     blocks: Sequence[Block] = options[BLOCKS]
-    device = query.device.type
+    device, window = query.device.type, options.get("sliding_window") or None
     # The lower-right kernels are called past autocast.
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     sizes = [size for block in blocks for size in block.sizes]
@@ -42,14 +43,15 @@ def shared_prefix_attention(
             prompts = block.kept.read(module, dtype)
         else:
             queries, keys, values = (piece[2 * index].unflatten(0, (block.groups, block.prompt)) for piece in pieces)
-            outputs.append(_attend(queries, keys, values, dropout, scaling).flatten(0, 1))
+            outputs.append(_attend(queries, keys, values, dropout, scaling, window, block.spans).flatten(0, 1))
             prompts = keys, values
             if block.kept:
                 block.kept.meet(module, keys, values)
         if block.width:
             queries, keys, values = (block.rectangle(piece[2 * index + 1]) for piece in pieces)
-            keys, values = _after_prompt(prompts[0], keys), _after_prompt(prompts[1], values)
-            seen = _attend(queries.flatten(0, 1), keys, values, dropout, scaling).flatten(0, 1)
+            in_reach = slice(-window if window else None, None)
+            keys, values = _after_prompt(prompts[0][:, in_reach], keys), _after_prompt(prompts[1][:, in_reach], values)
+            seen = _attend(queries.flatten(0, 1), keys, values, dropout, scaling, window).flatten(0, 1)
             outputs.append(block.unpadded(seen))
     return torch.cat(outputs)[None], None
 
@@ -58,20 +60,40 @@ def _after_prompt(prompts: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
     return torch.cat([prompts[:, None].expand(-1, own.shape[1], -1, -1, -1), own], 2).flatten(0, 1)
 
 
-def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: Any) -> torch.Tensor:
+def visible(queries: int, keys: int, window: int | None, spans: torch.Tensor | None, device: Any) -> torch.Tensor:
+    """Return which keys each query sees, as (groups or 1, 1, queries, keys). The queries are the last tokens."""
+    seen = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    seen = seen.triu(keys - queries - window + 1) if window else seen
+    if spans is None:
+        return seen
+    rows, columns = spans.to(device)[:, None, :, None], spans.to(device)[:, None, None, :]
+    return seen | ((rows == columns) & (rows > 0))
+
+
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    dropout: float,
+    scale: Any,
+    window: int | None,
+    spans: torch.Tensor | None = None,
+) -> torch.Tensor:
     """On (batch, tokens, heads, size); the queries are the last of the keys' tokens."""
     query, key, value = (states.transpose(1, 2) for states in (query, key, value))
-    repeats = query.shape[1] // key.shape[1]
-    if repeats > 1 and not _fuses_grouped_heads(query, key, value, dropout):
+    queries, keys, repeats = query.shape[2], key.shape[2], query.shape[1] // key.shape[1]
+    mask: Any = None if queries == keys else causal_lower_right(queries, keys)
+    if is_masked := spans is not None or bool(window and window < keys):
+        mask = visible(queries, keys, window, spans, query.device)
+    if repeats > 1 and (is_masked or not _fuses_grouped_heads(query, key, value, dropout)):
         key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
-    whole = query.shape[2] == key.shape[2]
     return torch.nn.functional.scaled_dot_product_attention(
         query,
         key,
         value,
-        attn_mask=None if whole else causal_lower_right(query.shape[2], key.shape[2]),
+        attn_mask=mask,
         dropout_p=dropout,
-        is_causal=whole,
+        is_causal=mask is None,
         scale=scale,
         **({"enable_gqa": True} if repeats > 1 else {}),
     ).transpose(1, 2)
@@ -99,6 +121,11 @@ class _Switch:
         module.config = self._shared if BLOCKS in options else self._usual
 
 
+def no_mask(blocks: Sequence[Block]) -> dict[str, torch.Tensor]:
+    """Return the argument with which transformers builds no mask of its own: one with four dimensions."""
+    return {"attention_mask": torch.zeros(1, 1, 1, 1, device=blocks[0].spread.device)}
+
+
 @contextlib.contextmanager
 def packed_as(blocks: Sequence[Block], language_model: Any) -> Iterator[None]:
     """Any other call of the model, `generate` included, keeps the attention that the user chose."""
@@ -113,9 +140,7 @@ def packed_as(blocks: Sequence[Block], language_model: Any) -> Iterator[None]:
             hooked.register_forward_pre_hook(_Switch(hooked.config), with_kwargs=True)
 
     def with_blocks(_module: Any, arguments: Any, options: dict[str, Any]) -> Any:
-        # transformers builds no mask of its own when given one with four dimensions.
-        no_mask = torch.zeros(1, 1, 1, 1, device=blocks[0].spread.device)
-        return arguments, options | {BLOCKS: blocks, "attention_mask": no_mask, "use_cache": False}
+        return arguments, options | no_mask(blocks) | {BLOCKS: blocks, "use_cache": False}
 
     with language_model.register_forward_pre_hook(with_blocks, with_kwargs=True):
         yield

@@ -20,6 +20,7 @@ class Block:
     spread: torch.Tensor  # the packed completion token in each cell of a (completions x width) rectangle
     filled: torch.Tensor  # the cells that are no padding
     kept: KeptPrompt | None = None  # for a block of one group
+    spans: torch.Tensor | None = None  # (groups, prompt): tokens with one number above 0 attend to each other
 
     @property
     def sizes(self) -> tuple[int, int]:

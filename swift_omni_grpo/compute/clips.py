@@ -18,6 +18,7 @@ class Clip:
     values: torch.Tensor  # patches x pixels, or mel bins x frames
     shape: tuple[int, ...]  # the grid of patches, or the number of frames
     features: dict[Hashable, Any] = field(default_factory=dict)  # by the weights that made them
+    row: dict[str, Any] = field(default_factory=dict)  # an encoded row that has it, where a clip is all of a row's
 
 
 @dataclass(frozen=True)
@@ -55,23 +56,23 @@ class ClipPool:
         pieces = patches.split(grids.prod(1).tolist())
         return tuple(self._clip(piece, tuple(grid)) for piece, grid in zip(pieces, grids.tolist(), strict=True))
 
-    def _clip(self, values: torch.Tensor, shape: tuple[int, ...]) -> Clip:
+    def _clip(self, values: torch.Tensor, shape: tuple[int, ...], beside: Hashable = None) -> Clip:
         """A few values pick the candidates, and all values decide: comparing is far quicker than hashing."""
         flat = values.reshape(-1)
-        alike = self._alike[shape, values.dtype, tuple(flat[:: len(flat) // _SAMPLED_VALUES + 1].tolist())]
+        some = tuple(flat[:: len(flat) // _SAMPLED_VALUES + 1].tolist())
+        alike = self._alike[shape, beside, values.shape, values.dtype, some]
         for clip in alike:
             if clip.values.data_ptr() == values.data_ptr() or torch.equal(clip.values, values):
                 return clip
         alike.append(Clip(values, shape))
         return alike[-1]
 
-
-def without_values(encoded: Mapping[str, Any]) -> dict[str, Any]:
-    """The sample with empty tensors for its pixels and sound. Its grids and masks still say what belongs there."""
-    result = dict(encoded)
-    for name in _PICTURES:
-        if (patches := encoded.get(name)) is not None:
-            result[name] = patches.new_empty(0, patches.shape[1])
-    if (mel := encoded.get("input_features")) is not None:
-        result["input_features"] = mel.new_empty(len(mel), 0, mel.shape[2])
-    return result
+    def without_values(self, encoded: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the sample with empty tensors for its media. Its grids and masks still say what belongs there."""
+        result = dict(encoded)
+        for name in _PICTURES:
+            if (patches := encoded.get(name)) is not None:
+                result[name] = patches.new_empty(0, patches.shape[1])
+        if (mel := encoded.get("input_features")) is not None:
+            result["input_features"] = mel.new_empty(len(mel), 0, mel.shape[2])
+        return result

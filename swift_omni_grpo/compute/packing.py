@@ -67,8 +67,13 @@ class Packing:
             return cls(rows, device, lends=True) if left <= _WORTHWHILE * stock_tokens else None
         return packing if len(packing.leaders) < len(rows) and packing.tokens <= _WORTHWHILE * stock_tokens else None
 
-    def lay_out(self, positions: Sequence[torch.Tensor], media_inputs: dict[str, Any]) -> Plan:
-        """Given each leader's positions, as (tokens) or M-RoPE's (3, tokens), and the leaders' media."""
+    def lay_out(
+        self, positions: Sequence[torch.Tensor], media_inputs: dict[str, Any], bidirectional: Sequence[int] = ()
+    ) -> Plan:
+        """Given each leader's positions, as (tokens) or M-RoPE's (3, tokens), and the leaders' media.
+
+        A run of `bidirectional` tokens attends to itself in both directions.
+        """
         ids: list[int] = []
         places: list[torch.Tensor] = []
         sources: dict[int, list[int]] = {}  # for each row, the packed token that predicts each scored one
@@ -86,7 +91,7 @@ class Packing:
                     sources[index] = [at - 1 + (start if at <= row.prompt else later) for at in row.scored]
                     ids += row.completion
                     places.append(own[..., row.prompt : row.prompt + len(row.completion)])
-            blocks.append(self._block(shape))
+            blocks.append(replace(self._block(shape), spans=self._spans(shape, bidirectional)))
         targets = torch.tensor([row.ids[at] for row in self._rows for at in row.scored], device=self._device)
         predictors = targets.new_tensor([source for index in sorted(sources) for source in sources[index]])
         inputs = media_inputs | {
@@ -103,6 +108,13 @@ class Packing:
             members = ((self._rows[index], values[index]) for group in shape for index in group)
             pieces += [own[row.prompt : row.prompt + len(row.completion)] for row, own in members]
         return torch.cat(pieces)[None].to(self._device)
+
+    def _spans(self, shape: list[list[int]], bidirectional: Sequence[int]) -> torch.Tensor | None:
+        if not bidirectional:
+            return None
+        prompts = torch.tensor([self._rows[group[0]].ids[: self._rows[group[0]].prompt] for group in shape])
+        inside = torch.isin(prompts, torch.tensor(bidirectional))
+        return (((~inside).cumsum(1) + 1) * inside).to(self._device) if inside.any() else None
 
     def _block(self, shape: list[list[int]]) -> Block:
         lengths = torch.tensor([len(self._rows[index].completion) for group in shape for index in group])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from swift_omni_grpo.compute.attention import packed_as
+from swift_omni_grpo.compute.attention import no_mask, packed_as
 from swift_omni_grpo.compute.blocks import Block
 from swift_omni_grpo.compute.clips import Media
 from swift_omni_grpo.compute.head import Head
@@ -72,12 +72,14 @@ class Runner:
     def score(self, model: Any, plan: Plan, entropy: bool = False, probed: torch.Tensor | None = None) -> Scores:
         with contextlib.ExitStack() as stack:
             if self.towers and plan.media is not None:
-                stack.enter_context(self.towers.reading(plan.media))
+                stack.enter_context(self.towers.reading(plan.media, plan.inputs["input_ids"]))
             if plan.blocks:
                 stack.enter_context(packed_as(plan.blocks, self.spec.language_model(self.core)))
             if self.routers and plan.routes is not None:
                 stack.enter_context(self.routers.following(plan.routes))
             scoring = self.head.scoring(self.spec.head(self.core), plan.predictors, plan.targets, entropy, probed)
             probes = stack.enter_context(scoring)
-            values = model(**plan.inputs, use_cache=False).logits
+            # Some multimodal models build the masks before they call their language model.
+            unmasked = no_mask(plan.blocks) if plan.blocks and not self.spec.packs_media else {}
+            values = model(**plan.inputs | unmasked, use_cache=False).logits
         return Scores(values[0], values[1].detach() if entropy else None, probes[0] if probes else None)

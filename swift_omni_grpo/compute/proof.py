@@ -1,44 +1,114 @@
-"""Finds out whether the sliced head and the shared prefix give a model's own results, where no spec vouches."""
+"""Finds out whether the optimizations give a model's own results."""
 
+import contextlib
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from swift_omni_grpo.compute.attention import visible
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.packing import Packing, Row
-from swift_omni_grpo.compute.plan import UNSCORED, Runner
+from swift_omni_grpo.compute.plan import UNSCORED, Plan, Runner
 from swift_omni_grpo.models import ModelSpec
 
 _ROWS = [[*range(10, 22), *completion] for completion in ([30, 31, 32, 33], [40, 41, 42, 43])]
 _PROMPT = 12
 # What a short probe would not show.
-_ATTENTION_OPTIONS = ("attention_chunk_size", "attn_logit_softcapping", "num_kv_shared_layers", "alibi")
+_ATTENTION_OPTIONS = (
+    "attention_chunk_size", "attn_logit_softcapping", "num_kv_shared_layers", "alibi", "use_bidirectional_attention",
+)  # fmt: skip
+
+
+@dataclass
+class Trace:
+    """What one forward pass gave the language model and its attention layers, and what the head returned."""
+
+    inputs: dict[str, Any] = field(default_factory=dict)
+    masks: list[Any] = field(default_factory=list)
+    heads: list[torch.Tensor] = field(default_factory=list)
+
+    def alters(self, logits: torch.Tensor) -> bool:
+        """Say whether the model's `logits` are not its head's, as after a scale or a cap."""
+        return len(self.heads) != 1 or not torch.equal(self.heads[0], logits.float())
+
+    def input_unlike(self, other: "Trace") -> str | None:
+        """Return the name of an argument that the language model got otherwise in the `other` pass."""
+        for name in sorted(self.inputs.keys() | other.inputs.keys()):
+            ours, theirs = (_tensors(trace.inputs.get(name)) for trace in (self, other))
+            if len(ours) != len(theirs) or not all(map(_is_close, ours, theirs)):
+                return name
+        return None
+
+    def has_positions_of(self, whole: "Trace") -> bool:
+        """Say whether this packed row, which lacks its last token, has the positions of the `whole` one."""
+        ours, theirs = self.inputs["position_ids"], whole.inputs.get("position_ids")
+        theirs = torch.arange(ours.shape[-1] + 1, device=ours.device) if theirs is None else theirs
+        ours, theirs = (one.reshape(-1, one.shape[-1])[-3:] for one in (ours, theirs))  # a fourth row is for masks
+        return bool((ours == theirs[:, :-1]).all())
+
+    def has_pattern_of(self, plan: Plan) -> bool:
+        """Say whether a prompt's tokens saw just those later tokens that they see in the packed `plan`."""
+        (block,), size = plan.blocks, plan.blocks[0].prompt
+        ahead = visible(size, size, None, block.spans, "cpu").triu(1)
+        masks = [mask for mask in self.masks if isinstance(mask, torch.Tensor) and mask.ndim == 4]
+        seen = [(mask if mask.dtype == torch.bool else mask == 0)[..., :size, :size].cpu().triu(1) for mask in masks]
+        return all(torch.equal(one, ahead) for one in seen) if seen else not ahead.any()
+
+
+@contextlib.contextmanager
+def watching(model: Any, spec: ModelSpec) -> Iterator[Trace]:
+    trace, decoder, head = Trace(), spec.language_model(model), spec.head(model)
+
+    def keep_inputs(_module: Any, _arguments: Any, options: dict[str, Any], _output: Any) -> None:
+        trace.inputs = options
+
+    def keep_mask(_module: Any, _arguments: Any, options: dict[str, Any], _output: Any) -> None:
+        trace.masks.append(options.get("attention_mask"))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(decoder.register_forward_hook(keep_inputs, with_kwargs=True))
+        for layer in (layer for layer in getattr(decoder, "layers", ()) if hasattr(layer, "self_attn")):
+            stack.enter_context(layer.self_attn.register_forward_hook(keep_mask, with_kwargs=True))
+        if head is not None:
+            stack.enter_context(head.register_forward_hook(lambda _, __, out: trace.heads.append(out.float().clone())))
+        yield trace
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _is_close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    return ours.shape == theirs.shape and torch.allclose(ours.float(), theirs.float(), rtol=0.02, atol=1e-3)
 
 
 def changes_its_logits(model: Any, spec: ModelSpec, inputs: dict[str, Any]) -> bool:
-    """By a scale or a cap after its head, say. Under ZeRO-3 all ranks must call it."""
-    head, given = spec.head(model), []
-    if head is None:
-        return True
-    with torch.no_grad(), head.register_forward_hook(lambda _, __, logits: given.append(logits.float().clone())):
-        logits = model(**inputs, use_cache=False).logits.float()
-    return len(given) != 1 or not torch.equal(given[0], logits)
+    """Under ZeRO-3 all ranks must call it."""
+    with torch.no_grad(), watching(model, spec) as trace:
+        return trace.alters(model(**inputs, use_cache=False).logits)
 
 
 def other_attention(model: Any, spec: ModelSpec) -> str | None:
-    """What its layers do besides full causal attention."""
+    """Return what its layers do besides causal attention, with or without a sliding window."""
     text = spec.language_model(model)
     config, layers = getattr(text, "config", None), getattr(text, "layers", ())
     kinds = set(getattr(config, "layer_types", None) or ())
-    if "sliding_attention" in kinds or (not kinds and getattr(config, "sliding_window", None)):
-        return "sliding-window attention"
+    slides = "sliding_attention" in kinds or (not kinds and getattr(config, "sliding_window", None))
     if spec.has_delta_rule:
         layers = [layer for layer in layers if hasattr(layer, "self_attn")]
-    elif kinds - {"full_attention"} or any(isinstance(module, torch.nn.Conv1d) for module in text.modules()):
+    elif kinds - {"full_attention", "sliding_attention"} or any(
+        isinstance(module, torch.nn.Conv1d) for module in text.modules()
+    ):
         return "recurrent or chunked layers"
-    dispatches = spec.shares_compute or getattr(text, "_supports_attention_backend", False)  # Qwen3.5 does not say so
+    dispatches = spec.packs_media or getattr(text, "_supports_attention_backend", False)  # Qwen3.5 does not say so
     if not (layers and dispatches and all(map(_has_own_attention, layers))):
         return "attention outside transformers' interface"
+    if slides and "sliding_window=" not in inspect.getsource(type(layers[0].self_attn).forward):
+        return "a sliding window that is only in the attention mask"
     if any(getattr(config, name, None) for name in _ATTENTION_OPTIONS) or hasattr(layers[0].self_attn, "sinks"):
         return "attention that is more than a softmax"
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
@@ -60,6 +130,11 @@ def packs_alike(model: Any, spec: ModelSpec, device: torch.device) -> bool:
     with torch.no_grad():
         logits = model(input_ids=ids, use_cache=False).logits[:, _PROMPT - 1 : -1]
         packed = Runner(model, spec, Head()).score(model, plan).logps
-    plain = logits.float().log_softmax(2).gather(2, ids[:, _PROMPT:, None]).flatten()
-    exact = spec.head(model).weight.dtype == torch.float32 and device.type == "cpu"  # a GPU may round to TF32
-    return (packed - plain).abs().mean().item() <= (1e-4 if exact else 0.25)
+    return scores_alike(packed, logits.flatten(0, 1), plan, spec.head(model))
+
+
+def scores_alike(logps: torch.Tensor, logits: torch.Tensor, plan: Plan, head: Any) -> bool:
+    """Say whether `logps` are those of the plan's targets under the model's own `logits`, as (targets, vocabulary)."""
+    plain = logits.float().log_softmax(1).gather(1, plan.targets.to(logits.device)[:, None])[:, 0]
+    exact = head.weight.dtype == torch.float32 and logits.is_cpu  # a GPU may round to TF32
+    return (logps - plain).abs().mean().item() <= (1e-4 if exact else 0.25)

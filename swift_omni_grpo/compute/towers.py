@@ -50,13 +50,11 @@ def equal_weights(
 
 
 class Tower(abc.ABC):
-    """Stands in for a tower's forward when the model is given samples without pixels or sound.
+    """Runs a tower on the clips whose features it does not have.
 
-    Each call of the model's is at most one call of the tower. With `sharded` it is exactly one, on a dummy if need be,
+    Each pass of the model is at most one call of the tower. With `sharded` it is exactly one, on a dummy if need be,
     so that all ranks gather the same weights in the same order whatever their clips and cache hits.
     """
-
-    _SHAPES: str  # the argument with one entry for each clip
 
     def __init__(self, module: Any, *, sharded: bool = False, skips_dummies: bool = False) -> None:
         self.module, self._sharded, self._skips_dummies = module, sharded, skips_dummies and not sharded
@@ -64,31 +62,11 @@ class Tower(abc.ABC):
         # The name under which features are kept; None once they cannot be.
         self.weights: Hashable | None = None if has_adapters(module) or has_dropout(module) else id(module)
 
-    @contextlib.contextmanager
-    def reading(self, clips: Sequence[Clip]) -> Iterator[None]:
-        """`clips` are in the order in which the model will ask for them."""
-        queue, original = deque(clips), self.module.forward
-        trained = is_trained(self.module)
-        if trained:
+    def _gradients_if_trained(self) -> contextlib.AbstractContextManager[None]:
+        """Gradient checkpointing makes even a frozen tower's input require gradients, which nothing reads."""
+        if trained := is_trained(self.module):
             self.weights = None
-
-        def forward(values: torch.Tensor, **options: Any) -> Any:
-            # Gradient checkpointing makes even a frozen tower's input require gradients, which nothing reads.
-            with torch.set_grad_enabled(trained and torch.is_grad_enabled()):
-                if values.numel():  # the host's own dummy, for a batch without this kind of media
-                    needed = trained or not self._skips_dummies
-                    return original(values, **options) if needed else self._no_features(values, options)
-                uses = [queue.popleft() for _ in options[self._SHAPES]]
-                return self._features(uses, lambda todo: original(**self._arguments(todo, values, options)))
-
-        with temporarily(self.module, forward=forward):
-            yield
-
-    def _no_features(self, values: torch.Tensor, options: Mapping[str, Any]) -> Any:
-        """Megatron's model multiplies a dummy's features by zero. Only gradients and sharded weights need the pass."""
-        shapes = options[self._SHAPES].view(len(options[self._SHAPES]), -1).tolist()
-        zeros = values.new_zeros(sum(self._tokens(Clip(values, tuple(shape))) for shape in shapes), 1)
-        return SimpleNamespace(last_hidden_state=zeros, pooler_output=zeros, deepstack_features=[])
+        return torch.set_grad_enabled(trained and torch.is_grad_enabled())
 
     def _features(self, uses: list[Clip], run: Callable[[list[Clip]], Any]) -> Any:
         known = {clip: clip.features[self.weights] for clip in uses if self.weights in clip.features}
@@ -108,9 +86,6 @@ class Tower(abc.ABC):
         return pytree.tree_unflatten([torch.cat(column) for column in columns], known[uses[0]][1])
 
     @abc.abstractmethod
-    def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]: ...
-
-    @abc.abstractmethod
     def _tokens(self, clip: Clip) -> int: ...
 
     @abc.abstractmethod
@@ -120,7 +95,38 @@ class Tower(abc.ABC):
         return output
 
 
-class VisionTower(Tower):
+class PackedTower(Tower):
+    """Stands in for the forward of a tower that takes all clips as one sequence, when the model is given none."""
+
+    _SHAPES: str  # the argument with one entry for each clip
+
+    @contextlib.contextmanager
+    def reading(self, clips: Sequence[Clip]) -> Iterator[None]:
+        """`clips` are in the order in which the model will ask for them."""
+        queue, original = deque(clips), self.module.forward
+
+        def forward(values: torch.Tensor, **options: Any) -> Any:
+            with self._gradients_if_trained():
+                if values.numel():  # the host's own dummy, for a batch without this kind of media
+                    needed = not self._skips_dummies or is_trained(self.module)
+                    return original(values, **options) if needed else self._no_features(values, options)
+                uses = [queue.popleft() for _ in options[self._SHAPES]]
+                return self._features(uses, lambda todo: original(**self._arguments(todo, values, options)))
+
+        with temporarily(self.module, forward=forward):
+            yield
+
+    def _no_features(self, values: torch.Tensor, options: Mapping[str, Any]) -> Any:
+        """Megatron's model multiplies a dummy's features by zero. Only gradients and sharded weights need the pass."""
+        shapes = options[self._SHAPES].view(len(options[self._SHAPES]), -1).tolist()
+        zeros = values.new_zeros(sum(self._tokens(Clip(values, tuple(shape))) for shape in shapes), 1)
+        return SimpleNamespace(last_hidden_state=zeros, pooler_output=zeros, deepstack_features=[])
+
+    @abc.abstractmethod
+    def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]: ...
+
+
+class VisionTower(PackedTower):
     _SHAPES = "grid_thw"
 
     def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,7 +147,7 @@ class VisionTower(Tower):
         return output
 
 
-class AudioTower(Tower):
+class AudioTower(PackedTower):
     _SHAPES = "feature_lens"
 
     def __init__(self, module: Any, **options: bool) -> None:
@@ -192,7 +198,8 @@ class Towers:
         return count
 
     @contextlib.contextmanager
-    def reading(self, media: Sequence[Media]) -> Iterator[None]:
+    def reading(self, media: Sequence[Media], input_ids: Any = None) -> Iterator[None]:
+        """Within it, a pass over `input_ids` gets the features of `media`, which has an entry for each prompt."""
         pictures = [clip for item in media for clip in item.images] + [clip for item in media for clip in item.videos]
         sounds = [clip for item in media for clip in item.sounds]
         with self.vision.reading(pictures), self.audio.reading(sounds) if self.audio else contextlib.nullcontext():

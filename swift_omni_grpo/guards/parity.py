@@ -134,8 +134,8 @@ class Parity:
         for number in aligned.misplaced if aligned else range(1, len(turns) + 1):
             if where := first_difference(ours, turns[number - 1].prompt, turns[number - 1].sampled, spell):
                 problem = f"vLLM and the trainer have different tokens for {_name(sample, number)}: {where}"
-                if not spec_of(template).reads_media and media_of(row):
-                    found.append(f"Tokens go unchecked, as this model may expand media in its forward pass. {problem}")
+                if not spec_of(template).fits_vllm and media_of(row):
+                    found.append(f"Tokens go unchecked, as this model may expand media in another way. {problem}")
                 else:
                     found.append(ParityError(f"{problem}\n{_SAME_INPUTS}" + (f" {_SAME_TURNS}" if aligned else "")))
         return found

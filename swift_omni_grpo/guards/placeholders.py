@@ -14,7 +14,9 @@ from swift_omni_grpo.utils.host import logger
 class Placeholders:
     def __init__(self, backend: Backend, *, liger: bool) -> None:
         template, bars = backend.template, backend.settings.bar_placeholders
-        self.ids = sorted(spec_of(template).media_token_ids(template.processor).values()) if bars else []
+        ids = spec_of(template).media_token_ids(template.processor).values() if bars else ()
+        # Some placeholders lie beyond the head, which then cannot sample them.
+        self.ids = sorted({token for token in ids if token < template.config.get_text_config().vocab_size})
         self._scored, self._device = bool(self.ids) and not liger, backend.device
         if self.ids and liger:
             logger.warning("Liger makes its own logits: media tokens are barred from sampling, not from scoring.")

@@ -20,21 +20,23 @@ _OLDER = {
 _FRAMES = ("FPS", "FPS_MIN_FRAMES", "FPS_MAX_FRAMES", "FRAME_FACTOR")
 _VISION = (*_FRAMES, "MAX_RATIO", "MODEL_SEQ_LEN", "SPATIAL_MERGE_SIZE", *_OLDER)
 _AUDIO_BACKEND = "SWIFT_AUDIO_LOAD_BACKEND"
-_OTHER = ("USE_AUDIO_IN_VIDEO", "SAMPLING_RATE", _AUDIO_BACKEND, "OMNI_GRPO_MEDIA_ENGINE", "OMNI_GRPO_VIDEO_BACKEND")
+_OTHER = (_AUDIO_BACKEND, "OMNI_GRPO_MEDIA_ENGINE", "OMNI_GRPO_VIDEO_BACKEND")
 _MAX_PIXELS = "--max_pixels"
 
 
 def current(template: Any) -> dict[str, Any]:
     """Resolved values, so that a default on one side equals the same number spelt out on the other."""
+    spec, settings = spec_of(template), Settings.load()
     values: dict[str, Any] = {_MAX_PIXELS: template.max_pixels}
-    if not (spec := spec_of(template)).reads_media:
-        return values | {k.upper(): v for k, v in (getattr(template.processor, "global_vars", None) or {}).items()}
-    values |= vision_constants(spec)
-    if spec.hears:
-        values |= {"USE_AUDIO_IN_VIDEO": template.use_audio_in_video, "SAMPLING_RATE": template.sampling_rate}
-    settings = Settings.load()
+    values |= {name: getattr(template, name.lower(), None) for name in spec.media_variables}
+    if spec.vision_utils:
+        values |= vision_constants(spec)
+    else:
+        values |= {k.upper(): v for k, v in (getattr(template.processor, "global_vars", None) or {}).items()}
+    if not spec.reads_media:
+        return values
     if settings.media_engine:
-        return values | {"OMNI_GRPO_VIDEO_BACKEND": video_backend(settings)}
+        return values | ({"OMNI_GRPO_VIDEO_BACKEND": video_backend(settings)} if spec.vision_utils else {})
     return values | {"OMNI_GRPO_MEDIA_ENGINE": False, _AUDIO_BACKEND: os.environ.get(_AUDIO_BACKEND, "librosa")}
 
 
@@ -63,7 +65,8 @@ def restore(args: Any) -> list[str]:
     args.max_pixels = args.max_pixels or settings.get(_MAX_PIXELS)
     notes = [f"media settings from {folder}"]
     # Known names only: a downloaded checkpoint must not be able to set any variable it likes.
-    for name in (name for name in (*_VISION, *_OTHER) if name in settings):
+    known = dict.fromkeys([*_VISION, *_OTHER, *spec_of(args).media_variables])
+    for name in (name for name in known if name in settings):
         given = next((spelling for spelling in (name, _OLDER.get(name)) if spelling and spelling in os.environ), name)
         ours, theirs = os.environ.setdefault(given, str(settings[name])), str(settings[name])
         if given != name or ours.lower().removesuffix(".0") != theirs.lower().removesuffix(".0"):

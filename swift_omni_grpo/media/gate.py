@@ -13,6 +13,7 @@ from swift_omni_grpo.media.engine import Result
 from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.media.lookahead import Lookahead, Pairs
 from swift_omni_grpo.media.quarantine import Quarantine
+from swift_omni_grpo.media.reach import MediaReach
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.checkpoints import resumed_from
 from swift_omni_grpo.utils.host import logger
@@ -26,6 +27,7 @@ class MediaGate:
         if checkpoint := resumed_from(vars(backend.args)):
             self.quarantine.resume(Path(checkpoint).resolve().parent / "omni_grpo")
         self._pairs: Pairs = deque(maxlen=64)  # the data loader runs some batches ahead of the trainer
+        self._reach = MediaReach(backend.template)
         self._next_rows: list[Any] = []
         self._oddities: Counter[str] = Counter()
         if self._active:
@@ -66,6 +68,8 @@ class MediaGate:
                 failures[key] = RowFailure("unusable", str(error))
         if self._active:
             failures |= self._read(plans)
+        readable = [sample.as_row() for key, sample in zip(keys, samples, strict=True) if key not in failures]
+        backend.together(lambda: list(map(self._reach.check, readable)))
         for key, sample in zip(keys, samples, strict=True):
             if not (backend.args.use_vllm or key in failures):  # vLLM's side reports this itself, at no extra cost
                 failures[key] = _unencodable(backend.template, sample)

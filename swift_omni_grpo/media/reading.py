@@ -56,25 +56,28 @@ def jobs_of(template: Any, inputs: Any) -> Iterator[tuple[Place, Job]]:
         "max_pixels": int(settings.max_media_megapixels * 1e6),
         "max_seconds": settings.max_media_seconds,
     }
-    rate = (asked.get("sampling_rate") or template.sampling_rate) if spec.hears else None
-    video = limits | {
-        "request": {name: asked[name] for name in _REQUEST if asked.get(name) is not None},
-        "constants": active_settings.vision_constants(spec),
-        "patch_size": spec.video_patch_size or template.processor.image_processor.patch_size,
-        "rate": rate if rate and template.use_audio_in_video else None,
-        "backend": active_settings.video_backend(settings),
-    }
-    kinds: list[tuple[Any, list[Any], dict[str, Any]]] = [
-        ("image", inputs.images, limits),
-        ("audio", inputs.audios if spec.hears else [], limits | {"rate": rate}),
-        ("video", inputs.videos, video),
-    ]
-    for kind, items, options in kinds:
+    rate = (asked.get("sampling_rate") or _sampling_rate(template)) if spec.hears else None
+    options: dict[str, dict[str, Any]] = {"image": limits, "audio": limits | {"rate": rate}}
+    if "video" in spec.kinds:
+        options["video"] = limits | {
+            "request": {name: asked[name] for name in _REQUEST if asked.get(name) is not None},
+            "constants": active_settings.vision_constants(spec),
+            "patch_size": spec.video_patch_size or template.processor.image_processor.patch_size,
+            "rate": rate if rate and template.use_audio_in_video else None,
+            "backend": active_settings.video_backend(settings),
+        }
+    for kind in spec.kinds:
+        items = getattr(inputs, f"{kind}s")
         for index, item in enumerate(items):
             is_list = kind == "video" and isinstance(item, list | tuple)
             sources = [_source(part) for part in (item if is_list else [item])]
             if all(sources):  # else it is decoded already
-                yield (items, index), Job("frames" if is_list else kind, tuple(filter(None, sources)), options)
+                job_kind: Any = "frames" if is_list else kind
+                yield (items, index), Job(job_kind, tuple(filter(None, sources)), options[kind])
+
+
+def _sampling_rate(template: Any) -> int:
+    return getattr(template, "sampling_rate", None) or template.processor.feature_extractor.sampling_rate
 
 
 def _source(item: Any) -> Source | None:

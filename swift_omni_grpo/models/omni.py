@@ -1,19 +1,21 @@
 """What the Qwen-Omni families have in common."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from swift_omni_grpo.models.spec import ModelSpec
+from swift_omni_grpo.models.qwen import QwenSpec
 
 
-class OmniSpec(ModelSpec):
+class OmniSpec(QwenSpec):
     patches = frozenset({
         "token-counts", "tokenizer-counts", "tokenizer-proxy", "reference-positions", "interleaved-embeddings",
         "whole-positions-in-generate",
     })  # fmt: skip
     media_roles = ("image", "audio", "video", "vision_bos", "vision_eos", "audio_bos", "audio_eos")
-    reads_media = shares_compute = syncs_every_parameter = True
+    media_variables = ("USE_AUDIO_IN_VIDEO", "SAMPLING_RATE")
+    syncs_every_parameter = True
     vision_utils = "qwen_omni_utils"
-    vllm_fields = "vllm.model_executor.models.qwen2_5_omni_thinker:create_qwen2_5_omni_thinker_field_factory"
+    layout_factory = "vllm.model_executor.models.qwen2_5_omni_thinker:create_qwen2_5_omni_thinker_field_factory"
     unserved = frozenset({"talker", "token2wav", "code2wav"})
 
     def __init__(self) -> None:
@@ -31,6 +33,27 @@ class OmniSpec(ModelSpec):
 
     def head(self, model: Any) -> Any:
         return self.core(model).lm_head
+
+    def towers(self, model: Any) -> tuple[Any, ...]:
+        return self.core(model).visual, self.core(model).audio_tower
+
+    def media_token_ids(self, processor: Any) -> dict[str, int]:
+        spellings = {role: getattr(processor, f"{role}_token") for role in self.media_roles}
+        return {role: processor.tokenizer.convert_tokens_to_ids(token) for role, token in spellings.items()}
+
+    def vllm_fields(self, template: Any, encoded: Mapping[str, Any]) -> dict[str, Any]:
+        import torch
+
+        fields = super().vllm_fields(template, encoded)
+        if "video_grid_thw" in fields:
+            fields["use_audio_in_video"] = torch.tensor(template.use_audio_in_video)
+        if "input_features" in encoded:
+            lengths = encoded["feature_attention_mask"].sum(-1)
+            sounds = [mel[:, :length] for mel, length in zip(encoded["input_features"], lengths, strict=True)]
+            fields["input_audio_features"] = torch.cat(sounds, dim=1)
+            fields["audio_feature_lengths"] = lengths
+            fields["feature_attention_mask"] = [torch.ones(length) for length in lengths.tolist()]
+        return fields
 
     def checkpoint_name(self, vllm_name: str) -> str:
         return "thinker." + vllm_name.removeprefix("language_model.")

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from swift_omni_grpo.models.spec import ModelSpec
+from swift_omni_grpo.models.qwen import QwenSpec
 
 
-class QwenVL(ModelSpec):
+class QwenVL(QwenSpec):
     media_roles = ("image", "video", "vision_start", "vision_end")
-    reads_media = shares_compute = True
     vision_utils = "qwen_vl_utils"
-    vllm_fields = "vllm.model_executor.models.qwen2_vl:_create_qwen2vl_field_factory"
+    layout_factory = "vllm.model_executor.models.qwen2_vl:_create_qwen2vl_field_factory"
 
-    def towers(self, model: Any) -> tuple[Any, Any]:
-        return next(module.visual for module in model.modules() if "visual" in module._modules), None
+    def towers(self, model: Any) -> tuple[Any, ...]:
+        return (next(module.visual for module in model.modules() if "visual" in module._modules),)
 
     def media_token_ids(self, processor: Any) -> dict[str, int]:
         """Qwen2.5-VL's processor does not name its markers."""
@@ -29,4 +28,7 @@ class Qwen2_5VL(QwenVL):
 class Qwen3VL(QwenVL):
     title = "Qwen3-VL"
     model_types: tuple[str, ...] = ("qwen3_vl", "qwen3_vl_moe")
-    marks_each_frame = True
+
+    def placeholder_runs(self, fields: dict[str, Any]) -> dict[str, list[int]]:
+        """A video is a run of placeholders for each frame, between timestamps."""
+        return {"video": fields["video_grid_thw"][:, 0].tolist()} if "video_grid_thw" in fields else {}

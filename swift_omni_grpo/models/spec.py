@@ -4,28 +4,34 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+# How the names of a processor's outputs begin, for each kind of media that the default reads.
+_FIELDS = {"image": ("pixel_", "image_"), "audio": ("input_features", "input_values", "feature_", "audio_")}
+_FOR_TEXT = ("image_token_types",)
+
 
 class ModelSpec:
-    """As it stands, that of a model without a spec: it gets the guards and the sync, and ms-swift's own encoding."""
+    """Describes a family of models. The defaults follow what transformers' multimodal models have in common."""
 
     title = "this model"
     model_types: tuple[str, ...] = ()  # ms-swift's
     old_model_types: tuple[str, ...] = ()  # ms-swift 3's, where they differ
+    mistaken_for = ""  # the model type that ms-swift gives a copy of it under another name
     patches: frozenset[str] = frozenset()  # those that only some families need
 
-    media_roles: tuple[str, ...] = ()  # the processor has a ROLE_token for each. None of them may be sampled
-    reads_media = False  # the media engine decodes its rows, and vLLM gets the trainer's encoding
-    shares_compute = False  # tests prove tower reuse and the shared prefix on its media
+    # The config has a ROLE_token_id for each, and none may be sampled. If empty, they are read from the config.
+    media_roles: tuple[str, ...] = ()
+    media_variables: tuple[str, ...] = ()  # media settings, which its template holds under their lower-case names
+    bidirectional: tuple[str, ...] = ()  # the roles whose neighbouring placeholders attend to each other
+    fits_vllm = False  # tests show that `vllm_fields` are what vLLM takes. Otherwise each engine compares them
+    packs_media = False  # its towers take all clips as one sequence of patches or frames; see compute/towers.py
     has_delta_rule = False  # its layers without `self_attn` have a `linear_attn` whose state can be shared
     vision_utils = ""  # the package with which ms-swift samples and sizes its frames
-    marks_each_frame = False  # a video is a run of placeholders for each frame, between timestamps
     video_patch_size: int | None = None  # by which ms-swift sizes frames, where it does not ask the processor
     without_thinking = ""  # in the name of a checkpoint that was never taught to write <think>
     cuts_long_sound = False  # at the feature extractor's window
 
     stem = ""  # how its class names begin
     vllm_module = ""
-    vllm_fields = ""  # what makes the layout of vLLM's media fields
     first_vllm = ""  # the first vLLM with a native class
     vllm_takes_adapters = True
     unserved: frozenset[str] = frozenset()  # modules that vLLM does not hold
@@ -33,11 +39,21 @@ class ModelSpec:
     fused_experts = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
     @property
+    def kinds(self) -> tuple[str, ...]:
+        """Return the kinds of media that the media engine decodes for it, and the optimizations handle."""
+        known = (*_FIELDS, "video") if self.vision_utils else _FIELDS
+        return tuple(kind for kind in known if kind in self.media_roles)
+
+    @property
+    def reads_media(self) -> bool:
+        return bool(self.kinds)
+
+    @property
     def hears(self) -> bool:
         return "audio" in self.media_roles
 
     def core(self, model: Any) -> Any:
-        """The part that is trained and served."""
+        """Return the part that is trained and served."""
         return model
 
     def language_model(self, model: Any) -> Any:
@@ -46,28 +62,62 @@ class ModelSpec:
     def head(self, model: Any) -> Any:
         return self.core(model).get_output_embeddings()
 
-    def towers(self, model: Any) -> tuple[Any, Any]:
-        """Vision, then audio or None."""
-        return self.core(model).visual, getattr(self.core(model), "audio_tower", None)
+    def body(self, model: Any) -> Any:
+        """Return the module that holds the language model and the towers."""
+        decoder = self.language_model(model)
+        return next(module for module in self.core(model).modules() if decoder in module.children())
 
-    def checkpoint_name(self, vllm_name: str) -> str:
-        """Of a parameter, where ms-swift does not know how vLLM renames it."""
-        return vllm_name
+    def towers(self, model: Any) -> tuple[Any, ...]:
+        """Return what turns media into embeddings. By default, that is all that stands beside the language model."""
+        from torch import nn
+
+        body, text = self.body(model), (self.language_model(model), self.head(model))
+        beside = [child for child in body.children() if child not in text]
+        return (nn.ModuleList([*beside, nn.ParameterList(body.parameters(recurse=False))]),)
 
     def media_token_ids(self, processor: Any) -> dict[str, int]:
-        spellings = {role: getattr(processor, f"{role}_token") for role in self.media_roles}
-        return {role: processor.tokenizer.convert_tokens_to_ids(token) for role, token in spellings.items()}
+        return {role: getattr(processor.model_info.config, f"{role}_token_id") for role in self.media_roles}
+
+    def media_fields(self, encoded: Mapping[str, Any], kind: str) -> dict[str, Any]:
+        """Return the tensors that hold one kind of media, from an encoded row or a batch."""
+        names = (name for name in encoded if name.startswith(_FIELDS[kind]) and "video" not in name)
+        return {name: encoded[name] for name in names if name not in _FOR_TEXT and hasattr(encoded[name], "shape")}
+
+    def features(self, body: Any, kind: str, fields: dict[str, Any]) -> Any:
+        """Return the embeddings of a batch's `media_fields` as (placeholders, hidden size), in the prompts' order."""
+        import torch
+
+        parts = getattr(body, f"get_{kind}_features")(**fields, return_dict=True).pooler_output
+        return torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
+
+    def vllm_fields(self, template: Any, encoded: Mapping[str, Any]) -> dict[str, Any]:
+        """Return an encoded row's media, under the names and in the shapes that vLLM's model takes."""
+        fields = {name: value for kind in self.kinds for name, value in self.media_fields(encoded, kind).items()}
+        dtype = template.model_info.torch_dtype
+        return {name: value.to(dtype) if value.is_floating_point() else value for name, value in fields.items()}
+
+    def vllm_layout(self, template: Any, fields: dict[str, Any]) -> dict[str, Any]:
+        """Return how vLLM splits each of those fields among a row's images, audios and videos."""
+        return dict(template.vllm_processor._get_mm_fields_config(fields, {}))
+
+    def placeholder_runs(self, fields: dict[str, Any]) -> dict[str, list[int]]:
+        """Return each item's number of runs of placeholders, for the kinds in which an item has more than one."""
+        return {}
+
+    def checkpoint_name(self, vllm_name: str) -> str:
+        """Return the checkpoint's name for a parameter that vLLM has renamed."""
+        return vllm_name
 
     def sound_tokens(self, frames: int) -> int:
-        """Of so many mel frames. A model without an audio tower makes none."""
+        """Return the number of tokens for so many mel frames, where the spec `packs_media`."""
         return 0
 
     def split_towers(self, vllm_source: str) -> tuple[str, ...]:
-        """Those that vLLM's tensor parallelism splits by their heads, given the text of its model file."""
+        """Return the towers that vLLM's tensor parallelism splits by their heads, given the text of its model file."""
         return ()
 
     def expert_weights(self, fused_name: str, index: int, expert: Any) -> Iterator[tuple[str, Any]]:
-        """One expert's slice of a fused tensor, under the names that it has alone."""
+        """Yield one expert's slice of a fused tensor, under the names that it has alone."""
         prefix, _, kind = fused_name.rpartition(".")
         parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
         for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):

@@ -1,4 +1,4 @@
-"""Puts the media engine behind ms-swift's Qwen templates, and runs their processor once for a group."""
+"""Puts the media engine behind ms-swift's templates, and runs their processor once for a group."""
 
 import functools
 import hashlib
@@ -9,17 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils._pytree import tree_flatten
 
 from swift_omni_grpo.errors import MediaError
 from swift_omni_grpo.media import pixels
-from swift_omni_grpo.media.job import Clip
+from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.reading import engine, jobs_of
 from swift_omni_grpo.models import SPECS, spec_of
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.host import wrap
 
-_TEMPLATE = "swift.template.templates.qwen:Qwen2VLTemplate"  # from which the later families' derive
+_TEMPLATE = "swift.template:Template"
+_PARTS = (*pixels.PARTS.values(), "feature_extractor")
+
+
+class _Samples(np.ndarray):
+    """Decoded audio in the place of a row's file. A processor takes it as any array."""
+
+    rate: int
 
 
 @patch(f"{_TEMPLATE}._preprocess_inputs", "ms-swift 4.6", "it takes a decoder")
@@ -28,13 +36,14 @@ def media_engine(target: str) -> None:
 
     @wrap(target)
     def _decode(original: Any, template: Any, inputs: Any) -> None:
-        wants_raw = template.mode in ("vllm", "sglang", "lmdeploy")
-        if spec_of(template).reads_media and not wants_raw:
+        spec = spec_of(template)
+        wants_files = spec.vision_utils and template.mode in ("vllm", "sglang", "lmdeploy")
+        if spec.reads_media and not wants_files:
             planned = list(jobs_of(template, inputs))
             for ((items, index), job), result in zip(planned, engine().read([job for _, job in planned]), strict=True):
                 if isinstance(result, MediaError):
                     raise MediaError(result.file, result.reason)
-                items[index] = Image.fromarray(np.asarray(result.frames)) if job.kind == "image" else result
+                items[index] = _for_template(result, job)
         original(template, inputs)
 
     # The template goes on as ever, and its two readers find their work done.
@@ -45,12 +54,26 @@ def media_engine(target: str) -> None:
         timing = {"fps": 1.0, "frames_indices": times, "total_num_frames": len(times)}  # a timestamp is index / fps
         return (frames, timing) if kwargs.get("return_video_metadata") else frames, clip.fps
 
-    for package in {spec.vision_utils for spec in SPECS}:
+    for package in {spec.vision_utils for spec in SPECS if spec.vision_utils}:
         wrap(f"{package}:fetch_video")(_frames)
 
-    @wrap("swift.template.templates.qwen:load_audio")
-    def _sound(original: Any, audio: Any, *args: Any, **kwargs: Any) -> Any:
-        return audio.sound if isinstance(audio, Clip) else original(audio, *args, **kwargs)
+    def _audio(original: Any, audio: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(audio, Clip | np.ndarray):
+            return original(audio, *args, **kwargs)
+        return audio.sound if isinstance(audio, Clip) else np.asarray(audio), getattr(audio, "rate", None)
+
+    for reader in ("_load_audio_librosa", "_load_audio_soundfile_pyav"):
+        wrap(f"swift.template.vision_utils:{reader}")(_audio)
+
+
+def _for_template(clip: Clip, job: Job) -> Any:
+    if job.kind == "image":
+        return Image.fromarray(np.asarray(clip.frames))
+    if job.kind != "audio":
+        return clip
+    samples = np.asarray(clip.sound).view(_Samples)
+    samples.rate = job.options["rate"]
+    return samples
 
 
 @patch(f"{_TEMPLATE}._encode_truncated", "ms-swift 4.6", "a group is encoded once")
@@ -64,26 +87,25 @@ def one_processor_pass(target: str) -> None:
             return original(template, inputs)
         memo = memos.setdefault(template.processor, Memo(_bytes_of))
         twin = copy(template)  # the processor that ms-swift saves and hands to others stays as it is
-        twin.processor = _Remembering(template.processor, memo, getattr(template, "wants_bytes", False))
+        twin.processor = _Remembering(template, memo)
         return original(twin, inputs)
 
 
 class _Remembering:
-    """A processor, or one `part` of it, that does not repeat a recent call."""
+    """A template's processor, or one `part` of it, that does not repeat a recent call."""
 
-    def __init__(self, processor: Any, memo: Memo[Any], wants_bytes: bool, part: str = "") -> None:
-        self._processor, self._memo, self._wants_bytes, self._part = processor, memo, wants_bytes, part
-        self._called = getattr(processor, part) if part else processor
+    def __init__(self, template: Any, memo: Memo[Any], part: str = "") -> None:
+        self._template, self._processor, self._memo, self._part = template, template.processor, memo, part
+        self._called = getattr(self._processor, part) if part else self._processor
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._called, name)
-        is_part = name in pixels.PARTS.values()
-        return _Remembering(self._processor, self._memo, self._wants_bytes, name) if is_part else found
+        return _Remembering(self._template, self._memo, name) if name in _PARTS else found
 
-    def __call__(self, **kwargs: Any) -> Any:
-        key = self._part + _digest(kwargs)
-        outputs = self._memo.get(key, lambda: self._called(**kwargs | pixels.AS_BYTES))
-        if not self._wants_bytes and pixels.PARTS.keys() & outputs.keys():
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        as_bytes, key = spec_of(self._template).packs_media, self._part + _digest([args, kwargs])
+        outputs = self._memo.get(key, lambda: self._called(*args, **kwargs | (pixels.AS_BYTES if as_bytes else {})))
+        if as_bytes and not getattr(self._template, "wants_bytes", False) and pixels.PARTS.keys() & outputs.keys():
             outputs = self._memo.get(f"{key} normalised", functools.partial(self._normalised, outputs))
         return type(outputs)(dict(outputs))  # the template pops from it
 
@@ -100,12 +122,11 @@ def _bytes_of(outputs: Any) -> int:
     return sum(getattr(value, "nbytes", 0) for value in outputs.values())
 
 
-def _digest(arguments: dict[str, Any]) -> str:
-    digest = hashlib.sha256()
-    for name, value in sorted(arguments.items()):
-        digest.update(f"{name}={len(value) if isinstance(value, list) else value!r}".encode())
-        for item in value if isinstance(value, list) else ():
-            array = np.ascontiguousarray(repr(item) if isinstance(item, dict) else item)
-            digest.update(f"{array.shape}{array.dtype}".encode())
-            digest.update(array.data)
+def _digest(arguments: Any) -> str:
+    leaves, structure = tree_flatten(arguments)
+    digest = hashlib.sha256(str(structure).encode())
+    for leaf in leaves:
+        array = np.ascontiguousarray(leaf if isinstance(leaf, Image.Image | np.ndarray | torch.Tensor) else repr(leaf))
+        digest.update(f"{array.shape}{array.dtype}".encode())
+        digest.update(array.data)
     return digest.hexdigest()

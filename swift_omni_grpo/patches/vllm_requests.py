@@ -6,8 +6,14 @@ from typing import Any
 
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.rollout.engine_input import PROMPT, check_media_limits, engine_input, sent_once
-from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.rollout.engine_input import (
+    PROMPT,
+    check_media_limits,
+    difference_from_vllm,
+    engine_input,
+    sent_once,
+)
+from swift_omni_grpo.utils.host import logger, resolve, wrap
 
 _ENGINE = "swift.infer_engine.vllm_engine:VllmEngine"
 
@@ -18,9 +24,18 @@ def trainer_encoding(target: str) -> None:
     for needed in ("vllm.inputs:mm_input", "vllm.multimodal.inputs:MultiModalKwargsItems"):
         resolve(needed)
 
-    @wrap("swift.template.templates.qwen:Qwen2VLTemplate._encode_truncated")
+    @wrap(f"{_ENGINE}._prepare_engine")
+    def _start(original: Any, engine: Any) -> None:
+        original(engine)
+        if spec_of(engine).reads_media and not spec_of(engine).packs_media:
+            _meet_processor(engine.template, engine.engine.model_config)
+
+    @wrap("swift.template:Template._encode_truncated")
     def _encode(original: Any, template: Any, inputs: Any) -> Any:
-        if template.mode != "vllm" or not spec_of(template).reads_media:
+        spec = spec_of(template)
+        given = {kind for kind in ("image", "audio", "video") if getattr(inputs, f"{kind}s")}
+        fits = spec.fits_vllm or (getattr(template, "fits_vllm", False) and given <= set(spec.kinds))
+        if template.mode != "vllm" or not fits:
             return original(template, inputs)
         twin = copy(template)  # threads share the template, so its mode must not change
         twin.mode, twin.max_length = "transformers", None  # the trainer never truncates either
@@ -46,6 +61,23 @@ def trainer_encoding(target: str) -> None:
             raise
 
 
+def _meet_processor(template: Any, model_config: Any) -> None:
+    """Give the template vLLM's layout of media fields, and find out whether its own encoding fits that."""
+    spec, registry = spec_of(template), resolve("vllm.multimodal:MULTIMODAL_REGISTRY")
+    template.fits_vllm = False
+    template.vllm_processor = registry.create_processor(model_config)  # without the cache that the engine mirrors
+    try:
+        difference = None if spec.fits_vllm else difference_from_vllm(template)
+    except Exception as error:  # any family comes here, and vLLM may serve it well
+        difference = f"a probe raised {type(error).__name__}: {error!s:.200}"
+    template.fits_vllm = not difference
+    if difference:
+        logger.warning(
+            f"vLLM's own processor encodes this model's media, since {difference}. Its tokens and log-probs are still "
+            "compared with the trainer's. A ModelSpec with `vllm_fields` gives it the trainer's encoding."
+        )
+
+
 @patch(f"{_ENGINE}._prepare_generation_config", "ms-swift 4.6", "RequestConfig carries a logit bias")
 def barred_tokens(target: str) -> None:
     """A sampled media placeholder crashes the trainer."""
@@ -53,6 +85,9 @@ def barred_tokens(target: str) -> None:
     @wrap(target)
     def _(original: Any, engine: Any, request_config: Any) -> Any:
         params = original(engine, request_config)
-        if barred := getattr(engine, "barred_token_ids", None):
+        barred = getattr(engine, "barred_token_ids", None)
+        if barred and engine.engine.vllm_config.speculative_config:  # with which vLLM refuses a logit bias
+            params.bad_words = engine.tokenizer.convert_ids_to_tokens(barred)
+        elif barred:
             params.logit_bias = dict.fromkeys(barred, float("-inf"))
         return params

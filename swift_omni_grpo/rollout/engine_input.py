@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.media import pixels
+from swift_omni_grpo.media.probe import encode, probe_row
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.host import resolve
 
@@ -42,21 +43,20 @@ def encoder_demand(inputs: dict[str, Any]) -> int:
 
 def engine_input(template: Any, encoded: dict[str, Any]) -> dict[str, Any]:
     token_ids, spec = encoded["input_ids"], spec_of(template)
-    fields = _model_fields(encoded)
-    if spec.hears and "video_grid_thw" in fields:
-        fields["use_audio_in_video"] = torch.tensor(template.use_audio_in_video)
-    if not fields:
+    fields, ids = spec.vllm_fields(template, encoded), spec.media_token_ids(template.processor)
+    if not fields and {ids[kind] for kind in spec.kinds}.isdisjoint(token_ids):
         return {"type": "token", "prompt_token_ids": token_ids}
-    layout = dict(resolve(spec.vllm_fields)(template.processor.image_processor.merge_size)(fields))
-    layout.setdefault("second_per_grid_ts", layout["video_grid_thw"])  # one for each video
+    if not fields:
+        raise ValueError("its text has a place for media, but it has none")
+    layout = spec.vllm_layout(template, fields)
     for (name, part), grid in zip(pixels.PARTS.items(), ("image_grid_thw", "video_grid_thw"), strict=True):
         if name in fields and fields[name].dtype == torch.uint8:
             each = pixels.statistics(getattr(template.processor, part)).repeat(len(fields[grid]), 1, 1)
             fields[name + pixels.STATISTICS], layout[name + pixels.STATISTICS] = each, layout[grid]
     items = resolve("vllm.multimodal.inputs:MultiModalKwargsItems").from_hf_inputs(fields, layout)
-    placeholders = _placeholders(token_ids, spec.media_token_ids(template.processor))
-    if spec.marks_each_frame and "video" in items:
-        placeholders["video"] = _whole_videos(placeholders["video"], fields["video_grid_thw"][:, 0].tolist())
+    placeholders = _placeholders(token_ids, ids)
+    for modality, runs in spec.placeholder_runs(fields).items():
+        placeholders[modality] = _joined(placeholders[modality], runs)
     for modality in {*items, *placeholders}:
         given, marked = len(items.get(modality, ())), len(placeholders.get(modality, ()))
         if given != marked:
@@ -65,20 +65,27 @@ def engine_input(template: Any, encoded: dict[str, Any]) -> dict[str, Any]:
     return resolve("vllm.inputs:mm_input")(token_ids, items, hashes, placeholders)
 
 
-def _model_fields(encoded: dict[str, Any]) -> dict[str, Any]:
-    """The processor's outputs, under the names and in the shapes that vLLM's model takes."""
-    same = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
-    fields = {name: encoded[name] for name in same if name in encoded}
-    for name in ("video_second_per_grid", "second_per_grid_ts"):
-        if name in encoded and "video_grid_thw" in fields:
-            fields["second_per_grid_ts"] = torch.as_tensor(encoded[name], dtype=torch.float32)
-    if "input_features" in encoded:
-        lengths = encoded["feature_attention_mask"].sum(-1)
-        sounds = [features[:, :length] for features, length in zip(encoded["input_features"], lengths, strict=True)]
-        fields["input_audio_features"] = torch.cat(sounds, dim=1)
-        fields["audio_feature_lengths"] = lengths
-        fields["feature_attention_mask"] = [torch.ones(length) for length in lengths.tolist()]
-    return fields
+def difference_from_vllm(template: Any) -> str | None:
+    """Return how `engine_input` differs from what vLLM's own processor makes of a probe, but for the text."""
+    processor, kinds = template.vllm_processor, spec_of(template).kinds
+    limits = {kind: min(processor.info.allowed_mm_limits.get(kind, 0), 2) for kind in kinds}
+    for kind, count in limits.items():
+        if not count:
+            continue
+        raw = encode(template, probe_row([kind], count), "vllm")
+        media = processor.info.parse_mm_data({kind: raw[f"{kind}s"]})
+        theirs = processor(raw["input_ids"], media, hf_processor_mm_kwargs=raw.get("mm_processor_kwargs") or {})
+        ours = engine_input(template, encode(template, probe_row([kind], count)))
+        sizes = [[span.get_num_embeds() for span in one["mm_placeholders"][kind]] for one in (ours, theirs)]
+        if sizes[0] != sizes[1]:
+            return f"the template gives a probe's {kind}s {sizes[0]} placeholders, and vLLM {sizes[1]}"
+        for mine, wanted in zip(ours["mm_kwargs"][kind], theirs["mm_kwargs"][kind], strict=True):
+            given = mine.get_data()
+            for name, value in wanted.get_data().items():
+                same_shape = name in given and given[name].shape == value.shape
+                if not (same_shape and torch.allclose(given[name].float(), value.float(), atol=0.05)):
+                    return f"the template does not make the `{name}` that vLLM does"
+    return None
 
 
 def _placeholders(token_ids: list[int], ids: dict[str, int]) -> dict[str, list[Any]]:
@@ -96,19 +103,19 @@ def _placeholders(token_ids: list[int], ids: dict[str, int]) -> dict[str, list[A
     return {modality: found for modality, found in ranges.items() if found}
 
 
-def _whole_videos(runs: list[Any], frames: list[int]) -> list[Any]:
-    """Joins the runs of each video's frames. vLLM looks for their markers from where the range begins."""
-    if len(runs) != sum(frames):
-        raise ValueError(f"its videos have {sum(frames)} frames, but its text has places for {len(runs)}")
-    videos, remaining = [], iter(runs)
-    for count in frames:
+def _joined(runs: list[Any], counts: list[int]) -> list[Any]:
+    """Join each item's runs, such as a video's frames. vLLM looks for their markers from where the range begins."""
+    if len(runs) != sum(counts):
+        raise ValueError(f"its media have {sum(counts)} frames or tiles, but its text has places for {len(runs)}")
+    items, remaining = [], iter(runs)
+    for count in counts:
         own = list(itertools.islice(remaining, count))
         start = own[0].offset - 1
         is_embed = torch.zeros(own[-1].offset + own[-1].length - start, dtype=torch.bool)
         for run in own:
             is_embed[run.offset - start :][: run.length] = True
-        videos.append(type(own[0])(start, len(is_embed), is_embed))
-    return videos
+        items.append(type(own[0])(start, len(is_embed), is_embed))
+    return items
 
 
 def _digest(fields: dict[str, torch.Tensor]) -> str:

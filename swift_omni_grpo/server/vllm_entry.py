@@ -2,7 +2,7 @@
 
 import os
 
-ACTIVE = "SWIFT_OMNI_GRPO_ACTIVE"  # the model's type, inherited by every process that vLLM starts
+from swift_omni_grpo.utils.host import ACTIVE
 
 
 def register() -> None:
@@ -20,7 +20,8 @@ def register() -> None:
 
 def patch_process() -> None:
     from swift_omni_grpo.models import spec_named
-    from swift_omni_grpo.patches import cpu, short_audio, token_counts, vllm_pixels, vllm_positions
+    from swift_omni_grpo.patches import cpu, vllm_pixels
+    from swift_omni_grpo.patches.families import short_audio, token_counts, vllm_positions
     from swift_omni_grpo.settings import Settings
 
     settings = Settings.load()
@@ -28,7 +29,7 @@ def patch_process() -> None:
     if settings.processor_proxy:
         token_counts.install_proxy()
     spec = spec_named(os.environ.get(ACTIVE))
-    if settings.equal_inputs and spec.reads_media:
+    if settings.equal_inputs and spec.packs_media:
         vllm_pixels.pixels_as_bytes()
     for mend in (
         vllm_positions.reference_positions,

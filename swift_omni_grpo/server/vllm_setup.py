@@ -7,10 +7,10 @@ from typing import Any
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.models import ModelSpec, spec_of
 from swift_omni_grpo.patches.vllm_requests import barred_tokens, trainer_encoding
-from swift_omni_grpo.server.vllm_entry import ACTIVE, patch_process
+from swift_omni_grpo.server.vllm_entry import patch_process
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.utils.host import ACTIVE, resolve, wrap
 
 _STOCK_EXTENSION = "swift.pipelines.infer.rollout.WeightSyncWorkerExtension"
 
@@ -33,11 +33,12 @@ def require_native_model(spec: ModelSpec, engine_kwargs: Any) -> None:
 
 def prepare_engines(spec: ModelSpec, settings: Settings) -> None:
     os.environ[ACTIVE] = next(iter(spec.model_types), "other")
+    # On GPUs vLLM defaults to its second model runner, which no test here can run.
+    os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
     patch_process()
     _extend_workers()
     barred_tokens()
     if settings.equal_inputs and spec.reads_media:
-        resolve(spec.vllm_fields)
         trainer_encoding()
 
 
@@ -52,6 +53,9 @@ def _extend_workers() -> None:
             engine_kwargs["worker_extension_cls"] = "swift_omni_grpo.server.worker.RolloutWorker"
         elif spec_of(engine).reads_media:
             engine_kwargs.setdefault("worker_extension_cls", "swift_omni_grpo.server.patched_worker.PatchedWorker")
+        engine_kwargs.setdefault("async_scheduling", False)  # a default on GPUs too, which vLLM denies a CPU
+        if spec_of(engine).bidirectional:  # as vLLM does by itself on a GPU
+            engine_kwargs["disable_chunked_mm_input"] = True
         sends_pixels = spec_of(engine).reads_media and Settings.load().equal_inputs
         if sends_pixels and hasattr(resolve("vllm:EngineArgs"), "mm_device_do_normalize"):
             engine_kwargs["mm_device_do_normalize"] = False  # vLLM 0.32 would normalise them a second time

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
+OPTIMIZATIONS = "optimizations"  # the one kind of event that is no incident
 SIGTERM_FILE = "sigterm.txt"  # beside it; empty unless that signal ended the run without a checkpoint
 
 

@@ -11,6 +11,7 @@ from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.utils.versions import INSTALL_TESTED
 
 logger: Any = logging.getLogger("swift")  # ms-swift sets it up, and adds `warning_once`
+ACTIVE = "SWIFT_OMNI_GRPO_ACTIVE"  # ms-swift's type of the model, inherited by every process that vLLM starts
 PLUGIN_PATH = Path(__file__).parents[1] / "plugins" / "omni_grpo.py"  # for --external_plugins
 
 

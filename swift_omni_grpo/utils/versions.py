@@ -13,6 +13,7 @@ TESTED = {
     "transformers": ("5.12", "5.19"),
     "vllm": ("0.23", "0.32"),
     "torch": ("2.11", "2.13"),
+    "deepspeed": ("0.18", "0.20"),
 }
 INSTALL_MEGATRON = "Run: pip install 'swift-omni-grpo[megatron]'"
 INSTALL_TESTED = (
@@ -37,7 +38,7 @@ def host_versions() -> dict[str, str]:
 def require_swift_4(version: str) -> None:
     if Version(version).major < 4:
         raise HostError(
-            f"swift-omni-grpo needs ms-swift 4, and {version} is installed. Run: pip install -U 'ms-swift>=4.6,<5'. "
+            f"swift-omni-grpo needs ms-swift 4, and {version} is installed. Run: pip install -U 'ms-swift>=4.6,<4.7'. "
             "In recipes, train_type then becomes tuner_type, and the model type qwen3_omni becomes qwen3_omni_moe."
         )
 

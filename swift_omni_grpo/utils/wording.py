@@ -1,7 +1,7 @@
 """Pieces of messages."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def plural(number: int, noun: str) -> str:
@@ -24,3 +24,9 @@ def shorten(value: object, most: int) -> str:
     if len(text) <= most:
         return text
     return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-(most // 2) :]}"
+
+
+def on_and_off(causes: Mapping[str, str | None], indent: str = "") -> str:
+    """Return a line for each name, which is off if it has a cause."""
+    lines = (f"off  {name}, because of {cause}" if cause else f"on   {name}" for name, cause in causes.items())
+    return "\n".join(indent + line for line in lines)

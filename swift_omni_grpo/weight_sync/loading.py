@@ -1,5 +1,6 @@
 """Loads an update into a vLLM model, and accounts for every tensor. Serves server workers and colocate mode alike."""
 
+import os
 import re
 import traceback
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ import torch
 
 from swift_omni_grpo.errors import SyncError
 from swift_omni_grpo.models import spec_named
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.host import ACTIVE, resolve
 from swift_omni_grpo.weight_sync.buckets import Named, listed
 from swift_omni_grpo.weight_sync.load_tracer import LoadTracer
 
@@ -22,7 +23,7 @@ class ModelUpdate:
     def __init__(self, model: Any, vllm_config: Any, device: torch.device, *, full: bool, receipts: bool) -> None:
         self._model, self._config, self._device = model, vllm_config, device
         self._full, self._receipts = full, receipts
-        self._spec = spec_named(vllm_config.model_config.hf_config.model_type)
+        self._spec = spec_named(os.environ.get(ACTIVE))  # vLLM has names of its own, which change
         self._written: set[str] = set()
         resolve("swift.pipelines.infer.rollout:_patch_full_weight_reload_loader")(model)
 
@@ -93,9 +94,23 @@ class ModelUpdate:
             raise SyncError(f"vLLM's weight load raised{where}:\n{traceback.format_exc()}") from error
 
     def _belongs_here(self, name: str) -> bool:
-        """False for another worker's expert, and for a tower that a media limit of 0 left unbuilt."""
+        """Say whether vLLM holds this tensor here. Another worker may hold an expert, and a tower may be unbuilt."""
         if self._config.parallel_config.enable_expert_parallel and _ONE_EXPERT.search(name):
             return False
-        children = self._model.named_children()
-        unbuilt = {child for child, module in children if type(module).__name__ == "StageMissingLayer"}
-        return unbuilt.isdisjoint(name.split("."))
+        parts = name.split(".")
+        for child, module in self._model.named_children():
+            if child in parts and type(module).__name__ == "StageMissingLayer":  # by a media limit of 0
+                return False
+            if child in parts and child in (getattr(self._model, "_tower_model_names", None) or ()):
+                return not _is_cut_off(module, parts[parts.index(child) + 1 : -1])
+        return True
+
+
+def _is_cut_off(tower: Any, path: list[str]) -> bool:
+    """Say whether `path` leads to one of a tower's last layers, which vLLM drops if no feature comes from them."""
+    for part in path:
+        if isinstance(tower, torch.nn.ModuleList) and part.isdigit() and int(part) >= len(tower):
+            return True
+        if (tower := getattr(tower, part, False)) is None:
+            return True
+    return False

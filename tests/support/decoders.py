@@ -1,4 +1,4 @@
-"""Random-weight checkpoints of real text decoders, and of Qwen2.5-VL and Qwen3-VL."""
+"""Random-weight checkpoints of real text decoders, and of the Qwen-VL families."""
 
 import torch
 import transformers
@@ -51,8 +51,10 @@ def build_vl(folder, family, ids=RELEASED_IDS, **options):
     text |= {"rope_parameters": rope} | ({"head_dim": 2 * half} if third else {})
     vision = {"hidden_size": 64, "intermediate_size": 64, "out_hidden_size": text["hidden_size"], "depth": 2}
     vision |= {"num_heads": 2} | ({"deepstack_visual_indexes": [0]} if third else {"fullatt_block_indexes": [1]})
+    if family == "qwen2_vl":
+        vision = {"embed_dim": 64, "hidden_size": text["hidden_size"], "depth": 2, "num_heads": 2}
     roles = ("vision_start", "vision_end", "image", "video")
-    stem = "Qwen3VL" if third else "Qwen2_5_VL"
+    stem = {"qwen3_vl": "Qwen3VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen2_vl": "Qwen2VL"}[family]
     config = getattr(transformers, f"{stem}Config")(
         text_config=text,
         vision_config=vision,
@@ -69,9 +71,9 @@ def build_vl(folder, family, ids=RELEASED_IDS, **options):
     return _save(folder, model, tokenizer, processor)
 
 
-def _save(folder, model, tokenizer, processor):
+def _save(folder, model, tokenizer, processor, **levels):
     with torch.no_grad():
-        favour(model.get_decoder(), tokenizer.convert_tokens_to_ids([*"ABCD", END]), **EXACT)
+        favour(model.get_decoder(), tokenizer.convert_tokens_to_ids([*"ABCD", END]), **EXACT | levels)
         for name, weight in model.get_decoder().named_parameters():
             if name.endswith(("q_proj.weight", "k_proj.weight")):
                 weight *= 4  # attention that is far from uniform

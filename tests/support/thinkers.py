@@ -6,7 +6,7 @@ import peft
 import torch
 import transformers
 
-from swift_omni_grpo.compute.clips import ClipPool, without_values
+from swift_omni_grpo.compute.clips import ClipPool
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.packing import Packing, Row
 from swift_omni_grpo.compute.plan import Runner
@@ -136,7 +136,7 @@ class Shared:
         markers = {thinker.config.vision_end_token_id, thinker.config.audio_end_token_id}
         rows = [Row.of(s["input_ids"], s["labels"], own, markers) for s, own in zip(samples, media, strict=True)]
         self.packing = Packing(rows, DEVICE, lends=lends)
-        leaders = [without_values(samples[index]) for index in self.packing.leaders]
+        leaders = [pool.without_values(samples[index]) for index in self.packing.leaders]
         plan = self.packing.lay_out([_positions(thinker, one) for one in leaders], _media_inputs(leaders))
         self.plan = dataclasses.replace(plan, media=[media[index] for index in self.packing.leaders])
 

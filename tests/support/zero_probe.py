@@ -60,6 +60,8 @@ def probe(config):
     result = {"ours": backward()}
     engine.step()
     result["theirs"], before = float(engine.get_global_grad_norm() or math.nan), state()
+    zero.skip(engine, engine.step, spike := backward(3.0))  # finite, so DeepSpeed itself would apply it
+    result["logged"] = float(engine.get_global_grad_norm()) == spike
     result["bad"] = backward(math.inf)
     zero.skip(engine, engine.step, result["bad"])
     result["untouched"], result["next"] = state() == before, backward(tower=False)

@@ -12,11 +12,12 @@ from megatron.core import mpu, tensor_parallel
 from swift.megatron.trainers import grpo_trainer
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 
-from swift_omni_grpo.compute.clips import ClipPool, Media, without_values
+from swift_omni_grpo.compute.clips import ClipPool, Media
+from swift_omni_grpo.compute.optimizations import Optimizations
 from swift_omni_grpo.compute.towers import Towers, equal_weights
 from swift_omni_grpo.guards.placeholders import Placeholders
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.patches.omni_template import one_interleaving
+from swift_omni_grpo.patches.families.omni_template import one_interleaving
 from swift_omni_grpo.records import MicroBatch, OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 
@@ -30,8 +31,8 @@ class Passes:
     def __init__(self, trainer: MegatronGRPOTrainer, placeholders: Placeholders) -> None:
         self._backend, self._placeholders, args = trainer.backend, placeholders, trainer.args
         spec = spec_of(trainer.template)
-        wanted = self._backend.settings.tower_reuse and spec.hears  # only the Omni families have run here
-        self._reuses = wanted and not (trainer._has_teacher_explicit or args.language_model_only)
+        self._allowed = Optimizations.for_megatron(args, spec)
+        self._reuses = self._allowed.towers
         self._towers: dict[int, Towers] = {}  # by model
         if self._reuses:
             one_interleaving()
@@ -45,6 +46,7 @@ class Passes:
 
     def collating(self) -> contextlib.AbstractContextManager[None]:
         """Within it, ms-swift's micro-batches of one rollout are PlannedBatches."""
+        self._backend.announce(self._allowed)
         collate = functools.partial(self._collate, grpo_trainer.collate_to_grpo_micro_batch, ClipPool())
         return temporarily(grpo_trainer, collate_to_grpo_micro_batch=collate)
 
@@ -55,7 +57,7 @@ class Passes:
         if self._reuses and not any(sample.build_teacher_view() for sample in samples):  # which has media of its own
             media = [pool.media_of(sample.encoded) for sample in samples]
             for sample in samples:
-                sample.encoded = without_values(sample.encoded)
+                sample.encoded = pool.without_values(sample.encoded)
         inputs, plain = stock(samples, template, **options)
         return inputs, PlannedBatch(**vars(plain), samples=texts, awaits_policy=True, media=media)
 

@@ -10,11 +10,15 @@ import torch
 from accelerate.utils import gather_object
 from swift.rlhf_trainers import GRPOTrainer, grpo_trainer
 from swift.rlhf_trainers.utils import get_even_process_data
+from transformers.integrations import is_deepspeed_zero3_enabled
 
-from swift_omni_grpo.backends.transformers.optimizations import Optimizations, is_sharded, same_weights
-from swift_omni_grpo.backends.transformers.planning import PlannedBatch, Planner, least_inputs, tied_rows
+from swift_omni_grpo.backends.transformers import planning, verification
+from swift_omni_grpo.backends.transformers.planning import Packer, PlannedBatch, Planner
 from swift_omni_grpo.backends.transformers.routes import Routes, has_routes
+from swift_omni_grpo.backends.transformers.zero import same_weights
+from swift_omni_grpo.compute.encoders import Encoders
 from swift_omni_grpo.compute.head import Head
+from swift_omni_grpo.compute.optimizations import Optimizations
 from swift_omni_grpo.compute.plan import Plan, Runner
 from swift_omni_grpo.compute.routing import Routers
 from swift_omni_grpo.compute.sharing import Sharing
@@ -22,7 +26,7 @@ from swift_omni_grpo.compute.towers import Towers
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.guards.twin import layers_of, rounding_differently
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.patches.omni_template import one_interleaving
+from swift_omni_grpo.patches.families.omni_template import one_interleaving
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.overrides import temporarily
@@ -33,14 +37,16 @@ Scores = tuple[torch.Tensor, torch.Tensor | None]  # log-probs and entropies
 class Passes:
     def __init__(self, trainer: GRPOTrainer, settings: Settings) -> None:
         self._trainer, self._spec = trainer, spec_of(trainer.template)
-        self.allowed = Optimizations.allowed(trainer, settings)
-        replays = self.allowed.prefix and trainer.args.gradient_checkpointing and not is_sharded(trainer)
+        self._sharded = is_deepspeed_zero3_enabled() or trainer.is_fsdp_enabled
+        self.allowed = verification.from_recipe(trainer)
+        replays = self.allowed.prefix and trainer.args.gradient_checkpointing and not self._sharded
         self._proven = False
         self._sharing = Sharing(self._spec.language_model(trainer.model).layers if replays else ())
         self._micro_steps = 0  # since the last update
         self._tokens = self._stock_tokens = self._tied = 0
         self._replays, self._as_reference = settings.routing_replay, False
-        if self.allowed.towers:
+        self._require_replayable(self.allowed)
+        if self.allowed.towers and self._spec.packs_media:
             one_interleaving()
 
     @functools.cached_property
@@ -57,13 +63,13 @@ class Passes:
 
     @functools.cached_property
     def _runners(self) -> dict[int, Runner]:
-        """By model. Made at the first rollout, when DeepSpeed has wrapped the models and a checkpoint is loaded."""
+        """By model. Made at the first planned pass, when DeepSpeed has wrapped the models and they are probed."""
         trainer, spec = self._trainer, self._spec
         cores = [self._core(model) for model in (trainer.model, trainer.ref_model) if model is not None]
         head = Head(trainer.temperature, trainer.placeholders.ids)
-        if not spec.shares_compute:
+        if not (spec.packs_media or self.allowed.towers):
             return {id(core): Runner(core, spec, head) for core in cores}
-        policy, *references = towers = [Towers(*spec.towers(core), sharded=is_sharded(trainer)) for core in cores]
+        policy, *references = towers = list(map(self._towers_of, cores))
         for reference in references if self.allowed.towers else ():
             if trainer.args.sync_ref_model:
                 for tower in reference:
@@ -71,6 +77,14 @@ class Passes:
             elif not trainer.is_fsdp_enabled:
                 reference.borrow_from(policy, same_weights)
         return {id(core): Runner(core, spec, head, own) for core, own in zip(cores, towers, strict=True)}
+
+    def _towers_of(self, core: Any) -> Towers:
+        spec, template, device = self._spec, self._trainer.template, self._trainer.args.device
+        if spec.packs_media:
+            return Towers(*spec.towers(core), sharded=self._sharded)
+        dummy = Packer(template, device).pool.media_of(planning.probe_sample(template))
+        ids, collate = spec.media_token_ids(template.processor), functools.partial(planning.collated, template, device)
+        return Encoders(core, spec, ids, collate, dummy, self._sharded)
 
     @contextlib.contextmanager
     def as_twin(self) -> Iterator[None]:
@@ -81,28 +95,45 @@ class Passes:
     def _core(self, model: Any) -> Any:
         return self._spec.core(self._trainer.accelerator.unwrap_model(model))
 
-    @functools.cached_property
-    def _least_inputs(self) -> dict[str, Any]:
-        return least_inputs(self._trainer.template, self._trainer.args.device)
+    def _least_pass(self, model: Any) -> torch.Tensor:
+        """Run two tokens, only to keep the ranks in step. Return their logits."""
+        inputs = planning.least_inputs(self._trainer.template, self._trainer.args.device)
+        towers = self._runners[id(self._core(model))].towers
+        with towers.reading((), inputs["input_ids"]) if towers else contextlib.nullcontext():
+            return model(**inputs, use_cache=False).logits
+
+    def _require_replayable(self, allowed: Optimizations) -> None:
+        if self._replays and not allowed.logits:
+            raise ConfigError(f"OMNI_GRPO_ROUTING_REPLAY does not work with {allowed.causes['logits']}. Unset it.")
+
+    def _allowed_for(self, samples: list[OmniSample]) -> Optimizations:
+        """Collective: decide on this rollout's optimizations, and list them whenever they are new."""
+        trainer = self._trainer
+        if self.allowed and not self._proven:
+            self.allowed, self._proven = verification.probed(self.allowed, trainer, self._towers_of), True
+        allowed = verification.for_rollout(self.allowed, trainer, samples)
+        # The sliced head saves what Liger's fused loss does, and takes packed rows. Liger's other kernels stay.
+        trainer.use_liger_loss = trainer.args.use_liger_kernel and not allowed.logits
+        if trainer.use_liger_loss:
+            allowed = allowed.without(("towers", "old_pass"), "Liger's loss")
+        self._require_replayable(allowed)
+        trainer.backend.announce(allowed)
+        return allowed
 
     @contextlib.contextmanager
     def collating(self, samples: list[OmniSample]) -> Iterator[None]:
         """Within it, ms-swift's micro-batches of this scored rollout are PlannedBatches. All ranks must enter it."""
         trainer, tied = self._trainer, set()
-        if self.allowed and not self._proven:
-            self.allowed, self._proven = self.allowed.proven(trainer, self._least_inputs), True
-        allowed, training = self.allowed.for_rollout(trainer, samples), trainer.model.training
-        # The sliced head saves what Liger's fused loss does, and takes packed rows. Liger's other kernels stay.
-        trainer.use_liger_loss = trainer.args.use_liger_kernel and not allowed.logits
-        if trainer.use_liger_loss:
-            allowed = allowed.without(("towers", "old_pass"), "Liger's loss")
+        allowed, training = self._allowed_for(samples), trainer.model.training
         if allowed.tied and training and trainer.reward_func_names:
-            flags = get_even_process_data(trainer, tied_rows(trainer._rewards_per_func, trainer.num_generations))
+            tied_rows = planning.tied_rows(trainer._rewards_per_func, trainer.num_generations)
+            flags = get_even_process_data(trainer, tied_rows)
             tied = {id(sample) for sample, flag in zip(samples, flags.tolist(), strict=True) if flag}
             self._tied += len(tied)
         group = trainer.num_generations if training else 1  # an evaluation makes one micro-batch of a rollout
         routes = self._routes_for(samples)
-        planner = Planner(grpo_trainer.collate_to_grpo_micro_batch, allowed, tied, group, routes)
+        packer = Packer(trainer.template, trainer.accelerator.device)
+        planner = Planner(grpo_trainer.collate_to_grpo_micro_batch, packer, allowed, tied, group, routes)
         with temporarily(grpo_trainer, collate_to_grpo_micro_batch=planner.collate):
             yield
         self._sharing.end_rollout()
@@ -127,7 +158,7 @@ class Passes:
         training = torch.is_grad_enabled()
         later = self._later_plans(batch) if training else []
         self._stock_tokens += batch.stock_tokens
-        if training and self.allowed.prefix and is_sharded(self._trainer):
+        if training and self.allowed.prefix and self._sharded:
             self._join_first_passes(self._sharing.opens(plan, later))
         # A tied row's ratio is then 1, and nothing overflows before its advantage of 0 multiplies it.
         logps = torch.zeros_like(mask, dtype=torch.float32)
@@ -137,8 +168,8 @@ class Passes:
             alone = trainer.args.world_size == 1 and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
             if training and alone and not trainer.accelerator.sync_gradients:  # the step's last gives each weight a 0
                 logps = logps + logps.new_zeros((), requires_grad=True)
-            elif training or is_sharded(trainer):  # DDP and ZeRO still need every rank's pass
-                logps = logps + model(**self._least_inputs, use_cache=False).logits.flatten()[0].float() * 0
+            elif training or self._sharded:  # DDP and ZeRO still need every rank's pass
+                logps = logps + self._least_pass(model).flatten()[0].float() * 0
             return logps, None
         plan = replace(plan, routes=None) if self._as_reference else plan
         with self._shared(runner, plan, batch, later) as plan:
@@ -176,15 +207,15 @@ class Passes:
         """Sharded weights: a rank's pass over a prompt that it is to keep needs a pass of every other."""
         if any(gather_object([opens])) and not opens:
             with torch.no_grad():
-                self._trainer.model(**self._least_inputs, use_cache=False)
+                self._least_pass(self._trainer.model)
 
     @contextlib.contextmanager
-    def in_stocks_layout(self, model: Any, batch: PlannedBatch, places: torch.Tensor | None) -> Iterator[None]:
+    def in_stocks_layout(self, model: Any, inputs: Any, batch: PlannedBatch, places: Any) -> Iterator[None]:
         """Around ms-swift's own pass. The logits at these `places` of the completion mask are left in `batch.probe`."""
         self._stock_tokens, self._tokens = self._stock_tokens + batch.stock_tokens, self._tokens + batch.stock_tokens
         with contextlib.ExitStack() as stack:
             if batch.media is not None and (towers := self._runners[id(self._core(model))].towers):
-                stack.enter_context(towers.reading(batch.media))
+                stack.enter_context(towers.reading(batch.media, inputs["input_ids"]))
             if places is not None:
                 rows, columns = places.unbind(1)
                 if self._trainer.template.padding_free:  # the mask's rows are right-aligned pieces of one packed row

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from swift.utils import to_device
 
-from swift_omni_grpo.backends.transformers.optimizations import Optimizations
 from swift_omni_grpo.backends.transformers.routes import Routes
-from swift_omni_grpo.compute.clips import ClipPool, Media, without_values
+from swift_omni_grpo.compute.clips import ClipPool, Media
+from swift_omni_grpo.compute.encoders import RowPool
+from swift_omni_grpo.compute.optimizations import Optimizations
 from swift_omni_grpo.compute.packing import Packing, Row
 from swift_omni_grpo.compute.plan import Plan
+from swift_omni_grpo.media.probe import encode, probe_row
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import MicroBatch, OmniSample
 
@@ -38,19 +40,46 @@ class PlannedBatch(MicroBatch):
         return self.plan is not None or self.computed_rows is not None
 
 
+class Packer:
+    """Lays encoded rows out as packed plans, with a template's positions and media inputs."""
+
+    def __init__(self, template: Any, device: Any) -> None:
+        self._template, self._device, self._spec = template, device, spec_of(template)
+        self._ids = self._spec.media_token_ids(template.processor)
+        self.pool = ClipPool() if self._spec.packs_media else RowPool(self._spec, self._ids)
+
+    def row(self, encoded: dict[str, Any], media: Media) -> Row:
+        return Row.of(encoded["input_ids"], encoded["labels"], media, set(self._ids.values()))
+
+    def lay_out(self, packing: Packing, leaders: list[dict[str, Any]]) -> Plan:
+        inputs = self._template._data_collator_mm_data(list(map(dict, leaders))) if self._spec.packs_media else {}
+        inputs = to_device({k: v for k, v in inputs.items() if k not in _ONLY_FOR_POSITIONS}, self._device)
+        bidirectional = [self._ids[role] for role in self._spec.bidirectional]
+        return packing.lay_out(list(map(self._positions, leaders)), inputs, bidirectional)
+
+    def alone(self, encoded: dict[str, Any], media: Media) -> Plan:
+        """Return the packed plan of one row, which has been left without its media's values."""
+        return replace(self.lay_out(Packing([self.row(encoded, media)], self._device), [encoded]), media=[media])
+
+    def _positions(self, encoded: dict[str, Any]) -> torch.Tensor:
+        made = self._template.data_collator([dict(encoded)]).get("position_ids") if self._spec.reads_media else None
+        return made[:, 0] if made is not None and made.ndim == 3 else torch.arange(len(encoded["input_ids"]))
+
+
 class Planner:
     """For one rollout, of which the `tied` samples, by their ids, need no pass."""
 
     def __init__(
         self,
         stock: Callable[..., Any],
+        packer: Packer,
         allowed: Optimizations,
         tied: Collection[int],
         group: int,
         routes: Routes | None,
     ) -> None:
-        self._stock, self._allowed, self._tied, self._group, self._pool = stock, allowed, tied, group, ClipPool()
-        self._routes = routes
+        self._stock, self._allowed, self._tied, self._group, self._routes = stock, allowed, tied, group, routes
+        self._packer, self._pool = packer, packer.pool
 
     def collate(self, samples: list[OmniSample], template: Any, **options: Any) -> tuple[dict[str, Any], PlannedBatch]:
         for sample in samples:
@@ -60,7 +89,7 @@ class Planner:
         computed = [sample for sample in samples if id(sample) not in self._tied]
         media = [self._pool.media_of(sample.encoded) for sample in computed] if allowed.towers or allowed.prefix else []
         for sample in samples if allowed.towers else ():
-            sample.encoded = without_values(sample.encoded)
+            sample.encoded = self._pool.without_values(sample.encoded)
         plan = self._packed(computed, media, template, options["device"]) if allowed.prefix and computed else None
         if plan or len(computed) < len(samples):
             # The text is enough for ms-swift to make the masks, without positions for every row.
@@ -81,18 +110,11 @@ class Planner:
         return inputs, batch
 
     def _packed(self, samples: list[OmniSample], media: list[Media], template: Any, device: Any) -> Plan | None:
-        media_tokens = set(spec_of(template).media_token_ids(template.processor).values())
-        rows = [
-            Row.of(sample.encoded["input_ids"], sample.encoded["labels"], own, media_tokens)
-            for sample, own in zip(samples, media, strict=True)
-        ]
+        rows = [self._packer.row(sample.encoded, own) for sample, own in zip(samples, media, strict=True)]
         stock_tokens = _stock_tokens([len(row.ids) for row in rows], template)
         if not (packing := Packing.if_worthwhile(rows, stock_tokens, device, self._group)):
             return None
-        leaders = [samples[index].encoded for index in packing.leaders]
-        inputs = template._data_collator_mm_data([dict(leader) for leader in leaders])
-        inputs = {name: value for name, value in inputs.items() if name not in _ONLY_FOR_POSITIONS}
-        plan = packing.lay_out([_positions(leader, template) for leader in leaders], to_device(inputs, device))
+        plan = self._packer.lay_out(packing, [samples[index].encoded for index in packing.leaders])
         plan = replace(plan, routes=self._routes.packed(samples, rows, packing) if self._routes else None)
         return replace(plan, media=[media[index] for index in packing.leaders]) if self._allowed.towers else plan
 
@@ -108,7 +130,19 @@ def tied_rows(rewards: torch.Tensor, group: int) -> torch.Tensor:
 def least_inputs(template: Any, device: torch.device) -> dict[str, Any]:
     """For a pass that only keeps the ranks in step."""
     ids = [template.tokenizer.eos_token_id] * 2
-    return to_device(_without_labels(template.data_collator([{"input_ids": ids, "labels": ids, "length": 2}])), device)
+    return collated(template, device, [{"input_ids": ids, "labels": ids, "length": 2}])
+
+
+def collated(template: Any, device: torch.device, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return a model's inputs for these encoded rows."""
+    return to_device(_without_labels(template.data_collator(rows)), device)
+
+
+def probe_sample(template: Any) -> dict[str, Any]:
+    """Return an encoded row with an answer, and one item of each kind of media that the model's spec covers."""
+    row = probe_row(spec_of(template).kinds)
+    row["messages"].append({"role": "assistant", "content": "It is noise."})
+    return {name: value for name, value in encode(template, row, "train").items() if name != "_extra_kwargs"}
 
 
 def _stock_tokens(lengths: list[int], template: Any) -> int:
@@ -117,9 +151,3 @@ def _stock_tokens(lengths: list[int], template: Any) -> int:
 
 def _without_labels(inputs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name not in ("labels", "loss_scale")}
-
-
-def _positions(encoded: dict[str, Any], template: Any) -> torch.Tensor:
-    if not spec_of(template).media_roles:
-        return torch.arange(len(encoded["input_ids"]))
-    return template.data_collator([dict(encoded)])["position_ids"][:, 0]

@@ -106,7 +106,7 @@ class OmniGRPOTrainer(GuardedTrainer):
             if batch.is_planned:
                 return self.passes.score(model, batch, options.get("compute_entropy", False), places)
             barred = self.placeholders.barred_in(self.accelerator.unwrap_model(model), scoring=True)
-            with barred, self.passes.in_stocks_layout(model, batch, places):
+            with barred, self.passes.in_stocks_layout(model, inputs, batch, places):
                 return super()._get_per_token_logps_and_entropies(model, inputs, batch, **options)
 
     def _twin_passes(self, inputs: list[dict[str, Any]]) -> None:

@@ -1,10 +1,25 @@
-"""Where each of DeepSpeed's optimizers keeps its gradients just before a step, and how to make it drop them."""
+"""Reaches sharded weights and gradients, and makes DeepSpeed's optimizers drop a step."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from torch.utils._pytree import tree_leaves
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from swift_omni_grpo.compute.towers import equal_weights
+from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.guards.norms import Pair, Squares
+from swift_omni_grpo.utils.host import resolve
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.versions import INSTALL_TESTED
+
+
+def same_weights(first: torch.nn.Module, second: torch.nn.Module) -> bool:
+    """Under ZeRO-3 all ranks must call it, and all get the same answer."""
+    if not is_deepspeed_zero3_enabled():
+        return equal_weights(first, second)
+    return equal_weights(first, second, lambda parameter: resolve("deepspeed:zero.GatheredParameters")([parameter]))
 
 
 def loss_scale(engine: Any) -> float:
@@ -29,24 +44,30 @@ def squares(engine: Any) -> Squares:
 def skip(engine: Any, step: Callable[[], None], norm: float) -> None:
     """Run the engine's `step` without an update, so that its counters and its schedule move on as usual."""
     optimizer = engine.optimizer
-    if hasattr(optimizer, "_global_grad_norm"):
-        optimizer._global_grad_norm = norm  # which is what the trainer logs
     optimizer.overflow = False  # left from the last step, it would hold the schedule back
     with temporarily(optimizer, step=_dropping(optimizer) if _is_zero(optimizer) else lambda: None):
         step()
+    engine._global_grad_norm = norm  # which is what the trainer logs
 
 
 def _dropping(optimizer: Any) -> Callable[[], None]:
     """ZeRO's own way out of an overflow, but with the loss scale left alone."""
     step = optimizer.step
 
+    def overflow(*_: Any, **__: Any) -> None:
+        optimizer.overflow = True  # from inside the step, which DeepSpeed 0.19.8 and later begin by clearing it
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise HostError(f"This DeepSpeed was about to apply a step that must be skipped. {INSTALL_TESTED}")
+
     def drop() -> None:
-        with temporarily(optimizer, overflow=True, check_overflow=lambda *_, **__: None, _update_scale=lambda _: None):
+        with temporarily(optimizer, check_overflow=overflow, _update_scale=overflow, _optimizer_step=refuse):
             step()
+        optimizer.overflow = False
         # These are overwritten, not cleared, so a parameter that the next batch does not use would keep its gradient.
         flat = getattr(optimizer, "fp32_partitioned_groups_flat", None) or optimizer.single_partition_of_fp32_groups
         kept = [getattr(optimizer, "grad_partitions_flat_buffer", None), *(group.grad for group in flat)]
-        for buffer in (*kept, *getattr(optimizer, "accumulated_grads_in_cpu", {}).values()):
+        for buffer in tree_leaves([kept, getattr(optimizer, "accumulated_grads_in_cpu", None)]):
             if buffer is not None:
                 buffer.zero_()
 

@@ -10,6 +10,7 @@ import torch
 
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches.cpu.bidirectional import cpu_bidirectional_images
 from swift_omni_grpo.utils.host import is_megatron, logger, on_cpu, replace, resolve, wrap
 
 _MEGATRON_ON_A_GPU = ("offload_model", "offload_optimizer", "optimizer_cpu_offload", "use_precision_aware_optimizer")
@@ -50,6 +51,7 @@ def adapt_vllm_to_cpu() -> None:
         cpu_unpinned_memory()
         cpu_shared_memory_name()
         cpu_idle_queues()
+        cpu_bidirectional_images()
 
 
 @patch("swift.arguments.deploy_args:RolloutArguments._check_device_count", "ms-swift 4.6", "it serves on a CPU")

@@ -30,8 +30,8 @@ def check_checkpoint(folder: Path, *, from_hub: bool, quantized: bool) -> Iterat
     if model is None:
         yield note(
             "skipped",
-            "The checkpoint's tensor names were not checked: that takes unquantized safetensors or their index, a "
-            "class that transformers has, and transformers 5.",
+            "The checkpoint's tensor names were not checked: that takes unquantized safetensors or their index, and "
+            "a class that transformers has.",
         )
         return
     wanted = model.state_dict()
@@ -84,7 +84,7 @@ def _stored(folder: Path, from_hub: bool) -> Shapes:
 def skeleton(folder: Path) -> Any:
     """The model on the meta device, which holds no numbers."""
     architecture = class_name(json.loads((folder / "config.json").read_bytes()))
-    if not hasattr(transformers, architecture) or transformers.__version__.startswith("4."):
+    if not hasattr(transformers, architecture):
         return None
     config = transformers.AutoConfig.from_pretrained(folder)
     config.enable_audio_output = False  # the talker is neither trained nor served

@@ -24,9 +24,11 @@ _STACK = (
     "liger-kernel", "qwen-omni-utils",
 )  # fmt: skip
 _KNOWN_BAD = (
-    (error, "ms-swift", "<4.0.dev0", "lacks what the plugin builds on", "ms-swift>=4.6,<5"),
-    (error, "transformers", "<4.57.dev0", "is older than the plugin allows", "transformers>=4.57"),
-    (error, "trl", "<0.26", "is too old for ms-swift's GRPO", "trl>=0.26"),
+    (error, "ms-swift", "<4.0.dev0", "lacks what the plugin builds on", "ms-swift>=4.6,<4.7"),
+    (error, "transformers", "<5.12.dev0", "is older than the plugin allows", "transformers>=5.12,<5.20"),
+    (error, "datasets", "<4.7", "lacks a type without which ms-swift loads no data", "datasets>=4.7,<4.8.5"),
+    (error, "accelerate", "<1.16", "wraps FSDP2's layers so that packed rows attend wrongly", "accelerate==1.16.*"),
+    (error, "trl", "<0.26", "is too old for ms-swift's GRPO", "trl==0.29.*"),
     (error, "qwen-omni-utils", "<0.0.9", "cannot size Qwen3-Omni's pictures", "qwen-omni-utils>=0.0.9"),
     (warning, "torch", "==2.9.*", "has a very slow Conv3d, the vision tower's first layer", "torch>=2.10"),
 )  # fmt: skip

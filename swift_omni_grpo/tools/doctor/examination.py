@@ -18,6 +18,7 @@ from swift_omni_grpo.tools.doctor.checkpoint import check_checkpoint
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, warning
 from swift_omni_grpo.tools.doctor.memory import check_memory
 from swift_omni_grpo.tools.doctor.model_fit import check_routing_replay, check_thinking
+from swift_omni_grpo.tools.doctor.optimizations import list_optimizations
 from swift_omni_grpo.tools.doctor.spelling import as_meant, command_of
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine, check_adapter, check_prefix_cache, check_takes_weights
 from swift_omni_grpo.utils import versions
@@ -71,6 +72,7 @@ def examine(recipe: Recipe, most_rows: int | None, progress: row_checks.Progress
     yield from step("Checking the model", lambda: [*check_routing_replay(args), *check_thinking(args)])
     if batch and args.rlhf_type == "grpo":
         yield from step("Estimating the memory", lambda: check_memory(args, processes))
+        yield from step("Listing the optimizations", lambda: list_optimizations(args))
     yield from step("Checking the rewards", lambda: rewards.check_rewards(args))
     loaded = yield from step("Loading the data", lambda: datasets.load(args, recipe.path, batch))
     if loaded:

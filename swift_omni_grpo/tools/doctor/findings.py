@@ -11,7 +11,7 @@ from typing import Literal
 from swift_omni_grpo.utils.wording import plural
 
 FORMAT = 1
-MEMORY = "memory"  # the code of the estimate, which is no finding to the user
+MEMORY, OPTIMIZATIONS = "memory", "optimizations"  # the codes of what the user is told, but not as findings
 LEVELS = ("error", "warning", "note")
 _SHOWN = 10  # rows of a finding
 _TOLERATED = 0.01
@@ -76,11 +76,12 @@ class Diagnosis:
     recipe: str
     findings: list[Finding]
     memory: str | None = None
+    optimizations: str | None = None
 
     @classmethod
     def of(cls, recipe: str, found: list[Finding]) -> "Diagnosis":
-        memory = next((finding.message for finding in found if finding.code == MEMORY), None)
-        return cls(recipe, [finding for finding in dict.fromkeys(found) if finding.code != MEMORY], memory)
+        told = {finding.code: finding.message for finding in found if finding.code in (MEMORY, OPTIMIZATIONS)}
+        return cls(recipe, [finding for finding in dict.fromkeys(found) if finding.code not in told], **told)
 
     @property
     def ok(self) -> bool:
@@ -89,6 +90,7 @@ class Diagnosis:
     def render(self) -> str:
         """For a terminal, the gravest first."""
         lines = ["memory: " + textwrap.indent(self.memory, "    ").lstrip()] if self.memory else []
+        lines += ["optimizations:", textwrap.indent(self.optimizations, "    ")] if self.optimizations else []
         for finding in sorted(self.findings, key=lambda finding: LEVELS.index(finding.level)):
             lines.append(f"{finding.level} [{finding.code}] " + textwrap.indent(finding.message, "    ").lstrip())
             if finding.remedy:

@@ -64,7 +64,7 @@ def check_memory(args: Any, processes: Processes) -> Iterator[Finding]:
 def estimate(args: Any, model: Any, ranks: int, prompt: int) -> Estimate:
     spec, size = spec_of(args), (args.torch_dtype or torch.bfloat16).itemsize
     core = spec.core(model)
-    towers = [tower for tower in spec.towers(model) if tower is not None] if spec.shares_compute else []
+    towers = spec.towers(model) if spec.reads_media else ()
     total, frozen = _count(core), sum(map(_count, towers)) * args.freeze_vit
     is_full = args.tuner_type == "full"
     trained = total - frozen if is_full else _lora(spec.language_model(model), args.lora_rank)
@@ -125,7 +125,7 @@ def _activations(args: Any, prompt: int, size: int) -> float:
     shares = (
         not megatron
         and Settings.load().shared_prefix
-        and (spec_of(args).shares_compute or not args.model_meta.is_multimodal)
+        and (spec_of(args).reads_media or not args.model_meta.is_multimodal)
     )
     tokens = prompt * (-(-rows // args.num_generations) if shares else rows) + rows * args.max_completion_length
     layer = 12 * width + 4 * inner  # what a layer keeps for its backward pass, a token

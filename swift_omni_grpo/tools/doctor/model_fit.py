@@ -17,10 +17,10 @@ def check_routing_replay(args: Any) -> Iterator[Finding]:
         text = "OMNI_GRPO_ROUTING_REPLAY is for `swift rlhf`."
         yield error("routing-replay", text, "Unset it. Under Megatron, ms-swift has router_replay_mode: R3.")
         return
-    has_spec = spec_by_name(args).shares_compute or not getattr(args.model_meta, "is_multimodal", False)
+    has_spec = spec_by_name(args).reads_media or not getattr(args.model_meta, "is_multimodal", False)
     obstacles = {
         "a model without experts": args.model_info and not args.model_info.is_moe_model,
-        "a multimodal model without a spec": not has_spec,
+        "a multimodal model outside transformers' common interface": not has_spec,
         "use_vllm: false": not args.use_vllm,
         "sequence parallelism": args.sequence_parallel_size > 1,
         "a teacher": args.teacher_model or args.teacher_model_server,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from swift.template import StdTemplateInputs, Template
 from swift.utils import remove_response
 
@@ -36,13 +37,14 @@ def tags_of(inputs: Any) -> dict[str, tuple[int, int]]:
 
 def measure(template: Any, inputs: Any) -> Size:
     """`template` must have no max_length. Raises MediaError for a file that cannot be read."""
-    by_engine = reading.reads_for(template)
-    if not (by_engine and spec_of(template).hears):
+    spec = spec_of(template)
+    if not (reading.reads_for(template) and spec.packs_media and spec.hears):
         items = {kind: given for kind, (_, given) in tags_of(inputs).items()}
         encoded = template._encode_truncated(inputs)
-        grids = [grid for kind in KINDS for grid in encoded.get(f"{kind}_grid_thw", ())] if by_engine else []
+        grids = [grid for kind in KINDS for grid in encoded.get(f"{kind}_grid_thw", ())] if spec.packs_media else []
         spans = [int(grid.prod()) // template.processor.image_processor.merge_size**2 for grid in grids]
-        return Size(len(encoded["input_ids"]), max(spans, default=0), items)
+        decoded = [audio for audio in inputs.audios if isinstance(audio, np.ndarray)]
+        return Size(len(encoded["input_ids"]), max(spans, default=0), items, _cut_at(template, decoded))
     template._preprocess_inputs(inputs)
     # The base class leaves one placeholder for each item, and the item itself resized.
     text = len(Template._encode(template, inputs)["input_ids"])
@@ -64,11 +66,16 @@ def measure(template: Any, inputs: Any) -> Size:
         *heard["audio"],
         *map(sum, zip(videos, heard["video"] or [0] * len(videos), strict=True)),
     ]
-    extractor = template.processor.feature_extractor
-    is_cut = spec_of(template).cuts_long_sound and any(len(samples) > extractor.n_samples for samples, _ in sounds)
     return Size(
         text + sum(spans) - len(spans),
         max(spans, default=0),
         {"image": len(inputs.images), "audio": len(sounds), "video": len(videos)},
-        extractor.chunk_length if is_cut else None,
+        _cut_at(template, [samples for samples, _ in sounds]),
     )
+
+
+def _cut_at(template: Any, sounds: list[Any]) -> float | None:
+    if not spec_of(template).cuts_long_sound:
+        return None
+    extractor = template.processor.feature_extractor
+    return extractor.chunk_length if any(len(samples) > extractor.n_samples for samples in sounds) else None

@@ -8,9 +8,10 @@ from copy import copy
 from dataclasses import asdict
 from typing import Any
 
-from swift_omni_grpo.errors import HostError, MediaError
+from swift_omni_grpo.errors import ConfigError, HostError, MediaError
 from swift_omni_grpo.media.gate import plan
 from swift_omni_grpo.media.pool import cores_per_rank
+from swift_omni_grpo.media.reach import MediaReach
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.tools.doctor.datasets import Placed
 from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause
@@ -60,10 +61,10 @@ def check_rows(
 ) -> Iterator[Finding]:
     template = copy(template)
     template.max_length = None
-    tally, sizes = Tally(), {}
+    tally, sizes, reach = Tally(), {}, MediaReach(template)
     # Threads only wait for the decoders' processes. Results are small, so memory does not grow with the set.
     with ThreadPoolExecutor(min(cores_per_rank() + 2, _MOST_THREADS)) as threads:
-        results = threads.map(lambda row: _open(template, row.values), rows)
+        results = threads.map(lambda row: _open(template, reach, row.values), rows)
         for done, (row, (size, faults)) in enumerate(zip(rows, results, strict=True), 1):
             if size:
                 sizes[row.place] = size
@@ -77,13 +78,14 @@ def check_rows(
         yield from _check_budget(args, engine, sizes, len(rows))
 
 
-def _open(template: Any, row: dict[str, Any]) -> tuple[Size | None, Faults]:
+def _open(template: Any, reach: MediaReach, row: dict[str, Any]) -> tuple[Size | None, Faults]:
     faults: Faults = []
     try:
         if not any(m.get("role") == "user" and m.get("content") is not None for m in row.get("messages") or ()):
             return None, [(_NO_PROMPT, "its columns are " + ", ".join(k for k, v in row.items() if v is not None))]
         sample = OmniSample.from_row(row)
         plan(template, sample)
+        reach.check(sample.as_row())
         inputs = inputs_of(json.loads(json.dumps(asdict(sample.to_infer_request()))))  # as a server gets it
         if template.model_meta.is_multimodal and not inputs.is_multimodal:
             others = {name: value for name, value in sample.extra.items() if name != "solution" and _is_media(value)}
@@ -95,7 +97,7 @@ def _open(template: Any, row: dict[str, Any]) -> tuple[Size | None, Faults]:
         return measure(template, inputs), faults
     except MediaError as problem:
         return None, [*faults, (_UNREADABLE, str(problem))]
-    except HostError:
+    except (ConfigError, HostError):
         raise
     except Exception as problem:
         return None, [*faults, (_UNENCODABLE, cause(problem))]

@@ -14,6 +14,7 @@ from swift.utils import parse_args
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
 from swift_omni_grpo.media import active_settings
+from swift_omni_grpo.media.reach import MediaReach
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
@@ -51,10 +52,12 @@ class SwiftModel:
         self._config = dataclasses.replace(args.get_request_config(), return_details=True, stream=False)
         is_plain = args.infer_backend == "transformers" and args.max_batch_size > 0
         self.batch_size = max((args.max_batch_size if is_plain else _ENGINE_BATCH) // num_samples, 1)
-        self.num_samples = num_samples
+        self.num_samples, self._reach = num_samples, MediaReach(self._engine.template)
         self.is_deaf_to_videos = not getattr(self._engine.template, "use_audio_in_video", True)
 
     def answer(self, rows: Sequence[Row], hidden: str | None) -> list[Answer | Problem]:
+        for row in rows:
+            self._reach.check(row.values)
         ablation = self._engine.template.omni_ablation = Ablation(hidden)
         requests = [deepcopy(row.values) | {TICKET: ticket} for ticket, row in enumerate(rows)]
         try:

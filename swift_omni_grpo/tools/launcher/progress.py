@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.utils import notes
+from swift_omni_grpo.utils.events import OPTIMIZATIONS
+from swift_omni_grpo.utils.wording import on_and_off
 
 # ms-swift warns of trust_remote_code for every model, whether or not it has any code.
 _WARNING = re.compile(r"\[(?:WARNING|ERROR):swift\] (?!Loading .* trust_remote_code=True)(.*)")
@@ -59,6 +61,7 @@ class Progress:
         self._metrics: list[dict[str, Any]] = []
         self._checkpoint: Path | None = None
         self.output_dir: Path | None = None
+        self.last_event: dict[str, Any] = {}  # of a stall or a pre-emption: neither leaves an error of the trainer's
 
     def show(self) -> None:
         for line in self._output.lines():
@@ -72,16 +75,16 @@ class Progress:
             self.output_dir = Path(folder)
             self._steps, self._events = (Tail(Path(folder, name), sizes[name]) for name in notes.FOLLOWED)
             self._say(f"Loading the model and the data. The output goes to {folder}")
+        for event in map(json.loads, self._events.lines() if self._events else ()):
+            if event["event"] == OPTIMIZATIONS and not self._verbose:
+                self._say(f"Optimizations:\n{on_and_off(event['ruled_out_by'], '  ')}")
+            elif event["event"] in ("stall", "preempted"):
+                self.last_event = self.last_event or event
         for line in self._steps.lines() if self._steps else ():
             try:
                 self._take(json.loads(line))
             except (ValueError, TypeError) as error:  # not worth ending a run for
                 self._say(f"warning: a line of logging.jsonl cannot be shown ({error}): {line[:200]}")
-
-    def last_event(self) -> dict[str, Any]:
-        """The event of a stall or a pre-emption, if there was one: neither leaves an error of the trainer's."""
-        events = map(json.loads, self._events.lines() if self._events else ())
-        return next((event for event in events if event["event"] in ("stall", "preempted")), {})
 
     def result(self) -> Result:
         assert self.output_dir is not None  # a trainer that ends well has read its arguments

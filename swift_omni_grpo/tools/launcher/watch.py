@@ -65,7 +65,7 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
                 give_up = min(give_up, time.monotonic() + _EXIT_GRACE)
             time.sleep(_POLL)
         progress.show()
-        last = progress.last_event()
+        last = progress.last_event
         if last.get("event") == "preempted":
             resume = f" {how_to_resume(last['checkpoint'])}" if last["checkpoint"] else ""
             raise Preempted(f"Pre-empted: {last['cause']}{resume}")

@@ -26,6 +26,7 @@ class Run:
     train: list[Record] = field(default_factory=list)  # each with its "step", in order
     evals: list[Record] = field(default_factory=list)
     events: list[Record] = field(default_factory=list)
+    optimizations: Record = field(default_factory=dict)  # by title: what rules each out, as last recorded
     quarantined: list[Record] = field(default_factory=list)
     samples: list[Record] = field(default_factory=list)
     resumes: list[int] = field(default_factory=list)  # steps after which it was resumed
@@ -74,7 +75,11 @@ def _load(folder: Path, seen: set[Path]) -> Run:
     run, ours = Run(folder), folder / "omni_grpo"
     _read_args(run)
     _read_log(run)
-    run.events = list(records.read(ours / "events.jsonl", run.notes, events.FORMAT))
+    for event in records.read(ours / "events.jsonl", run.notes, events.FORMAT):
+        if event.get("event") == events.OPTIMIZATIONS and isinstance(causes := event.get("ruled_out_by"), dict):
+            run.optimizations = causes
+        else:
+            run.events.append(event)
     run.quarantined = list(records.read(ours / quarantine.FILE, run.notes, quarantine.FORMAT))
     for record in records.read(ours / sample_file.FILE, run.notes, sample_file.FORMAT):
         _append(run.samples, record | {"step": whole(record.get("step")) or 0})

@@ -38,10 +38,10 @@ def _(original, trainer, *args, **kwargs):
     return original(trainer, *args, **kwargs)
 
 
-@wrap("swift_omni_grpo.rollout.engine_input:_model_fields")
-def _(original, encoded):
+@wrap("swift_omni_grpo.models.qwen:QwenSpec.vllm_fields")
+def _(original, *args):
     """The same number of frames, taken at half the rate."""
-    fields = original(encoded)
+    fields = original(*args)
     if run and planted("rate") and "second_per_grid_ts" in fields:
         fields["second_per_grid_ts"] = fields["second_per_grid_ts"] * 2
     return fields

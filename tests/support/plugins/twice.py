@@ -10,7 +10,7 @@ import os
 import torch
 from triggers import FAULTS, RANK
 
-from swift_omni_grpo.backends.transformers.optimizations import Optimizations
+from swift_omni_grpo.compute.optimizations import ALL
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.host import wrap
 
@@ -30,7 +30,7 @@ def count_tokens(module, inputs, output):
 
 @wrap(f"{TRAINER}.train")
 def _(original, trainer, *args, **kwargs):
-    run.update(trainer=trainer, allowed=trainer.passes.allowed)
+    run.update(trainer=trainer)
     # Tokens as the language model gets them. Under checkpointing its layers run again, but it does not.
     spec_of(trainer.template).language_model(trainer.model).register_forward_hook(count_tokens)
     generator = torch.Generator().manual_seed(0)
@@ -55,7 +55,10 @@ def _(original, trainer, *args, **kwargs):
 
 @wrap(f"{TRAINER}._rollout_samples")
 def _(original, trainer, inputs):
-    trainer.passes.allowed = run["allowed"] if side() == "ours" else Optimizations()
+    if side() == "stock":
+        run["allowed"], trainer.passes.allowed = trainer.passes.allowed, trainer.passes.allowed.without(ALL, "a test")
+    else:
+        trainer.passes.allowed = run["allowed"]
     # Stock's padding_free needs flash attention, which a packed batch never calls.
     trainer.template.padding_free = side() == "ours" and "TEST_PADDING_FREE" in os.environ
     if side() == "stock":

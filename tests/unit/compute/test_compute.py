@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swift_omni_grpo.compute.clips import ClipPool, without_values
+from swift_omni_grpo.compute.clips import ClipPool
 from swift_omni_grpo.compute.layout import advice, prompt_passes
 from swift_omni_grpo.compute.packing import Packing, Row
 
@@ -37,7 +37,7 @@ def test_a_sound_is_the_same_however_it_was_padded():
         for width in (30, 50)
     ]
     assert pool.media_of(padded[0]) == pool.media_of(padded[1])
-    assert without_values(padded[1])["input_features"].numel() == 0 and padded[1]["input_features"].numel()
+    assert pool.without_values(padded[1])["input_features"].numel() == 0 and padded[1]["input_features"].numel()
 
 
 def test_equal_tokens_share_only_with_equal_media():

@@ -19,7 +19,7 @@ def whole_positions_in_generate(target: str) -> None:
 
     @wrap(target)
     def _(original: Any, template: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (spec := spec_of(template)).reads_media:
+        if not (spec := spec_of(template)).packs_media:
             return original(template, model, *args, **kwargs)
         core = spec.core(template.get_base_model(model))
         reference = core.get_rope_index

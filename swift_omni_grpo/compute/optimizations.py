@@ -1,0 +1,133 @@
+"""Decides which computation a run can leave out without changing its result, and says why it cannot.
+
+The doctor and the trainers ask the same rules.
+"""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from swift_omni_grpo.compute.proof import other_attention
+from swift_omni_grpo.models import ModelSpec
+from swift_omni_grpo.settings import Settings
+
+TITLES = {
+    "towers": "tower reuse",
+    "prefix": "shared prefix",
+    "logits": "chunked log-probs",
+    "old_pass": "no old-policy pass",
+    "tied": "no pass for zero-variance groups",
+}
+ALL = tuple(TITLES)
+NEED_THE_HEAD = ("logits", "prefix", "tied")
+NEED_THE_TOWERS = ("towers", "prefix", "tied")  # where the model's own forward pass would skip a tower on some ranks
+
+Obstacles = dict[str, tuple[Any, tuple[str, ...]]]  # by cause: whether this run has it, and what it rules out
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a trainer finds in its model and its rollouts, and the doctor infers from the recipe."""
+
+    multimodal: bool
+    sequence_parallel: bool
+    teacher: bool
+    multi_turn: bool
+    reuses_rollouts: bool
+    dropout: bool
+    trains_towers: bool
+
+
+@dataclass(frozen=True)
+class Optimizations:
+    """Says which optimizations are on. It follows from the recipe and the model alone, so all ranks decide alike."""
+
+    towers: bool = True
+    prefix: bool = True
+    logits: bool = True
+    old_pass: bool = True
+    tied: bool = True
+    causes: Mapping[str, str] = field(default_factory=dict)  # for each that is off
+
+    def __bool__(self) -> bool:
+        return len(self.causes) < len(ALL)
+
+    @classmethod
+    def for_transformers(cls, args: Any, spec: ModelSpec, model: Any, facts: Facts) -> "Optimizations":
+        """`model` need not have weights."""
+        return cls()._without_all(_obstacles(args, spec, model, facts, Settings.load()))
+
+    @classmethod
+    def for_megatron(cls, args: Any, spec: ModelSpec) -> "Optimizations":
+        has_run_here = spec.packs_media and spec.hears
+        obstacles: Obstacles = {
+            "Megatron": (True, ALL[1:]),
+            "Megatron with a model other than the Omni families": (not has_run_here, ALL),
+            "OMNI_GRPO_TOWER_REUSE=false": (not Settings.load().tower_reuse, ALL),
+            "a teacher": (has_teacher(args), ALL),
+            "--language_model_only": (args.language_model_only, ALL),
+        }
+        return cls()._without_all(obstacles)
+
+    def without(self, names: tuple[str, ...], cause: str) -> "Optimizations":
+        causes = dict.fromkeys(names, cause) | dict(self.causes)
+        return replace(self, **dict.fromkeys(names, False), causes=causes)
+
+    def _without_all(self, obstacles: Obstacles) -> "Optimizations":
+        for cause, (applies, names) in obstacles.items():
+            self = self.without(names, cause) if applies else self
+        return self
+
+    def by_title(self) -> dict[str, str | None]:
+        """Return the cause that rules each optimization out, or None for one that is on."""
+        return {title: self.causes.get(name) for name, title in TITLES.items()}
+
+
+def has_teacher(args: Any) -> bool:
+    """Say whether ms-swift's arguments name a teacher, which may be the model without its adapter."""
+    return bool(args.teacher_model or args.teacher_model_server or getattr(args, "_teacher_use_disable_adapter", 0))
+
+
+def _obstacles(args: Any, spec: ModelSpec, model: Any, facts: Facts, settings: Settings) -> Obstacles:
+    is_opaque = facts.multimodal and not spec.reads_media
+    attention = None if is_opaque else other_attention(model, spec)
+    router_logits = getattr(model.config.get_text_config(), "output_router_logits", False)
+    takes_use_cache = spec.reads_media or "use_cache" in inspect.signature(model.forward).parameters
+    return {
+        "a model that takes only text": (not facts.multimodal, ("towers",)),
+        "OMNI_GRPO_TOWER_REUSE=false": (
+            not settings.tower_reuse,
+            NEED_THE_TOWERS if spec.reads_media and not spec.packs_media else ("towers",),
+        ),
+        "OMNI_GRPO_SHARED_PREFIX=false": (not settings.shared_prefix, ("prefix",)),
+        "OMNI_GRPO_COMPLETION_LOGITS=false": (not settings.completion_logits, NEED_THE_HEAD),
+        "OMNI_GRPO_SKIP_OLD_PASS=false": (not settings.skip_old_pass, ("old_pass",)),
+        "OMNI_GRPO_SKIP_TIED_GROUPS=false": (not settings.skip_tied_groups, ("tied",)),
+        "sequence parallelism": (facts.sequence_parallel, ALL),
+        "a teacher": (facts.teacher, ALL),
+        "--torch_compile": (args.torch_compile, ALL),
+        # Its template may expand media inside the forward pass, so that the labels do not match the hidden states.
+        "a multimodal model outside transformers' common interface": (is_opaque, ALL),
+        "a model that takes no use_cache": (not takes_use_cache, NEED_THE_HEAD),
+        "multi-turn rollouts": (facts.multi_turn, ("old_pass",)),
+        # It averages over tokens, so a prompt would count once in place of once for each completion.
+        "a router loss": (getattr(args, "router_aux_loss_coef", 0) or router_logits, ("prefix", "tied")),
+        str(attention): (attention, ("prefix",)),
+        "a rollout that serves several optimizer steps": (facts.reuses_rollouts, ("old_pass",)),
+        "--kl_in_reward": (args.kl_in_reward and args.beta, ("old_pass",)),
+        # Its scale follows the length of the input, and each completion gets noise of its own on the prompt.
+        "NEFTune's noise": (args.neftune_noise_alpha, ("prefix", "old_pass")),
+        "dropout (--lora_dropout is 0.05 unless you set it to 0)": (facts.dropout, ("old_pass",)),
+        "a KL term (--beta is above 0)": (args.beta, ("tied",)),
+        "a loss that zero-variance groups take part in": (
+            args.loss_type == "real" or args.top_entropy_quantile < 1 or args.num_generations == 1,
+            ("tied",),
+        ),
+        "metrics over every completion's log-probs": (
+            args.log_entropy or args.log_rollout_offpolicy_metrics or args.rollout_importance_sampling_mode,
+            ("tied",),
+        ),
+        # A gradient of zero still moves a weight by its momentum, and DDP waits for it. A missing one does neither.
+        "trained towers": (facts.trains_towers, ("tied",)),
+    }
