@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo demo-speech test test-unit test-all test-newest lint lock check-install bench-sync bench-media bench-step bench-passes bench-compute bench-convert fault-table soak
+.PHONY: install demo demo-speech demo-vision test test-unit test-all test-newest lint lock check-install bench-sync bench-media bench-step bench-vision bench-alarm bench-passes bench-compute bench-convert fault-table soak
 
 install: $(VENV)/.installed
 
@@ -22,6 +22,9 @@ demo: install
 demo-speech: install
 	$(if $(RECORDINGS),,sh scripts/install-espeak.sh)
 	$(BIN)/omni-grpo demo-speech $(if $(RECORDINGS),--recordings "$$RECORDINGS")
+
+demo-vision: install
+	$(BIN)/omni-grpo demo-vision examples/smolvlm.yaml
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
@@ -59,6 +62,12 @@ bench-media: install
 
 bench-step: install
 	$(BIN)/python -m benchmarks.step $(ARGS)
+
+bench-vision: install
+	$(BIN)/python -m benchmarks.vision $(ARGS)
+
+bench-alarm: install
+	$(BIN)/python -m benchmarks.alarm $(ARGS)
 
 bench-passes: install
 	$(BIN)/python -m benchmarks.passes $(ARGS)

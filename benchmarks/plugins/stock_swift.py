@@ -17,6 +17,7 @@ from swift.pipelines.infer import rollout
 from swift.rlhf_trainers import vllm_client
 
 from swift_omni_grpo.patches import cpu
+from swift_omni_grpo.patches.families.smolvlm import smolvlm_template
 from swift_omni_grpo.weight_sync.link import _Gloo
 
 A_DAY = 86400  # NCCL has no deadline
@@ -47,6 +48,7 @@ for side in (rollout, vllm_client):
 torch.cpu.device = contextlib.nullcontext
 cpu.cpu_device_count()
 cpu.adapt_vllm_to_cpu()
+smolvlm_template()  # without which that model sees no image
 
 if __name__ == "__main__":
     from swift.pipelines import rlhf_main

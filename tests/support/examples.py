@@ -1,9 +1,12 @@
 """The example recipes, and what it takes to run one on a miniature."""
 
 from swift_omni_grpo.server.from_recipe import DEVICES, TORCHRUN
+from swift_omni_grpo.tools.demo import recipes
+from swift_omni_grpo.utils.ports import free_port
+from swift_omni_grpo.utils.processes import swift_command
 from swift_omni_grpo.utils.recipe import Recipe
 from tests.support import media
-from tests.support.runs import ROOT
+from tests.support.runs import PLUGIN, PROBES, ROOT, Trainer
 
 FILES = sorted((ROOT / "examples").glob("*.yaml"))
 _SPAN = {"solution": "0.5 to 2.0", "duration": 3.0, "problem_type": "temporal grounding"}
@@ -19,9 +22,11 @@ RUNS = {
     "qwen3_omni_gspo": ("qwen3_omni_moe", "audio", {}),
     "qwen3_omni_dapo": ("qwen3_omni_moe", "audio", {}),
     "qwen3_5": ("qwen3_5", "image", {}),
+    "smolvlm": ("smolvlm", "image", {}),
 }
 _HARDWARE = (*TORCHRUN, DEVICES, "CUDA_VISIBLE_DEVICES")
-_MEDIA_SIZES = ("FPS_MAX_FRAMES", "VIDEO_MAX_TOKEN_NUM", "IMAGE_MAX_TOKEN_NUM")  # the shared servers have their own
+# The shared servers and the miniatures have their own.
+_MEDIA_SIZES = ("FPS_MAX_FRAMES", "VIDEO_MAX_TOKEN_NUM", "IMAGE_MAX_TOKEN_NUM", "IMAGE_LONGEST_EDGE")
 _SWAPPED = ("model", "torch_dtype", "dataset", "output_dir", "vllm_server_host", "vllm_server_port")
 _SMALL = {
     "num_generations": 4,
@@ -54,3 +59,13 @@ def shrunk(name):
     if "move_model_batches" in flags:
         flags["move_model_batches"] = 2  # the miniature's layers
     return env, flags
+
+
+def released_smolvlm(folder, rows, env=None, **flags):
+    """Starts examples/smolvlm.yaml on the released weights."""
+    recipe, here = load("smolvlm"), recipes.on_this_cpu(free_port())
+    flags = recipe.values | here | {"external_plugins": [PROBES, PLUGIN]} | flags
+    flags = {key: value for key, value in flags.items() if key not in ("ENV", "dataset", "output_dir")}
+    flags |= dict.fromkeys(("bf16", "fp16", "system", "log_rollout_offpolicy_metrics"))
+    env = recipe.env | {"HF_HUB_OFFLINE": None} | (env or {})
+    return Trainer(folder, flags.pop("model"), None, rows, env=env, **{"command": swift_command("rlhf")} | flags)

@@ -45,6 +45,7 @@ def adapt_arguments_to_cpu(args: Any) -> None:
 def adapt_vllm_to_cpu() -> None:
     if resolve("vllm.platforms:current_platform").is_cpu():
         cpu_plain_linear()
+        cpu_one_adapter()
         cpu_plain_experts()
         cpu_reported_experts()
         cpu_repacked_experts()
@@ -80,6 +81,18 @@ def cpu_plain_linear(target: str) -> None:
         layer.cpu_linear = torch.nn.functional.linear
 
     replace(target, dispatch)
+
+
+@patch("vllm.lora.ops.torch_ops.lora_ops", "vLLM 0.23, 0.32", "it multiplies by adapter")
+def cpu_one_adapter(module: str) -> None:
+    """vLLM copies an adapter's weights for each token, which takes longer than the model itself."""
+
+    def once(original: Any, inputs: Any, weights: Any, output: Any, slots: Any, *args: Any, **kwargs: Any) -> None:
+        original(inputs, weights, output, slots[:1] if len(weights) == 1 else slots, *args, **kwargs)  # it broadcasts
+
+    for owner in (module, "vllm.lora.punica_wrapper.punica_cpu"):
+        for name in ("bgmv_shrink", "bgmv_expand_slice"):
+            wrap(f"{owner}:{name}")(once)
 
 
 @patch(_PLAIN_MOE, "vLLM 0.23", "vLLM 0.32 is the oldest supported")

@@ -9,7 +9,7 @@ from swift.utils import get_env_args
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.host import resolve, wrap
 
 _NAME = "smolvlm"
 _RELEASED = [f"HuggingFaceTB/SmolVLM{size}-Instruct" for size in ("-256M", "-500M", "")]
@@ -29,6 +29,13 @@ class SmolVLMTemplate(Template):
         if not edge.isdigit() or int(edge) not in range(tile, 6 * tile + 1, tile):  # there are tokens for 6 x 6 tiles
             raise ConfigError(f"IMAGE_LONGEST_EDGE is {edge}. Set it to a multiple of {tile}, up to {6 * tile}.")
         self.image_longest_edge = int(edge)
+        one_tile_counted()
+
+    def replace_tag(self, media_type: str, index: int, inputs: Any) -> Any:
+        if media_type != "image":
+            raise ConfigError(f"The rows' {media_type}s would not reach SmolVLM, which takes only images.")
+        inputs.mm_processor_kwargs["size"] = {"longest_edge": self.image_longest_edge}  # vLLM's processor reads it too
+        return super().replace_tag(media_type, index, inputs)
 
     def _swift_encode(self, inputs: Any) -> Any:
         for message in inputs.messages:  # a space follows the colon, but not before an image
@@ -39,15 +46,13 @@ class SmolVLMTemplate(Template):
         return super()._swift_encode(inputs)
 
     def _encode(self, inputs: Any) -> dict[str, Any]:
-        if inputs.videos or inputs.audios:
-            raise ConfigError("SmolVLM takes only images, so videos and audio would not reach it. Use another model.")
         encoded = super()._encode(inputs)
         tags = [at for at, token in enumerate(encoded["input_ids"]) if token == self.config.image_token_id]
         if not inputs.images:  # ms-swift also encodes a row's text alone, for its log
             return encoded
         if len(tags) != len(inputs.images):
             raise ValueError(f"it has {len(inputs.images)} images and {len(tags)} <image> tags")
-        size = {"longest_edge": self.image_longest_edge}
+        size = inputs.mm_processor_kwargs["size"]
         made = self.processor.image_processor([inputs.images], size=size, return_row_col_info=True, return_tensors="pt")
         names = ("input_ids", "labels", "loss_scale")
         expanded = self._extend_tokens(
@@ -78,3 +83,15 @@ def smolvlm_template(target: str) -> bool:
     # Without `architectures`, since ms-swift refuses to choose between two types that share one.
     register_model(ModelMeta(_NAME, groups, loader, _NAME, "idefics3", is_multimodal=True, ignore_patterns=["onnx/*"]))
     return True
+
+
+@patch("transformers:Idefics3ImageProcessor", "transformers 5.12", "it counts that tile")
+def one_tile_counted(target: str) -> None:
+    """An image that fits one tile is counted as none, and vLLM's own processor then fails on it."""
+
+    def count(original: Any, *args: Any, **kwargs: Any) -> tuple[int, int, int]:
+        tiles, rows, columns = original(*args, **kwargs)
+        return max(tiles, 1), rows, columns
+
+    for backend in ("", "Pil"):
+        wrap(f"{target}{backend}.get_number_of_image_patches")(count)

@@ -96,6 +96,24 @@ def for_megatron(recipe: dict[str, Any]) -> dict[str, Any]:
     return recipe | {"ENV": ranks | recipe["ENV"], "micro_batch_size": 1}
 
 
+def on_this_cpu(master_port: int) -> dict[str, Any]:
+    """Return the overrides with which a released model's colocate recipe runs here. It may download that model."""
+    has_bf16 = {"avx512_bf16", "amx_bf16"} & set(Path("/proc/cpuinfo").read_text().split())
+    return {
+        "ENV": {name: value for name, value in LOCAL.items() if name != "HF_HUB_OFFLINE"}
+        | {"MASTER_PORT": master_port},
+        "use_cpu": True,
+        "torch_dtype": "bfloat16" if has_bf16 else "float32",
+        "vllm_enforce_eager": True,
+        # The prefix cache shares whole blocks, and a CPU's 128 tokens are more than a prompt of one tile.
+        "vllm_engine_kwargs": {"block_size": 32, "skip_mm_profiling": True},
+        "dataloader_num_workers": 0,
+        "report_to": "none",
+        "add_version": False,
+        "external_plugins": [str(PLUGIN_PATH)],
+    }
+
+
 def attached(port: int, sync_port: int) -> dict[str, Any]:
     """What a trainer's recipe needs to use a server."""
     return {

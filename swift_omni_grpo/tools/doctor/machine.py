@@ -129,7 +129,7 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
 
 
 def _check_layout(args: Any, ranks: int) -> Iterator[Finding]:
-    shares = spec_by_name(args).shares_compute or not getattr(args.model_meta, "is_multimodal", True)
+    shares = spec_by_name(args).reads_media or not getattr(args.model_meta, "is_multimodal", True)
     if Settings.load().shared_prefix and shares:
         text = advice(args.per_device_train_batch_size, args.gradient_accumulation_steps, args.num_generations, ranks)
         if text:
