@@ -13,6 +13,7 @@ from swift_omni_grpo.errors import ParityError
 Noise = Literal["none", "dropout", "rounding"]  # in fp32 on both sides, without and with dropout; in half precision
 FP32_LIMIT = 2e-3
 LOOSE_LIMIT = 0.1
+_ROUNDING = 0.15  # the most that bf16 adds to a gap for each unit of 1 - p. A released model has 0.06 to 0.12
 _OVER_FLOOR = 1.75  # the limit, in a large rollout
 _CHANCE = 3.0  # what a few tokens' gaps may add to that, in their own size
 _FLOOR_ROLLOUTS = 3
@@ -51,6 +52,11 @@ class Gaps:
         """One over the root of the number of tokens that carry the total."""
         return math.sqrt(self.doubt_squares + 1) / (self.doubt + 1)
 
+    @property
+    def ceiling(self) -> float:
+        """Return the largest mean gap that half precision explains, whatever the run's own noise."""
+        return max(LOOSE_LIMIT, _ROUNDING * (1 + _CHANCE * self.unevenness) * self.doubt / self.count)
+
     def __add__(self, other: "Gaps") -> "Gaps":
         sums = {name: value + vars(other)[name] for name, value in vars(self).items() if name != "worst"}
         return Gaps(**sums, worst=max(self.worst, other.worst))
@@ -74,10 +80,10 @@ class NoiseFloor:
 
     def limit_for(self, gaps: Gaps) -> float:
         if not self._first:
-            return LOOSE_LIMIT
+            return gaps.ceiling
         floor, known = self._expected(gaps)
         chance = _CHANCE * math.hypot(gaps.unevenness, known.unevenness)
-        return min(max(floor * (_OVER_FLOOR + chance), 1e-5), LOOSE_LIMIT)
+        return min(max(floor * (_OVER_FLOOR + chance), 1e-5), gaps.ceiling)
 
     def _expected(self, gaps: Gaps) -> tuple[float, Gaps]:
         """The mean gap, and the rollouts that say so."""
@@ -112,12 +118,16 @@ class DriftAlarm:
         return bool(self.floor) and self._in_a_row == 2
 
     def limit_for(self, gaps: Gaps, comparable: bool = True) -> float:
-        """A rollout that is not `comparable` with the first ones has the fixed limit."""
-        return self.floor.limit_for(gaps) if self.floor and comparable else self._fixed
+        """A rollout that is not `comparable` with the first ones has the highest limit."""
+        return self.floor.limit_for(gaps) if self.floor and comparable else self._highest(gaps)
+
+    def _highest(self, gaps: Gaps) -> float:
+        return gaps.ceiling if self.floor else self._fixed
 
     def observe(self, gaps: Gaps, comparable: bool = True) -> str | None:
         """A warning if the gap is over the limit. Raises once that has happened `patience` times in a row."""
         limit, floor = self.limit_for(gaps, comparable), self.floor if comparable else None
+        highest = self._highest(gaps)
         if gaps.mean <= limit:  # false for NaN
             self._in_a_row = 0
             if floor:
@@ -126,11 +136,11 @@ class DriftAlarm:
         self._in_a_row += 1
         if floor:
             floor.doubted()
-        if gaps.mean <= self._fixed and not gaps.twin_count:
+        if gaps.mean <= highest and not gaps.twin_count:
             return None
         # A floor is an estimate, so a gap that is just over it ends no run.
-        is_near = gaps.mean <= min(2 * limit, self._fixed)
-        origin = " that follows from this run's own noise" if limit < self._fixed else ""
+        is_near = gaps.mean <= min(2 * limit, highest)
+        origin = " that follows from this run's own noise" if limit < highest else ""
         message = (
             f"The rollout has drifted from the policy: log-probs differ by {gaps.mean:.3g} a token, against a limit of "
             f"{limit:.3g}{origin}; most in {gaps.worst[1]}. Check that both sides have the same model, dtype and media "

@@ -12,7 +12,7 @@ from vllm.distributed.parallel_state import get_world_group
 from swift_omni_grpo.errors import ServerFault, SyncError
 from swift_omni_grpo.utils.deadline import within
 from swift_omni_grpo.utils.stacks import answer_stack_requests
-from swift_omni_grpo.weight_sync import buckets
+from swift_omni_grpo.weight_sync import adapters, buckets
 from swift_omni_grpo.weight_sync.link import Link, abort_communicator, rendezvous
 from swift_omni_grpo.weight_sync.loading import ModelUpdate
 
@@ -93,13 +93,9 @@ class Receiver:
             "lora_int_id": rollout.VLLM_LORA_INT_ID,
             "lora_path": rollout.VLLM_LORA_PATH,
         }
+        sent = adapters.squared_norm(worker, dict(tensors), config)  # first, since vLLM scales them in place
         worker.remove_lora(rollout.VLLM_LORA_INT_ID)
         if not worker.add_lora(rollout.TensorLoRARequest(**names, peft_config=config, lora_tensors=dict(tensors))):
             raise SyncError("vLLM did not take the LoRA adapter. Use --vllm_enable_lora false, which merges it.")
-        manager = worker.model_runner.lora_manager._adapter_manager
-        unserved = sorted(set(manager.get_adapter(rollout.VLLM_LORA_INT_ID).loras) - set(manager.modules))
-        if unserved and self._receipts:
-            raise SyncError(
-                f"vLLM would ignore the adapter on {buckets.listed(unserved)}. "
-                "Use --vllm_enable_lora false, which merges it."
-            )
+        if self._receipts:
+            adapters.require_served(worker, rollout.VLLM_LORA_INT_ID, sent)

@@ -1,12 +1,14 @@
 """One sync, from the trainer's side: how much to send, and an outcome that all ranks share."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
+from swift_omni_grpo.weight_sync import adapters
 from swift_omni_grpo.weight_sync.buckets import Named
 from swift_omni_grpo.weight_sync.formats import unfit_format
 from swift_omni_grpo.weight_sync.loading import ModelUpdate
@@ -21,6 +23,18 @@ class ColocatedEngine:
         self._engine, self._backend = engine, backend
         self.exclusive = contextlib.nullcontext()
         self.quantizations = [engine.engine.model_config.quantization]
+        self._adapter: tuple[int, float] | None = None  # the id and the squared norm of one that this sync has sent
+        if backend.settings.weight_receipts:  # ms-swift hands an adapter to vLLM itself
+            engine.engine.add_lora = functools.partial(self._add_adapter, engine.engine.add_lora)
+
+    @property
+    def _worker(self) -> Any:
+        return self._engine.engine.model_executor.driver_worker.worker
+
+    def _add_adapter(self, add: Callable[[Any], bool], request: Any) -> bool:
+        sent = adapters.squared_norm(self._worker, request.lora_tensors, request.peft_config)
+        self._adapter = request.lora_int_id, sent
+        return add(request)
 
     def begin(self, full: bool) -> None:
         engine, device, receipts = self._engine, self._backend.device, self._backend.settings.weight_receipts
@@ -31,6 +45,9 @@ class ColocatedEngine:
 
     def commit(self, step: int) -> None:
         self._update.finish()
+        adapter, self._adapter = self._adapter, None
+        if adapter:
+            adapters.require_served(self._worker, *adapter)
 
 
 class WeightSync:

@@ -1,4 +1,4 @@
-"""`omni-grpo demo` and `omni-grpo demo-speech`."""
+"""`omni-grpo demo`, `demo-speech` and `demo-vision`."""
 
 from enum import Enum
 from pathlib import Path
@@ -35,3 +35,13 @@ def demo_speech(
     from swift_omni_grpo.tools.demo.speech import run_speech_demo
 
     run_speech_demo(output.expanduser().resolve(), recordings and recordings.expanduser(), encoder)
+
+
+def demo_vision(
+    recipe: Annotated[Path, typer.Argument(help="A colocate recipe for images, such as examples/smolvlm.yaml.")],
+    output: Output = Path("omni-grpo-demo-vision"),
+) -> None:
+    """Teach a released model which way arrows point, on the CPU, and compare held-out scores before and after."""
+    from swift_omni_grpo.tools.demo.vision import run_vision_demo
+
+    run_vision_demo(output.expanduser().resolve(), recipe)
