@@ -33,7 +33,8 @@ temperature: 1.0
 beta: 0.0
 learning_rate: 1.0e-4
 lr_scheduler_type: constant
-max_steps: 50
+max_steps: 60
 logging_steps: 1
-save_steps: 25
+save_steps: 20
+create_checkpoint_symlink: true
 output_dir: output/smolvlm

@@ -49,8 +49,12 @@ class Gaps:
 
     @property
     def unevenness(self) -> float:
-        """One over the root of the number of tokens that carry the total."""
-        return math.sqrt(self.doubt_squares + 1) / (self.doubt + 1)
+        """Return the mean gap's relative uncertainty: about one over the root of the number of tokens that carry it.
+
+        It grows faster than that where only one or two do, since the noise of a single token has a long tail.
+        """
+        inverse_root = min(math.sqrt(self.doubt_squares + 1) / (self.doubt + 1), 0.8)
+        return inverse_root / (1 - inverse_root)
 
     @property
     def ceiling(self) -> float:
@@ -83,14 +87,16 @@ class NoiseFloor:
             return gaps.ceiling
         floor, known = self._expected(gaps)
         chance = _CHANCE * math.hypot(gaps.unevenness, known.unevenness)
-        return min(max(floor * (_OVER_FLOOR + chance), 1e-5), gaps.ceiling)
+        # Among a few tokens, the twin pass too may land on the very same log-probs, which says nothing of chance.
+        at_first = _by_doubt(sum(self._first, Gaps()), gaps)
+        return min(max(floor * _OVER_FLOOR + max(floor, at_first) * chance, 1e-5), gaps.ceiling)
 
     def _expected(self, gaps: Gaps) -> tuple[float, Gaps]:
         """The mean gap, and the rollouts that say so."""
         known = sum(self._first if gaps.twin_total else self._vouched, Gaps())
         if gaps.twin_total:
             return known.mean * (gaps.twin_total / gaps.twin_count) / (known.twin_total / known.twin_count), known
-        return known.total * (gaps.doubt + 1) / (known.doubt + 1) / gaps.count, known
+        return _by_doubt(known, gaps), known
 
     def passed(self, gaps: Gaps) -> None:
         has_fallen = self._first and gaps.mean < self._expected(gaps)[0] / 3  # the floor would hide a fault
@@ -103,6 +109,11 @@ class NoiseFloor:
 
     def doubted(self) -> None:
         self._until_twin = 0
+
+
+def _by_doubt(known: Gaps, gaps: Gaps) -> float:
+    """Return the mean that `gaps` would have with the `known` noise for each unit of 1 - p."""
+    return known.total * (gaps.doubt + 1) / (known.doubt + 1) / gaps.count
 
 
 class DriftAlarm:

@@ -12,7 +12,8 @@ from PIL import Image
 
 def probe_row(kinds: Collection[str], count: int = 1) -> dict[str, Any]:
     """Return a prompt with `count` items of each kind, which differ in size. It is the same on every rank."""
-    noise, row = np.random.default_rng(0), {}
+    noise = np.random.default_rng(0)
+    row: dict[str, Any] = {}
     if "image" in kinds:  # narrow, since some processors scale any image up to a grid of tiles
         shapes = [(112 + 56 * index, 448, 3) for index in range(count)]
         row["images"] = [Image.fromarray(noise.integers(256, size=shape, dtype=np.uint8)) for shape in shapes]

@@ -63,7 +63,7 @@ def jobs_of(template: Any, inputs: Any) -> Iterator[tuple[Place, Job]]:
             "request": {name: asked[name] for name in _REQUEST if asked.get(name) is not None},
             "constants": active_settings.vision_constants(spec),
             "patch_size": spec.video_patch_size or template.processor.image_processor.patch_size,
-            "rate": rate if rate and template.use_audio_in_video else None,
+            "rate": rate if rate and getattr(template, "use_audio_in_video", False) else None,
             "backend": active_settings.video_backend(settings),
         }
     for kind in spec.kinds:

@@ -33,8 +33,6 @@ def require_native_model(spec: ModelSpec, engine_kwargs: Any) -> None:
 
 def prepare_engines(spec: ModelSpec, settings: Settings) -> None:
     os.environ[ACTIVE] = next(iter(spec.model_types), "other")
-    # On GPUs vLLM defaults to its second model runner, which no test here can run.
-    os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
     patch_process()
     _extend_workers()
     barred_tokens()
@@ -53,7 +51,6 @@ def _extend_workers() -> None:
             engine_kwargs["worker_extension_cls"] = "swift_omni_grpo.server.worker.RolloutWorker"
         elif spec_of(engine).reads_media:
             engine_kwargs.setdefault("worker_extension_cls", "swift_omni_grpo.server.patched_worker.PatchedWorker")
-        engine_kwargs.setdefault("async_scheduling", False)  # a default on GPUs too, which vLLM denies a CPU
         if spec_of(engine).bidirectional:  # as vLLM does by itself on a GPU
             engine_kwargs["disable_chunked_mm_input"] = True
         sends_pixels = spec_of(engine).reads_media and Settings.load().equal_inputs

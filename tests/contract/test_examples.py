@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from swift_omni_grpo import Settings
+from swift_omni_grpo import Settings, install
 from swift_omni_grpo.server.from_recipe import DEVICES, local_server
 from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.utils.ports import free_port
@@ -36,6 +36,7 @@ def test_ms_swift_parses_it(path):
 
     from swift_omni_grpo.tools.doctor.megatron import megatron_arguments
 
+    install()
     arguments = {"rollout": RolloutArguments, "qwen3_omni_audio_megatron": megatron_arguments()}.get(path.stem)
     assert (arguments is None) == (path.stem in examples.RUNS), "every `swift rlhf` recipe must also run a step"
     args = parse(arguments or RLHFArguments, [str(path)])

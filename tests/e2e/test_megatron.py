@@ -50,7 +50,7 @@ def test_the_reported_set_up(layout, miniature, sounds_and_videos, tmp_path, mon
     run = MegatronTrainer(tmp_path, miniature(FAMILY), FAMILY, sounds_and_videos, **flags).finish()
     assert_exact(run)
     assert run.steps[-1]["kl"] > 0 and run.steps[-1]["load_balancing_loss"] > 0
-    assert "Under Megatron there is no shared prefix" in run.log
+    assert "on   tower reuse\n  off  shared prefix, because of Megatron" in run.log
 
     # Counted at the towers themselves, over the reference, old-policy and training passes.
     passes = [run.recorded(step)["clips"] for step in (1, 2, 3)]

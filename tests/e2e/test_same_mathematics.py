@@ -213,12 +213,12 @@ def test_without_the_shared_prefix_each_clip_still_runs_once(miniature, videos, 
     run, found = both_ways(tmp_path, miniature(QWEN3), QWEN3, videos, **flags)
     assert run.steps[1]["omni/tower_clips"] == 16, "8 pictures and 8 sounds, for 24 samples and 3 passes"
     assert len(set(found["tokens"])) == 1 and found["skipped_old_pass"] == [False, False]
-    assert run.log.count("With a router loss, the trainer computes as stock ms-swift does") == 1
+    assert run.log.count("off  shared prefix, because of a router loss") == 1
 
 
 @pytest.mark.exhaustive
 def test_neftune_keeps_stocks_layout_and_so_the_scale_of_its_noise(miniature, videos, tmp_path):
     family, flags = "qwen2_5_omni", {"num_generations": 4, "max_steps": 1, "neftune_noise_alpha": 5}
     run = Trainer(tmp_path, miniature(family), family, videos, **flags).finish()
-    assert "With NEFTune's noise" in run.log and "without the shared prefix" in run.log
+    assert "off  shared prefix, because of NEFTune's noise" in run.log
     assert run.column("omni/token_ratio") == [1]

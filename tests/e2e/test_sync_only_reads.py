@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.runs import COLOCATE, GAP, LORA, Trainer, read_lines
+from tests.support.runs import COLOCATE, FAULTY, GAP, LORA, Trainer, read_lines
 
 EXPERTS = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 ZERO3 = {"ranks": 2, "deepspeed": "zero3", "move_model_batches": 2}
@@ -30,3 +30,11 @@ def test_colocate(family, flags, miniature, videos, tmp_path):
     for rank in range(run.ranks):
         assert read_lines(tmp_path / f"altered-{rank}.jsonl") == [[]] * 3
     assert max(run.column("grad_norm")) > 0 and max(run.column(GAP)) < (0.05 if "torch_dtype" in flags else 1e-4)
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_with_one_stale_layer_stops_the_run_before_its_rollout(miniature, videos, tmp_path):
+    family, env = "qwen2_5_omni", {"TEST_SMALL_FAULTS": '{"stale adapter": [[2, 2]]}'}
+    flags = COLOCATE | FAULTY | LORA | BF16 | SERVED | {"learning_rate": 1e-5}
+    run = Trainer(tmp_path, miniature(family), family, videos, env=env, **flags).fail()
+    assert "vLLM holds another adapter than it was sent" in run.log and run.step_numbers == [1]

@@ -1,5 +1,6 @@
 """The work around training: sources, a collapse, requeues, the memory estimate, and the speech page."""
 
+import itertools
 import json
 import os
 import re
@@ -160,3 +161,22 @@ def test_the_speech_page_and_a_merged_model_that_is_served_elsewhere(miniature, 
         request = {"model": "merged", "max_tokens": 2, **media.row("<audio>?", audios=[str(tmp_path / "0.wav")])}
         reply = requests.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=request, timeout=60).json()
     assert reply["usage"]["completion_tokens"] > 0 and "swift-omni-grpo 0." not in log.read_text()
+
+
+@pytest.mark.timeout(1200)
+def test_the_page_on_images(miniature, tmp_path):
+    for seed, (split, label, _) in enumerate(itertools.product(("train", "test"), "AB", range(2))):
+        (folder := tmp_path / "photos" / split / label).mkdir(parents=True, exist_ok=True)
+        media.picture(folder / f"{seed}.png", 40, 60, seed)
+    written = examples.load("smolvlm")
+    shutil.copytree(miniature("smolvlm"), tmp_path / written.values["model"])
+    recipe = written.values | recipes.on_this_cpu(free_port()) | {"max_steps": 2, "max_completion_length": 1}
+    (tmp_path / "examples").mkdir()
+    recipes.write(tmp_path / "examples" / "smolvlm.yaml", recipe)
+    commands = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "images.md").read_text(), re.S)[1].replace("512", "64")
+    env = os.environ | {"PATH": PATH}
+    done = subprocess.run(["bash", "-ec", commands], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert "Paired over 4 rows" in done.stdout and done.stdout.count("on   shared prefix") == 2
+    assert json.loads((tmp_path / "after.json").read_text())["scores"]["omni_label"].keys() == {"whole", "blanked"}
+    assert "chunked log-probs" in (tmp_path / "output" / "smolvlm" / "report.html").read_text()

@@ -21,6 +21,8 @@ PROBES = str(Path(__file__).parent / "plugins" / "probes.py")
 MEDIA = {"FPS_MAX_FRAMES": 10, "IMAGE_MAX_TOKEN_NUM": 16}
 # vLLM's default: its engine core and each worker in a process of its own.
 PROCESSES_AS_ON_A_GPU = {"VLLM_ENABLE_V1_MULTIPROCESSING": 1}
+# vLLM's second model runner, its default on GPUs, with its kernels in Triton's interpreter.
+SECOND_RUNNER = {"VLLM_USE_V2_MODEL_RUNNER": 1, "TRITON_INTERPRET": 1}
 GAP = "rollout_correction/log_ppl_abs_diff"
 
 
@@ -164,7 +166,8 @@ class Trainer(Process):
         if "deepspeed" in flags:
             recipe["use_cpu"] = False
         self.ranks, self.group_size = ranks, (recipe | flags)["num_generations"]
-        super().__init__(folder, "trainer", command or warm_command("rlhf"), recipe | flags, env)
+        command = command or (swift_command if "TRITON_INTERPRET" in env else warm_command)("rlhf")
+        super().__init__(folder, "trainer", command, recipe | flags, env)
 
     @classmethod
     def on(cls, server, folder, dataset, **flags):

@@ -50,7 +50,8 @@ def probed(allowed: Optimizations, trainer: GRPOTrainer, towers_of: Callable[[An
     model, spec = trainer.model, spec_of(trainer.template)
     if spec.packs_media or not (allowed.logits or allowed.towers):
         return allowed
-    was_training, failures = model.training, []
+    was_training = model.training
+    failures: list[Failure] = []
     model.eval()
     try:
         with torch.no_grad():

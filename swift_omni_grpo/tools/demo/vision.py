@@ -17,7 +17,7 @@ from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import Child
 from swift_omni_grpo.utils.recipe import as_flags
 
-TRAINING_ROWS, HELD_OUT_ROWS = 200, 80
+TRAINING_ROWS, HELD_OUT_ROWS = 240, 80
 
 
 def run_vision_demo(folder: Path, recipe: Path) -> None:
@@ -38,7 +38,7 @@ def run_vision_demo(folder: Path, recipe: Path) -> None:
                 raise OmniGRPOError(f"`omni-grpo {words[0]}` failed. Its message is above.")
 
     def score(model: Any, result: Path) -> None:
-        flags = {key: values[key] for key in ("reward_funcs", "torch_dtype", "use_hf") if key in values}
+        flags: dict[str, Any] = {key: values[key] for key in ("reward_funcs", "torch_dtype", "use_hf") if key in values}
         flags |= {"max_new_tokens": values["max_completion_length"], "device_map": "cpu", "output": result}
         run("eval", model, "--dataset", data / "held_out.jsonl", *as_flags(flags))
 

@@ -1,5 +1,6 @@
 """What a recipe asks for, against what its model can do."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,9 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
 from swift_omni_grpo.tools.doctor.vllm_support import spec_by_name
 from swift_omni_grpo.utils.host import is_megatron
+from swift_omni_grpo.utils.versions import installed
+
+_OTHER_FORM = re.compile(r"0\.(29|30|31)\.")
 
 
 def check_routing_replay(args: Any) -> Iterator[Finding]:
@@ -21,6 +25,7 @@ def check_routing_replay(args: Any) -> Iterator[Finding]:
     obstacles = {
         "a model without experts": args.model_info and not args.model_info.is_moe_model,
         "a multimodal model outside transformers' common interface": not has_spec,
+        "vLLM 0.29 to 0.31, which report experts in another form": _OTHER_FORM.match(installed("vllm") or ""),
         "use_vllm: false": not args.use_vllm,
         "sequence parallelism": args.sequence_parallel_size > 1,
         "a teacher": args.teacher_model or args.teacher_model_server,

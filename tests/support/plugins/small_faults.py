@@ -34,6 +34,14 @@ def _(original, trainer, *args, **kwargs):
         values[:, min((feature.mm_position.offset for feature in features), default=0) :] += shift
         return values, offset + shift
 
+    def stale_adapter(request):
+        if not planted("stale adapter"):
+            kept.update({name: t.clone() for name, t in request.lora_tensors.items() if ".layers.1." in name})
+        request.lora_tensors.update({name: tensor.clone() for name, tensor in kept.items()})
+        return add_lora(request)
+
+    worker, kept = trainer.engine.engine.model_executor.driver_worker.worker, {}
+    add_lora, worker.add_lora = worker.add_lora, stale_adapter
     model.load_weights, model.get_mrope_input_positions = stale_load, shifted
     return original(trainer, *args, **kwargs)
 

@@ -98,6 +98,22 @@ def test_a_first_rollout_that_is_far_off_stops_the_run():
         rollout(alarm, 0.2, 0.2)
 
 
+def test_a_released_models_one_word_answers_are_under_the_ceiling():
+    """All tokens are uncertain, and few differ. Figures as SmolVLM's in bf16."""
+    alarm, rollouts = DriftAlarm("rounding", None, patience=3), {"count": 32, "doubt": 21, "doubt_squares": 40}
+    assert not any(alarm.observe(Gaps(total=32 * 0.13, twin_count=32, twin_total=4, **rollouts)) for _ in range(5))
+    assert "drifted" in alarm.observe(Gaps(total=32 * 0.4, twin_count=32, twin_total=4, **rollouts))
+
+
+def test_one_uncertain_token_decides_nothing_unless_it_is_far_off():
+    """A policy that has nearly learnt its task: eight completions share the one token that is in doubt."""
+    alarm, one = DriftAlarm("rounding", None, patience=3), {"count": 24, "doubt": 4, "doubt_squares": 16}
+    for _ in range(3):
+        alarm.observe(Gaps(96, 4, doubt=40, doubt_squares=140, twin_count=96, twin_total=5))
+    assert not any(alarm.observe(Gaps(total=8 * gap, twin_count=24, twin_total=0.01, **one)) for gap in (0.2, 0.6, 0.4))
+    assert "drifted" in alarm.observe(Gaps(total=8 * 2.0, twin_count=24, twin_total=0.01, **one))
+
+
 def test_a_limit_of_the_users_is_the_only_one():
     alarm = DriftAlarm("rounding", 0.3, patience=3)
     assert not any(rollout(alarm, mean, 0.001) for mean in [0.001] * 5 + [0.25] * 5)

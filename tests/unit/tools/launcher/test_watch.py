@@ -52,6 +52,7 @@ def test_a_run_shows_its_steps_and_warnings_and_returns_its_result(run, tmp_path
     said = []
     result = run(
         "begin(); print('[INFO:swift] noise\\n' + '[WARNING:swift] Flat rewards\\n' * 2)\n"
+        "add('omni_grpo/events.jsonl', event='optimizations', ruled_out_by={'this': None, 'that': 'a flag'})\n"
         "(here / 'logging.jsonl').write_text('damaged\\n')\n"
         "add('logging.jsonl', reward=0.5, remaining_time='3s', **{'global_step/max_steps': '1/2'})\n"
         "add('logging.jsonl', train_runtime=9, **{'global_step/max_steps': '2/2'})\n"
@@ -59,6 +60,7 @@ def test_a_run_shows_its_steps_and_warnings_and_returns_its_result(run, tmp_path
         say=said.append,
     )
     assert (result.output_dir, str(result.checkpoint), result.curve("reward")) == (tmp_path, "/c", ([1], [0.5]))
+    assert "Optimizations:\n  on   this\n  off  that, because of a flag" in said
     assert said.count("warning: Flat rewards") == 1 and said[-1] == "step 1/2  reward 0.5  3s left"
     assert "noise" not in "".join(said) and said[-2].endswith("damaged")
     with pytest.raises(KeyError, match=r"No step logged 'rewrd'.*reward"):

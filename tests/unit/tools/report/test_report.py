@@ -53,6 +53,13 @@ def test_the_page_gives_the_figures_and_names_the_faults(tmp_path):
     assert "hf_secret" not in text
 
 
+def test_the_page_lists_the_optimizations_and_not_as_a_fault(tmp_path):
+    start_run(tmp_path, 2)
+    EventLog(tmp_path / "omni_grpo").record("optimizations", step=0, ruled_out_by={"this": None, "that": "<a> flag"})
+    text = " ".join(text_of(write_report(tmp_path).path.read_text()).split())
+    assert "this on that off because of <a> flag" in text and load(tmp_path).events == []
+
+
 def test_the_status_follows_the_run(tmp_path):
     run = start_run(tmp_path, steps=0)
     status = lambda: write_report(run).status  # noqa: E731

@@ -1,0 +1,28 @@
+"""Gives a CPU the async scheduling that vLLM picks on GPUs, and notes what an engine runs, in engine.json.
+
+For its second model runner, also set runs.SECOND_RUNNER, and start a new interpreter.
+"""
+
+import json
+
+from triggers import FAULTS
+from vllm.platforms.cpu import CpuPlatform
+
+from swift_omni_grpo.utils.host import wrap
+
+
+def keep_scheduling(config, update=CpuPlatform.check_and_update_config):
+    chosen = config.scheduler_config.async_scheduling
+    update(config)
+    config.scheduler_config.async_scheduling = chosen
+
+
+CpuPlatform.check_and_update_config = staticmethod(keep_scheduling)
+
+
+@wrap("swift.infer_engine.vllm_engine:VllmEngine._prepare_engine")
+def _(original, engine):
+    original(engine)
+    config = engine.engine.vllm_config
+    used = {"second runner": config.use_v2_model_runner, "async": config.scheduler_config.async_scheduling}
+    (FAULTS.parent / "engine.json").write_text(json.dumps(used))
