@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.media import settings as stored
-from swift_omni_grpo.models import ModelSpec, spec_of
+from swift_omni_grpo.models import SPECS, ModelSpec, spec_of
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.checkpoints import resumed_from
 from swift_omni_grpo.utils.host import resolve
@@ -65,7 +65,7 @@ def restore(args: Any) -> list[str]:
     args.max_pixels = args.max_pixels or settings.get(_MAX_PIXELS)
     notes = [f"media settings from {folder}"]
     # Known names only: a downloaded checkpoint must not be able to set any variable it likes.
-    known = dict.fromkeys([*_VISION, *_OTHER, *spec_of(args).media_variables])
+    known = dict.fromkeys([*_VISION, *_OTHER, *(name for spec in SPECS for name in spec.media_variables)])
     for name in (name for name in known if name in settings):
         given = next((spelling for spelling in (name, _OLDER.get(name)) if spelling and spelling in os.environ), name)
         ours, theirs = os.environ.setdefault(given, str(settings[name])), str(settings[name])

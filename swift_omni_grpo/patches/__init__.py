@@ -47,4 +47,4 @@ def applied() -> list[str]:
 
 def every_patch() -> list[Patch]:
     modules = [import_module(found.name) for found in pkgutil.walk_packages(__path__, f"{__name__}.")]
-    return [one for module in modules for one in vars(module).values() if isinstance(one, Patch)]
+    return list(dict.fromkeys(one for module in modules for one in vars(module).values() if isinstance(one, Patch)))

@@ -1,10 +1,13 @@
 """Routing replay ends a run in which it cannot do what it promises."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 from swift_omni_grpo.errors import ConfigError
+from tests.support.doctor import diagnose, pretend_installed, write_recipe
 
 
 def test_a_kernel_that_records_no_routing_is_named():
@@ -21,12 +24,21 @@ def test_a_kernel_that_records_no_routing_is_named():
         routes([0, 0])
 
 
-def test_it_is_not_dropped_along_with_the_sliced_head(monkeypatch):
-    from swift_omni_grpo.backends.transformers.optimizations import Optimizations
+def test_it_is_not_dropped_along_with_the_chunked_log_probs():
+    from swift_omni_grpo.backends.transformers.passes import Passes
+    from swift_omni_grpo.compute.optimizations import Optimizations
 
-    allowed = Optimizations(prefix=True, logits=True)
-    assert not allowed.without(("logits",), "a teacher").logits
-    monkeypatch.setenv("OMNI_GRPO_ROUTING_REPLAY", "true")
-    assert not allowed.without(("prefix",), "a router loss").prefix
+    def check(replays, names, cause):
+        Passes._require_replayable(SimpleNamespace(_replays=replays), Optimizations().without(names, cause))
+
+    check(False, ("logits",), "a teacher")
+    check(True, ("prefix",), "a router loss")
     with pytest.raises(ConfigError, match="does not work with a teacher"):
-        allowed.without(("logits",), "a teacher")
+        check(True, ("logits",), "a teacher")
+
+
+def test_a_vllm_that_reports_experts_in_another_form_is_refused(miniature, videos, tmp_path, monkeypatch):
+    family, env = "qwen3_omni_moe", {"OMNI_GRPO_ROUTING_REPLAY": True}
+    pretend_installed(monkeypatch, tmp_path, "vllm", "0.30.0")
+    found = diagnose(write_recipe(tmp_path, miniature(family), family, videos, env), rows=1).findings
+    assert any("vLLM 0.29 to 0.31" in finding.message for finding in found)

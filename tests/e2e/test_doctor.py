@@ -26,8 +26,9 @@ def test_a_sound_recipe_passes_and_leaves_the_server_as_it_was(qwen2_5_server, v
     before = server.status()["engines"][0]["weight_version"]
     recipe = write_recipe(tmp_path, server.model, server.family, videos, **server.flags)
     result = run_doctor(recipe)
-    memory, _method, verdict = result.stdout.splitlines()
+    memory, _method, *listed, verdict = result.stdout.splitlines()
     assert (result.returncode, verdict, result.stderr) == (0, f"{recipe}: no problem found.", "")
+    assert listed[:2] == ["optimizations:", "    on   tower reuse"] and len(listed) == 6
     assert memory.startswith("memory: ") and "GB of host memory a rank" in memory
     assert server.health() == 200 and server.status()["engines"][0]["weight_version"] == before
     assert (

@@ -14,7 +14,10 @@ from tests.support.runs import COLOCATE, LORA, PLUGIN, PROBES, ROOT, Server, Tra
 
 ENGINE = COLOCATE | {"vllm_engine_kwargs": None}
 # Each step takes all six rows, in groups of 4.
-BATCHES = {size: {"per_device_train_batch_size": size, "gradient_accumulation_steps": 24 // size} for size in (1, 8)}
+BATCHES = {
+    size: {"num_generations": 4, "per_device_train_batch_size": size, "gradient_accumulation_steps": 24 // size}
+    for size in (1, 8)
+}
 ALWAYS = {("smolvlm", 1), ("qwen2_audio", 8), ("gemma3_vision", 8), ("llava1_5_hf", 1)}
 
 
@@ -27,9 +30,9 @@ def rows(family, tmp_path):
     ("family", "size"), [case if case in ALWAYS else slow(*case) for case in itertools.product(BUILDERS, BATCHES)]
 )
 def test_log_probs_are_vllms_and_gradients_are_stocks(family, size, miniature, rows, tmp_path):
-    flags = ENGINE | BATCHES[size] | (LORA if size == 1 else {}) | {"num_generations": 4, "min_lengths": 1}
+    flags = ENGINE | BATCHES[size] | (LORA if size == 1 else {}) | {"min_lengths": 1}
     flags |= {"template": family} if family == "qwen2_vl" else {}
-    limits = 1e-5, 1e-4  # stock's own sums over Gemma's 256,000 tokens round the entropies by 2e-5
+    limits = (5e-5, 1e-4) if family == "gemma3_vision" else (1e-5, 1e-5)  # stock's own sums over 256,000 tokens round
     run, found = both_ways(tmp_path, miniature(family), family, rows, limits=limits, **flags)
     print(family, size, run.column("omni/logprob_gap_max"), found["logps"], max(found["gradients"].values()))
     assert max(run.column("omni/logprob_gap_max")) <= 1e-4 and run.column("omni/unchecked_turns") == [0, 0]
@@ -49,7 +52,7 @@ def test_ranks_stay_in_step_whatever_their_media(family, ranks, tuner, miniature
     """Stock's own pass would hang on a rank without media, so every row has some. The kept prompts still differ."""
     rows = [row for row in rows_for(family, tmp_path) if len(row) > len(media.row(""))]
     rows = media.write_rows(tmp_path / "rows.jsonl", [*rows, rows[2]])
-    flags = BATCHES[1] | RANKS[ranks] | tuner | {"gradient_accumulation_steps": 12, "num_generations": 4}
+    flags = BATCHES[1] | RANKS[ranks] | tuner | {"gradient_accumulation_steps": 12}
     _, found = both_ways(tmp_path, miniature(family), family, rows, min_lengths=1, **flags)
     assert found["tokens"][1] < 0.7 * found["tokens"][0]
     assert any("tower" in name for name in found["gradients"]) == (tuner is TOWERS)
@@ -70,7 +73,7 @@ def causes(run):
 @pytest.mark.parametrize("family", ["gemma3_vision"])
 @pytest.mark.parametrize("spec", [ROOT / "examples" / "my_spec.py", Path(PROBES).with_name("plain_spec.py")])
 def test_a_users_spec_is_used_as_far_as_the_probes_bear_it_out(family, spec, miniature, rows, tmp_path):
-    flags = ENGINE | BATCHES[8] | {"max_steps": 1, "log_rollout_offpolicy_metrics": False, "num_generations": 4}
+    flags = ENGINE | BATCHES[8] | {"max_steps": 1, "log_rollout_offpolicy_metrics": False}
     run = Trainer(tmp_path, miniature(family), family, rows, external_plugins=[PROBES, PLUGIN, str(spec)], **flags)
     (step,), is_whole = run.finish().steps, spec.stem == "my_spec"
     cause = "attention among a prompt's tokens that the spec does not describe"
@@ -84,7 +87,7 @@ def test_a_users_spec_is_used_as_far_as_the_probes_bear_it_out(family, spec, min
 @pytest.mark.parametrize("family", ["smolvlm"])
 def test_a_template_that_leaves_the_model_blind_is_refused_before_a_step(family, miniature, rows, tmp_path):
     """ms-swift takes a renamed copy of SmolVLM for Idefics3."""
-    run = Trainer(tmp_path, miniature(family), "idefics3", rows, **BATCHES[8]).fail()
+    run = Trainer(tmp_path, miniature(family), "idefics3", rows).fail()
     assert "images would not reach the model" in run.log and "set model_type: smolvlm" in run.log and not run.steps
 
 
@@ -94,7 +97,7 @@ def test_too_few_placeholders_are_refused_though_there_are_several(family, minia
     model = shutil.copytree(miniature(family), tmp_path / "model")
     config = model / "processor_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"image_seq_len": 2}))
-    run = Trainer(tmp_path, model, family, rows, **BATCHES[8]).fail()
+    run = Trainer(tmp_path, model, family, rows).fail()
     assert "would not reach the model: the text has 6 placeholders for the 12 embeddings" in run.log
 
 
