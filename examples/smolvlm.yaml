@@ -36,5 +36,4 @@ lr_scheduler_type: constant
 max_steps: 60
 logging_steps: 1
 save_steps: 20
-create_checkpoint_symlink: true
 output_dir: output/smolvlm

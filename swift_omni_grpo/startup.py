@@ -141,6 +141,7 @@ def _configure_media(args: Any) -> list[str]:
 
 def _read_media() -> None:
     if Settings.load().media_engine:
+        versions.require_torchvision()
         media_decoding.media_engine()
         media_decoding.one_processor_pass()
     else:

@@ -43,6 +43,12 @@ def require_swift_4(version: str) -> None:
         )
 
 
+def require_torchvision() -> None:
+    if not installed("torchvision"):
+        torch = (installed("torch") or "").partition("+")[0]
+        raise HostError(f"Reading media needs torchvision. Run: pip install torchvision torch=={torch}")
+
+
 def untested(versions: dict[str, str]) -> list[str]:
     """A warning for each host outside the tested releases."""
     return [

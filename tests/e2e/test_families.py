@@ -6,7 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
+from swift_omni_grpo.utils import versions
 from tests.e2e.test_same_mathematics import RANKS, TOWERS, both_ways
 from tests.support import media
 from tests.support.families import BUILDERS, rows_for
@@ -32,8 +34,7 @@ def rows(family, tmp_path):
 def test_log_probs_are_vllms_and_gradients_are_stocks(family, size, miniature, rows, tmp_path):
     flags = ENGINE | BATCHES[size] | (LORA if size == 1 else {}) | {"min_lengths": 1}
     flags |= {"template": family} if family == "qwen2_vl" else {}
-    limits = (5e-5, 1e-4) if family == "gemma3_vision" else (1e-5, 1e-5)  # stock's own sums over 256,000 tokens round
-    run, found = both_ways(tmp_path, miniature(family), family, rows, limits=limits, **flags)
+    run, found = both_ways(tmp_path, miniature(family), family, rows, **flags)
     print(family, size, run.column("omni/logprob_gap_max"), found["logps"], max(found["gradients"].values()))
     assert max(run.column("omni/logprob_gap_max")) <= 1e-4 and run.column("omni/unchecked_turns") == [0, 0]
     stock, ours = found["tokens"]
@@ -112,12 +113,17 @@ def test_without_vllm_and_without_equal_inputs(family, miniature, rows, tmp_path
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["smolvlm"])
+@pytest.mark.skipif(versions.installed("vllm").startswith("0.23"), reason="its CPU build cannot verify a draft")
 def test_speculative_decoding_samples_no_placeholder(family, miniature, rows, tmp_path):
     """vLLM refuses a logit bias there."""
+    model = shutil.copytree(miniature(family), tmp_path / "model")
+    placeholder = json.loads((model / "config.json").read_text())["image_token_id"]
+    weights = load_file(model / "model.safetensors")
+    weights["model.text_model.embed_tokens.weight"][placeholder, 0] = 3  # the likeliest token, by far
+    save_file(weights, model / "model.safetensors", metadata={"format": "pt"})
     draft = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
-    flags = BATCHES[8] | {"max_steps": 1, "temperature": 50.0, "max_completion_length": 64}
-    with Server(tmp_path, miniature(family), family, vllm_engine_kwargs={}, vllm_speculative_config=draft) as server:
-        run = Trainer.on(server, tmp_path, rows, **flags).finish()
+    with Server(tmp_path, model, family, vllm_engine_kwargs={}, vllm_speculative_config=draft) as server:
+        run = Trainer.on(server.ready(), tmp_path, rows, max_steps=1, **BATCHES[8]).finish()
     sampled = {token for tokens in run.rewarded()[0]["tokens"] for token in tokens}
-    placeholder = json.loads((miniature(family) / "config.json").read_text())["image_token_id"]
-    assert len(sampled) > 250 and placeholder not in sampled
+    assert sampled and placeholder not in sampled
+    run.assert_on_policy([1])

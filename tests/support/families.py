@@ -65,7 +65,7 @@ def build_smolvlm(folder):
 def build_gemma3(folder):
     """The window is shorter than any prompt, and longer than an image's 16 tokens, as in the released models."""
     special = {piece: 256 + at for at, piece in enumerate(["<bos>", "<pad>", "<start_of_turn>", "<end_of_turn>", END])}
-    special |= {"\n" * count: 300 + count for count in range(1, 5)}  # which vLLM looks up
+    special |= {"\n" * count: 250 + count for count in range(1, 5)}  # which vLLM looks up
     special |= {"<start_of_image>": 255999, "<end_of_image>": 256000, "<image_soft_token>": 256001}
     markers = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     tokenizer = _tokenizer(special, 256064, eos_token="<end_of_turn>", pad_token="<pad>", extra_special_tokens=markers)
@@ -77,7 +77,7 @@ def build_gemma3(folder):
         image_token_index=256001,
     )
     images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
-    return _build(folder, config, transformers.Gemma3Processor(images, tokenizer, image_seq_length=16), low=-30)
+    return _build(folder, config, transformers.Gemma3Processor(images, tokenizer, image_seq_length=16), low=-50)
 
 
 def build_qwen2_audio(folder):

@@ -92,6 +92,13 @@ def test_ms_swift_3_is_told_what_to_install():
         versions.require_swift_4("3.11.0")
 
 
+def test_a_missing_torchvision_is_to_be_installed_beside_the_same_torch(monkeypatch):
+    versions.require_torchvision()
+    monkeypatch.setattr(versions, "installed", {"torch": "2.11.0+cu128"}.get)
+    with pytest.raises(HostError, match=r"pip install torchvision torch==2\.11\.0$"):
+        versions.require_torchvision()
+
+
 def test_only_untested_versions_get_a_warning():
     (warning,) = versions.untested({"ms-swift": "4.6.2", "torch": "2.11.0+cu128", "vllm": "0.27.1"})
     assert "vllm 0.27.1" in warning
