@@ -64,8 +64,8 @@ class ModelSpec:
 
     def body(self, model: Any) -> Any:
         """Return the module that holds the language model and the towers."""
-        decoder = self.language_model(model)
-        return next(module for module in self.core(model).modules() if decoder in module.children())
+        core, decoder = self.core(model), self.language_model(model)
+        return next((module for module in core.modules() if decoder in module.children()), core)
 
     def towers(self, model: Any) -> tuple[Any, ...]:
         """Return what turns media into embeddings. By default, that is all that stands beside the language model."""

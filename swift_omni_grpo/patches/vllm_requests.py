@@ -65,8 +65,8 @@ def _meet_processor(template: Any, model_config: Any) -> None:
     """Give the template vLLM's layout of media fields, and find out whether its own encoding fits that."""
     spec, registry = spec_of(template), resolve("vllm.multimodal:MULTIMODAL_REGISTRY")
     template.fits_vllm = False
-    template.vllm_processor = registry.create_processor(model_config)  # without the cache that the engine mirrors
     try:
+        template.vllm_processor = registry.create_processor(model_config)  # without the cache that the engine mirrors
         difference = None if spec.fits_vllm else difference_from_vllm(template)
     except Exception as error:  # any family comes here, and vLLM may serve it well
         difference = f"a probe raised {type(error).__name__}: {error!s:.200}"

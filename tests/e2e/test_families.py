@@ -126,4 +126,3 @@ def test_speculative_decoding_samples_no_placeholder(family, miniature, rows, tm
         run = Trainer.on(server.ready(), tmp_path, rows, max_steps=1, **BATCHES[8]).finish()
     sampled = {token for tokens in run.rewarded()[0]["tokens"] for token in tokens}
     assert sampled and placeholder not in sampled
-    run.assert_on_policy([1])

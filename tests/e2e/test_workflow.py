@@ -174,7 +174,7 @@ def test_the_page_on_images(miniature, tmp_path):
     (tmp_path / "examples").mkdir()
     recipes.write(tmp_path / "examples" / "smolvlm.yaml", recipe)
     commands = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "images.md").read_text(), re.S)[1]
-    commands = commands.replace("512", "64").replace("checkpoint-60", "checkpoint-2")
+    commands = commands.replace("512", "64")
     env = os.environ | {"PATH": PATH}
     done = subprocess.run(["bash", "-ec", commands], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

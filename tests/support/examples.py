@@ -66,6 +66,6 @@ def released_smolvlm(folder, rows, env=None, **flags):
     recipe, here = load("smolvlm"), recipes.on_this_cpu(free_port())
     flags = recipe.values | here | {"external_plugins": [PROBES, PLUGIN]} | flags
     flags = {key: value for key, value in flags.items() if key not in ("ENV", "dataset", "output_dir")}
-    flags |= dict.fromkeys(("bf16", "fp16", "system", "log_rollout_offpolicy_metrics"))
+    flags |= {"bf16": flags["torch_dtype"] == "bfloat16", "system": None, "log_rollout_offpolicy_metrics": None}
     env = recipe.env | {"HF_HUB_OFFLINE": None} | (env or {})
     return Trainer(folder, flags.pop("model"), None, rows, env=env, **{"command": swift_command("rlhf")} | flags)

@@ -104,6 +104,8 @@ def on_this_cpu(master_port: int) -> dict[str, Any]:
         | {"MASTER_PORT": master_port},
         "use_cpu": True,
         "torch_dtype": "bfloat16" if has_bf16 else "float32",
+        "bf16": bool(has_bf16),
+        "fp16": False,  # which ms-swift would turn on for float32
         "vllm_enforce_eager": True,
         # The prefix cache shares whole blocks, and a CPU's 128 tokens are more than a prompt of one tile.
         "vllm_engine_kwargs": {"block_size": 32, "skip_mm_profiling": True},
