@@ -20,7 +20,7 @@ FULL = {"tuner_type": "full", "vllm_enable_lora": False}
 RUNS = {
     "fp32, LoRA": ({"torch_dtype": "float32", "per_device_train_batch_size": 8}, 4, dict.fromkeys(FAULTS, 1)),
     "bf16, LoRA": ({"torch_dtype": "bfloat16"}, 5, dict.fromkeys(FAULTS, 3)),
-    "bf16, all weights": ({"torch_dtype": "bfloat16"} | FULL, 5, {"stale layer": 6}),
+    "bf16, all weights": ({"torch_dtype": "bfloat16"} | FULL, 3, {"stale layer": 3}),
     "bf16, one token": ({"torch_dtype": "bfloat16", "max_completion_length": 1}, 15, {}),
 }
 

@@ -39,7 +39,7 @@ def _(original, trainer, *args, **kwargs):
         return add_lora(request)
 
     def stale_load(weights):
-        """The loader runs, so its receipts show nothing."""
+        """The loader runs, and its work is undone."""
         layer = list(model.model.text_model.layers[15].parameters()) if planted("stale layer") else []
         before = [parameter.detach().clone() for parameter in layer]
         load(weights)

@@ -12,9 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from swift_omni_grpo.weight_sync.buckets import Named
 
+_SAMPLED = 16  # elements along each dimension
 _Key = tuple[torch.device, int]
 # Most of a load's operations, and none of them ever copies.
 _VIEWS = {getattr(torch.ops.aten, name) for name in ("alias", "detach", "narrow", "select", "slice", "split", "unbind")}
+_OVERWRITES = {torch.ops.aten.copy_, torch.ops.aten.fill_, torch.ops.aten.zero_}  # which do not read their target
 
 
 def _key(tensor: torch.Tensor) -> _Key:
@@ -36,6 +38,8 @@ class LoadTracer(TorchDispatchMode):
         super().__init__()
         self.loaded: set[str] = set()  # of the sources
         self.written: set[str] = set()  # of the parameters
+        # By parameter: a view of a few of the elements that were last loaded, and a copy of them.
+        self.samples: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._parameters = {_key(p): name for name, p in model.named_parameters() if p.numel()}
         # Sources share a buffer, so they are told apart by address.
         self._spans: dict[_Key, list[tuple[int, int, str]]] = {}
@@ -66,7 +70,8 @@ class LoadTracer(TorchDispatchMode):
         mutates = func._schema.is_mutable
         if not mutates and outputs and {_key(t) for t in outputs} <= {_key(t) for t in inputs}:
             return result  # a view
-        origins = {name for tensor in inputs for name in self._origins(tensor)}
+        read = inputs[1:] if func.overloadpacket in _OVERWRITES else inputs
+        origins = {name for tensor in read for name in self._origins(tensor)}
         if not outputs:
             self._scalars = origins  # one-element tensors are loaded by item(), then fill_()
         elif func.overloadpacket is torch.ops.aten.fill_:
@@ -74,8 +79,12 @@ class LoadTracer(TorchDispatchMode):
         for output in outputs:
             key = _key(output)
             if key not in self._parameters:
-                self._derived[key] = origins  # also clears what a freed tensor left at this address
+                # A new tensor clears what a freed one left at its address. A part of an old one adds to the rest.
+                self._derived[key] = origins | (self._derived.get(key, set()) if mutates else set())
             elif origins:
                 self.loaded |= origins
                 self.written.add(self._parameters[key])
+                self._derived[key] = origins  # some loaders go on to transform a parameter in place
+                some = output.detach()[tuple(slice(None, None, max(size // _SAMPLED, 1)) for size in output.shape)]
+                self.samples[self._parameters[key]] = some, some.clone()
         return result

@@ -25,6 +25,7 @@ class ModelUpdate:
         self._full, self._receipts = full, receipts
         self._spec = spec_named(os.environ.get(ACTIVE))  # vLLM has names of its own, which change
         self._written: set[str] = set()
+        self._samples: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         resolve("swift.pipelines.infer.rollout:_patch_full_weight_reload_loader")(model)
 
     def load(self, tensors: list[Named]) -> None:
@@ -48,6 +49,10 @@ class ModelUpdate:
             unsent = [n for n, p in parameters if n not in self._written and p.numel() and not n.endswith("_scale")]
             if unsent:
                 raise SyncError(f"A full sync brought nothing for {listed(unsent)}. Do both sides load the same model?")
+        if self._receipts and (stale := self._not_as_loaded()):
+            raise SyncError(
+                f"vLLM no longer holds what it loaded into {listed(stale)}. Does a plugin write to its model?"
+            )
         # Sleep level 2 drops them with the weights. They are no buffers, so vLLM does not restore them either.
         for scratch in getattr(self._model, "deepstack_input_embeds", ()) if self._full else ():
             scratch.data.zero_()
@@ -57,6 +62,13 @@ class ModelUpdate:
         repack = resolve("vllm.model_executor.model_loader.utils:process_weights_after_loading")
         with resolve("vllm.config:set_current_vllm_config")(self._config):
             repack(layers, self._config.model_config, self._device)
+
+    def _not_as_loaded(self) -> list[str]:
+        """Read the parameters back. In half precision, the log-probs would not show that one layer is stale."""
+        pairs = [(now.float(), then.float()) for now, then in self._samples.values()]
+        same = [torch.isclose(now, then, 0, 0, equal_nan=True).all().to(self._device) for now, then in pairs]
+        verdicts = torch.stack(same).tolist() if same else []  # one wait for the device
+        return [name for name, is_same in zip(self._samples, verdicts, strict=True) if not is_same]
 
     def _load_one_by_one(self, fused: list[Named]) -> list[Named]:
         """Tracing thousands of experts is slow. Once a full update has shown each to load, the outer two vouch."""
@@ -76,6 +88,7 @@ class ModelUpdate:
         with LoadTracer(self._model, tensors) as tracer:
             self._copy(tensors)
         self._written |= tracer.written
+        self._samples |= tracer.samples
         return [item for item in tensors if item[0] not in tracer.loaded]
 
     def _copy(self, tensors: list[Named]) -> None:

@@ -30,7 +30,6 @@ class OneByOne(torch.nn.Module):
 
 def load(*, full, skips=None):
     model, config = OneByOne(skips), SimpleNamespace(parallel_config=SimpleNamespace(enable_expert_parallel=False))
-    config.model_config = SimpleNamespace(hf_config=SimpleNamespace(model_type="qwen3_omni_moe"))
     ModelUpdate(model, config, torch.device("cpu"), full=full, receipts=True).load([("mlp.experts.down_proj", EXPERTS)])
     return model.weight
 
@@ -44,6 +43,33 @@ def test_every_expert_arrives(full):
 def test_a_skipped_expert_is_named(full, skips):
     with pytest.raises(SyncError, match=rf"vLLM skipped mlp\.experts\.{skips}\.down_proj\.weight:"):
         load(full=full, skips=skips)
+
+
+@pytest.mark.parametrize(
+    ("afterwards", "is_stale"),
+    [
+        (lambda weight: weight.zero_(), True),
+        (lambda weight: weight.copy_(torch.ones(4, 2, 2)), True),
+        (lambda weight: weight.copy_(-weight.exp()), False),
+        (lambda weight: weight.mul_(2), False),
+        (lambda weight: weight[3:].fill_(0), False),
+    ],
+    ids=["cleared", "put back", "transformed", "scaled", "padded"],
+)
+def test_a_weight_that_does_not_stay_is_named(afterwards, is_stale):
+    model, config = OneByOne(None), SimpleNamespace()
+
+    def load_weights(weights):
+        model.weight.data[:3].copy_(next(weights)[1][:3])
+        afterwards(model.weight.data)
+
+    model.load_weights = load_weights
+    update = ModelUpdate(model, config, torch.device("cpu"), full=False, receipts=True)
+    update.load([("weight", EXPERTS)])
+    assert update._not_as_loaded() == ["weight"] * is_stale
+    if is_stale:
+        with pytest.raises(SyncError, match="no longer holds what it loaded into weight"):
+            update.finish()
 
 
 def test_a_quantised_engine_is_refused_before_anything_is_sent(tmp_path):

@@ -48,7 +48,8 @@ def test_200_healthy_steps_raise_no_alarm(miniature, clips, tmp_path):
 def test_small_faults_are_caught_within_three_rollouts(many_experts, clips, tmp_path):
     plan = {"positions": [[6, 8]], "rate": [[13, 14]], "stale": [[18, 30]]}
     flags = BF16 | {"max_steps": 30, "per_device_train_batch_size": 32, "learning_rate": 1e-4}
-    run = Trainer(tmp_path, many_experts, QWEN3, clips, env={"TEST_SMALL_FAULTS": json.dumps(plan)}, **flags).fail()
+    env = {"TEST_SMALL_FAULTS": json.dumps(plan), "OMNI_GRPO_WEIGHT_RECEIPTS": False}  # which would name the layer
+    run = Trainer(tmp_path, many_experts, QWEN3, clips, env=env, **flags).fail()
     print(*zip(run.step_numbers, run.column("omni/logprob_gap"), run.column("omni/drift_limit"), strict=True), sep="\n")
     alarms, faulty = {event["step"] + 1 for event in run.events("drift")}, set()
     for fault, ((first, last),) in plan.items():

@@ -21,7 +21,7 @@ def _(original, trainer, *args, **kwargs):
     layer = model.language_model.model.layers[-1]
 
     def stale_load(weights):
-        """The loader runs, so receipts see nothing."""
+        """The loader runs, and its work is undone."""
         before = [parameter.detach().clone() for parameter in layer.parameters()]
         load(weights)
         for parameter, old in zip(layer.parameters(), before if planted("stale") else (), strict=False):
