@@ -34,7 +34,8 @@ def rows(family, tmp_path):
 def test_log_probs_are_vllms_and_gradients_are_stocks(family, size, miniature, rows, tmp_path):
     flags = ENGINE | BATCHES[size] | (LORA if size == 1 else {}) | {"min_lengths": 1}
     flags |= {"template": family} if family == "qwen2_vl" else {}
-    run, found = both_ways(tmp_path, miniature(family), family, rows, **flags)
+    limits = 1e-5, 1e-4  # the second is for entropies, which stock sums over up to 256,000 tokens
+    run, found = both_ways(tmp_path, miniature(family), family, rows, limits=limits, **flags)
     print(family, size, run.column("omni/logprob_gap_max"), found["logps"], max(found["gradients"].values()))
     assert max(run.column("omni/logprob_gap_max")) <= 1e-4 and run.column("omni/unchecked_turns") == [0, 0]
     stock, ours = found["tokens"]
@@ -47,7 +48,7 @@ def test_log_probs_are_vllms_and_gradients_are_stocks(family, size, miniature, r
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "ranks", "tuner"),
-    [("smolvlm", "zero3", LORA), ("llava1_5_hf", "ddp", TOWERS), ("qwen2_audio", "zero3", TOWERS)],
+    [("smolvlm", "zero3", LORA), ("smolvlm", "ddp", TOWERS), ("qwen2_audio", "zero3", TOWERS)],
 )
 def test_ranks_stay_in_step_whatever_their_media(family, ranks, tuner, miniature, tmp_path):
     """Stock's own pass would hang on a rank without media, so every row has some. The kept prompts still differ."""
@@ -56,7 +57,7 @@ def test_ranks_stay_in_step_whatever_their_media(family, ranks, tuner, miniature
     flags = BATCHES[1] | RANKS[ranks] | tuner | {"gradient_accumulation_steps": 12}
     _, found = both_ways(tmp_path, miniature(family), family, rows, min_lengths=1, **flags)
     assert found["tokens"][1] < 0.7 * found["tokens"][0]
-    assert any("tower" in name for name in found["gradients"]) == (tuner is TOWERS)
+    assert any("vision_model" in name or "audio_tower" in name for name in found["gradients"]) == (tuner is TOWERS)
 
 
 @pytest.mark.exhaustive

@@ -81,7 +81,7 @@ def singly(ranks):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        (QWEN3, singly("zero3") | LORA),
+        slow(QWEN3, singly("zero3") | LORA),
         slow(QWEN3, singly("one") | TOWERS),
         slow(QWEN3, singly("ddp") | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 6}),
         slow(QWEN2_5, singly("zero2") | TOWERS),

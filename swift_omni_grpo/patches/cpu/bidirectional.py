@@ -16,20 +16,22 @@ _MODULE = "vllm.v1.attention.backends.cpu_attn"
 def cpu_bidirectional_images(target: str) -> None:
     """Attention is causal inside an image, also in a model that is trained with both directions there.
 
-    Each image's tokens attend once more, without a causal mask, to the keys up to that image's end.
+    Each of an image's tokens attends once more, as if it were the image's last, with a window that is that much wider.
+    The kernel's own mode without a causal mask reads past the end of the keys in vLLM 0.23.
     """
 
     @wrap(f"{_MODULE}:CPUAttentionMetadataBuilder.build")
     def _build(original: Any, builder: Any, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
-        def for_image(request: int, end: int) -> Any:
+        def for_token(request: int, end: int, wider: int) -> Any:
             common, integers = copy.copy(common_attn_metadata), common_attn_metadata.seq_lens.new_tensor
-            vars(common).update(num_reqs=1, num_actual_tokens=end, max_query_len=end, causal=False)
-            vars(common).update(query_start_loc=integers([0, end]), seq_lens=integers([end]), max_seq_len=end)
+            vars(common).update(num_reqs=1, num_actual_tokens=1, max_query_len=1)
+            vars(common).update(query_start_loc=integers([0, 1]), seq_lens=integers([end]), max_seq_len=end)
             common.block_table_tensor = common.block_table_tensor[request : request + 1]
-            return original(builder, 0, common)
+            with temporarily(builder, window_size=_widened(builder.window_size, wider)):
+                return original(builder, 0, common)
 
         metadata = original(builder, common_prefix_len, common_attn_metadata, **options)
-        metadata.for_image = for_image
+        metadata.for_token = for_token
         metadata.mm_prefix_range = getattr(common_attn_metadata, "mm_req_doc_ranges", None)  # 0.23 sets it later
         return metadata
 
@@ -39,14 +41,18 @@ def cpu_bidirectional_images(target: str) -> None:
         cache, metadata = args[2:4]
         for request, ranges in (getattr(metadata, "mm_prefix_range", None) or {}).items():
             start, stop = metadata.query_start_loc[request : request + 2].tolist()
-            shift, window = stop - int(metadata.seq_lens[request]), impl.sliding_window  # from a position to its row
-            for first, last in ranges:
-                rows = slice(max(first + shift, start), last + shift + 1)
-                if rows.start < rows.stop <= stop:
-                    # Without a causal mask the kernel counts its queries from position 0, so zeros fill the start.
-                    padded = torch.cat([query.new_zeros(rows.start - shift, *query.shape[1:]), query[rows]])
-                    seen, image = torch.empty_like(padded), metadata.for_image(request, last + 1)
-                    with temporarily(impl, sliding_window=window[:1] * 2 if isinstance(window, tuple) else window):
-                        original(impl, layer, padded, None, None, cache, image, seen)
-                    output[rows] = seen[rows.start - shift :]
+            shift = stop - int(metadata.seq_lens[request])  # from a position to its row
+            for first, last in (span for span in ranges if span[1] + shift < stop):
+                for row in range(max(first + shift, start), last + shift + 1):
+                    wider, one = last + shift - row, slice(row, row + 1)
+                    token = metadata.for_token(request, last + 1, wider)
+                    with temporarily(impl, sliding_window=_widened(impl.sliding_window, wider)):
+                        original(impl, layer, query[one], None, None, cache, token, output[one])
         return output
+
+
+def _widened(window: Any, tokens: int) -> Any:
+    """A window is its size, or its reach to the left and to the right. It is negative where there is none."""
+    if isinstance(window, tuple):
+        return _widened(window[0], tokens), window[1]
+    return window + tokens if window > 0 else window
