@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -98,3 +99,17 @@ def test_the_speech_demo_learns_to_hear_digits(tmp_path):
     scores = json.loads((tmp_path / "demo" / "result.json").read_text())
     assert scores["accuracy_after"] > max(scores["accuracy_before"], 0.8) and scores["accuracy_muted"] < 0.2
     assert "no Qwen result" in result.stdout and f"{scores['accuracy_after']:.0%} after" in result.stdout
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(3600)
+def test_the_released_smolvlm_learns_to_see_arrows_without_an_alarm(tmp_path):
+    env = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
+    command = [sys.executable, "-m", "swift_omni_grpo"]
+    demo = ["demo-vision", ROOT / "examples" / "smolvlm.yaml", "--output", tmp_path]
+    result = subprocess.run([*command, *demo], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert float(re.search(r"^omni_label .* (\S+) to \+\S+$", result.stdout, re.M)[1]) > 0
+    scores = json.loads((tmp_path / "logs" / "after.json").read_text())["scores"]["omni_label"]
+    assert scores["whole"]["mean"] - scores["blanked"]["mean"] >= 0.3
+    assert "drift" not in [line["event"] for line in read_lines(tmp_path / "run" / "omni_grpo" / "events.jsonl")]
