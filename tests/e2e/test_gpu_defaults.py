@@ -21,7 +21,7 @@ from tests.support.runs import (
 )
 
 DEFAULTS = str(Path(PROBES).with_name("gpu_defaults.py"))
-BOTH = {"second runner": True, "async": True}
+BOTH = {"second runner": bool(SECOND_RUNNER), "async": True}
 
 
 @pytest.mark.parametrize(

@@ -5,19 +5,15 @@ import shutil
 from statistics import fmean
 
 import pytest
-from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
-from swift_omni_grpo.utils import versions
 from tests.support import media
 from tests.support.models import build_test_miniature
 from tests.support.runs import COLOCATE, FAULTY, LORA, SCHEDULER, SECOND_RUNNER, Server, Trainer
 
 QWEN3 = "qwen3_omni_moe"
 BF16 = COLOCATE | FAULTY | {"torch_dtype": "bfloat16", "num_generations": 4, "max_completion_length": 12}
-# vLLM 0.32 reports its experts only from its second model runner.
-RUNNER = SECOND_RUNNER if Version(versions.installed("vllm")) >= Version("0.32") else {}
-REPLAY = {"OMNI_GRPO_ROUTING_REPLAY": True} | RUNNER
+REPLAY = {"OMNI_GRPO_ROUTING_REPLAY": True} | SECOND_RUNNER  # vLLM 0.32 reports its experts from no other
 REPORTS = {"vllm_engine_kwargs": COLOCATE["vllm_engine_kwargs"] | {"enable_return_routed_experts": True}}
 
 
@@ -77,7 +73,7 @@ def test_with_replay_routing_differs_on_no_token(many_experts, clips, tmp_path):
         "gradient_checkpointing": True,
     }
     flags |= {"save_strategy": "steps", "save_steps": 12}
-    plain = Trainer(tmp_path / "plain", model, QWEN3, clips, env=RUNNER, **flags | REPORTS).finish()
+    plain = Trainer(tmp_path / "plain", model, QWEN3, clips, env=SECOND_RUNNER, **flags | REPORTS).finish()
     replayed = Trainer(tmp_path / "replayed", model, QWEN3, clips, env=REPLAY, **flags).finish()
     for run in (plain, replayed):
         print(

@@ -9,8 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 import requests
+from packaging.version import Version
 
 from swift_omni_grpo.tools.demo import recipes
+from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import Child, swift_command
 from tests.support.warm import warm_command
@@ -21,8 +23,9 @@ PROBES = str(Path(__file__).parent / "plugins" / "probes.py")
 MEDIA = {"FPS_MAX_FRAMES": 10, "IMAGE_MAX_TOKEN_NUM": 16}
 # vLLM's default: its engine core and each worker in a process of its own.
 PROCESSES_AS_ON_A_GPU = {"VLLM_ENABLE_V1_MULTIPROCESSING": 1}
-# vLLM's second model runner, its default on GPUs, with its kernels in Triton's interpreter.
-SECOND_RUNNER = {"VLLM_USE_V2_MODEL_RUNNER": 1, "TRITON_INTERPRET": 1}
+# vLLM's second model runner, with its kernels in Triton's interpreter. From 0.32 it is the default on GPUs.
+_HAS_IT = Version(versions.installed("vllm") or "0") >= Version("0.32")
+SECOND_RUNNER = {"VLLM_USE_V2_MODEL_RUNNER": 1, "TRITON_INTERPRET": 1} if _HAS_IT else {}
 GAP = "rollout_correction/log_ppl_abs_diff"
 
 
