@@ -20,6 +20,12 @@ def keep_scheduling(config, update=CpuPlatform.check_and_update_config):
 CpuPlatform.check_and_update_config = staticmethod(keep_scheduling)
 
 
+@wrap("vllm.v1.worker.gpu_model_runner:AsyncGPUModelRunnerOutput.__init__")
+def _(original, *args, async_output_copy_stream, **kwargs):
+    async_output_copy_stream.wait_stream = lambda _: None  # which vLLM 0.23's stand-in for a stream lacks
+    original(*args, async_output_copy_stream=async_output_copy_stream, **kwargs)
+
+
 @wrap("swift.infer_engine.vllm_engine:VllmEngine._prepare_engine")
 def _(original, engine):
     original(engine)
