@@ -20,7 +20,7 @@ BATCHES = {
     size: {"num_generations": 4, "per_device_train_batch_size": size, "gradient_accumulation_steps": 24 // size}
     for size in (1, 8)
 }
-ALWAYS = {("smolvlm", 1), ("qwen2_audio", 8), ("gemma3_vision", 8), ("llava1_5_hf", 1)}
+ALWAYS = {("smolvlm", 1), ("gemma3_vision", 8), ("llava1_5_hf", 1)}
 
 
 @pytest.fixture
