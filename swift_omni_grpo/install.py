@@ -9,6 +9,7 @@ from types import TracebackType
 
 from swift_omni_grpo.errors import HostError, OmniGRPOError
 from swift_omni_grpo.utils import caches, host, versions
+from swift_omni_grpo.utils.secrets import redact
 
 
 @functools.cache
@@ -22,9 +23,12 @@ def install() -> None:
         )
     versions.require_swift_4(host.resolve("swift:__version__"))
     try:
+        from swift_omni_grpo.patches.secrets import redacted_output, unstored_secrets
         from swift_omni_grpo.startup import hook_into_swift
     except ImportError as error:
         raise HostError(f"swift-omni-grpo cannot use this ms-swift: {error}. {versions.INSTALL_TESTED}") from error
+    redacted_output()
+    unstored_secrets()
     hook_into_swift()
 
 
@@ -35,7 +39,7 @@ def _shorten_our_errors(commands: Path) -> None:
     def report(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         if isinstance(error, OmniGRPOError) and os.environ.get("LOG_LEVEL", "").upper() != "DEBUG":
             # On a line of its own: a progress bar may have left one unfinished.
-            sys.stderr.write("\n" + "".join(traceback.format_exception_only(error)))
+            sys.stderr.write("\n" + redact("".join(traceback.format_exception_only(error))))
         else:
             usual(kind, error, frames)
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, ValidationError
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from swift_omni_grpo.errors import ConfigError
@@ -15,6 +15,7 @@ from swift_omni_grpo.errors import ConfigError
 PREFIX = "OMNI_GRPO_"
 # What each pod gets for a service whose name starts with omni-grpo.
 _KUBERNETES = re.compile(r"\w+_((SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_(TCP|UDP|SCTP)\w*)=|PORT=(tcp|udp|sctp)://).*")
+_MAY_HOLD_A_KEY = re.compile(r"[@?]|key|token\b|secret|passw|auth", re.I)
 
 
 class Settings(BaseSettings):
@@ -31,6 +32,7 @@ class Settings(BaseSettings):
     bar_placeholders: bool = True
     weight_receipts: bool = True
     partial_sync: bool = True
+    unmerged_lora: bool = True
     drift_alarm: bool = True
     watchdog: bool = True
     media_engine: bool = True
@@ -76,15 +78,17 @@ class Settings(BaseSettings):
     spike_factor: PositiveFloat = 100
 
     format_tags: str = "think,answer"
-    judge_url: str | None = None
+    judge_url: str | None = Field(default=None, repr=False)
     judge_model: str | None = None
     judge_api_key: SecretStr | None = None
     judge_prompt: Path | None = None
+    judge_max_tokens: PositiveInt | None = None
+    judge_extra_body: str = Field(default="{}", repr=False)
     judge_concurrency: PositiveInt = 16
     judge_timeout: PositiveFloat = 30
 
     server_devices: str | None = None
-    server_flags: str = ""
+    server_flags: str = Field(default="", repr=False)
     api_key: SecretStr | None = None
 
     @classmethod
@@ -117,4 +121,8 @@ class Settings(BaseSettings):
 
     def changed(self) -> dict[str, str]:
         """The settings that differ from their defaults, with secrets masked."""
-        return {PREFIX + name.upper(): str(value) for name, value in self.model_dump(exclude_defaults=True).items()}
+        values = self.model_dump(exclude_defaults=True)
+        for name, value in values.items():
+            if not type(self).model_fields[name].repr and _MAY_HOLD_A_KEY.search(value):
+                values[name] = SecretStr(value)
+        return {PREFIX + name.upper(): str(value) for name, value in values.items()}

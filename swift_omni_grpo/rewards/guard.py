@@ -13,6 +13,7 @@ from typing import Any, Literal
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.rewards import loop
 from swift_omni_grpo.rewards.guard_deadline import Overdue, release_stuck_workers, within
+from swift_omni_grpo.utils.secrets import redact
 
 BatchReward = Callable[..., Any]
 Scores = list[float | None]
@@ -100,13 +101,13 @@ class GuardedBatch:
         await asyncio.wait(tasks, timeout=_GRACE / 2)
 
     def _failure(self, index: int, error: BaseException, completions: Sequence[str]) -> Failure:
-        trace, rows = "".join(traceback.format_exception(error)), _rows_of(error, completions)
+        trace, rows = redact("".join(traceback.format_exception(error))), _rows_of(error, completions)
         if isinstance(error, Overdue):
             cause = f"did not return within {self._timeout:g} s (OMNI_GRPO_REWARD_TIMEOUT)"
             return Failure(index, "timeout", cause, trace, rows)
         if isinstance(error, ConfigError):
-            return Failure(index, "misconfigured", str(error), trace, rows)
-        return Failure(index, "raised", f"raised {type(error).__name__}: {error}", trace, rows)
+            return Failure(index, "misconfigured", redact(str(error)), trace, rows)
+        return Failure(index, "raised", redact(f"raised {type(error).__name__}: {error}"), trace, rows)
 
 
 def _numbers(output: Any, count: int) -> Scores:

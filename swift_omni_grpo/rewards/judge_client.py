@@ -1,11 +1,15 @@
 """The way to the judge: a bounded number of requests at once, each with a deadline and a few retries."""
 
+import ast
 import asyncio
 import functools
+import json
 import random
+import re
 import time
 from collections import Counter
 from email.utils import mktime_tz, parsedate_tz
+from typing import Any
 
 import httpx
 
@@ -13,17 +17,26 @@ from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.rewards.verdicts import INSTRUCTIONS, Case
 from swift_omni_grpo.settings import PREFIX, Settings
 from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.secrets import redact
 
 ATTEMPTS = 3
 FIRST_PAUSE = 0.5
 _SHARE_OF_DEADLINE = 0.8  # the rows that were graded must come back before the reward's own deadline drops them all
 _QUIET_SECONDS = 30
-_REFUSALS = {401: "JUDGE_API_KEY", 403: "JUDGE_API_KEY", 404: f"JUDGE_URL and {PREFIX}JUDGE_MODEL"}
+_MOST_UNGRADED = 16  # prompts in a row whose requests the judge answers, but with no verdict
+_DEFAULTS = {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}  # for judges that take them
+_ABOUT_CONTENT = (400, 403, 413, 422, 451)  # how a judge may refuse one overlong or filtered answer
+_NO_QUOTA = re.compile(r"insufficient.?(quota|balance|credit|funds)|billing_(hard_limit|not_active)", re.I)
+_HARMLESS = Case("What is 1 + 1?", "2", "2")
+_KEY = f"Check {PREFIX}JUDGE_API_KEY."
+_QUOTA = f"Add credit to its account, or change {PREFIX}JUDGE_API_KEY."
+_REMEDIES = {401: _KEY, 402: _QUOTA, 403: _KEY, 429: _QUOTA}
+_REQUEST = f"Check {PREFIX}JUDGE_URL, {PREFIX}JUDGE_MODEL, {PREFIX}JUDGE_MAX_TOKENS and {PREFIX}JUDGE_EXTRA_BODY."
 
 
 class NoVerdict(Exception):
     def __init__(self, cause: str, detail: str = "", *, may_pass: bool = False, pause: float = 0) -> None:
-        super().__init__(f"{cause}: {detail!r:.300}" if detail else cause)
+        super().__init__(f"{cause}: {redact(detail)!r:.300}" if detail else cause)
         self.cause, self.may_pass, self.pause = cause, may_pass, pause
 
 
@@ -37,8 +50,9 @@ class Judge:
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._tls = httpx.create_ssl_context()  # slow to make, and bound to no event loop
         self._slots = functools.lru_cache(64)(lambda loop: asyncio.Semaphore(settings.judge_concurrency))
-        self._has_answered = False
-        self._sampling = {"temperature": 0}
+        self._fields = _fields(settings)
+        self._defaults = {name: value for name, value in _DEFAULTS.items() if name not in self._fields}
+        self._ungraded: set[tuple[str, str]] = set()
         self._silent_since: float | None = None
         self._missed: Counter[str] = Counter()
         self._quiet_until: dict[str, float] = {}
@@ -56,8 +70,11 @@ class Judge:
         except asyncio.TimeoutError:
             self._report(NoVerdict(f"the batch was not graded within {deadline:g} s (see {PREFIX}REWARD_TIMEOUT)"))
         except NoVerdict as failure:
+            if not failure.may_pass:
+                self._count_ungraded(case, failure)
             self._report(failure)
         else:
+            self._ungraded.clear()
             self._silent_since = None
             return grade
         return None
@@ -73,47 +90,78 @@ class Judge:
         return await self._ask(case)
 
     async def _ask(self, case: Case) -> float:
-        seconds = self._settings.judge_timeout
         async with self._slots(asyncio.get_running_loop()):
-            try:
-                # httpx's own timeouts start again with each byte that arrives.
-                response = await asyncio.wait_for(self._post(case), seconds)
-            except asyncio.TimeoutError:
-                raise NoVerdict(f"no reply within {seconds:g} s ({PREFIX}JUDGE_TIMEOUT)", may_pass=True) from None
-            except (httpx.HTTPError, OSError) as error:
-                raise NoVerdict(type(error).__name__, str(error), may_pass=True) from error
-        reply = self._reply(response)
-        if (score := case.score(reply)) is None:
-            raise NoVerdict("its reply ends in no readable grade", reply[-200:])
-        return score
+            defaults = self._defaults
+            response = await self._send(case, defaults)
+            if response.status_code in _ABOUT_CONTENT:
+                await self._require_service()
+                if self._defaults != defaults:
+                    response = await self._send(case, self._defaults)
+        if response.status_code in _ABOUT_CONTENT:
+            raise NoVerdict(f"HTTP {response.status_code}", response.text)
+        try:
+            choice = response.json()["choices"][0]
+            reply = str(choice["message"]["content"] or "")
+        except (ValueError, LookupError, TypeError):
+            raise NoVerdict("its reply is not a chat completion", response.text) from None
+        if (score := case.score(reply)) is not None:
+            return score
+        if choice.get("finish_reason") == "length":
+            raise NoVerdict(f"its reply was cut off before the grade ({PREFIX}JUDGE_MAX_TOKENS)")
+        raise NoVerdict("its reply ends in no readable grade", redact(reply)[-200:])
 
-    async def _post(self, case: Case) -> httpx.Response:
-        model = {"model": self._settings.judge_model} if self._settings.judge_model else {}
-        body = {**model, "messages": case.messages(self._instructions), **self._sampling}
+    async def _require_service(self) -> None:
+        """Tell a refusal of one answer from a refusal of all, by a harmless request. Drop the defaults in its way."""
+        defaults = self._defaults
+        while (response := await self._send(_HARMLESS, defaults)).status_code in _ABOUT_CONTENT:
+            if not defaults:
+                raise self._refusal(response)
+            refused = next((name for name in reversed(defaults) if name in response.text), next(reversed(defaults)))
+            defaults = {name: value for name, value in defaults.items() if name != refused}
+        for name in self._defaults.keys() - defaults.keys():
+            logger.error(
+                f"The judge at {self._place} refuses {name} {json.dumps(_DEFAULTS[name])}, so it uses its own."
+            )
+        self._defaults = {name: value for name, value in self._defaults.items() if name in defaults}
+
+    async def _send(self, case: Case, defaults: dict[str, Any]) -> httpx.Response:
+        """Return a success, or a refusal that may concern the case alone. Any other outcome raises."""
+        seconds = self._settings.judge_timeout
+        body = {**defaults, **self._fields, "messages": case.messages(self._instructions)}
+        try:
+            # httpx's own timeouts start again with each byte that arrives.
+            response = await asyncio.wait_for(self._post({k: v for k, v in body.items() if v is not None}), seconds)
+        except asyncio.TimeoutError:
+            raise NoVerdict(f"no reply within {seconds:g} s ({PREFIX}JUDGE_TIMEOUT)", may_pass=True) from None
+        except (httpx.HTTPError, OSError) as error:
+            raise NoVerdict(type(error).__name__, str(error), may_pass=True) from error
+        status = response.status_code
+        if response.is_success or status in _ABOUT_CONTENT:
+            return response
+        busy = status in (408, 409, 425) or (status == 429 and not _NO_QUOTA.search(response.text))
+        if busy or (status >= 500 and status != 501):
+            raise NoVerdict(f"HTTP {status}", response.text, may_pass=True, pause=_pause(response.headers))
+        raise self._refusal(response)
+
+    async def _post(self, body: dict[str, Any]) -> httpx.Response:
         is_local = self._url.host in ("localhost", "127.0.0.1", "::1")  # no proxy can reach it
         # A client for each request: a kept one would belong to one event loop, and nothing would close it.
         async with httpx.AsyncClient(verify=self._tls, timeout=None, trust_env=not is_local) as client:
             return await client.post(self._url, json=body, headers=self._headers)
 
-    def _reply(self, response: httpx.Response) -> str:
-        status = response.status_code
-        if status in _REFUSALS and not self._has_answered:
+    def _refusal(self, response: httpx.Response) -> ConfigError:
+        return ConfigError(
+            f"The judge at {self._place} refused omni_judge with HTTP {response.status_code}: "
+            f"{redact(response.text)!r:.300}. {_REMEDIES.get(response.status_code, _REQUEST)}"
+        )
+
+    def _count_ungraded(self, case: Case, failure: NoVerdict) -> None:
+        self._ungraded.add((case.question, case.reference))
+        if len(self._ungraded) >= _MOST_UNGRADED:
             raise ConfigError(
-                f"The judge at {self._place} refused omni_judge with HTTP {status}: {response.text!r:.300}. "
-                f"Check {PREFIX}{_REFUSALS[status]}."
-            )
-        fixed = status in (400, 422) and "temperature" in response.text  # as with reasoning models
-        if fixed and self._sampling:
-            self._sampling = {}
-            logger.error(f"The judge at {self._place} refuses temperature 0, so it grades at its own.")
-        if not response.is_success:
-            may_pass = fixed or status in (408, 429) or status >= 500
-            raise NoVerdict(f"HTTP {status}", response.text, may_pass=may_pass, pause=_pause(response.headers))
-        self._has_answered = True
-        try:
-            return str(response.json()["choices"][0]["message"]["content"] or "")
-        except (ValueError, LookupError, TypeError):
-            raise NoVerdict("its reply is not a chat completion", response.text) from None
+                f"The judge at {self._place} replies, but has graded none of the last {_MOST_UNGRADED} prompts. "
+                f"The latest cause: {failure}. {_REQUEST}"
+            ) from None
 
     def _report(self, failure: NoVerdict) -> None:
         self._silent_since = self._silent_since or time.monotonic()
@@ -150,11 +198,28 @@ def _endpoint(settings: Settings) -> httpx.URL:
         raise ConfigError(f"omni_judge needs {PREFIX}JUDGE_URL. {remedy}")
     try:
         url = httpx.URL(settings.judge_url.strip())
-    except httpx.InvalidURL as error:
-        raise ConfigError(f"{PREFIX}JUDGE_URL is not a URL ({error}). {remedy}") from None
+    except httpx.InvalidURL:  # its text may quote a part of the password
+        raise ConfigError(f"{PREFIX}JUDGE_URL is not a URL. {remedy} Percent-encode any password in it.") from None
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
         raise ConfigError(f"{PREFIX}JUDGE_URL is not an http:// or https:// address. {remedy}")
     return url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
+
+
+def _fields(settings: Settings) -> dict[str, Any]:
+    """Return the request's fields that the user has set. One that is None is not sent."""
+    try:
+        extra = json.loads(settings.judge_extra_body)
+    except ValueError:
+        try:  # ms-swift writes a recipe's mapping into the variable as Python
+            extra = ast.literal_eval(settings.judge_extra_body)
+        except (ValueError, SyntaxError, TypeError):
+            extra = None
+    if not isinstance(extra, dict) or "messages" in extra or extra.get("stream"):
+        raise ConfigError(
+            f"{PREFIX}JUDGE_EXTRA_BODY must be a JSON object without messages and stream, "
+            'such as {"reasoning_effort": "low"}.'
+        )
+    return {"model": settings.judge_model or None, "max_tokens": settings.judge_max_tokens, **extra}
 
 
 def _instructions(settings: Settings) -> str:

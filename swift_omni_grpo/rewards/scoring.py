@@ -87,7 +87,8 @@ class Scoring:
     def _settle(self, local: list[tuple[Failure, list[str]]]) -> None:
         backend, step = self._backend, self._backend.step
         failed: dict[int, tuple[Failure, list[str]]] = {}
-        for failure, rows in self._backend.gather(local):
+        # One rank's passing fault must not hide another's permanent one.
+        for failure, rows in sorted(backend.gather(local), key=lambda found: found[0].kind != "misconfigured"):
             failed.setdefault(failure.reward, (failure, rows))
         self._in_a_row = Counter({index: self._in_a_row[index] + 1 for index in failed})
         backend.log({"omni/reward_failures": len(failed)})
@@ -97,16 +98,20 @@ class Scoring:
             if failure.kind != "non_finite":  # those are recorded with their count
                 self._record(name, failure.kind, failure.cause, rows, traceback=failure.traceback)
             if failure.kind == "misconfigured":
-                raise ConfigError(f"{where} could not be used. {failure.cause}")
+                raise ConfigError(f"{where} could not be used. {failure.cause}{self._give_up(name, failure)}")
             if count > backend.settings.max_reward_failures:
-                checkpoint = backend.save() if backend.training else None
-                backend.events.record("gave_up", step=step, cause=f"{name} {failure.cause}", checkpoint=checkpoint)
                 raise RewardError(
                     f"{where} {failure.cause}\n{failure.traceback}It has failed on {count} batches in a row "
                     "(OMNI_GRPO_MAX_REWARD_FAILURES). Mend it, or have it return None where it has no score."
-                    + (f" {how_to_resume(checkpoint)}" if checkpoint else "")
+                    + self._give_up(name, failure)
                 )
             logger.warning(f"{where} {failure.cause}\n{failure.traceback}Scores it did not give count as missing.")
+
+    def _give_up(self, name: str, failure: Failure) -> str:
+        """Save a checkpoint on all ranks, record the run's end, and return how to resume."""
+        backend, checkpoint = self._backend, self._backend.save()
+        backend.events.record("gave_up", step=backend.step, cause=f"{name} {failure.cause}", checkpoint=checkpoint)
+        return f" {how_to_resume(checkpoint)}" if checkpoint else ""
 
     def _without_gaps(self, scores: torch.Tensor, samples: list[OmniSample]) -> torch.Tensor:
         """Every rank holds the same scores, so all take the same branches."""

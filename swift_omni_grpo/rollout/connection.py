@@ -88,7 +88,10 @@ class Connection:
                 "Start it with `omni-grpo serve`, or add the plugin to its --external_plugins."
             )
         if code == 401:
-            raise ConfigError(f"{self.name} refused the API key. Set OMNI_GRPO_API_KEY to its --api_key.")
+            raise ConfigError(
+                f"{self.name} admits only a trainer with its key or, if it has none, on loopback. "
+                "Set OMNI_GRPO_API_KEY to one value on the server and on the trainer."
+            )
         if code in (410, 502, 503, 504) or (code == 500 and not self._is_healthy()):
             raise ServerFault(f"{self.name} answered {code}: {response.text}")
         if code != 200:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.server import from_recipe
 from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.ports import url_of
-from swift_omni_grpo.utils.processes import swift_command
 from swift_omni_grpo.utils.recipe import Recipe, as_flags, read_flags, read_recipe
 
 
@@ -32,9 +32,9 @@ def server_command(arguments: Sequence[str]) -> tuple[list[str], str]:
     parser.add_argument("--external_plugins", "--external-plugins", nargs="*", default=recipe.get("external_plugins"))
     ours, rest = parser.parse_known_args(arguments)
     plugins = [ours.external_plugins] if isinstance(ours.external_plugins, str) else ours.external_plugins or []
-    flags = ["--host", ours.host, "--port", str(ours.port), "--external_plugins", PLUGIN_PATH, *plugins]
+    flags = ["--host", ours.host, "--port", str(ours.port), "--external_plugins", str(PLUGIN_PATH), *plugins]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ours.host, ours.host)
-    return swift_command("rollout", *rest, *flags), url_of(host, ours.port)
+    return [sys.executable, "-m", "swift_omni_grpo.server", "rollout", *rest, *flags], url_of(host, ours.port)
 
 
 def _from_training_recipe(recipe: Recipe) -> list[str]:

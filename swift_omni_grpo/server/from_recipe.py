@@ -12,6 +12,7 @@ import psutil
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.recipe import Recipe, as_flags, read_flags
+from swift_omni_grpo.utils.secrets import redact, remember
 
 DEVICES, FLAGS = "OMNI_GRPO_SERVER_DEVICES", "OMNI_GRPO_SERVER_FLAGS"
 # What decides the model and the prompt. Every vllm_* key but the trainer's own goes along too.
@@ -115,7 +116,10 @@ def _own_flags(text: str) -> dict[str, Any]:
     try:
         return read_flags(shlex.split(text))
     except (ValueError, ConfigError) as error:
-        raise ConfigError(f"{FLAGS} must read like a command line, such as `--max_turns 3`, not {text!r}.") from error
+        remember({FLAGS: text})
+        raise ConfigError(
+            f"{FLAGS} must read like a command line, such as `--max_turns 3`, not {redact(text)!r}."
+        ) from error
 
 
 def _gpus(text: str | None) -> list[str] | None:

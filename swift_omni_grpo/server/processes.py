@@ -1,5 +1,6 @@
 """Takes over `swift rollout`'s processes and socket. Its arguments and engine set-up stay ms-swift's."""
 
+import ipaddress
 import multiprocessing
 import threading
 import time
@@ -8,14 +9,16 @@ from typing import Any
 
 import uvicorn
 
-from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.errors import ConfigError, HostError
 from swift_omni_grpo.patches.rollout_server import guarded_server
+from swift_omni_grpo.patches.secrets import redacted_output
 from swift_omni_grpo.server.engine_process import EngineProcess
 from swift_omni_grpo.server.routes import Routes
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.host import logger, resolve, wrap
 from swift_omni_grpo.utils.ports import listen
 from swift_omni_grpo.utils.processes import die_with_parent
+from swift_omni_grpo.utils.secrets import remember
 from swift_omni_grpo.utils.stacks import answer_stack_requests
 
 _ROLLOUT = "swift.pipelines.infer.rollout"
@@ -31,6 +34,12 @@ def _set_up(register_stock_routes: Any, deploy: Any) -> None:
     remedy = "End the process that holds the port, or give both sides another."
     deploy.listener, deploy.engines = listen(deploy.args.host, deploy.args.port, remedy), []
     Routes(deploy).register(register_stock_routes)
+    address = ipaddress.ip_address(deploy.listener.getsockname()[0])
+    if not (deploy.args.api_key or address.is_loopback or address.is_unspecified):
+        raise ConfigError(
+            f"Other machines can reach the server on {deploy.args.host}, so it needs a key. Set OMNI_GRPO_API_KEY to "
+            "one value on the server and on the trainer, or use 127.0.0.1."
+        )
 
 
 def _start_engines(deploy: Any, prepare: Prepare) -> None:
@@ -49,6 +58,8 @@ def _engine_main(prepare: Prepare, args: Any, rank: int, master_port: int, conne
 
     die_with_parent()
     answer_stack_requests()
+    redacted_output()
+    remember(vars(args))
     prepare(args)
 
     @wrap(f"{_ROLLOUT}:get_rollout_engine_type")
@@ -62,9 +73,11 @@ def _engine_main(prepare: Prepare, args: Any, rank: int, master_port: int, conne
 def _run(deploy: Any) -> None:
     """Serve from the first moment, so that /health can say "starting". A failed start ends the process."""
     engines = deploy.engines
-    deploy._warn_if_unauthenticated()
+    if not deploy.args.api_key:
+        logger.info("The server has no key (OMNI_GRPO_API_KEY), so it answers only on loopback.")
     answer_stack_requests()
     options: dict[str, Any] = {"lifespan": "off", "access_log": False, "timeout_graceful_shutdown": 1}
+    options["forwarded_allow_ips"] = ["127.0.0.1", "::1"]  # or FORWARDED_ALLOW_IPS could let anyone claim loopback
     server = uvicorn.Server(uvicorn.Config(deploy.app, log_level=deploy.args.log_level, **options))
 
     def await_start() -> None:

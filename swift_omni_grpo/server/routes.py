@@ -1,6 +1,7 @@
 """The plugin's routes under /omni/, and a truthful /health. docs/server.md describes them."""
 
 import asyncio
+import ipaddress
 import json
 import secrets
 import uuid
@@ -46,21 +47,27 @@ class Routes:
         app.exception_handler(OmniGRPOError)(lambda _, error: JSONResponse({"detail": str(error)}, 500))
 
     async def authorise(self, request: Request) -> None:
-        key = self._deploy.args.api_key
-        if key and not secrets.compare_digest(_offered_key(request), key.encode()):
+        if not self._admits(request):
+            fault = "needs its key" if self._deploy.args.api_key else "has no key, so it answers only on loopback"
             raise HTTPException(
                 401,
-                "This server needs its --api_key. Set OMNI_GRPO_API_KEY on the trainer. `swift rlhf` makes its first "
-                "calls before it loads plugins, so also put the key in a netrc file: 'machine HOST login omni "
-                "password KEY', named by the variable NETRC.",
+                f"This server {fault}. Set OMNI_GRPO_API_KEY to one value on the server and on the trainer. "
+                "`swift rlhf` makes its first calls before it loads plugins, so also put the key in a netrc file: "
+                "'machine HOST login omni password KEY', named by the variable NETRC.",
             )
 
-    async def health(self) -> JSONResponse:
+    def _admits(self, request: Request) -> bool:
+        if key := self._deploy.args.api_key:
+            return secrets.compare_digest(_offered_key(request), key.encode())
+        return request.client is not None and _is_loopback(request.client.host)
+
+    async def health(self, request: Request) -> JSONResponse:
         state, reason = self._state()
         if state == "ok":
             return JSONResponse({"status": state})
-        # This route needs no key, so it gives the first line and keeps tracebacks to /omni/status.
-        return JSONResponse({"status": state, "reason": reason.partition("\n")[0]}, 503)
+        # This route needs no key, so it gives at most the first line, and keeps tracebacks to /omni/status.
+        reason = reason.partition("\n")[0] if self._admits(request) else "The server's log gives the reason."
+        return JSONResponse({"status": state, "reason": reason}, 503)
 
     async def status(self) -> dict[str, Any]:
         state, reason = self._state()
@@ -85,7 +92,10 @@ class Routes:
         if body.get("name") not in _CALLS:
             raise HTTPException(422, f"Unknown call {body.get('name')!r}; this server has {', '.join(_CALLS)}.")
         if call_id not in self._calls:
-            self._calls[call_id] = self._submit(body["name"], body.get("payload", {}), body.get("deadlines", {}))
+            payload = body.get("payload", {})
+            if body["name"] == "open_link":
+                payload["host"] = sync_host(self._deploy.args, payload["host"], request)
+            self._calls[call_id] = self._submit(body["name"], payload, body.get("deadlines", {}))
             for old in [key for key, futures in self._calls.items() if all(f.done() for f in futures)][:-_KEPT_CALLS]:
                 del self._calls[old]
         return await self.poll_call(call_id, wait)
@@ -112,8 +122,6 @@ class Routes:
             shares = zip(engines, chunk_list(payload["requests"], len(engines)), strict=True)
             common = {**payload, "deadlines": deadlines}
             return [e.submit(name, {**common, "requests": share}, settings.stall_timeout) for e, share in shares]
-        if name == "open_link":
-            payload = {**payload, "host": sync_host(self._deploy.args, payload["host"])}
         return [
             engine.submit(name, payload, payload.get("timeout", settings.sync_timeout) + SYNC_GRACE)
             for engine in engines
@@ -148,6 +156,13 @@ def _engine_status(engine: Any) -> dict[str, Any]:
         "tokens": progress.get("tokens", 0),
         "unfinished": [{"id": requests[i].get("uuid"), "media": media_of(requests[i])} for i in unfinished],
     }
+
+
+def _is_loopback(client: str) -> bool:
+    try:
+        return ipaddress.ip_address(client.removeprefix("::ffff:")).is_loopback
+    except ValueError:  # a proxy may name its client in any way
+        return False
 
 
 def _offered_key(request: Request) -> bytes:

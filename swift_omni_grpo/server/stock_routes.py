@@ -28,9 +28,11 @@ _ENGINE_ROUTES = (
 )  # fmt: skip
 
 
-def sync_host(args: Any, requested: str) -> str:
-    """The sync port listens where the HTTP port does; stock opens it on every interface."""
-    return requested if args.host in ("0.0.0.0", "::") else args.host
+def sync_host(args: Any, requested: str, request: Request) -> str:
+    """Return the sync port's address: where the HTTP port admits trainers. Stock opens it on every interface."""
+    if args.host not in ("0.0.0.0", "::"):
+        return args.host
+    return requested if args.api_key else request.scope["server"][0]
 
 
 def worker_count(args: Any) -> int:
@@ -97,7 +99,7 @@ def adapt_stock_routes(deploy: Any, settings: Settings) -> None:
 
     def init_communicator(link: InitCommunicatorRequest, request: Request) -> dict[str, str]:
         close_communicator()
-        host = sync_host(deploy.args, link.host)
+        host = sync_host(deploy.args, link.host, request)
         _check_sync_port(host, link.port, request)
         if link.world_size > 1:
             size = worker_count(deploy.args) + 1

@@ -44,6 +44,8 @@ def _watch(server: Child, url: str, settings: Settings) -> tuple[bool, str]:
     healthy, answered, downloads = False, time.monotonic(), Downloads(server.process.pid)
     with requests.Session() as session:
         session.trust_env = False  # a proxy has no business between a parent and its child
+        if settings.api_key:  # for the reason of a failure
+            session.headers["Authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
         while (code := server.process.poll()) is None:
             limit = settings.stall_timeout if healthy else settings.recovery_timeout
             try:

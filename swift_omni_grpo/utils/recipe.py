@@ -1,4 +1,4 @@
-"""Reads an ms-swift recipe, with errors that name the file and the place."""
+"""Reads an ms-swift recipe, with errors that name the file and the place. Its keys are masked from then on."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.utils.secrets import remember, secrets_in, without_secrets
 
 SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -18,8 +19,8 @@ def read_recipe(path: Path) -> dict[str, Any]:
     if path.suffix not in SUFFIXES:
         raise ConfigError(f"ms-swift would not take {path} for a recipe: its name must end in {', '.join(SUFFIXES)}.")
     try:
-        text = path.read_text(encoding="utf-8")
-        recipe = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+        with path.open(encoding="utf-8") as file:  # given text, YAML would quote the faulty line, and any key on it
+            recipe = json.load(file) if path.suffix == ".json" else yaml.safe_load(file)
     except OSError as error:
         raise ConfigError(f"The recipe {path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -28,7 +29,18 @@ def read_recipe(path: Path) -> dict[str, Any]:
         raise ConfigError(f"The recipe {path} has a syntax error: {error}") from error
     if not isinstance(recipe, dict) or not isinstance(recipe.get("ENV") or {}, dict):
         raise ConfigError(f"The recipe {path} must hold `flag: value` lines, and `NAME: value` lines under ENV.")
+    remember(recipe)
     return recipe
+
+
+def store_recipe(values: dict[str, Any], path: Path) -> None:
+    """Write a recipe without the entries that hold a key."""
+    if path.suffix == ".json":
+        text = json.dumps(without_secrets(values), ensure_ascii=False, indent=2)
+    else:
+        text = "".join(f"# {name} holds a key, so it is left out.\n" for name in dict(secrets_in(values)))
+        text += yaml.safe_dump(without_secrets(values), sort_keys=False, allow_unicode=True)
+    path.write_text(text, encoding="utf-8")
 
 
 @dataclass(frozen=True)
@@ -66,7 +78,9 @@ def read_flags(flags: Sequence[str]) -> dict[str, Any]:
             raise ConfigError(f"{flag!r} follows no flag. Give one recipe, then flags such as --dataset rows.jsonl.")
         else:
             words.append(flag)
-    return {name: _value(words) for name, words in found.items()}
+    values = {name: _value(words) for name, words in found.items()}
+    remember(values)
+    return values
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Literal
 
+from swift_omni_grpo.utils.secrets import redact
 from swift_omni_grpo.utils.wording import plural
 
 FORMAT = 1
@@ -26,6 +27,9 @@ class Finding:
     message: str
     remedy: str = ""
 
+    def __post_init__(self) -> None:
+        vars(self).update(message=redact(self.message), remedy=redact(self.remedy))
+
     def __str__(self) -> str:
         return f"{self.message} {self.remedy}".strip()
 
@@ -35,7 +39,7 @@ error, warning, note = partial(Finding, "error"), partial(Finding, "warning"), p
 
 def cause(problem: BaseException) -> str:
     """Another library's exception as one short sentence."""
-    text = textwrap.shorten(str(problem), 400, placeholder=" ...")
+    text = textwrap.shorten(redact(str(problem)), 400, placeholder=" ...")
     if not text or isinstance(problem, LookupError | AttributeError | TypeError):  # their text alone says little
         text = f"{type(problem).__name__} {text}".strip()
     return text if text.endswith((".", "?")) else f"{text}."

@@ -15,7 +15,7 @@ from PIL import Image
 
 from swift_omni_grpo.errors import ConfigError, DataError
 from swift_omni_grpo.tools.launcher.plan import ENTRY
-from swift_omni_grpo.tools.launcher.train import Source, with_overrides, write_recipe
+from swift_omni_grpo.tools.launcher.train import Source, left_out, with_overrides, write_recipe
 from swift_omni_grpo.tools.report.previews import data_uri
 from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.processes import Child, log_tail
@@ -54,9 +54,11 @@ def preview(recipe: Source, /, row: int = 0, **overrides: Any) -> Preview:
     with tempfile.TemporaryDirectory(prefix="omni-grpo-") as name:
         folder = Path(name)
         path, output, log = write_recipe(values, folder), folder / "row.pickle", folder / "log"
+        flags, variables = left_out(values)
+        environ = Recipe.load(path).env | variables | environ | {notes.FOLDER: name}
         # In a child, because ms-swift reads the media settings once, from the environment.
-        command = [sys.executable, str(ENTRY / "preview_row.py"), str(path), str(row), str(output)]
-        with Child(command, env=Recipe.load(path).env | environ | {notes.FOLDER: name}, log=log) as child:
+        command = [sys.executable, str(ENTRY / "preview_row.py"), str(path), str(row), str(output), *flags]
+        with Child(command, env=environ, log=log) as child:
             if child.process.wait():
                 raise DataError(f"Row {row} cannot be shown. {notes.Notes(folder).read(notes.ERROR) or log_tail(log)}")
         return Preview(**pickle.loads(output.read_bytes()))

@@ -1,6 +1,7 @@
 """A trainer under `omni-grpo train`, which is in the process before ms-swift is: plugins come after the handshake."""
 
 import json
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -8,24 +9,36 @@ from typing import Any, NoReturn
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
+from swift_omni_grpo.patches.secrets import redacted_output
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.host import replace, resolve, wrap
+from swift_omni_grpo.utils.recipe import read_flags
+from swift_omni_grpo.utils.secrets import redact
 
 
 def run_rank(main: str) -> None:
     """Run ms-swift's `main`, and leave the launcher the cause if it fails."""
     arguments = sys.argv[1:]
+    redacted_output()
     resolve("swift.cli.main:parse_yaml_args")(arguments)  # unless that was done on the way into torchrun
     sys.argv[1:] = arguments
     try:
         run = resolve(main)
+        _take_server_key(read_flags(arguments).get("model_kwargs"))
         bounded_handshake()
         _report_arguments()
         run()
     except Exception as error:
         notes.Notes.of_launcher().write(notes.ERROR, describe(error))
         raise
+
+
+def _take_server_key(model_kwargs: Any) -> None:
+    """Set the server's key now: ms-swift turns model_kwargs into variables only after the first handshake."""
+    for name, value in resolve("swift.utils:json_parse_to_dict")(model_kwargs).items():
+        if name.upper() == "OMNI_GRPO_API_KEY":
+            os.environ[name.upper()] = str(value)
 
 
 def _report_arguments() -> None:
@@ -48,6 +61,6 @@ def _report_arguments() -> None:
 
 def describe(error: Exception) -> str:
     if isinstance(error, OmniGRPOError):
-        return str(error)
+        return redact(str(error))
     place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"It stopped at {place.filename}:{place.lineno} with {type(error).__name__}: {error}"
+    return redact(f"It stopped at {place.filename}:{place.lineno} with {type(error).__name__}: {error}")

@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.server.from_recipe import listed
 from swift_omni_grpo.tools.doctor.spelling import command_of
@@ -19,7 +17,8 @@ from swift_omni_grpo.tools.launcher.plan import plan
 from swift_omni_grpo.tools.launcher.progress import Result
 from swift_omni_grpo.tools.launcher.resume import find_resumption
 from swift_omni_grpo.utils.overrides import environment
-from swift_omni_grpo.utils.recipe import Recipe, read_flags, read_recipe
+from swift_omni_grpo.utils.recipe import Recipe, as_flags, read_flags, read_recipe, store_recipe
+from swift_omni_grpo.utils.secrets import without_secrets
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _print = functools.partial(print, flush=True)
@@ -46,7 +45,11 @@ def train(
     values, environ = with_overrides(recipe, overrides)
     final = values | read_flags(flags)
     folder = _log_folder(logs, str(final.get("output_dir") or "output"))
-    path = write_recipe(values, folder) if isinstance(recipe, Mapping) or overrides else Path(recipe)
+    if isinstance(recipe, Mapping) or overrides:
+        path, (secret_flags, variables) = write_recipe(values, folder), left_out(values)
+        flags, environ = (*secret_flags, *flags), variables | environ
+    else:
+        path = Path(recipe)
     plugins = notebook_rewards.write_plugin(listed(final.get("reward_funcs")), folder)
     with environment(environ):
         loaded = Recipe.load(path, flags)
@@ -75,9 +78,16 @@ def with_overrides(recipe: Source, overrides: Mapping[str, Any]) -> tuple[dict[s
 
 
 def write_recipe(values: dict[str, Any], folder: Path) -> Path:
-    path = folder / "recipe.yaml"
-    path.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    """Store a recipe without its keys, which `left_out` gives."""
+    store_recipe(values, path := folder / "recipe.yaml")
     return path
+
+
+def left_out(values: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
+    """Return the flags and the variables that a stored recipe lacks, because they hold keys."""
+    stored = without_secrets(values)
+    flags = as_flags({name: value for name, value in values.items() if name != "ENV" and stored.get(name) != value})
+    return flags, {name: str(value) for name, value in values["ENV"].items() if name not in stored["ENV"]}
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Runs a plan's processes. Whatever ends the run, none of them outlives it."""
 
 import contextlib
+import secrets
 import signal
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError, Preempted, RecoveryFailed
+from swift_omni_grpo.server.from_recipe import is_loopback
 from swift_omni_grpo.tools.launcher.plan import Command, Plan
 from swift_omni_grpo.tools.launcher.progress import Progress, Result
 from swift_omni_grpo.utils import notes
@@ -41,15 +43,15 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
     log, server_log = logs / "train.log", logs / "rollout.log"
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".notes-", dir=logs))
-        told, server = notes.Notes(folder), None
+        told, server, key = notes.Notes(folder), None, _own_key(plan)
         if plan.server and plan.address:
             # Else the trainer would attach to whichever server holds the port, and overwrite its weights.
             listen(*plan.address, _TAKEN).close()
             say(f"Starting the server on {plan.address[0]}:{plan.address[1]}. Its log is {server_log}")
-            server = stack.enter_context(_start(plan.server, server_log))
+            server = stack.enter_context(_start(plan.server, server_log, **key))
         # At once: the trainer waits for the server by itself, and their imports overlap.
         say(f"Starting the trainer. Its log is {log}")
-        trainer = stack.enter_context(_start(plan.trainer, log, **{notes.FOLDER: folder}))
+        trainer = stack.enter_context(_start(plan.trainer, log, **key, **{notes.FOLDER: folder}))
         signalled = stack.enter_context(_passing_sigterm_to(trainer))
         progress, give_up = Progress(log, told, say, verbose), float("inf")
         while (code := trainer.process.poll()) is None and time.monotonic() < give_up:
@@ -80,6 +82,14 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
         if error:
             raise TrainingFailed(f"The trainer failed. {error}\nIts whole log is {log}")
         raise TrainingFailed(f"The trainer ended with code {code}. The end of {log}:\n{log_tail(log)}")
+
+
+def _own_key(plan: Plan) -> dict[str, str]:
+    """Make up a key for a server off loopback that has none, if its trainer runs on this machine alone."""
+    alone = plan.trainer.environ.get("NNODES", "1") == "1"
+    if plan.address and alone and not (plan.settings.api_key or is_loopback(plan.address[0])):
+        return {"OMNI_GRPO_API_KEY": secrets.token_hex()}
+    return {}
 
 
 @contextlib.contextmanager

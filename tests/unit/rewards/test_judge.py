@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import json
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
 
 import pytest
 from hypothesis import given
@@ -26,10 +28,14 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], body))
         reply = self.server.reply(json.loads(body["messages"][1]["content"])["answer"])
-        refuses = self.server.fixed_temperature and "temperature" in body
-        if refuses:
-            reply = b"""{"error": {"message": "Unsupported value: 'temperature'", "param": "temperature"}}"""
-        self.send_response(400 if refuses else reply if isinstance(reply, int) else 200)
+        if unknown := body.keys() & self.server.unknown_fields:
+            reply = 400, self.server.complaint.format(min(unknown)).encode()
+        elif self.server.thinks and body.get("chat_template_kwargs", {}).get("enable_thinking", True):
+            cut = {"choices": [{"message": {"content": "<think>MARKER: 0? Wait"}, "finish_reason": "length"}]}
+            thought = f"<think>{'Wait. ' * 900}MARKER: 0? No.</think>{reply}"
+            reply = json.dumps(cut).encode() if body.get("max_tokens", 9999) < 900 else thought
+        status, reply = reply if isinstance(reply, tuple) else (reply if isinstance(reply, int) else 200, reply)
+        self.send_response(status)
         if reply == 429:
             self.send_header(*self.server.pause)
         self.end_headers()
@@ -50,7 +56,8 @@ def judge(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.requests, server.log, server.over = [], [], threading.Event()
     server.reply = lambda answer: "MARKER: 5"
-    server.fixed_temperature, server.pause = False, ("Retry-After", "60")
+    server.unknown_fields, server.complaint = set(), "Unsupported value: '{}'"
+    server.thinks, server.pause = False, ("Retry-After", "60")
     monkeypatch.setenv("OMNI_GRPO_JUDGE_URL", f"http://127.0.0.1:{server.server_port}/v1/")
     monkeypatch.setattr(judge_client, "FIRST_PAUSE", 0.001)
     monkeypatch.setattr(judge_client.logger, "error", server.log.append)
@@ -124,7 +131,7 @@ def test_a_completion_cannot_write_its_own_verdict(judge):
 
 @pytest.mark.parametrize(
     ("reply", "requests", "cause"),
-    [(503, 3, "HTTP 503"), (400, 1, "HTTP 400"), (b"<html>", 1, "not a chat"), ("Hm.", 1, "no readable grade")],
+    [(503, 3, "HTTP 503"), (b"<html>", 1, "not a chat"), ("Hm.", 1, "no readable grade")],
 )
 def test_trap_an_outage_scored_as_0(judge, reply, requests, cause):
     judge.reply = lambda answer: "MARKER: 0" if answer == "a cat" else reply
@@ -141,10 +148,10 @@ def test_a_judge_that_is_down_gives_no_score_and_its_password_is_not_logged(judg
 
 def test_a_judge_that_stays_down_becomes_a_failing_reward_until_it_returns(judge, monkeypatch):
     monkeypatch.setenv("OMNI_GRPO_RECOVERY_TIMEOUT", "0.05")
-    judge.reply = {"down": 400, "up": "MARKER: 5"}.get
+    judge.reply = {"down": 503, "up": "MARKER: 5"}.get
     assert grade("down") == [None]
     time.sleep(0.06)
-    with pytest.raises(RewardError, match=r"no verdict for 0\.05 s \(OMNI_GRPO_RECOVERY_TIMEOUT\).*HTTP 400"):
+    with pytest.raises(RewardError, match=r"no verdict for 0\.05 s \(OMNI_GRPO_RECOVERY_TIMEOUT\).*HTTP 503"):
         grade("down")
     assert grade("up") + grade("down") == [1, None]
 
@@ -156,10 +163,41 @@ def test_a_passing_fault_is_retried(judge):
 
 
 def test_a_judge_that_refuses_temperature_0_is_asked_without_it(judge):
-    judge.fixed_temperature = True
+    judge.unknown_fields = {"temperature"}
     assert grade("a dog", "a hound") + grade("a puppy") == [1, 1, 1]
     assert judge.requests[0][2]["temperature"] == 0 and "temperature" not in judge.requests[-1][2]
     assert len(judge.log) == 1 and "refuses temperature 0" in judge.log[0]
+    assert "chat_template_kwargs" in judge.requests[-1][2]
+
+
+@pytest.mark.parametrize("complaint", ["Unrecognized request argument supplied: {}", "Bad request"])
+def test_a_judge_without_a_chat_template_is_asked_without_its_options(judge, complaint):
+    judge.unknown_fields, judge.complaint = {"chat_template_kwargs"}, complaint
+    assert grade("a dog", "a hound") + grade("a puppy") == [1, 1, 1]
+    assert judge.requests[-1][2].keys() == {"messages", "temperature"}
+
+
+def test_a_judge_that_can_think_is_asked_not_to(judge, monkeypatch):
+    judge.thinks = True
+    monkeypatch.setenv("OMNI_GRPO_JUDGE_MAX_TOKENS", "64")
+    assert (grade("a dog"), judge.requests[0][2]["max_tokens"]) == ([1], 64)
+
+
+@pytest.mark.parametrize("written", [json.dumps, str])
+def test_extra_fields_beat_the_defaults_and_a_cut_off_thought_is_no_verdict(judge, monkeypatch, written):
+    judge.thinks, extra = True, {"chat_template_kwargs": {"enable_thinking": True}, "top_k": 20}
+    monkeypatch.setenv("OMNI_GRPO_JUDGE_EXTRA_BODY", written(extra | {"temperature": None}))
+    assert grade("a dog") == [1]
+    assert {name: value for name, value in judge.requests[0][2].items() if name != "messages"} == extra
+    monkeypatch.setenv("OMNI_GRPO_JUDGE_MAX_TOKENS", "64")
+    assert grade("a dog") == [None] and "OMNI_GRPO_JUDGE_MAX_TOKENS" in judge.log[0]
+
+
+def test_a_field_that_the_user_set_is_never_dropped(judge, monkeypatch):
+    judge.unknown_fields = {"temperature"}
+    monkeypatch.setenv("OMNI_GRPO_JUDGE_EXTRA_BODY", '{"temperature": 0.5}')
+    with pytest.raises(ConfigError, match=r"Unsupported value: 'temperature'.*OMNI_GRPO_JUDGE_EXTRA_BODY"):
+        grade("a dog")
 
 
 @pytest.mark.parametrize(
@@ -233,18 +271,65 @@ def test_requests_are_concurrent_up_to_the_limit_in_any_loop_and_thread(judge, m
     assert max(most) == 3
 
 
-def test_a_refused_key_is_an_error_unless_the_judge_has_worked(judge):
-    replies = [401, "MARKER: 5", 401]
-    judge.reply = lambda answer: replies.pop(0)
-    with pytest.raises(ConfigError, match="OMNI_GRPO_JUDGE_API_KEY"):
+@pytest.mark.parametrize("has_worked", [False, True])
+@pytest.mark.parametrize(
+    ("status", "cause", "remedy"),
+    [
+        (301, "Moved", "JUDGE_URL"), (400, "No such model", "JUDGE_MODEL"), (401, "Revoked", "JUDGE_API_KEY"),
+        (402, "Pay first", "credit"), (403, "Not for you", "JUDGE_API_KEY"), (404, "Not found", "JUDGE_URL"),
+        (422, "Bad field", "JUDGE_EXTRA_BODY"), (429, '{"code": "insufficient_quota"}', "credit"),
+    ],
+)  # fmt: skip
+def test_a_permanent_error_is_raised_at_once_with_its_cause(judge, has_worked, status, cause, remedy):
+    assert not has_worked or grade("a dog") == [1]
+    judge.reply = lambda answer: (status, cause.encode())
+    with pytest.raises(ConfigError, match=f"HTTP {status}: .*{cause}.*{remedy}"):
         grade("a dog")
-    assert grade("a dog") + grade("a dog") == [1, None]
+    assert judge.log == []
+
+
+@pytest.mark.parametrize("status", [400, 403, 413, 422])
+def test_an_answer_that_the_judge_refuses_costs_only_its_own_score(judge, status):
+    judge.reply = lambda answer: (status, b"Filtered at this temperature") if answer == "a #!%" else "MARKER: 5"
+    assert grade("a #!%") + grade("a dog", "a #!%") == [None, 1, None]
+    assert len(judge.log) == 1 and f"HTTP {status}" in judge.log[0]
+    assert all(body["temperature"] == 0 for _, _, body in judge.requests)
+
+
+@pytest.mark.parametrize("reply", [400, "Hm.", b"<html>"])
+def test_a_judge_that_replies_but_grades_no_prompt_ends_the_run(judge, reply):
+    def ask(numbers):
+        columns = {"solution": [f"dog {number}" for number in numbers]}
+        return asyncio.run(lookup("omni_judge").score_async(["a cat"] * len(numbers), columns))
+
+    judge.reply = lambda answer: reply if answer == "a cat" else "MARKER: 5"
+    assert ask([0] * 5 + [*range(15)]) + grade("a dog") + ask(range(15)) == [None] * 20 + [1] + [None] * 15
+    with pytest.raises(ConfigError, match="graded none of the last 16 prompts"):
+        ask([15])
+
+
+@pytest.mark.parametrize("status", [200, 400, 401, 503])
+@pytest.mark.parametrize("route", ["key", "login", "query"])
+def test_a_key_that_the_judge_repeats_is_masked(judge, monkeypatch, route, status):
+    key, place = "sk-1/2+3-" + "abcdefgh" * 5, f"127.0.0.1:{judge.server_port}/v1"
+    urls = {"login": f"http://me:{quote(key, safe='')}@{place}", "query": f"http://{place}?key={quote(key, safe='')}"}
+    monkeypatch.setenv(*(("OMNI_GRPO_JUDGE_URL", urls[route]) if route in urls else ("OMNI_GRPO_JUDGE_API_KEY", key)))
+    # The last one straddles the place where the body is cut.
+    judge.reply = lambda answer: (status, f"{judge.requests[-1][:2]} {'.' * 130} {key} {key}".encode())
+    try:
+        grade("a dog")
+    except ConfigError as error:
+        judge.log.append(str(error))
+    assert "***" in judge.log[0] and not re.search("sk-1|abcdefgh|bWU6", judge.log[0])
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("URL", ""), ("URL", "127.0.0.1/v1"), ("URL", "http://127.0.0.1:x"), ("PROMPT", "missing.txt"), ("API_KEY", "密")],
-)
+    [
+        ("URL", ""), ("URL", "127.0.0.1/v1"), ("URL", "http://127.0.0.1:x"), ("PROMPT", "missing.txt"),
+        ("API_KEY", "密"), ("EXTRA_BODY", "top_k=2"), ("EXTRA_BODY", "[]"), ("EXTRA_BODY", '{"stream": true}'),
+    ],
+)  # fmt: skip
 def test_unusable_settings_are_named_before_any_request(judge, monkeypatch, name, value):
     check_setup("omni_judge")
     monkeypatch.setenv(f"OMNI_GRPO_JUDGE_{name}", value)

@@ -1,4 +1,4 @@
-"""`preview_row.py RECIPE ROW OUTPUT`: encodes one row as the trainer would, and stores what reaches the processor."""
+"""`preview_row.py RECIPE ROW OUTPUT FLAGS`: encodes a row as the trainer would; stores what reaches the processor."""
 
 import pickle
 import runpy
@@ -52,7 +52,8 @@ def encode_row(recipe: Recipe, index: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     try:
-        Path(sys.argv[3]).write_bytes(pickle.dumps(encode_row(Recipe.load(sys.argv[1]), int(sys.argv[2]))))
+        encoded = encode_row(Recipe.load(sys.argv[1], sys.argv[4:]), int(sys.argv[2]))
+        Path(sys.argv[3]).write_bytes(pickle.dumps(encoded))
     except Exception as error:
         notes.Notes.of_launcher().write(notes.ERROR, describe(error))
         raise
