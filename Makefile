@@ -17,14 +17,14 @@ $(VENV)/.installed: requirements/$(STACK).txt pyproject.toml
 	touch $@
 
 demo: install
-	$(BIN)/omni-grpo demo --family $(FAMILY)
+	$(BIN)/omni-grpo demo --family $(FAMILY) $(ARGS)
 
 demo-speech: install
 	$(if $(RECORDINGS),,sh scripts/install-espeak.sh)
-	$(BIN)/omni-grpo demo-speech $(if $(RECORDINGS),--recordings "$$RECORDINGS")
+	$(BIN)/omni-grpo demo-speech $(if $(RECORDINGS),--recordings "$$RECORDINGS") $(ARGS)
 
 demo-vision: install
-	$(BIN)/omni-grpo demo-vision examples/smolvlm.yaml
+	$(BIN)/omni-grpo demo-vision examples/smolvlm.yaml $(ARGS)
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)

@@ -52,6 +52,10 @@ class MediaError(DataError):
         return f"{self.file}: {self.reason}"
 
 
+class OverlongAudio(DataError):
+    """A row's audio is longer than the window of the model's feature extractor."""
+
+
 class RewardError(OmniGRPOError):
     """A reward keeps raising, or keeps running past its deadline."""
 

@@ -16,7 +16,7 @@ from swift_omni_grpo.media import sampling
 from swift_omni_grpo.media.images import as_animated_png, as_shown
 from swift_omni_grpo.media.job import Clip, Job, Source
 from swift_omni_grpo.media.picture import FramePicker
-from swift_omni_grpo.media.sound import SoundTrack
+from swift_omni_grpo.media.sound import SoundTrack, default_track
 from swift_omni_grpo.media.timeline import Timeline, Unreadable, refuse_if_longer, scan
 
 _SHORTEST_SOUND = 0.05  # seconds; less makes no token
@@ -131,7 +131,7 @@ def _from_images(images: list[Image.Image], options: dict[str, Any]) -> Clip:
 
 def _audio(file: IO[bytes], options: dict[str, Any]) -> Clip:
     with _container(file, options) as container:
-        if (stream := _default_sound(container)) is None:
+        if (stream := default_track(container)) is None:
             raise Unreadable("it has no sound")
         track = SoundTrack(stream, options["rate"])
         for packet in container.demux(stream):
@@ -144,18 +144,13 @@ def _audio(file: IO[bytes], options: dict[str, Any]) -> Clip:
     return Clip(sound=_finite(sound), damaged=track.damaged_packets > 0)
 
 
-def _default_sound(container: Any) -> Any:
-    tracks = container.streams.audio
-    return max(tracks, key=lambda track: bool(track.disposition & av.stream.Disposition.default), default=None)
-
-
 def _streams(container: Any) -> tuple[Any, Any]:
     if not container.streams.video:
         raise Unreadable("it has no picture")
     picture = container.streams.best("video")
     if picture.codec_context is None:
         raise Unreadable("FFmpeg has no decoder for its picture")
-    return picture, _default_sound(container)
+    return picture, default_track(container)
 
 
 def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:

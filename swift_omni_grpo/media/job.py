@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from swift_omni_grpo.errors import MediaError
 
-VERSION = 3  # of the decoder's output; raising it retires every cached result
+VERSION = 4  # of the decoder's output; raising it retires every cached result
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,12 @@ _JITTER = 0.05  # seconds; a smaller step in the timestamps is rounding, not a g
 _MARGIN = 1.0  # decoded around a window, so that the decoder and the resampler have settled
 
 
+def default_track(container: Any) -> Any:
+    """Return the audio stream that a player would choose, or None."""
+    tracks = container.streams.audio
+    return max(tracks, key=lambda track: bool(track.disposition & av.stream.Disposition.default), default=None)
+
+
 class SoundTrack:
     """Feed it packets in order. Times are the file's; with no `start`, the sound begins at its first sample."""
 
@@ -21,7 +27,6 @@ class SoundTrack:
         self._pieces: list[tuple[float, list[np.ndarray]]] = []  # unbroken stretches, with their start times
         self._converter: Any = None
         self._format: object = None
-        self._loudest: float | None = None  # of any one channel, if there are more than two
         self._next = self._shift = 0.0
         self._packets = self.damaged_packets = 0
 
@@ -55,8 +60,7 @@ class SoundTrack:
         for at, piece in placed:
             kept = piece[max(-at, 0) : max(len(track) - at, 0)]
             track[max(at, 0) : max(at, 0) + len(kept)] = kept
-        peak = np.abs(track).max(initial=0) if self._loudest else 0
-        return track * np.float32(self._loudest / peak) if self._loudest and peak > self._loudest else track
+        return track
 
     def _add(self, frame: Any) -> None:
         time = self._next if frame.time is None else frame.time + self._shift
@@ -71,15 +75,12 @@ class SoundTrack:
             self._format, self._next = form, time
             self._pieces.append((time, []))
         self._next += frame.samples / frame.sample_rate
-        self._convert(self._mixed(frame) if frame.layout.nb_channels > 2 else frame)
+        self._convert(self._mixed(frame) if frame.layout.nb_channels > 1 else frame)
 
     def _mixed(self, frame: Any) -> Any:
-        """FFmpeg's downmix keeps speech in a centre channel at full level. An array of microphones is averaged."""
+        """Return the mean of the channels, as librosa does. FFmpeg's own downmix makes stereo 3 dB louder."""
         (floats,) = self._floats.resample(frame)
         channels = floats.to_ndarray().reshape(-1, frame.layout.nb_channels)
-        self._loudest = max(self._loudest or 0, np.abs(channels).max(initial=0))
-        if frame.layout.nb_channels <= 8 and not frame.layout.name.endswith("channels"):
-            return frame
         mean = av.AudioFrame.from_ndarray(channels.mean(1)[None], format="flt", layout="mono")
         mean.sample_rate = frame.sample_rate
         return mean

@@ -7,7 +7,6 @@ class Qwen2_5Omni(OmniSpec):
     title, model_types, stem = "Qwen2.5-Omni", ("qwen2_5_omni",), "Qwen2_5Omni"
     vllm_module, first_vllm = "qwen2_5_omni_thinker", "0.8.5"
     patches = OmniSpec.patches | {"audio-tower-on-every-rank"}
-    cuts_long_sound = True
     video_patch_size = 14
 
     def sound_tokens(self, frames: int) -> int:

@@ -9,7 +9,7 @@ class Qwen2Audio(ModelSpec):
     title, model_types = "Qwen2-Audio", ("qwen2_audio",)
     media_roles = ("audio",)
     media_variables = ("SAMPLING_RATE",)
-    fits_vllm = cuts_long_sound = True
+    fits_vllm = True
 
     def features(self, body: Any, kind: str, fields: dict[str, Any]) -> Any:
         import torch

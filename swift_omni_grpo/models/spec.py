@@ -28,7 +28,6 @@ class ModelSpec:
     vision_utils = ""  # the package with which ms-swift samples and sizes its frames
     video_patch_size: int | None = None  # by which ms-swift sizes frames, where it does not ask the processor
     without_thinking = ""  # in the name of a checkpoint that was never taught to write <think>
-    cuts_long_sound = False  # at the feature extractor's window
 
     stem = ""  # how its class names begin
     vllm_module = ""

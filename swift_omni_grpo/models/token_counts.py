@@ -43,6 +43,13 @@ def count_tokens(
     return MultiModalData(**counts)
 
 
+def audio_window(processor: Any) -> int | None:
+    """Return the number of samples at which an Omni processor cuts audio, or None if it takes any length."""
+    options = _call_options(processor, {})["audio_kwargs"]
+    window = options.get("max_length") or processor.feature_extractor.n_samples
+    return window if options.get("truncation", True) else None
+
+
 def _call_options(processor: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     own = next(cls for cls in type(processor).__mro__ if cls.__module__.startswith("transformers.models."))
     schema = getattr(sys.modules[own.__module__], f"{own.__name__}Kwargs")

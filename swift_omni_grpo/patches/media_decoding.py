@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import weakref
-from copy import copy
+from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils._pytree import tree_flatten
 
 from swift_omni_grpo.errors import MediaError
-from swift_omni_grpo.media import pixels
+from swift_omni_grpo.media import audio_window, pixels
 from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.reading import engine, jobs_of
@@ -33,6 +33,7 @@ class _Samples(np.ndarray):
 @patch(f"{_TEMPLATE}._preprocess_inputs", "ms-swift 4.6", "it takes a decoder")
 def media_engine(target: str) -> None:
     """Media are decoded in the caller's thread, once a sample, by frame count rather than by time."""
+    whole_audio()
 
     @wrap(target)
     def _decode(original: Any, template: Any, inputs: Any) -> None:
@@ -60,6 +61,8 @@ def media_engine(target: str) -> None:
     def _audio(original: Any, audio: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(audio, Clip | np.ndarray):
             return original(audio, *args, **kwargs)
+        if isinstance(audio, Clip) and audio.made_up_sound:
+            audio_window.allow_cut(np.asarray(audio.sound))
         return audio.sound if isinstance(audio, Clip) else np.asarray(audio), getattr(audio, "rate", None)
 
     for reader in ("_load_audio_librosa", "_load_audio_soundfile_pyav"):
@@ -74,6 +77,37 @@ def _for_template(clip: Clip, job: Job) -> Any:
     samples = np.asarray(clip.sound).view(_Samples)
     samples.rate = job.options["rate"]
     return samples
+
+
+@patch("transformers:SequenceFeatureExtractor._truncate", "transformers 5.12, 5.19", "ms-swift refuses such a row")
+def whole_audio(target: str) -> None:
+    """A feature extractor drops the audio beyond its window, and nothing says so."""
+
+    @wrap(target)
+    def _truncate(original: Any, extractor: Any, features: Any, *args: Any, **kwargs: Any) -> Any:
+        name = extractor.model_input_names[0]
+        samples = features[name]
+        kept = original(extractor, features, *args, **kwargs)
+        audio_window.require_fit(samples, len(kept[name]), extractor.sampling_rate)
+        return kept
+
+    @wrap(f"{_TEMPLATE}._encode_truncated")
+    def _encode(original: Any, template: Any, inputs: Any) -> Any:
+        extractor = getattr(template.processor, "feature_extractor", None)
+        untouched = deepcopy(inputs) if extractor and template.mode == "vllm" else None
+        with audio_window.encoding_a_row():
+            encoded = original(template, inputs)
+        # Raw audio goes to vLLM's own processor, which would cut it out of sight. The trainer's encoding tells.
+        if untouched and any(_may_be_cut(audio, extractor) for audio in encoded.get("audios", ())):
+            twin = copy(template)
+            twin.mode, twin.max_length = "transformers", None
+            twin._encode_truncated(untouched)
+        return encoded
+
+
+def _may_be_cut(audio: Any, extractor: Any) -> bool:
+    samples, rate = audio if isinstance(audio, tuple) else (audio, None)
+    return len(samples) / (rate or extractor.sampling_rate) > getattr(extractor, "chunk_length", 0)
 
 
 @patch(f"{_TEMPLATE}._encode_truncated", "ms-swift 4.6", "a group is encoded once")

@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all, and never over the input."""
+"""Writes a file whole or not at all, never over an input, and over an earlier result only when told to."""
 
 import contextlib
 import os
@@ -8,11 +8,16 @@ from pathlib import Path
 from swift_omni_grpo.errors import ConfigError
 
 
-def require_apart(output: Path, source: Path) -> None:
-    if os.path.exists(output) and os.path.exists(source) and output.samefile(source):
-        raise ConfigError(f"{output} is the input. Choose another file with --output.")
-    if os.path.exists(output) and not output.is_file():
+def require_free(output: Path, inputs: Iterable[Path | str], *, overwrite: bool, remedy: str = "") -> None:
+    """Refuse to replace one of `inputs`, which are looked at only if `output` exists, or else an earlier result."""
+    if not os.path.exists(output):
+        return
+    if not output.is_file():
         raise ConfigError(f"{output} is a folder or a device. Name a file with --output.")
+    if any(os.path.exists(one) and output.samefile(one) for one in inputs):
+        raise ConfigError(f"{output} is the input, or a part of it. Choose another file with --output.")
+    if output.stat().st_size and not overwrite:
+        raise ConfigError(f"{output} exists. {remedy}Replace it with --overwrite, or choose another --output.")
 
 
 @contextlib.contextmanager

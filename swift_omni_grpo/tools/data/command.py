@@ -31,6 +31,7 @@ MediaRoot = Annotated[
     Path | None, typer.Option(help="Where relative media paths start.", show_default="the source's folder")
 ]
 Instruction = Annotated[str | None, typer.Option(help="How to answer: each prompt's last line.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result. An input is never replaced.")]
 
 
 def convert(
@@ -50,19 +51,22 @@ def convert(
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave out rows that are faulty or whose media are missing.")
     ] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Turn a table, a speech corpus, a folder, a Hub data set or a benchmark into ms-swift rows."""
-    from swift_omni_grpo.tools.data.convert import Conversion, Request, Tally
+    from swift_omni_grpo.tools.data.convert import Conversion, Request, Tally, source_files
     from swift_omni_grpo.tools.data.names import read_columns, require_present
     from swift_omni_grpo.tools.data.reader import Problem
     from swift_omni_grpo.tools.data.writing import media_folder, require_loadable, write_rows
+    from swift_omni_grpo.utils.files import require_free
 
     output = output.expanduser() if output else _beside(Path(source).expanduser(), split)
-    require_loadable(output, Path(source).expanduser())
     root = str(media_root.expanduser()) if media_root else None
     request = Request(
         source, split, subset, read_columns(columns), root, format_name and format_name.value, instruction
     )
+    require_free(output, source_files(request), overwrite=overwrite)
+    require_loadable(output)
     conversion, left_out, written = Conversion(request, folder := media_folder(output)), Tally(), 0
     layout = conversion.layout
     require_present(request.columns, layout.present)

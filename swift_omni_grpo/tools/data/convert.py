@@ -194,6 +194,12 @@ class Conversion:
         return {name: text for name, value in kept.items() if (text := _as_text(value))}
 
 
+def source_files(request: Request) -> Iterator[Path]:
+    """Yield the files from which a request's rows are read. The source is opened when the first is asked for."""
+    yield Path(request.source).expanduser()
+    yield from open_source(request.source, request.split, request.subset, request.columns).files
+
+
 def digest(rows: Iterable[Row]) -> str:
     """Tells whether a source still has the same rows. Of a file only the name counts: it may be extracted elsewhere."""
     found = hashlib.sha256()

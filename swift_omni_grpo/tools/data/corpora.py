@@ -12,6 +12,7 @@ from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.data.names import KINDS
 from swift_omni_grpo.tools.data.reader import Problem, Row, text_lines
 
+KALDI_TABLES = ("wav.scp", "segments", "utt2spk")
 _UNPACKED = re.compile(r"flac(?: -\S+)* (\S+) ?\|")  # LibriSpeech's recipe. FFmpeg reads the file itself
 
 
@@ -21,7 +22,7 @@ def kaldi_rows(folder: Path) -> Iterator[Row | Problem]:
         raise DataError(f"{folder} has Kaldi's wav.scp, but no file named text with the transcripts.")
     with contextlib.closing(sqlite3.connect("")) as index:
         index.execute("create table entries (file, key, rest, primary key (file, key)) without rowid")
-        files = [name for name in ("wav.scp", "segments", "utt2spk") if (folder / name).is_file()]
+        files = [name for name in KALDI_TABLES if (folder / name).is_file()]
         for name in files:
             for line, key, rest in _entries(folder / name):
                 if not index.execute("insert or ignore into entries values (?, ?, ?)", (name, key, rest)).rowcount:

@@ -14,7 +14,7 @@ import numpy as np
 import soundfile
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.media.sound import SoundTrack
+from swift_omni_grpo.media.sound import SoundTrack, default_track
 from swift_omni_grpo.media.timeline import Unreadable
 from swift_omni_grpo.tools.data.names import KINDS
 from swift_omni_grpo.utils.files import replacing
@@ -35,7 +35,7 @@ class MediaFiles:
     def locate(self, kind: str, item: Any) -> str:
         """The path or URL of a name, of bytes, or of a record as `datasets` stores one."""
         if isinstance(item, dict) and item.get("array") is not None:
-            return self._store_sound(np.asarray(item["array"], np.float32), item["sampling_rate"])
+            return self._store_sound(_mono(item["array"]), item["sampling_rate"])
         name, content = (item.get("path"), item.get("bytes")) if isinstance(item, dict) else (item, None)
         if isinstance(item, bytes):
             name, content = "", item
@@ -62,9 +62,8 @@ class MediaFiles:
             return sound
         try:
             with av.open(sound, metadata_errors="ignore") as container:
-                if not container.streams.audio:
+                if (stream := default_track(container)) is None:
                     raise Unreadable("it has no sound")
-                stream = container.streams.audio[0]
                 zero = float((stream.start_time or 0) * stream.time_base)
                 track = SoundTrack(stream, stream.rate, zero + start, zero + end)
                 if start > 1:
@@ -80,7 +79,12 @@ class MediaFiles:
         return self._store_sound(samples, rate)
 
     def _store_sound(self, samples: np.ndarray, rate: int) -> str:
-        soundfile.write(content := io.BytesIO(), samples.clip(-1, 1), rate, "PCM_16", format="FLAC")
+        """Store samples in the smallest format that neither clips nor coarsens them."""
+        content = io.BytesIO()
+        if np.abs(samples).max(initial=0) > 1:  # in RF64, since libsndfile puts the time of writing in a float WAV
+            soundfile.write(content, samples, rate, "FLOAT", format="RF64")
+            return self._store(content.getvalue(), "wav")
+        soundfile.write(content, samples, rate, "PCM_24" if np.any(samples * 2**15 % 1) else "PCM_16", format="FLAC")
         return self._store(content.getvalue(), "flac")
 
     def _store(self, content: bytes, ending: str) -> str:
@@ -95,6 +99,14 @@ class MediaFiles:
         except OSError as error:
             raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place with --output.") from error
         return str(path)
+
+
+def _mono(array: Any) -> np.ndarray:
+    """Return the mean of a decoded array's channels, which `datasets` puts first and soundfile last."""
+    samples = np.asarray(array)
+    if samples.dtype.kind in "iu" and np.abs(samples).max(initial=0) > 1:
+        raise ValueError("its audio is an array of integers, whose full scale is unknown. Store floats from -1 to 1")
+    return (samples.mean(int(np.argmin(samples.shape))) if samples.ndim == 2 else samples).astype(np.float32)
 
 
 @functools.lru_cache(maxsize=1024)  # a recording's spans follow one another

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -18,6 +19,7 @@ _BATCH = 64  # rows of a Parquet file at a time. Each may hold a clip
 class Stream:
     name: str
     dataset: Any
+    files: list[Path]  # of every split
     kinds: dict[str, str] = field(default_factory=dict)  # of the columns whose features are media
     classes: dict[str, list[str]] = field(default_factory=dict)
 
@@ -35,7 +37,8 @@ class Stream:
             raise DataError(f"{title}{where} cannot be read: {error}") from error
         if split not in splits and (split or len(splits) > 1):
             raise DataError(f"{title} has the splits {', '.join(splits)}. Choose one with --split.")
-        stream = cls(title, splits[split or next(iter(splits))])
+        files = [Path(name) for names in (builder.config.data_files or {}).values() for name in names]
+        stream = cls(title, splits[split or next(iter(splits))], files)
         for column, feature in (stream.dataset.features or {}).items():
             item = getattr(feature, "feature", feature)  # of a list
             if (kind := type(item).__name__.lower()) in KINDS.values():

@@ -5,8 +5,8 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from swift_omni_grpo.tools.data.tables import table_rows
 _TABLES = (".csv", ".tsv", ".tab", ".txt")
 _BUILDERS = {".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".tar": "webdataset", ".tgz": "webdataset"}
 _SPLITS = re.compile(r"(train|training|test|testing|val|valid|validation|dev|eval)([-_.].*)?", re.I)
+_METADATA = re.compile(r"metadata\.(csv|tsv|jsonl?|parquet)")
+_DESCRIPTION = re.compile(rf"{_METADATA.pattern}|(state|dataset_(dict|infos?))\.json|readme\.md")
 _UNREAD = {
     b"PK\x03\x04": "a zip archive or a spreadsheet's own file. Unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "a spreadsheet's own file. Save the sheet as CSV UTF-8",
@@ -34,12 +36,14 @@ class Source:
     rows: Callable[[], Iterator[Row | Problem]]  # from the first, at each call
     kinds: dict[str, str] = field(default_factory=dict)  # columns that it declares to be audio, image or video
     classes: dict[str, list[str]] = field(default_factory=dict)  # and the labels that it declares
+    files: Sequence[Path] = ()  # those on this machine from which its rows are read
 
 
 def open_source(name: str, split: str | None = None, subset: str | None = None, mapped: Collection[str] = ()) -> Source:
     path = Path(name).expanduser()
     if path.is_dir():
-        return _folder(path, split, subset, mapped)
+        source = _folder(path, split, subset, mapped)
+        return replace(source, files=[*source.files, *_descriptions(path)])
     if path.exists():
         if split or subset:
             raise DataError(f"{path} is one file, with no split or subset to choose. Leave the flag out.")
@@ -67,7 +71,8 @@ def _file(path: Path, mapped: Collection[str]) -> Source:
     if suffix in _BUILDERS or start.startswith(b"PAR1"):
         return _shards(str(path), [path])
     is_table = suffix in _TABLES and not re.match(rb"(\xef\xbb\xbf)?[\s\[]*\{", start)
-    return Source(str(path), path.parent, lambda: table_rows(path, mapped) if is_table else json_rows(path))
+    rows = functools.partial(table_rows, path, mapped) if is_table else functools.partial(json_rows, path)
+    return Source(str(path), path.parent, rows, files=[path])
 
 
 def _folder(folder: Path, split: str | None, subset: str | None, mapped: Collection[str]) -> Source:
@@ -75,16 +80,15 @@ def _folder(folder: Path, split: str | None, subset: str | None, mapped: Collect
     inner = corpora.subfolders(folder)
     if split and folder / split in inner:
         return _folder(folder / split, None, subset, mapped)
-    table = next(
-        (path for name, path in names.items() if re.fullmatch(r"metadata\.(csv|tsv|jsonl?|parquet)", name)), None
-    )
+    table = next((path for name, path in names.items() if _METADATA.fullmatch(name)), None)
     if table or "wav.scp" in names or "state.json" in names:
         if split:
             raise DataError(f"{folder} is one data set, with no split {split}. Leave --split out.")
         if table:
             return _file(table, mapped)
         if "wav.scp" in names:  # Kaldi's paths start where its scripts run
-            return Source(str(folder), Path.cwd(), functools.partial(corpora.kaldi_rows, folder))
+            files = [folder / name for name in ("text", *corpora.KALDI_TABLES)]
+            return Source(str(folder), Path.cwd(), functools.partial(corpora.kaldi_rows, folder), files=files)
         saved = json.loads(names["state.json"].read_bytes())["_data_files"]  # by `save_to_disk`
         return _shards(str(folder), [folder / one["filename"] for one in saved])
     if inner and ("dataset_dict.json" in names or all(_SPLITS.fullmatch(path.name) for path in inner)):
@@ -103,6 +107,12 @@ def _folder(folder: Path, split: str | None, subset: str | None, mapped: Collect
     )
 
 
+def _descriptions(folder: Path) -> Iterator[Path]:
+    """Yield the files that make a folder, or one of its splits, a data set."""
+    for place in (folder, *corpora.subfolders(folder)):
+        yield from (place / name for name in os.listdir(place) if _DESCRIPTION.fullmatch(name.lower()))
+
+
 def _shards(name: str, paths: list[Path]) -> Source:
     if len(paths) > 1 and not {_suffix(path) for path in paths} <= _BUILDERS.keys():
         raise DataError(f"{name} names {len(paths)} files. Only Parquet, Arrow and tar shards are read as one.")
@@ -116,7 +126,7 @@ def _streamed(
     from swift_omni_grpo.tools.data.library import Stream  # its import takes seconds
 
     stream = Stream.open(title, path, split, name=subset, **options)
-    return Source(title, root, stream.rows, stream.kinds, stream.classes)
+    return Source(title, root, stream.rows, stream.kinds, stream.classes, stream.files)
 
 
 def _suffix(path: Path) -> str:

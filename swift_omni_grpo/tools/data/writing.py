@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.utils.files import require_apart, write_whole
+from swift_omni_grpo.utils.files import write_whole
 
 _TYPED_FROM = 1000  # rows from which ms-swift's loader learns the columns and their types
 
 
-def require_loadable(output: Path, *inputs: Path) -> None:
-    for source in inputs:
-        require_apart(output, source)
+def require_loadable(output: Path) -> None:
     if output.suffix not in (".jsonl", ".json"):
         raise ConfigError(f"ms-swift would not read {output} as JSON Lines. Give --output a name ending in .jsonl.")
 

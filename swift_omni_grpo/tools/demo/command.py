@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from swift_omni_grpo.tools.data.command import Overwrite
+
 Output = Annotated[Path, typer.Option(help="Folder for the model, its data, the recipes, the logs and the result.")]
 
 
@@ -17,11 +19,12 @@ class Family(str, Enum):
 def demo(
     output: Output = Path("omni-grpo-demo"),
     family: Annotated[Family, typer.Option(help="Whose real classes the miniature has.")] = Family.qwen3_omni_moe,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train a miniature with GRPO through real ms-swift and vLLM, and print held-out accuracy before and after."""
     from swift_omni_grpo.tools.demo.stages import run_demo
 
-    run_demo(output.expanduser().resolve(), family.value)
+    run_demo(output.expanduser().resolve(), family.value, overwrite=overwrite)
 
 
 def demo_speech(
@@ -30,18 +33,20 @@ def demo_speech(
     ] = None,
     encoder: Annotated[str, typer.Option(help="A Whisper model's Hugging Face id or folder.")] = "openai/whisper-tiny",
     output: Output = Path("omni-grpo-demo-speech"),
+    overwrite: Overwrite = False,
 ) -> None:
     """Teach a small model with Whisper's encoder to label speech: a brief `swift sft`, then GRPO through vLLM."""
     from swift_omni_grpo.tools.demo.speech import run_speech_demo
 
-    run_speech_demo(output.expanduser().resolve(), recordings and recordings.expanduser(), encoder)
+    run_speech_demo(output.expanduser().resolve(), recordings and recordings.expanduser(), encoder, overwrite=overwrite)
 
 
 def demo_vision(
     recipe: Annotated[Path, typer.Argument(help="A colocate recipe for images, such as examples/smolvlm.yaml.")],
     output: Output = Path("omni-grpo-demo-vision"),
+    overwrite: Overwrite = False,
 ) -> None:
     """Teach a released model which way arrows point, on the CPU, and compare held-out scores before and after."""
     from swift_omni_grpo.tools.demo.vision import run_vision_demo
 
-    run_vision_demo(output.expanduser().resolve(), recipe)
+    run_vision_demo(output.expanduser().resolve(), recipe, overwrite=overwrite)

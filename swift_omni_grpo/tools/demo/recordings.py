@@ -5,16 +5,19 @@ import json
 import random
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import soundfile
 
 from swift_omni_grpo.errors import ConfigError, HostError
+from swift_omni_grpo.tools.data.files import length_of
 
 Recordings = list[tuple[Path, str]]
 
 QUESTION = "<audio>What is said?"
+WINDOW = 10  # the seconds of audio that the model takes
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff", ".webm")
 _ACCENTS = ("en-us", "en-gb", "en-gb-scotland", "en-gb-x-rp", "en-029", "en-gb-x-gbclan")
@@ -71,8 +74,18 @@ def _labelled(folder: Path) -> Recordings:
     for label in sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))):
         files = sorted(p for p in label.rglob("*") if p.suffix.lower() in _SOUNDS and not p.name.startswith("."))
         random.Random(0).shuffle(files)
-        found += [(file.resolve(), label.name) for file in files]
+        found += [(file.resolve(), label.name) for file in files if _fits(file)]
     return found
+
+
+def _fits(file: Path) -> bool:
+    try:
+        seconds = length_of(str(file))
+    except ValueError:  # the run names it, as it does any unreadable file
+        return True
+    if seconds > WINDOW:
+        print(f"Left out {file}: it lasts {seconds:.1f} s, and the demo's model takes {WINDOW} s.", file=sys.stderr)
+    return seconds <= WINDOW
 
 
 def write_rows(path: Path, recordings: Recordings, *, answered: bool = False) -> Path:

@@ -13,9 +13,9 @@ SFT_STEPS, GRPO_STEPS = 50, 60
 _GRPO_ONLY = ("rlhf_type", "reward_funcs", "num_generations", "max_completion_length", "temperature", "beta")
 
 
-def run_speech_demo(folder: Path, source: Path | None, encoder: str) -> None:
+def run_speech_demo(folder: Path, source: Path | None, encoder: str, *, overwrite: bool) -> None:
     given = recordings.split(source) if source else None  # before an earlier demo's folder is emptied
-    prepare(folder)
+    prepare(folder, [Path(encoder), *(file for part in given or () for file, _ in part)], overwrite=overwrite)
     SpeechDemo(folder, FAMILY).run_on(given, encoder)
 
 
@@ -43,7 +43,8 @@ class SpeechDemo(Demo):
 
         self._say(f"Scoring {len(held_out)} held-out recordings, and starting GRPO")
         rows = recordings.write_rows(data / "train.jsonl", training)
-        values = recipes.trainer(warm, FAMILY, rows, folder / "run", free_port()) | {
+        values = recipes.trainer(warm, FAMILY, rows, folder / "runs", free_port()) | {
+            "add_version": True,
             "reward_funcs": [self.reward],
             "num_generations": 8,
             "per_device_train_batch_size": 128,
@@ -83,4 +84,4 @@ if __name__ == "__main__":  # in a child, so that transformers' messages go to a
     from swift_omni_grpo.tools.demo.miniature import END, build_miniature
 
     whisper, words = WhisperModel.from_pretrained(sys.argv[1]).encoder.float(), tuple(sys.argv[3:])
-    build_miniature(FAMILY, Path(sys.argv[2]), favoured=(*words, END), audio_window=10, whisper=whisper)
+    build_miniature(FAMILY, Path(sys.argv[2]), favoured=(*words, END), audio_window=recordings.WINDOW, whisper=whisper)

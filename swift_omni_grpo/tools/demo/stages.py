@@ -1,6 +1,7 @@
 """Runs the demo: `train()` and `omni-grpo eval` on a miniature, with their output kept in log files."""
 
 import importlib.util
+import itertools
 import json
 import shutil
 import subprocess
@@ -29,20 +30,20 @@ _PATIENCE = 900  # for one stage
 _PROMPT_KEYS = ("model_type", "torch_dtype", "system")
 
 
-def run_demo(folder: Path, family: str) -> None:
-    prepare(folder)
+def run_demo(folder: Path, family: str, *, overwrite: bool) -> None:
+    prepare(folder, [], overwrite=overwrite)
     Demo(folder, family).run()
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder: Path, inputs: list[Path], *, overwrite: bool) -> None:
     if importlib.util.find_spec("vllm") is None:
         raise HostError("The demo needs vLLM's CPU build. `make demo` installs it; docs/get-started.md has the steps.")
     Settings.load()
-    _claim(folder)
+    _claim(folder, inputs, overwrite)
 
 
-def _claim(folder: Path) -> None:
-    """Empty the folder of an earlier demo; never touch one that holds anything else."""
+def _claim(folder: Path, inputs: list[Path], overwrite: bool) -> None:
+    """Empty the folder of an earlier demo if told to; never touch an input, or a folder that no demo made."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()) and not (folder / _MARK).exists():
@@ -50,7 +51,16 @@ def _claim(folder: Path) -> None:
         (folder / _MARK).touch()
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another with --output.") from error
-    for path in (folder / name for name in _MADE):
+    earlier = [folder / name for name in _MADE if (folder / name).exists()]
+    for given, made in itertools.product(inputs, earlier):
+        if given.expanduser().resolve().is_relative_to(made):
+            raise ConfigError(f"The input {given} is in {made}, which the demo would replace. Choose another --output.")
+    if earlier and not overwrite:
+        raise ConfigError(
+            f"{folder} holds an earlier demo. Replace it with --overwrite, or choose another --output. "
+            "With make, that is ARGS=--overwrite."
+        )
+    for path in earlier:
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     (folder / "logs").mkdir()
 
@@ -76,7 +86,8 @@ class Demo:
             train_rows = write_split(folder / "data", "train", ROWS, seed=1, lacking=ROWS // 16)
             write_split(folder / "data", "held_out", ROWS, seed=2)
             self._finish("build", build)
-        training = recipes.trainer(model, family, train_rows, folder / "run", free_port()) | recipes.WIDE_GROUPS
+        training = recipes.trainer(model, family, train_rows, folder / "runs", free_port()) | recipes.WIDE_GROUPS
+        training["add_version"] = True
         serve = self._write("rollout.yaml", recipes.server(model, family, port), "swift rollout")
         recipe = self._write("train.yaml", recipes.with_server(training, port, free_port()), "omni-grpo train")
 
@@ -95,7 +106,9 @@ class Demo:
         """Held-out accuracy before, and after under each condition. They also go to result.json."""
         with self._start_scoring("before", model) as scoring:
             with environment(recipes.clean_environment()):
-                checkpoint = train(recipe, logs=self._folder / "logs", say=self._say).checkpoint
+                # The recipe's own output_dir is for the user's runs, which no later demo removes.
+                place = as_flags({"output_dir": self._folder / "run", "add_version": "false"})
+                checkpoint = train(recipe, *place, logs=self._folder / "logs", say=self._say).checkpoint
             before = self._scores("before", scoring)["whole"]
         assert checkpoint is not None
         self._say("Scoring them after training: whole, and without each modality")

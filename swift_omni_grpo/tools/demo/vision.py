@@ -15,16 +15,18 @@ from swift_omni_grpo.tools.launcher.train import train, with_overrides
 from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import Child
-from swift_omni_grpo.utils.recipe import as_flags
+from swift_omni_grpo.utils.recipe import Recipe, as_flags
 
 TRAINING_ROWS, HELD_OUT_ROWS = 240, 80
 
 
-def run_vision_demo(folder: Path, recipe: Path) -> None:
+def run_vision_demo(folder: Path, recipe: Path, *, overwrite: bool) -> None:
     started, data, logs = time.monotonic(), folder / "data", folder / "logs"
     places = {"dataset": [data / "train.jsonl"], "output_dir": folder / "run"}
     values, _ = with_overrides(recipe, recipes.on_this_cpu(free_port()) | places)
-    prepare(folder)
+    plugins = Recipe.load(recipe).values.get("external_plugins") or []
+    named = [recipe, values["model"], *([plugins] if isinstance(plugins, str) else plugins)]
+    prepare(folder, list(map(Path, named)), overwrite=overwrite)
     env = recipes.clean_environment() | {name: str(value) for name, value in values["ENV"].items()}
 
     def say(line: str) -> None:

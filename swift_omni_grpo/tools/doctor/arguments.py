@@ -5,6 +5,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Callable, Generator, Iterator
+from copy import copy
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -135,7 +136,7 @@ def _find_model(args: Any, original: Callable[[Any], Any]) -> Any:
     is_id = is_id and not Path(path.parts[0]).is_dir()
     try:
         if is_id or (path / "config.json").is_file():
-            dtype = within(_HUB_TIMEOUT, "Fetching it", lambda: original(args))
+            dtype = within(_HUB_TIMEOUT, "Fetching it", lambda: _read_model(args, original))
             args.from_hub, args.model = is_id, args.model_dir  # or each later step asks the hub again
             return dtype
         args.findings.append(_no_model(path))
@@ -148,6 +149,15 @@ def _find_model(args: Any, original: Callable[[Any], Any]) -> Any:
             text = f"ms-swift cannot read the model {args.model}: {cause(problem)} {skipped}"
             args.findings.append(error("model", text, "Mend its config.json, or set model_type."))
     return args.torch_dtype
+
+
+def _read_model(args: Any, original: Callable[[Any], Any]) -> Any:
+    """Run ms-swift's step on a copy without our placeholders: it tells by `hasattr` whether it has met the model."""
+    bare = copy(args)
+    del bare.model_info, bare.model_meta, bare.model_dir
+    dtype = original(bare)
+    vars(args).update(vars(bare))
+    return dtype
 
 
 def _no_model(path: Path) -> Finding:

@@ -71,15 +71,19 @@ def examine(recipe: Recipe, most_rows: int | None, progress: row_checks.Progress
     batch = processes and (yield from step("Checking the batch", lambda: machine.check_batch(args, command, processes)))
     yield from step("Checking the model", lambda: [*check_routing_replay(args), *check_thinking(args)])
     if batch and args.rlhf_type == "grpo":
-        yield from step("Estimating the memory", lambda: check_memory(args, processes))
         yield from step("Listing the optimizations", lambda: list_optimizations(args))
     yield from step("Checking the rewards", lambda: rewards.check_rewards(args))
     loaded = yield from step("Loading the data", lambda: datasets.load(args, recipe.path, batch))
+    lengths = None
     if loaded:
         rows = loaded[:: -(-len(loaded) // most_rows)] if most_rows else loaded
         yield from step("Trying the rewards", lambda: rewards.check_scores(args, rows, progress))
         if template:
-            yield from step("Opening the rows", lambda: row_checks.check_rows(args, template, engines, rows, progress))
+            lengths = yield from step(
+                "Opening the rows", lambda: row_checks.check_rows(args, template, engines, rows, progress)
+            )
+    if batch and args.rlhf_type == "grpo":
+        yield from step("Estimating the memory", lambda: check_memory(args, processes, engines, lengths or []))
 
 
 def _settings() -> Iterator[Finding]:
@@ -108,7 +112,8 @@ def _plugins(values: dict[str, Any]) -> Iterator[Finding]:
 def _checkpoint(args: Any) -> Iterable[Finding]:
     if getattr(args, "mcore_model", None) or args.task_type != "causal_lm":  # other weights, or a new head
         return ()
-    return check_checkpoint(Path(args.model_dir), from_hub=args.from_hub, quantized=bool(args.model_info.quant_method))
+    quantized = "quantization_config" in vllm_support.config_of(args)  # --quant_method loads plain weights
+    return check_checkpoint(Path(args.model_dir), from_hub=args.from_hub, quantized=quantized)
 
 
 def _template(args: Any) -> Generator[Finding, None, Any]:

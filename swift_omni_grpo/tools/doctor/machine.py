@@ -21,6 +21,7 @@ from swift_omni_grpo.tools.doctor.vllm_support import config_of, spec_by_name
 from swift_omni_grpo.utils.versions import INSTALL_MEGATRON
 from swift_omni_grpo.utils.wording import plural
 
+_QUANTIZERS = {"bnb": "bitsandbytes", "hqq": "hqq", "quanto": "optimum-quanto"}
 _COUNTS = (
     "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "vllm_tensor_parallel_size",
     "micro_batch_size", "global_batch_size", "tensor_model_parallel_size", "pipeline_model_parallel_size",
@@ -32,6 +33,8 @@ def check_needs(args: Any, command: Command) -> Iterator[Finding]:
     modules = _megatrons_needs(args) if command == "megatron rlhf" else {}
     if args.attn_impl == "flash_attention_2" or (args.attn_impl == "flash_attn" and not modules):
         modules["flash_attn"] = f"attn_impl {args.attn_impl}", "Install it."
+    if package := _QUANTIZERS.get(args.quant_method):
+        modules[package.partition("-")[0]] = f"quant_method {args.quant_method}", f"Run: pip install {package}"
     for module, (user, remedy) in modules.items():
         if find_spec(module) is None:
             yield error("missing-package", f"{user} needs {module}, which is not installed.", remedy)

@@ -1,5 +1,6 @@
-"""Estimates a trainer rank's memory from the model's config and the recipe. docs/doctor.md has the method."""
+"""Estimates a trainer rank's memory from the model's config, the recipe and its rows. docs/doctor.md has the method."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,8 +16,10 @@ from swift_omni_grpo.tools.doctor.arithmetic import Processes
 from swift_omni_grpo.tools.doctor.checkpoint import skeleton
 from swift_omni_grpo.tools.doctor.findings import MEMORY, Finding, note, warning
 from swift_omni_grpo.tools.doctor.machine import on_cpu
+from swift_omni_grpo.tools.doctor.vllm_rules import Engine
 from swift_omni_grpo.tools.doctor.vllm_support import config_of
 from swift_omni_grpo.utils.host import is_megatron
+from swift_omni_grpo.utils.wording import plural
 
 _LIBRARIES = 1.25e9  # Python, torch and ms-swift
 _CUDA = 1.5e9  # its context, kernels and NCCL's buffers
@@ -31,22 +34,20 @@ class Estimate:
     host: dict[str, float] = field(default_factory=lambda: {"libraries": _LIBRARIES})
 
 
-def check_memory(args: Any, processes: Processes) -> Iterator[Finding]:
+def check_memory(args: Any, processes: Processes, engines: list[Engine], lengths: list[int]) -> Iterator[Finding]:
+    """Estimate for the longest prompt that would be trained on. `lengths` are those of the rows that were read."""
     model = skeleton(Path(args.model_dir)) if args.model_dir and args.model_info else None
     if model is None:
         yield note(MEMORY, "Not estimated: that takes a config.json whose class transformers 5 has.")
         return
-    limits = (args.max_length or 0, getattr(args, "vllm_max_model_len", None) or 0)
-    is_bounded = 0 < (longest := min(filter(None, limits), default=0)) < (args.model_info.max_model_len or 0)
-    prompt = longest if is_bounded else _USUAL_PROMPT
+    prompt, basis = _longest_prompt(args, engines, lengths)
     found, gpu = estimate(args, model, processes.total, prompt), not on_cpu(args)
     places = {"GPU": found.device | {"CUDA": _CUDA}, "host": found.host} if gpu else {"host": found.device | found.host}
     lines = [
         f"{_gb(sum(parts.values()))} of {place} memory a rank: {_listed(parts)}" for place, parts in places.items()
     ]
     lines.append(
-        f"From the config alone, for prompts of {prompt:,} tokens{'' if is_bounded else ' (max_length would say)'}, "
-        "without the towers' activations. It is unchecked on a GPU."
+        f"For prompts of {prompt:,} tokens ({basis}), without the towers' activations. It is unchecked on a GPU."
     )
     yield note(MEMORY, "\n".join(lines))
     have = {"host": psutil.virtual_memory().total / processes.per_node}
@@ -61,6 +62,18 @@ def check_memory(args: Any, processes: Processes) -> Iterator[Finding]:
             )
 
 
+def _longest_prompt(args: Any, engines: list[Engine], lengths: list[int]) -> tuple[int, str]:
+    """Return its tokens, and where that figure comes from. A run replaces the rows that are over a limit."""
+    limits = [engine.max_model_len for engine in engines] + [args.max_length] * (args.truncation_strategy == "delete")
+    limit = min(filter(None, limits), default=math.inf)
+    if fitting := [length for length in lengths if length <= limit]:
+        return max(fitting), f"the longest of {plural(len(fitting), 'row')}"
+    bound = min(filter(None, (args.max_length, getattr(args, "vllm_max_model_len", None))), default=0)
+    if 0 < bound < (args.model_info.max_model_len or 0):
+        return bound, "the recipe's limit, since no row was measured"
+    return _USUAL_PROMPT, "a guess, since no row was measured"
+
+
 def estimate(args: Any, model: Any, ranks: int, prompt: int) -> Estimate:
     spec, size = spec_of(args), (args.torch_dtype or torch.bfloat16).itemsize
     core = spec.core(model)
@@ -68,7 +81,10 @@ def estimate(args: Any, model: Any, ranks: int, prompt: int) -> Estimate:
     total, frozen = _count(core), sum(map(_count, towers)) * args.freeze_vit
     is_full = args.tuner_type == "full"
     trained = total - frozen if is_full else _lora(spec.language_model(model), args.lora_rank)
-    stored = total * (args.model_info.quant_bits / 8 if args.model_info.quant_bits else size)
+    bits = args.model_info.quant_bits or 8 * size
+    linear = (one for one in spec.language_model(model).modules() if isinstance(one, torch.nn.Linear))
+    quantized = sum(map(_count, linear)) if args.quant_method else total  # on loading, only these layers are
+    stored = quantized * bits / 8 + (total - quantized) * size
     weights: dict[str, float] = {"weights": stored, "reference": stored * bool(is_full and getattr(args, "beta", 0))}
     found = (_under_megatron if is_megatron(args) else _under_transformers)(args, core, weights, trained, size, ranks)
     found.device["activations"] = _activations(args, prompt, size)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from swift.template import StdTemplateInputs, Template
 from swift.utils import remove_response
 
 from swift_omni_grpo.media import reading
+from swift_omni_grpo.media.audio_window import encoding_a_row, require_fit
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.models.token_counts import count_tokens
+from swift_omni_grpo.models.token_counts import audio_window, count_tokens
 
 KINDS = ("image", "audio", "video")
 
@@ -19,7 +19,6 @@ class Size:
     tokens: int
     demand: int = 0  # the most embeddings needed at once: a video's and its sound's together
     items: dict[str, int] = field(default_factory=dict)  # as vLLM counts them
-    cut_at: float | None = None  # seconds, if the feature extractor drops the rest of a sound
 
 
 def inputs_of(row: dict[str, Any]) -> Any:
@@ -35,20 +34,22 @@ def tags_of(inputs: Any) -> dict[str, tuple[int, int]]:
     return {kind: (text.count(f"<{kind}>"), len(getattr(inputs, f"{kind}s"))) for kind in KINDS}
 
 
+@encoding_a_row()
 def measure(template: Any, inputs: Any) -> Size:
-    """`template` must have no max_length. Raises MediaError for a file that cannot be read."""
+    """Return a prompt's size, or raise MediaError or OverlongAudio. `template` must have no max_length."""
     spec = spec_of(template)
     if not (reading.reads_for(template) and spec.packs_media and spec.hears):
         items = {kind: given for kind, (_, given) in tags_of(inputs).items()}
         encoded = template._encode_truncated(inputs)
         grids = [grid for kind in KINDS for grid in encoded.get(f"{kind}_grid_thw", ())] if spec.packs_media else []
         spans = [int(grid.prod()) // template.processor.image_processor.merge_size**2 for grid in grids]
-        decoded = [audio for audio in inputs.audios if isinstance(audio, np.ndarray)]
-        return Size(len(encoded["input_ids"]), max(spans, default=0), items, _cut_at(template, decoded))
+        return Size(len(encoded["input_ids"]), max(spans, default=0), items)
     template._preprocess_inputs(inputs)
     # The base class leaves one placeholder for each item, and the item itself resized.
     text = len(Template._encode(template, inputs)["input_ids"])
     sounds = [s if isinstance(s, tuple) else (s, "audio") for s in template._trim_omni_v3_audios(inputs.audios)]
+    for samples, _ in sounds:
+        require_fit(samples, audio_window(template.processor) or len(samples), template.sampling_rate)
     counts = count_tokens(
         template.processor,
         image_sizes=[(image.height, image.width) for image in inputs.images],
@@ -70,12 +71,4 @@ def measure(template: Any, inputs: Any) -> Size:
         text + sum(spans) - len(spans),
         max(spans, default=0),
         {"image": len(inputs.images), "audio": len(sounds), "video": len(videos)},
-        _cut_at(template, [samples for samples, _ in sounds]),
     )
-
-
-def _cut_at(template: Any, sounds: list[Any]) -> float | None:
-    if not spec_of(template).cuts_long_sound:
-        return None
-    extractor = template.processor.feature_extractor
-    return extractor.chunk_length if any(len(samples) > extractor.n_samples for samples in sounds) else None

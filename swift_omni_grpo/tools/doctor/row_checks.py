@@ -2,13 +2,13 @@
 
 import json
 import mimetypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import asdict
 from typing import Any
 
-from swift_omni_grpo.errors import ConfigError, HostError, MediaError
+from swift_omni_grpo.errors import ConfigError, HostError, MediaError, OverlongAudio
 from swift_omni_grpo.media.gate import plan
 from swift_omni_grpo.media.pool import cores_per_rank
 from swift_omni_grpo.media.reach import MediaReach
@@ -48,7 +48,7 @@ _NO_PROMPT = Fault(
     "error",
 )
 _UNENCODABLE = Fault("unencodable", "The template cannot encode the row", "Mend or remove these rows.")
-_SOUND_CUT = Fault("sound-cut", "The model hears only the start of a sound", "Split or shorten it.", "warning")
+_OVERLONG_AUDIO = Fault("sound-cut", "The audio is too long for the model", "A run replaces these rows.")
 _TOO_MANY = Fault(
     "media-limit",
     "There are more items than vLLM admits",
@@ -58,7 +58,8 @@ _TOO_MANY = Fault(
 
 def check_rows(
     args: Any, template: Any, engines: list[Engine], rows: list[Placed], progress: Progress
-) -> Iterator[Finding]:
+) -> Generator[Finding, None, list[int]]:
+    """Yield the rows' faults, and return the prompt lengths of those that could be encoded."""
     template = copy(template)
     template.max_length = None
     tally, sizes, reach = Tally(), {}, MediaReach(template)
@@ -76,6 +77,7 @@ def check_rows(
     for engine in engines:
         progress("Asking vLLM for its encoder budget", 0, None)
         yield from _check_budget(args, engine, sizes, len(rows))
+    return [size.tokens for size in sizes.values()]
 
 
 def _open(template: Any, reach: MediaReach, row: dict[str, Any]) -> tuple[Size | None, Faults]:
@@ -97,6 +99,8 @@ def _open(template: Any, reach: MediaReach, row: dict[str, Any]) -> tuple[Size |
         return measure(template, inputs), faults
     except MediaError as problem:
         return None, [*faults, (_UNREADABLE, str(problem))]
+    except OverlongAudio as problem:
+        return None, [*faults, (_OVERLONG_AUDIO, str(problem))]
     except (ConfigError, HostError):
         raise
     except Exception as problem:
@@ -112,8 +116,6 @@ def _is_media(value: Any) -> bool:
 
 def _lengths(args: Any, engines: list[Engine], size: Size) -> Iterator[tuple[Fault, str]]:
     tokens = plural(size.tokens, "token")
-    if size.cut_at:
-        yield _SOUND_CUT, f"the first {size.cut_at:g} s"
     limits = {("vllm_max_model_len", e.max_model_len) for e in engines if e.max_model_len}
     for key, limit in limits or {("the model's context", args.max_model_len or args.model_info.max_model_len)}:
         if limit and size.tokens >= limit:

@@ -1,5 +1,6 @@
 """`omni-grpo eval`, `compare` and `filter`."""
 
+import itertools
 import json
 import os
 import time
@@ -10,7 +11,7 @@ from typing import Annotated
 import typer
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.tools.data.command import SOURCES, Columns, Instruction, MediaRoot, Split, Subset
+from swift_omni_grpo.tools.data.command import SOURCES, Columns, Instruction, MediaRoot, Overwrite, Split, Subset
 
 By = Annotated[list[str] | None, typer.Option(help="Also give the figures for each value of this column.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON, not as a table.")]
@@ -38,6 +39,7 @@ def evaluate(
         typer.Option(help="Whisper's, for corpus WER and CER.", show_default="by the references' letters"),
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Keep the answers that --output has, if it exists.")] = False,
+    overwrite: Overwrite = False,
     split: Split = None,
     subset: Subset = None,
     columns: Columns = None,
@@ -51,33 +53,56 @@ def evaluate(
     and the flags of `swift infer`, such as --max_batch_size 32 or --infer_backend vllm.
     """
     from swift_omni_grpo.settings import Settings
-    from swift_omni_grpo.tools.data.convert import Request
+    from swift_omni_grpo.tools.data.convert import Request, source_files
     from swift_omni_grpo.tools.data.names import read_columns
     from swift_omni_grpo.tools.data.writing import media_folder
     from swift_omni_grpo.tools.evaluation.evaluate import evaluate_plan
-    from swift_omni_grpo.tools.evaluation.plan import Wishes, make_plan
+    from swift_omni_grpo.tools.evaluation.plan import Wishes, files_read, make_plan
     from swift_omni_grpo.tools.evaluation.terminal import show
-    from swift_omni_grpo.utils.files import require_apart
+    from swift_omni_grpo.utils.files import require_free
 
     Settings.load()
     if resume and not output:
         raise ConfigError("--resume needs --output, the result to go on with.")
-    name = f"eval-{Path(checkpoint).absolute().name}-{time.strftime('%Y%m%d-%H%M%S')}.json"
-    output, path = output.expanduser() if output else Path(name), Path(dataset).expanduser()
-    log = output.with_name(f"{output.name.removesuffix('.json')}.log")
-    for written in (output, log):
-        require_apart(written, path)
+    if resume and overwrite:
+        raise ConfigError("--resume keeps an earlier result's answers, and --overwrite drops them. Give one of them.")
+    path = Path(dataset).expanduser()
     source = str(path.absolute()) if path.exists() or "*" in dataset else dataset
     root = os.path.abspath(media_root.expanduser()) if media_root else None
     request = Request(source, split, subset, read_columns(columns), root, instruction=instruction)
     wishes = Wishes(num_samples, by or (), normalizer and normalizer.value, resume)
-    plan = make_plan(checkpoint, request, context.args, wishes, media_folder(output))
+    if output:
+        output, remedy = output.expanduser(), "Go on with it with --resume. "
+        require_free(output, source_files(request), overwrite=overwrite or resume, remedy=remedy)
+    default = Path(f"eval-{Path(checkpoint).absolute().name}-{time.strftime('%Y%m%d-%H%M%S')}.json")
+    plan = make_plan(checkpoint, request, context.args, wishes, media_folder(output or default))
+    output = output or _claim(default)
+    require_free(output, files_read(plan, output), overwrite=True)
+    require_free(log := _log_of(output), [path], overwrite=True)  # which is only added to
     typer.echo(f"Evaluating {checkpoint}. Answers go to {output}, and ms-swift's messages to {log}.", err=True)
     record = evaluate_plan(plan, output, log)
     if as_json:
         typer.echo(json.dumps(record, indent=2))
     else:
         show(record)
+
+
+def _log_of(output: Path) -> Path:
+    return output.with_name(f"{output.name.removesuffix('.json')}.log")
+
+
+def _claim(name: Path) -> Path:
+    """Return a name that no other evaluation has, not even one that began in the same second. Its log holds it."""
+    number, output = 1, name
+    while True:
+        try:
+            _log_of(output).touch(exist_ok=False)
+            return output
+        except FileExistsError:
+            number += 1
+            output = name.with_stem(f"{name.stem}-{number}")
+        except OSError as error:
+            raise ConfigError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from error
 
 
 def compare(
@@ -105,14 +130,18 @@ def filter_rows(
     reward: Annotated[str | None, typer.Option(help="By which to judge.", show_default="the result's first")] = None,
     drop_muted: Annotated[bool, typer.Option("--drop-muted", help="Drop rows that score as well muted.")] = False,
     drop_blanked: Annotated[bool, typer.Option("--drop-blanked", help="Drop rows that score as well blanked.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Keep the rows that can teach: those that the model sometimes gets right."""
+    from swift_omni_grpo.tools.data.convert import Request, source_files
     from swift_omni_grpo.tools.data.writing import media_folder, require_loadable, write_rows
     from swift_omni_grpo.tools.evaluation import filtering
     from swift_omni_grpo.tools.evaluation.figures import read_result
+    from swift_omni_grpo.utils.files import require_free
 
     record, output = read_result(result := result.expanduser()), output.expanduser()
-    require_loadable(output, result, Path(record["dataset"]))
     found = filtering.verdicts(record, reward, ["muted"] * drop_muted + ["blanked"] * drop_blanked)
+    require_free(output, itertools.chain([result], source_files(Request(**record["importer"]))), overwrite=overwrite)
+    require_loadable(output)
     write_rows(output, filtering.kept_rows(record, found, media_folder(output)))
     typer.echo(f"Wrote {output}. Of {record['rows_in_file']} rows: {filtering.summary(record, found)}.")

@@ -4,14 +4,15 @@ import argparse
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.tools.data.convert import Conversion, Request
+from swift_omni_grpo.errors import ConfigError, DataError
+from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS, Conversion, Request
 from swift_omni_grpo.tools.data.reader import Problem, Row
+from swift_omni_grpo.tools.evaluation.figures import read_result
 from swift_omni_grpo.utils.checkpoints import TRAINED_WITH
 from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.recipe import as_flags
@@ -93,6 +94,27 @@ def make_plan(checkpoint: str, request: Request, flags: Sequence[str], wishes: W
     flags = [*as_flags(defaults), *others, "--external_plugins", str(PLUGIN_PATH), *plugins]
     rewards = list(dict.fromkeys(rewards or ["omni_auto"]))
     return Plan(checkpoint, request, rows, bad_rows, rewards, flags, training, notes, wishes)
+
+
+def files_read(plan: Plan, output: Path) -> Iterator[Path | str]:
+    """Yield the rows' media, and what the flags name: the plugins, a system prompt's file, and the models' files."""
+    for row in plan.rows:
+        for items in (row.values.get(name) for column in MEDIA_COLUMNS for name in (column, column[:-1])):
+            yield from _paths(items)
+    named = [Path(flag.rpartition("=")[2] if flag.startswith("--") else flag) for flag in plan.flags if flag]
+    yield from named
+    try:
+        read_result(output)  # which people keep in the checkpoint's folder
+    except DataError:
+        folders = filter(os.path.isdir, [*named, plan.training.get("model") or plan.checkpoint])
+        yield from (file for folder in folders for file in Path(folder).iterdir())
+
+
+def _paths(item: Any) -> Iterator[str]:
+    if isinstance(item, list):
+        yield from (path for inner in item for path in _paths(inner))
+    elif isinstance(name := item.get("path") if isinstance(item, dict) else item, str):
+        yield os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), name)
 
 
 def _locate(checkpoint: str) -> str:

@@ -18,11 +18,12 @@ from swift_omni_grpo.tools.report.figures import duration, figure, spelt
 from swift_omni_grpo.tools.report.groups import groups_of
 from swift_omni_grpo.tools.report.metrics import Metrics
 from swift_omni_grpo.tools.report.stored_run import Run, load
-from swift_omni_grpo.utils.files import write_whole
+from swift_omni_grpo.utils.files import require_free, write_whole
 from swift_omni_grpo.utils.versions import VERSION
 from swift_omni_grpo.utils.wording import plural, shorten
 
 _TEMPLATES = Path(__file__).parent / "templates"
+_FOOTER = b"<footer>Made by swift-omni-grpo "
 _ROWS = 200  # of a table
 _EACH_KIND = 25
 # Named one by one: args.json also holds tokens and passwords.
@@ -46,23 +47,34 @@ class Report:
 
 
 def write_report(
-    folder: Path, output: Path | None = None, *, groups: int = 6, media: bool = True, fetch_urls: bool = False
+    folder: Path,
+    output: Path | None = None,
+    *,
+    groups: int = 6,
+    media: bool = True,
+    fetch_urls: bool = False,
+    overwrite: bool = False,
 ) -> Report:
     """Write the page on the run in `folder`; by default, as report.html in the run's own folder."""
     try:
         run = load(Path(folder).expanduser().resolve())
     except OSError as error:
         raise ConfigError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from error
-    status, shown = incidents.status(run), groups_of(run, groups)
-    if media:
-        previews.fill([preview for group in shown for preview in group.media], fetch_urls=fetch_urls)
-    run.notes = list(dict.fromkeys(run.notes))
     path = Path(output or run.folder).expanduser()
     path = path / "report.html" if os.path.isdir(path) else path
     if path.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"{path} is neither a folder nor a name that ends in .html. Give --output one of these.")
+    require_free(path, (), overwrite=overwrite or _is_report(path), remedy="It is no report. ")
+    status, shown = incidents.status(run), groups_of(run, groups)
+    if media:
+        previews.fill([preview for group in shown for preview in group.media], fetch_urls=fetch_urls)
+    run.notes = list(dict.fromkeys(run.notes))
     write_whole(path, [_render(run, status=status, groups=shown)], errors="backslashreplace")
     return Report(path, status, run.notes)
+
+
+def _is_report(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK) and _FOOTER in path.read_bytes()
 
 
 @functools.cache

@@ -23,7 +23,7 @@ def run(root, tmp_path):
     def convert(content, *flags):
         source, output = tmp_path / "in.json", tmp_path / "in.swift.jsonl"
         source.write_bytes(content) if isinstance(content, bytes) else write_rows(source, content)
-        result = invoke("convert", source, "--media-root", root, *flags)
+        result = invoke("convert", source, "--media-root", root, "--overwrite", *flags)
         assert result.exception is None or isinstance(result.exception, SystemExit)
         result.rows = list(map(json.loads, output.read_bytes().splitlines())) if output.exists() else None
         return result

@@ -4,6 +4,7 @@ import pytest
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.tools.demo.recordings import split
+from tests.support import media
 
 
 def fill(folder, labels=("dog", "狗 叫"), takes=10):
@@ -34,3 +35,11 @@ def test_a_folder_that_cannot_serve_is_named_with_the_layout(tmp_path):
     fill(tmp_path / "train"), fill(tmp_path / "test", ["cat"])
     with pytest.raises(ConfigError, match="for the label 'cat'"):
         split(tmp_path)
+
+
+def test_a_recording_beyond_the_models_window_is_named_and_left_out(tmp_path, capsys):
+    for at in range(24):
+        (tmp_path / "ab"[at % 2]).mkdir(exist_ok=True)
+        media.wave(tmp_path / "ab"[at % 2] / f"{at}.wav", 0.1 if at else 11)
+    assert sum(map(len, split(tmp_path))) == 23
+    assert f"Left out {tmp_path}/a/0.wav: it lasts 11.0 s" in capsys.readouterr().err
