@@ -6,13 +6,16 @@ import shutil
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.host import is_megatron, resolve, wrap
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import SUFFIXES, read_recipe, store_recipe
 from swift_omni_grpo.utils.secrets import redact, remember, secrets_in, secrets_in_text, without_secrets
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _ARGUMENTS = "swift.arguments.base_args.base_args"
 _RECIPE = "SWIFT_CONFIG_FILE"
@@ -65,7 +68,7 @@ def unstored_secrets(target: str) -> None:
             _copy_recipe(Path(recipe), Path(output_dir or args.output_dir, Path(recipe).name))
 
     @wrap("swift.trainers.mixin:SwiftMixin._save")
-    def _save(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def _save(original: Any, trainer: "Trainer", *args: Any, **kwargs: Any) -> None:
         values = vars(trainer.args)
         kept = without_secrets(values)
         changed = {name: kept.get(name) for name, value in values.items() if kept.get(name) is not value}
@@ -82,8 +85,8 @@ def _patch_megatron() -> None:
 def _stored_arguments(original: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     values = original(*args, **kwargs)
     stored = dict.fromkeys(values) | without_secrets(values)
-    if isinstance(stored.get("training_args"), str):  # their repr
-        stored["training_args"] = redact(stored["training_args"])
+    if isinstance(text := stored.get("training_args"), str):  # their repr
+        stored["training_args"] = redact(text)
     return stored
 
 

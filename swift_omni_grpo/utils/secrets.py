@@ -29,7 +29,7 @@ _remembered: set[str] = set()
 def secrets_in(values: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
     """Yield each secret in a recipe, in arguments or in variables, after the name of the entry that holds it."""
     for name, value in values.items():
-        if (entries := _entries(value)) is not None:
+        if (entries := _entries(name, value)) is not None:
             inner = {str(k).upper(): v for k, v in entries.items()} if name in _SETS_VARIABLES else entries
             yield from secrets_in(inner) if name != "columns" else ()
             continue
@@ -52,7 +52,7 @@ def without_secrets(values: Mapping[Any, Any]) -> dict[Any, Any]:
     for name, value in values.items():
         if not any(secrets_in({name: value})):
             kept[name] = value
-        elif entries := _entries(value):
+        elif entries := _entries(name, value):
             kept[name] = {k: v for k, v in entries.items() if not any(secrets_in({name: {k: v}}))}
     return kept
 
@@ -78,9 +78,9 @@ def _is_ours(name: str) -> bool:
     return name.upper().startswith("OMNI_GRPO_")
 
 
-def _entries(value: object) -> Mapping[Any, Any] | None:
+def _entries(name: object, value: object) -> Mapping[Any, Any] | None:
     """Return a mapping's entries, also if it is written as JSON."""
-    if isinstance(value, str) and value.startswith("{"):
+    if isinstance(value, str) and value.startswith("{") and str(name).lower().endswith(_HOLDS_PAIRS):
         with contextlib.suppress(ValueError):  # then it is searched as text
             return json.loads(value)
     return value if isinstance(value, Mapping) else None

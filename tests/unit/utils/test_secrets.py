@@ -58,6 +58,7 @@ def test_what_only_looks_like_a_key_is_kept():
         "columns": {"password": "solution"},
         "system": "Open http://me:word@127.0.0.1 with the password: blue",
         "chat_template_kwargs": {"pad_token": "<pad>", "answer_key": "solution"},
+        "response_prefix": '{"password": "blue"}',
         "ssl_keyfile": "server.pem",
     }
     remember(values)
