@@ -176,7 +176,7 @@ def test_samples_give_pass_rates_by_which_rows_are_filtered(omni, tmp_path):
     assert list(map(json.loads, (tmp_path / "kept.jsonl").read_text().splitlines())) == rows[::2]
     assert "has no muted answers" in invoke(*command, "--drop-muted").output
     media.write_rows(tmp_path / "rows.jsonl", rows[::-1])
-    assert "has changed since it was evaluated" in invoke(*command).output
+    assert "has changed since it was evaluated" in invoke(*command, "--overwrite").output
 
 
 def test_videos_that_go_unheard_are_pointed_out_in_a_sample(omni, kinds, monkeypatch):

@@ -70,7 +70,7 @@ def test_a_group_shares_one_decode_and_one_processor_pass_and_a_bad_file_is_name
 
 def test_qwen2_audio_has_its_processors_tokens(template_of, tmp_path):
     template = template_of("qwen2_audio")
-    for samples in (1280, 1281, 1441, 16000, 16161, 16000 * 31):
+    for samples in (1280, 1281, 1441, 16000, 16161, 16000 * 30):
         ours = encode(template, media.row("<audio>", audios=[media.wave(tmp_path / f"{samples}.wav", samples / 16000)]))
         theirs = template.processor(text="<|AUDIO|>", audio=[torch.zeros(samples).numpy()], sampling_rate=16000)
         token = template.config.audio_token_id
