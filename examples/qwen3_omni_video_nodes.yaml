@@ -2,7 +2,7 @@
 #   serving node:   omni-grpo serve examples/qwen3_omni_video_nodes.yaml
 #   first trainer:  NODE_RANK=0 omni-grpo train examples/qwen3_omni_video_nodes.yaml
 #   second trainer: NODE_RANK=1 omni-grpo train examples/qwen3_omni_video_nodes.yaml
-# Every node must find the media under the same paths.
+# Every node must find the media under the same paths, and have the same OMNI_GRPO_API_KEY in its shell.
 # Meant for: two nodes of eight 80 GB GPUs that train, and four such GPUs on a third that serves.
 # Run on: a miniature on a CPU, for one step. Never on a GPU, on several machines or with released weights.
 ENV:

@@ -11,3 +11,4 @@ external_plugins: [plugins/omni_grpo.py]
 host: 127.0.0.1
 port: 8000
 vllm_max_model_len: 8192
+vllm_enable_lora: true  # train.yaml's adapter is then served unmerged

@@ -20,7 +20,7 @@ lora_dropout: 0.0  # so that the old-policy pass can be skipped
 
 use_vllm: true
 vllm_mode: colocate
-vllm_enable_lora: true  # merged into bf16 weights, a young update would be rounded away
+vllm_enable_lora: true
 vllm_gpu_memory_utilization: 0.3
 vllm_max_model_len: 2048
 

@@ -16,6 +16,7 @@ from swift_omni_grpo.tools.launcher.command import serve, train
 from swift_omni_grpo.tools.report.command import report
 from swift_omni_grpo.tools.selftest.command import selftest
 from swift_omni_grpo.utils.host import PLUGIN_PATH
+from swift_omni_grpo.utils.secrets import redact
 
 _HELP = "GRPO on Qwen-Omni and other multimodal models in ms-swift."
 _TAKES_SWIFT_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -29,7 +30,7 @@ def _exit_on_error() -> Iterator[None]:
     try:
         yield
     except OmniGRPOError as error:
-        typer.echo(f"omni-grpo: {error}", err=True)
+        typer.echo(redact(f"omni-grpo: {error}"), err=True)
         raise typer.Exit(143 if isinstance(error, Preempted) else 1) from None
     except KeyboardInterrupt:
         typer.echo("omni-grpo: interrupted; all its processes have been stopped.", err=True)

@@ -2,26 +2,28 @@
 
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 from swift.arguments import RLHFArguments, RolloutArguments
 from swift.rewards import ORM, orms
 from swift.trainers import TrainerFactory
-from swift.utils import json_parse_to_dict
+from swift.utils import import_external_file, json_parse_to_dict
 
 from swift_omni_grpo import patches, rewards
 from swift_omni_grpo.backends import megatron, transformers
 from swift_omni_grpo.guards import flight_recorder
 from swift_omni_grpo.media import active_settings
-from swift_omni_grpo.media.settings import FILE
 from swift_omni_grpo.models import ModelSpec, spec_of
 from swift_omni_grpo.patches import cpu, data_loading, families, media_decoding
 from swift_omni_grpo.patches.families import omni_template, token_counts
 from swift_omni_grpo.patches.families.megatron_deepstack import deepstack_by_position
 from swift_omni_grpo.patches.families.short_audio import short_audio
+from swift_omni_grpo.patches.fsdp_towers import towers_under_fsdp
 from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
 from swift_omni_grpo.patches.megatron_rope import default_rope
-from swift_omni_grpo.patches.merged_model import portable_merge
+from swift_omni_grpo.patches.merged_model import portable_conversion, portable_merge
+from swift_omni_grpo.patches.reward_models import reward_model_template
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
 from swift_omni_grpo.patches.zero3_loading import experts_by_layer
 from swift_omni_grpo.server import vllm_setup
@@ -29,6 +31,8 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import at_startup
 from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.host import is_megatron, logger, on_cpu, replace, resolve, wrap
+from swift_omni_grpo.utils.portability import stored_plugins
+from swift_omni_grpo.weight_sync.unmerged import serve_unmerged
 
 
 @functools.cache
@@ -37,6 +41,7 @@ def hook_into_swift() -> None:
         token_counts.install_proxy()
     rewards.subscribe(_publish)
     data_loading.solutions_as_typed()
+    media_decoding.whole_audio()
     families.register_families()
     TrainerFactory.TRAINER_MAPPING["grpo"] = "swift_omni_grpo.backends.transformers.step.OmniGRPOTrainer"
     wrap("swift.arguments.base_args.model_args:ModelArguments.__post_init__")(_on_arguments)
@@ -58,6 +63,9 @@ def _publish(reward: rewards.Reward) -> None:
 
 def _on_arguments(original: Any, args: Any) -> None:
     """The first moment, in every command, at which the model and --model_kwargs are known. No weight is loaded yet."""
+    if getattr(args, "ckpt_dir", None) and args.load_args:  # before it looks up the model type
+        for plugin in stored_plugins(Path(args.ckpt_dir), args.external_plugins):
+            import_external_file(str(plugin))
     original(args)
     if getattr(args, "is_dry_run", False):  # the doctor's, which builds no engine and no trainer
         _configure_media(args)
@@ -81,20 +89,30 @@ def configure(args: Any) -> list[str]:
     settings, spec, serves = Settings.load(), spec_of(args), isinstance(args, RolloutArguments)
     colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
     notes = _configure_media(args)
+    if args.model_meta and not getattr(args, "rlhf_type", None):  # so that `swift export` carries them over
+        carried = args.model_meta.additional_saved_files
+        carried += [name for name in active_settings.CARRIED if name not in carried]
     if spec.reads_media:
         _equal_inputs(spec)
     if getattr(args, "deepspeed", None) and omni_template.audio_tower_on_every_rank.mends(spec):
         omni_template.audio_tower_on_every_rank()
     if getattr(args, "deepspeed", None) and args.model_info.is_moe_model:
         experts_by_layer()
+    if getattr(args, "fsdp", None) and args.model_meta.is_multimodal:
+        towers_under_fsdp()
+    if getattr(args, "reward_model", None) and args.rlhf_type == "grpo":
+        reward_model_template()
     if isinstance(args, RLHFArguments) and args.tuner_type == "lora" and spec.media_roles:
         scoped_lora_targets()
     if getattr(args, "merge_lora", False) and not is_megatron(args):
-        portable_merge()
+        portable_merge(lambda model: active_settings.make_portable(model, args.max_pixels))
+    if (getattr(args, "to_hf", False) or getattr(args, "to_mcore", False)) and args.ckpt_dir:
+        portable_conversion(active_settings.CARRIED)
     if serves or colocates or getattr(args, "infer_backend", None) == "vllm":
         if spec.first_vllm and settings.native_model_check:
             vllm_setup.require_native_model(spec, json_parse_to_dict(args.vllm_engine_kwargs))
         vllm_setup.prepare_engines(spec, settings)
+        serve_unmerged(args)
     if serves:
         from swift_omni_grpo.server.processes import take_over
         from swift_omni_grpo.tools.doctor.profile import add_profile_route
@@ -130,10 +148,8 @@ def _take_over_megatron(args: Any) -> list[str]:
 
 def _configure_media(args: Any) -> list[str]:
     notes: list[str] = []
-    if spec_of(args).media_roles and Settings.load().remember_media:
+    if getattr(args.model_meta, "is_multimodal", False) and Settings.load().remember_media:
         notes = active_settings.restore(args)
-        if FILE not in args.model_meta.additional_saved_files:  # so that `swift export` carries it over
-            args.model_meta.additional_saved_files.append(FILE)
     if spec_of(args).reads_media:
         _read_media()  # the checkpoint may have had a say
     return notes

@@ -1,9 +1,7 @@
 """What both backends do alike: the watchdog, the step's timer, and the records of a run's end."""
 
 import contextlib
-import faulthandler
 import os
-import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,22 +12,26 @@ import torch.distributed as dist
 from accelerate.utils import gather_object
 
 from swift_omni_grpo.backend import Backend, T
+from swift_omni_grpo.backends.preemption import Preemption
 from swift_omni_grpo.compute.optimizations import Optimizations
+from swift_omni_grpo.errors import OmniGRPOError, Preempted, RecoveryFailed
 from swift_omni_grpo.guards.stall import Orders
 from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media import settings as stored_media
-from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.checkpoints import INCOMPLETE, how_to_resume, resumed_from
-from swift_omni_grpo.utils.events import OPTIMIZATIONS, SIGTERM_FILE, EventLog
+from swift_omni_grpo.utils.events import OPTIMIZATIONS, EventLog
 from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.secrets import redact
 from swift_omni_grpo.utils.wording import on_and_off
 
 _TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
 
 
 class BaseBackend(Backend):
+    preemption: Preemption
+
     def __init__(self, args: Any, template: Any, rank: int, world_size: int, device: torch.device) -> None:
         self.args, self.template, self.rank, self.world_size, self.device = args, template, rank, world_size, device
         self.settings, self.watchdog = Settings.load(), Watchdog(rank)
@@ -48,6 +50,14 @@ class BaseBackend(Backend):
 
     def tick(self) -> None:
         self.watchdog.tick()
+
+    @property
+    def preempted(self) -> bool:
+        return self.preemption.requested
+
+    def stop_if_preempted(self) -> None:
+        if self.preemption.saves and any(self.gather([self.preemption.requested])):
+            raise Preempted
 
     def announce(self, allowed: Optimizations) -> None:
         """Log and record which optimizations are on, unless this run has already listed the same."""
@@ -73,16 +83,32 @@ class BaseBackend(Backend):
         """Collective: around a run. Any pass through `layer` is progress, such as a token of `generate`."""
         settings, several = self.settings, self.world_size > 1
         with contextlib.ExitStack() as stack:
-            if self.rank == 0 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-                stack.enter_context(_tracing_sigterm(self.events.folder))
+            stack.enter_context(self.preemption.handling(self.events.folder if self.rank == 0 else None))
             if settings.watchdog:
                 world: Any = dist.group.WORLD
                 store = dist.distributed_c10d._get_default_store() if several else None
                 collectives = world._get_sequence_number_for_group if several else int
                 stack.enter_context(layer.register_forward_hook(lambda *_: self.tick()))
                 stack.enter_context(self.watchdog.watching(self._orders(client), store, collectives))
-            with self.events.recording_the_end(lambda: self.step):
+            try:
                 yield
+            except Exception as error:
+                self._give_up(error)
+                raise
+
+    def _give_up(self, error: Exception) -> None:
+        """Record the error that ends the run, unless its guard has. If all ranks have one of ours, save first."""
+        cause, is_recorded = redact(f"{type(error).__name__}: {error}"), self.events.last == "gave_up"
+        checkpoint = None
+        # Any other error may have come in the middle of an update, and a stuck device can save nothing.
+        can_save = isinstance(error, OmniGRPOError) and not isinstance(error, RecoveryFailed) and not is_recorded
+        if self.world_size > 1 and not isinstance(error, OmniGRPOError):  # torchrun may end this rank while it waits
+            logger.error(f"Rank {self.rank} has failed.", exc_info=error)
+        able = can_save + sum(other.can_save for other in self.watchdog.fail(cause, can_save))
+        if able == self.world_size and (checkpoint := self.save(keep_all=True)):
+            logger.warning(f"The run has stopped after step {self.step}. {how_to_resume(checkpoint)}")
+        if not is_recorded:
+            self.events.record("gave_up", step=self.step, cause=cause, checkpoint=checkpoint)
 
     def _orders(self, client: Any) -> Orders:
         settings, name = self.settings, self.gather([time.strftime("stall-%Y%m%d-%H%M%S")])[0]
@@ -127,28 +153,14 @@ class BaseBackend(Backend):
         """Collective: the trainer's own save, with the optimizer's state whatever the flags say."""
         raise NotImplementedError
 
-    def remember_media(self, folder: Path) -> None:
-        if self.settings.remember_media and spec_of(self.template).media_roles:
-            stored_media.save(active_settings.current(self.template), folder)
+    def finish_checkpoint(self, folder: Path) -> None:
+        """Add what a saved model needs to be served as it was trained."""
+        if self.settings.remember_media and self.template.model_meta.is_multimodal:
+            stored_media.save(active_settings.given() | active_settings.current(self.template), folder)
+        active_settings.make_portable(folder, self.template.max_pixels)
 
     def save_preempted(self) -> None:
         step, checkpoint = self.step, self.save()
         resume = how_to_resume(checkpoint) if checkpoint else "There was nothing to save."
         self.events.record("preempted", step=step, cause=f"SIGTERM came after step {step}.", checkpoint=checkpoint)
         logger.warning(f"Pre-empted after step {step}. {resume}")
-
-
-@contextlib.contextmanager
-def _tracing_sigterm(folder: Path) -> Iterator[None]:
-    """Where nothing handles SIGTERM, it ends the process at once, as ever, but leaves a trace."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        stack.callback((folder / SIGTERM_FILE).unlink, missing_ok=True)
-        # A handler in Python would not run while the main thread waits in a collective.
-        trace = stack.enter_context((folder / SIGTERM_FILE).open("w"))
-        # All threads: the signal may reach one that has no Python stack, and nothing would be written.
-        faulthandler.register(signal.SIGTERM, trace, all_threads=True, chain=True)
-        stack.callback(faulthandler.unregister, signal.SIGTERM)
-        # A reward may end its own worker processes with SIGTERM.
-        os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
-        yield

@@ -152,6 +152,7 @@ class AudioTower(PackedTower):
 
     def __init__(self, module: Any, **options: bool) -> None:
         super().__init__(module, **options)
+        module = getattr(module, "_checkpoint_wrapped_module", module)  # FSDP's activation checkpointing
         self._spec = spec_by_class(module)
         if self._sharded and hasattr(module, "conv_chunksize"):  # else a rank with much sound convolves more often
             module.conv_chunksize = sys.maxsize

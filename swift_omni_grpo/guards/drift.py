@@ -4,18 +4,17 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
 from swift_omni_grpo.errors import ParityError
 
-Noise = Literal["none", "dropout", "rounding"]  # in fp32 on both sides, without and with dropout; in half precision
 FP32_LIMIT = 2e-3
 LOOSE_LIMIT = 0.1
 _ROUNDING = 0.15  # the most that bf16 adds to a gap for each unit of 1 - p. A released model has 0.06 to 0.12
 _OVER_FLOOR = 1.75  # the limit, in a large rollout
 _CHANCE = 3.0  # what a few tokens' gaps may add to that, in their own size
+_FAR = 10  # times the limit
 _FLOOR_ROLLOUTS = 3
 _BETWEEN_TWINS = 25  # rollouts
 
@@ -117,10 +116,10 @@ def _by_doubt(known: Gaps, gaps: Gaps) -> float:
 
 
 class DriftAlarm:
-    def __init__(self, noise: Noise, limit: float | None, patience: int) -> None:
-        """Without a `limit` of the user's, half precision is judged by the run's own floor."""
-        self._fixed, self._patience = limit or (FP32_LIMIT if noise == "none" else LOOSE_LIMIT), patience
-        self.floor = NoiseFloor() if noise == "rounding" and not limit else None
+    def __init__(self, in_fp32: bool, limit: float | None, patience: int) -> None:
+        """Without a `limit` of the user's, half precision on either side is judged by the run's own floor."""
+        self._fixed, self._patience = limit or FP32_LIMIT, patience
+        self.floor = None if in_fp32 or limit else NoiseFloor()
         self._in_a_row = 0
 
     @property
@@ -128,17 +127,19 @@ class DriftAlarm:
         """Once a gap is known to be no noise: it mends weights that a partial sync has missed."""
         return bool(self.floor) and self._in_a_row == 2
 
-    def limit_for(self, gaps: Gaps, comparable: bool = True) -> float:
-        """A rollout that is not `comparable` with the first ones has the highest limit."""
-        return self.floor.limit_for(gaps) if self.floor and comparable else self._highest(gaps)
+    def limit_for(self, gaps: Gaps) -> float:
+        return self.floor.limit_for(gaps) if self.floor else self._fixed
 
-    def _highest(self, gaps: Gaps) -> float:
+    def highest(self, gaps: Gaps) -> float:
+        """Return the limit that holds whatever the run's own noise, as in an evaluation, which has other rows."""
         return gaps.ceiling if self.floor else self._fixed
 
-    def observe(self, gaps: Gaps, comparable: bool = True) -> str | None:
-        """A warning if the gap is over the limit. Raises once that has happened `patience` times in a row."""
-        limit, floor = self.limit_for(gaps, comparable), self.floor if comparable else None
-        highest = self._highest(gaps)
+    def observe(self, gaps: Gaps) -> str | None:
+        """Return a warning if a training rollout's gap is over the limit.
+
+        Raises once that has happened `patience` times in a row, and at once if the rollout is far off-policy.
+        """
+        limit, highest, floor = self.limit_for(gaps), self.highest(gaps), self.floor
         if gaps.mean <= limit:  # false for NaN
             self._in_a_row = 0
             if floor:
@@ -149,14 +150,24 @@ class DriftAlarm:
             floor.doubted()
         if gaps.mean <= highest and not gaps.twin_count:
             return None
+        message = self._message(gaps, limit)
+        far = max(2 * highest, min(_FAR * highest, 2 * LOOSE_LIMIT))
+        if self._patience and gaps.mean > far * (1 + gaps.unevenness if floor else 1):
+            raise ParityError(f"{message} That is too far off-policy to train on, so no update was made from it.")
         # A floor is an estimate, so a gap that is just over it ends no run.
         is_near = gaps.mean <= min(2 * limit, highest)
-        origin = " that follows from this run's own noise" if limit < highest else ""
-        message = (
+        if self._patience and self._in_a_row >= self._patience and not is_near:
+            raise ParityError(f"{message} It has been so for {self._in_a_row} rollouts (OMNI_GRPO_DRIFT_PATIENCE).")
+        return message
+
+    def observe_evaluation(self, gaps: Gaps) -> str | None:
+        """Return a warning if an evaluation's gap is over the highest limit. The count of rollouts stays as it is."""
+        return None if gaps.mean <= self.highest(gaps) else self._message(gaps, self.highest(gaps))
+
+    def _message(self, gaps: Gaps, limit: float) -> str:
+        origin = " that follows from this run's own noise" if limit < self.highest(gaps) else ""
+        return (
             f"The rollout has drifted from the policy: log-probs differ by {gaps.mean:.3g} a token, against a limit of "
             f"{limit:.3g}{origin}; most in {gaps.worst[1]}. Check that both sides have the same model, dtype and media "
             "files. If the gap is expected, set a higher OMNI_GRPO_DRIFT_LIMIT."
         )
-        if self._patience and self._in_a_row >= self._patience and not is_near:
-            raise ParityError(f"{message} It has been so for {self._in_a_row} rollouts (OMNI_GRPO_DRIFT_PATIENCE).")
-        return message

@@ -1,7 +1,7 @@
 """Warns when the rollouts carry nothing to learn from."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.records import OmniSample
@@ -19,7 +19,7 @@ class SignalWatch:
     def __init__(self, max_completion_length: int) -> None:
         self._length = max_completion_length
         self._flat = 0
-        self._cut_off: deque[float] = deque(maxlen=CUT_OFF_ROLLOUTS)
+        self._cut_off: deque[tuple[float, float]] = deque(maxlen=CUT_OFF_ROLLOUTS)  # the shares cut, and cut but paid
         self._warned_of_cuts = self._warned_of_collapse = False
         self._tied: deque[float] = deque(maxlen=COLLAPSE_ROLLOUTS)
         self._most_entropy = 0.0
@@ -51,14 +51,16 @@ class SignalWatch:
             "--epsilon_high; set --dynamic_sample true; or keep the rows that teach, with `omni-grpo filter`."
         )
 
-    def cut_off(self, share: float) -> str | None:
-        self._cut_off.append(share)
+    def cut_off(self, cut: Sequence[bool], scores: Sequence[Sequence[float]]) -> str | None:
+        """For each completion, `cut` says whether it reached the length limit, and `scores` has its rewards."""
+        paid = [is_cut and any(score > 0 for score in own) for is_cut, own in zip(cut, scores, strict=True)]
+        self._cut_off.append((sum(cut) / len(cut), sum(paid) / len(cut)))
         if len(self._cut_off) < CUT_OFF_ROLLOUTS or self._length == 1:  # one token is an answer by design
             return None
-        mean = sum(self._cut_off) / CUT_OFF_ROLLOUTS
+        mean, mean_paid = (sum(shares) / CUT_OFF_ROLLOUTS for shares in zip(*self._cut_off, strict=True))
         if mean < 0.25:
             self._warned_of_cuts = False
-        if mean <= 0.5 or self._warned_of_cuts:
+        if mean <= 0.5 or mean_paid >= mean / 10 or self._warned_of_cuts:
             return None
         self._warned_of_cuts = True
         return (

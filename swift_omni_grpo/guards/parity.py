@@ -1,14 +1,14 @@
 """The checks that run on every turn of every rollout: vLLM and the trainer have equal tokens, and equal log-probs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import ParityError
-from swift_omni_grpo.guards.drift import DriftAlarm, Gaps, Noise
+from swift_omni_grpo.guards.drift import DriftAlarm, Gaps
 from swift_omni_grpo.guards.sampler import Sampler
 from swift_omni_grpo.guards.tokens import Alignment, first_difference
 from swift_omni_grpo.models import spec_of
@@ -16,13 +16,11 @@ from swift_omni_grpo.records import MicroBatch, OmniSample
 from swift_omni_grpo.utils.events import finite
 from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import describe, media_of
-from swift_omni_grpo.weight_sync.sender import MOST, ROUNDED_AWAY
 
 _PROBED_TOKENS = 256  # a rank and rollout, where the sampler's cuts must be redone on whole rows of logits
 _UNSAMPLED = (
     "The loss covers tokens that vLLM did not sample, so their log-probs go unchecked: the end marker that ms-swift "
-    "adds to a cut turn, a row's earlier answers, or a scheduler's text with a loss mask of 1. ms-swift applies no "
-    "--rollout_importance_sampling_mode to such a micro-batch."
+    "adds to a cut turn, a row's earlier answers, or a scheduler's text with a loss mask of 1."
 )
 _UNPROBED = "Log-probs go unchecked: a penalty, top-k or top-p, with a scheduler that splits a trajectory into samples."
 _REWRITTEN = "A turn's tokens go unchecked: the scheduler has dropped or rewritten that answer."
@@ -34,7 +32,7 @@ _SAME_TURNS = (
 
 
 class Parity:
-    def __init__(self, backend: Backend, config: Any, batches: int, noise: Noise, *, whole_logits: bool) -> None:
+    def __init__(self, backend: Backend, config: Any, batches: int, *, in_fp32: bool, whole_logits: bool) -> None:
         """`config` is the rollout's, and `batches` the micro-batches that a rank makes of it.
 
         `whole_logits` allows a probe.
@@ -42,8 +40,8 @@ class Parity:
         self._backend, settings, args = backend, backend.settings, backend.args
         options = {name: getattr(config, name) for name in Sampler.__dataclass_fields__}
         self._sampler = Sampler(**{name: value for name, value in options.items() if value is not None})
-        # async_generate samples from the last step's weights on purpose.
-        self._alarm = None if args.async_generate else DriftAlarm(noise, settings.drift_limit, settings.drift_patience)
+        alarm = DriftAlarm(in_fp32, settings.drift_limit, settings.drift_patience)
+        self._alarm = None if args.async_generate else alarm  # which samples from the last step's weights on purpose
         self._obstacle = None
         if config.structured_outputs_regex:
             self._obstacle = "--structured_outputs_regex"
@@ -51,7 +49,6 @@ class Parity:
             self._obstacle = "a penalty, top-k or top-p together with a split sequence"
         self._measures = args.use_vllm and settings.drift_alarm and not self._obstacle
         self._probed = max(4, _PROBED_TOKENS // batches)
-        self._weights_are_equal = True
         self._unchecked: Sequence[MicroBatch] = ()
         self._said: set[str] = set()
 
@@ -63,16 +60,7 @@ class Parity:
     def wants_twin(self) -> bool:
         """Whether this rollout's batches are to have `twin_logps`. All ranks agree."""
         floor = self._alarm and self._alarm.floor
-        return bool(self._measures and self._comparable and floor and floor.wants_twin)
-
-    @property
-    def _comparable(self) -> bool:
-        """With the rollouts that gave the floor. An evaluation has other rows."""
-        return self._backend.training and self._weights_are_equal
-
-    def synced(self, metrics: Mapping[str, float]) -> None:
-        """vLLM's weights are not the trainer's while a merge rounds most of a LoRA update away."""
-        self._weights_are_equal = metrics.get(ROUNDED_AWAY, 0) <= MOST
+        return bool(self._measures and self._backend.training and floor and floor.wants_twin)
 
     def places_to_probe(self, batch: MicroBatch) -> torch.Tensor | None:
         """The completion tokens whose whole logits this pass is to keep, as (row, column)."""
@@ -82,14 +70,16 @@ class Parity:
         count = min(len(places), self._probed)
         return places[torch.linspace(0, len(places) - 1, count).long()]
 
-    def check(self, batches: Sequence[MicroBatch]) -> None:
-        """Without an old-policy pass, the log-probs wait for the training pass. That ends before the update too."""
+    def check(self, batches: Sequence[MicroBatch], without_dropout: Callable[[], None] | None = None) -> None:
+        """Collective: check a rollout. Without an old-policy pass, the log-probs wait for the training pass.
+
+        That ends before the update too. `without_dropout` scores the batches again, for a model that has dropout.
+        """
         self._check_tokens(batches)
-        if self._measures:
-            for batch in batches:
-                batch.awaits_policy = batch.policy_logps is None
-            self._unchecked = batches
-            self._check_once_scored()
+        for batch in batches:
+            batch.awaits_policy = batch.policy_logps is None
+        self._unchecked = batches if self._measures else ()
+        self._check_once_scored(without_dropout)
 
     def check_scored(self, batches: Sequence[MicroBatch]) -> None:
         """After an old-policy pass. A pipeline has its log-probs on the last stage alone."""
@@ -97,15 +87,19 @@ class Parity:
         if self._measures:
             self._check_drift(batches)
 
-    def scored(self, batch: MicroBatch, logps: torch.Tensor) -> None:
-        if self._measures and batch.awaits_policy:
-            batch.policy_logps, batch.awaits_policy = logps.detach(), False
-            self._check_once_scored()
+    def scored(self, batch: MicroBatch, logps: torch.Tensor | None) -> None:
+        """Take a pass's log-probs, as (rows, tokens), if they are the policy's first for this batch."""
+        if not (self._backend.args.use_vllm and batch.awaits_policy and logps is not None):
+            return
+        batch.policy_logps, batch.awaits_policy = logps.detach(), False
+        if batch.rollout_per_token_logps is None:
+            batch.rollout_per_token_logps = _sampler_logps(batch, batch.policy_logps)
+        self._check_once_scored()
 
-    def _check_once_scored(self) -> None:
+    def _check_once_scored(self, without_dropout: Callable[[], None] | None = None) -> None:
         if self._unchecked and not any(batch.awaits_policy for batch in self._unchecked):
             batches, self._unchecked = self._unchecked, ()
-            self._check_drift(batches)
+            self._check_drift(batches, without_dropout)
 
     def _check_tokens(self, batches: Sequence[MicroBatch]) -> None:
         backend, samples = self._backend, [sample for batch in batches for sample in batch.samples]
@@ -140,9 +134,15 @@ class Parity:
                     found.append(ParityError(f"{problem}\n{_SAME_INPUTS}" + (f" {_SAME_TURNS}" if aligned else "")))
         return found
 
-    def _check_drift(self, batches: Sequence[MicroBatch]) -> None:
-        backend = self._backend
-        gaps = sum(backend.gather([sum(map(self._gaps_of, batches), Gaps())]), Gaps())
+    def _check_drift(self, batches: Sequence[MicroBatch], without_dropout: Callable[[], None] | None = None) -> None:
+        backend, alarm, gaps = self._backend, self._alarm, self._all_gaps(batches)
+        # Dropout only widens a gap, so one that is under the limit even so needs no second pass.
+        is_over = alarm and gaps.count and backend.training and gaps.mean > alarm.limit_for(gaps)
+        if without_dropout and (gaps.twin_count or is_over):
+            for batch in batches:
+                batch.awaits_policy = True
+            without_dropout()
+            gaps = self._all_gaps(batches)
         if gaps.trained:
             backend.log({"omni/unchecked_tokens": gaps.unchecked / gaps.trained})
         if gaps.unchecked:
@@ -151,11 +151,14 @@ class Parity:
         if not gaps.count:
             return
         backend.log({"omni/logprob_gap": gaps.mean, "omni/logprob_gap_max": gaps.worst[0]})
-        if self._alarm:
-            backend.log({"omni/drift_limit": self._alarm.limit_for(gaps, self._comparable)})
-            if warning := self._alarm.observe(gaps, self._comparable):
+        if alarm:
+            backend.log({"omni/drift_limit": alarm.limit_for(gaps) if backend.training else alarm.highest(gaps)})
+            if warning := alarm.observe(gaps) if backend.training else alarm.observe_evaluation(gaps):
                 logger.warning(warning)
                 backend.events.record("drift", step=backend.step, gap=finite(gaps.mean), row=gaps.worst[1])
+
+    def _all_gaps(self, batches: Sequence[MicroBatch]) -> Gaps:
+        return sum(self._backend.gather([sum(map(self._gaps_of, batches), Gaps())]), Gaps())
 
     def _gaps_of(self, batch: MicroBatch) -> Gaps:
         samples, logps, probe, batch.probe = batch.samples, batch.policy_logps, batch.probe, None
@@ -183,7 +186,7 @@ class Parity:
         if not kept:
             return counts
         ours = logps[rows, columns][kept] if probe is None else self._resampled(samples, places, probe[1][kept])
-        theirs = torch.tensor([math.nan if logp is None else logp for _, logp in reported])  # a NaN arrives as None
+        theirs = torch.tensor([-math.inf if logp is None else logp for _, logp in reported])  # a NaN arrives as None
         return counts + Gaps.between(ours.float().cpu(), theirs, lambda i: _name(samples[places[i][0]], reported[i][0]))
 
     def _resampled(
@@ -203,6 +206,20 @@ class Parity:
 
 def _aligned(sample: OmniSample) -> Alignment:
     return Alignment.of(list(sample.encoded["input_ids"]), sample.encoded["labels"], sample.vllm_turns)
+
+
+def _sampler_logps(batch: MicroBatch, own: torch.Tensor) -> torch.Tensor:
+    """Return vLLM's log-probs as (rows, tokens), with the policy's `own` for each token that vLLM did not sample.
+
+    Such a token then has an importance weight of 1. ms-swift would leave its whole micro-batch uncorrected.
+    """
+    aligned = [_aligned(sample) for sample in batch.samples]
+    reported = [one.sampled.get(at, (0, None))[1] for one in aligned for at in one.trained]
+    logps = own.float().clone()
+    # However the rows are packed or padded, the mask and the labels list the completions' tokens in one order.
+    theirs = logps.new_tensor([math.nan if logp is None else logp for logp in reported])
+    logps[batch.completion_mask] = torch.where(theirs.isnan(), logps[batch.completion_mask], theirs)
+    return logps
 
 
 def _name(sample: OmniSample, turn: int) -> str:

@@ -24,6 +24,7 @@ from swift_omni_grpo.utils.files import write_whole
 from swift_omni_grpo.utils.processes import descendants, is_alive, kill_all
 from swift_omni_grpo.utils.stacks import read_stacks
 
+JOIN_TIME = 5.0  # for a rank to reach the error that another has
 _REPORT_TIME = 6.0  # from the first alarm until the ranks are ended
 
 
@@ -54,6 +55,8 @@ class RankState:
     folder: str = ""
     written: int = 0
     silent: bool = False  # its heartbeat has stopped
+    error: str = ""  # with which it has left the training loop
+    can_save: bool = False  # in spite of that error
 
 
 def folder_size(folder: str) -> int:
@@ -91,7 +94,7 @@ class Judge:
 
     def run(self, reports: "queue.Queue[list[dict] | None]") -> None:
         progress: object = None
-        progressed = 0.0
+        progressed = joined = 0.0
         while is_alive(self._process):
             with contextlib.suppress(queue.Empty):
                 report = reports.get(timeout=min(self._orders.interval, 0.5))
@@ -107,6 +110,26 @@ class Judge:
             if self._now - progressed > deadline or self._folder.exists():
                 self._report_and_end(deadline)
                 return
+            failed = [state for state in self._states.values() if state.error]
+            if own.error or not failed:
+                joined = self._now
+            elif self._now - joined > JOIN_TIME:
+                self._end_with(failed[0])
+                return
+
+    def _end_with(self, failed: RankState) -> None:
+        """End a rank that is still at work, or waits in a collective, after another has failed."""
+        cause = f"Rank {failed.rank} has failed in step {failed.step + 1}, with {failed.error}"
+        try:
+            sys.stderr.write(f"swift-omni-grpo: rank {self._orders.rank} is being ended. {cause}\n")
+            sys.stderr.flush()
+            events = EventLog(self._folder.parent, writes=self._orders.rank == 0)
+            events.record("gave_up", step=failed.step, cause=cause, checkpoint=None)
+        finally:
+            self._kill()
+
+    def _kill(self) -> None:
+        kill_all([self._process, *(p for p in descendants(self._orders.pid) if p.pid != os.getpid())])
 
     def _advance_clock(self) -> None:
         """Time in which this process did not run either, as in a suspended job, is held against no rank."""
@@ -136,7 +159,7 @@ class Judge:
             while time.monotonic() < end and not (self._folder / "summary.txt").exists():
                 time.sleep(0.1)
         finally:
-            kill_all([self._process, *(p for p in descendants(orders.pid) if p.pid != os.getpid())])
+            self._kill()
 
     def _claim(self) -> bool:
         """The folder's appearance is the alarm for the other ranks; whoever makes it writes the summary."""

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from swift_omni_grpo.guards.stall import Orders, RankState, folder_size
+from swift_omni_grpo.guards.stall import JOIN_TIME, Orders, RankState, folder_size
 from swift_omni_grpo.utils.processes import start_helper
 from swift_omni_grpo.utils.stacks import answer_stack_requests
 
@@ -25,6 +25,7 @@ class Watchdog:
         self._lock = threading.Lock()
         self._judge: subprocess.Popen[bytes] | None = None
         self._store: Any = None
+        self._others: list[RankState] = []
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._since = time.perf_counter()
 
@@ -61,6 +62,18 @@ class Watchdog:
         finally:
             self.enter(outer, together=together)
 
+    def fail(self, error: str, can_save: bool) -> list[RankState]:
+        """Tell the other ranks of this one's error. Return those that have failed too, after they had time to.
+
+        Their watchdogs end the rest, which would wait in a collective.
+        """
+        self._state.error, self._state.can_save = error, can_save
+        self._publish()
+        give_up = time.monotonic() + 2 * JOIN_TIME
+        while self._store and not (self._others and all(s.error for s in self._others)) and time.monotonic() < give_up:
+            time.sleep(0.1)
+        return [state for state in self._others if state.error]
+
     @contextlib.contextmanager
     def watching(self, orders: Orders, store: Any = None, collectives: Callable[[], int] = int) -> Iterator[None]:
         """`store` is a torch.distributed store that all ranks share, so that they see each other's progress."""
@@ -71,7 +84,7 @@ class Watchdog:
         judge.stdin.write(json.dumps(asdict(orders)).encode() + b"\n")
         # Clients of their own, where torch can make them: a store serves one caller at a time.
         connect = getattr(store, "clone", lambda: store)
-        self._judge, self._store = judge, connect()
+        self._judge, self._store, self._others, self._state.error = judge, connect(), [], ""
         done = threading.Event()
         self.enter("setup")
         threading.Thread(target=self._beat, args=(orders, collectives, done), name="watchdog", daemon=True).start()
@@ -96,6 +109,7 @@ class Watchdog:
         while not done.wait(orders.interval):
             if store.check(keys):
                 others = [json.loads(value) for value in store.multi_get(keys)]
+                self._others = [RankState(**state) for state in others]
                 with self._lock:
                     self._tell(others)
 

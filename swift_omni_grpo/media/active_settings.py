@@ -1,12 +1,15 @@
 """Reads the media settings that are in force, and restores a checkpoint's."""
 
+import functools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.media import settings as stored
 from swift_omni_grpo.models import SPECS, ModelSpec, spec_of
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.utils import portability
 from swift_omni_grpo.utils.checkpoints import resumed_from
 from swift_omni_grpo.utils.host import resolve
 
@@ -22,6 +25,7 @@ _VISION = (*_FRAMES, "MAX_RATIO", "MODEL_SEQ_LEN", "SPATIAL_MERGE_SIZE", *_OLDER
 _AUDIO_BACKEND = "SWIFT_AUDIO_LOAD_BACKEND"
 _OTHER = (_AUDIO_BACKEND, "OMNI_GRPO_MEDIA_ENGINE", "OMNI_GRPO_VIDEO_BACKEND")
 _MAX_PIXELS = "--max_pixels"
+CARRIED = [stored.FILE, portability.LOADER, portability.PLUGINS]  # from a checkpoint to a model that is made of it
 
 
 def current(template: Any) -> dict[str, Any]:
@@ -54,6 +58,27 @@ def use_one_audio_reader() -> None:
     os.environ.setdefault(_AUDIO_BACKEND, "soundfile_pyav")
 
 
+def given() -> dict[str, str]:
+    """Return the media variables that are set in this process."""
+    return {name: os.environ[name] for name in _known() if name in os.environ and name not in _OTHER}
+
+
+@functools.cache
+def _known() -> list[str]:
+    """Return the names of all media variables. ms-swift's templates list theirs nowhere, and read each as they go."""
+    sources = Path(resolve("swift.template.templates:__file__")).parent.glob("*.py")
+    read = {
+        name.upper() for path in sources for name in re.findall(r"get_env_args\(\s*'(\w+)'", path.read_text("utf-8"))
+    }
+    return sorted({*_VISION, *_OTHER, *(name for spec in SPECS for name in spec.media_variables), *read})
+
+
+def make_portable(model: Path, max_pixels: int | None) -> None:
+    """Let a saved model load elsewhere, with the media variables that are set in this process."""
+    has_media = (model / stored.FILE).exists()
+    portability.make_portable(model, given() if has_media else {}, max_pixels if has_media else None, CARRIED)
+
+
 def restore(args: Any) -> list[str]:
     """Apply the settings of the checkpoint in `args` wherever the user gave none. Returns lines for the log."""
     folders = [resumed_from(vars(args)), *args.adapters, args.model_dir]
@@ -63,12 +88,12 @@ def restore(args: Any) -> list[str]:
     else:
         return []
     args.max_pixels = args.max_pixels or settings.get(_MAX_PIXELS)
-    notes = [f"media settings from {folder}"]
+    notes, before = [f"media settings from {folder}"], set(os.environ)
     # Known names only: a downloaded checkpoint must not be able to set any variable it likes.
-    known = dict.fromkeys([*_VISION, *_OTHER, *(name for spec in SPECS for name in spec.media_variables)])
-    for name in (name for name in known if name in settings):
-        given = next((spelling for spelling in (name, _OLDER.get(name)) if spelling and spelling in os.environ), name)
-        ours, theirs = os.environ.setdefault(given, str(settings[name])), str(settings[name])
-        if given != name or ours.lower().removesuffix(".0") != theirs.lower().removesuffix(".0"):
-            notes.append(f"{given}={ours} is kept; the checkpoint was trained with {name}={theirs}")
+    superseded = {older for name, older in _OLDER.items() if name in settings}
+    for name in (name for name in _known() if name in settings and name not in superseded):
+        used = next((spelling for spelling in (name, _OLDER.get(name, name)) if spelling in before), name)
+        ours, theirs = os.environ.setdefault(used, str(settings[name])), str(settings[name])
+        if used != name or ours.lower().removesuffix(".0") != theirs.lower().removesuffix(".0"):
+            notes.append(f"{used}={ours} is kept; the checkpoint was trained with {name}={theirs}")
     return notes

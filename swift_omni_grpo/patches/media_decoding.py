@@ -33,7 +33,6 @@ class _Samples(np.ndarray):
 @patch(f"{_TEMPLATE}._preprocess_inputs", "ms-swift 4.6", "it takes a decoder")
 def media_engine(target: str) -> None:
     """Media are decoded in the caller's thread, once a sample, by frame count rather than by time."""
-    whole_audio()
 
     @wrap(target)
     def _decode(original: Any, template: Any, inputs: Any) -> None:

@@ -1,22 +1,36 @@
-"""Mends what ms-swift saves with a merged model."""
+"""Fixes what ms-swift saves with a merged or a converted model."""
 
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from swift.utils import is_master
+
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.checkpoints import without_plugins
-from swift_omni_grpo.utils.host import logger, wrap
+from swift_omni_grpo.utils.host import wrap
 
 
-@patch("swift.pipelines.export.merge_lora:save_checkpoint", "ms-swift 4.6", "it leaves the plugins out")
-def portable_merge(target: str) -> None:
+@patch("swift.pipelines.export.merge_lora:save_checkpoint", "ms-swift 4.6", "a model can hold its plugins")
+def portable_merge(target: str, make_portable: Callable[[Path], None]) -> None:
     """A merged model's args.json names this machine's plugin files, so `swift infer` ends on any other."""
 
     @wrap(target)
     def _(original: Any, model: Any, processor: Any, output_dir: str, **options: Any) -> None:
         original(model, processor, output_dir, **options)
-        if without_plugins(Path(output_dir)):
-            logger.warning(
-                f"{output_dir} loads no plugin by itself. For the media settings of its training, pass "
-                '--external_plugins "$(omni-grpo plugin-path)", or set the variables in its omni_grpo_media.json.'
-            )
+        make_portable(Path(output_dir))
+
+
+@patch("swift.pipelines.base:SwiftPipeline.main", "ms-swift 4.6", "it copies a checkpoint's other files")
+def portable_conversion(target: str, carried: list[str]) -> None:
+    """A conversion from or to Megatron's format copies args.json, but not the media settings and plugins beside it."""
+
+    @wrap(target)
+    def _(original: Any, pipeline: Any) -> Any:
+        result, args = original(pipeline), pipeline.args
+        for source in (Path(args.ckpt_dir, name) for name in carried if is_master()):
+            if source.is_dir():
+                shutil.copytree(source, Path(args.output_dir, source.name), dirs_exist_ok=True)
+            elif source.exists():
+                shutil.copy(source, args.output_dir)
+        return result

@@ -89,7 +89,7 @@ class Groups:
 
     def drop_unencodable(self, rows: list[dict[str, Any]], strip_response: bool) -> list[dict[str, Any]]:
         """--truncation_strategy delete. Stock replaces single rows, which mixes prompts inside a group."""
-        backend, rows, size = self._backend, list(rows), self._backend.group_size
+        rows, size = list(rows), self._backend.group_size
         problems: dict[str, str | None] = {}
         for _ in range(_ROUNDS):
             for row in rows:
@@ -101,9 +101,6 @@ class Groups:
             bad = {index // size: report for index, report in enumerate(reports) if report}
             if not bad:
                 return rows
-            if not backend.training:  # of a stream, which `without_unencodable` cannot sift
-                failures = [RowFailure("overlong", problem) if problem else None for problem in reports[first:]]
-                return [{**row, "rollout_failure": failure} for row, failure in zip(rows, failures, strict=False)]
             stand_ins = {group: self.replacements.draw() for group in bad}
             for report in bad.values():
                 logger.info(f"Deleted, as --truncation_strategy asks: {report}")

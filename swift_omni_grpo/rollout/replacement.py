@@ -1,11 +1,13 @@
 """Chooses stand-ins for prompts that cannot be served, within a budget. Every rank computes the same choice."""
 
+import itertools
 import random
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.rollout.stream import endless
 from swift_omni_grpo.utils.rows import RowFailure, prompt_key
 
 WINDOW = 100
@@ -13,10 +15,10 @@ _DRAWS = 1000
 
 
 class Replacements:
-    def __init__(self, dataset: Sequence[Mapping[str, Any]], seed: int, budget: int) -> None:
+    def __init__(self, dataset: Any, seed: int, budget: int) -> None:
         self.known: dict[str, RowFailure] = {}  # not asked for again, since a stuck one costs a whole deadline
-        self._dataset, self._budget = dataset, budget
-        self._random = random.Random(seed)
+        self._rows = _at_random(dataset, seed) if isinstance(dataset, Sized) else endless(dataset)
+        self._budget = budget
         self._recent: deque[bool] = deque(maxlen=WINDOW)
 
     def served(self) -> None:
@@ -36,9 +38,14 @@ class Replacements:
         return True
 
     def draw(self) -> Mapping[str, Any]:
-        for _ in range(_DRAWS):
-            row = self._dataset[self._random.randrange(len(self._dataset))]
+        for row in itertools.islice(self._rows, _DRAWS):
             if prompt_key(row) not in self.known:
                 return row
         last = next(reversed(self.known.values()))
         raise DataError(f"No row of the data set can be served. The last one failed because {last.reason}")
+
+
+def _at_random(dataset: Any, seed: int) -> Iterator[Mapping[str, Any]]:
+    generator = random.Random(seed)
+    while True:
+        yield dataset[generator.randrange(len(dataset))]

@@ -10,7 +10,7 @@ from typing import Any
 from transformers.utils import is_torch_npu_available
 
 from swift_omni_grpo.backend import Backend
-from swift_omni_grpo.errors import ConfigError, DataError, RecoveryFailed, ServerFault
+from swift_omni_grpo.errors import ConfigError, DataError, OmniGRPOError, RecoveryFailed, ServerFault
 from swift_omni_grpo.records import failed_output, failure_of
 from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.generation import Generation
@@ -28,21 +28,20 @@ class Rollouts:
         self._backend, self._groups, self._engine, self._client = backend, groups, engine, client
         self._weights = WeightSync(backend, ColocatedEngine(engine, backend) if engine else client)
         self._recoveries = self._in_a_row = 0
+        self._error: OmniGRPOError | None = None  # the client's, which the other ranks have yet to hear of
         self._batches: Counter[tuple[int, bool]] = Counter()
         # vLLM-Ascend lays weights out for its device, and ms-swift has a reload of its own for that.
         self.leaves_sync_to_stock = bool(engine) and is_torch_npu_available()
         if self.leaves_sync_to_stock:
             logger.warning("On an Ascend NPU, colocate mode keeps ms-swift's own sync: all weights, and no receipts.")
 
-    def sync(self, *, full: bool = False) -> dict[str, float]:
-        """Returns the metrics that it has logged."""
+    def sync(self, *, full: bool = False) -> None:
         if full:
             self._weights.invalidate()
         while True:
             try:
                 with self._backend.phase("sync"):
-                    self._backend.log(metrics := self._weights.push())
-                return metrics
+                    return self._backend.log(self._weights.push())
             except ServerFault as fault:
                 with self._backend.phase("recovery"):
                     self._reconnect("sync", fault)
@@ -51,11 +50,20 @@ class Rollouts:
         """Failures come back as outputs."""
         known = [self._groups.replacements.known.get(prompt_key(vars(request))) for request in requests]
         asked = [request for request, failure in zip(requests, known, strict=True) if failure is None]
-        outputs = (self._client.generate if self._client else self._colocated)(asked, config, barred)
+        outputs = (self._served if self._client else self._colocated)(asked, config, barred)
         if len(asked) == len(requests):
             return outputs
         answers = iter(outputs)
         return [failed_output(failure) if failure else next(answers) for failure in known]
+
+    def _served(self, requests: list[Any], config: Any, barred: list[int]) -> list[Any]:
+        """Ask the servers. An error waits for `from_server`, since the other ranks are waiting for outputs."""
+        assert self._client is not None
+        try:
+            return self._client.generate(requests, config, barred)
+        except OmniGRPOError as error:
+            self._error = error
+            return [failed_output(RowFailure("server", str(error))) for _ in requests]
 
     def _colocated(self, requests: list[Any], config: Any, barred: list[int]) -> list[Any]:
         backend, self._engine.barred_token_ids = self._backend, barred
@@ -77,6 +85,7 @@ class Rollouts:
         """Repeat a rollout, on all ranks, until the server sees it through."""
         while True:
             outputs = stock_rollout()
+            self._backend.raise_together(self._error)
             faults = [f.reason for f in map(failure_of, outputs) if f and f.kind == "server"]
             fault = next(iter(self._backend.gather(faults[:1])), None)
             if fault is None:

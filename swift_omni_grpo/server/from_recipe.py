@@ -13,6 +13,7 @@ import psutil
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.recipe import Recipe, as_flags, read_flags
 from swift_omni_grpo.utils.secrets import redact, remember
+from swift_omni_grpo.weight_sync import unmerged
 
 DEVICES, FLAGS = "OMNI_GRPO_SERVER_DEVICES", "OMNI_GRPO_SERVER_FLAGS"
 # What decides the model and the prompt. Every vllm_* key but the trainer's own goes along too.
@@ -30,6 +31,7 @@ _DEFAULT_LORA_RANK = 16
 class Server:
     values: dict[str, Any]  # the flags of `swift rollout`, by name
     gpus: list[str] | None  # empty on the CPU; None if the recipe does not say
+    lora_rank: int | None  # of the trainer's adapter, if vLLM could serve all of it
 
     @property
     def flags(self) -> list[str]:
@@ -37,6 +39,7 @@ class Server:
 
     def environ(self, shared: Mapping[str, str]) -> dict[str, str]:
         kept = {name: value for name, value in shared.items() if name not in TORCHRUN}
+        kept |= {unmerged.RANK: str(self.lora_rank)} if self.lora_rank else {}
         return kept if self.gpus is None else kept | {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
 
 
@@ -61,7 +64,7 @@ def local_server(recipe: Recipe) -> Server | None:
             f"{DEVICES} gives the server {len(gpus)} GPUs, but vllm_tensor_parallel_size times "
             f"vllm_data_parallel_size is {needed}. Make them equal in {recipe.path}."
         )
-    return Server(values, gpus)
+    return Server(values, gpus, unmerged.plain_rank(recipe.values))
 
 
 def addresses(recipe: Recipe) -> list[tuple[str, int]]:

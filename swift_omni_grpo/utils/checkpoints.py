@@ -1,14 +1,12 @@
-"""Checkpoints on disk: which are whole, how each trainer is told to resume, and what a merged one must not hold."""
+"""Checkpoints on disk: which are whole, and how each trainer is told to resume."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from swift_omni_grpo.utils.files import write_whole
-
 INCOMPLETE = "checkpoint-is-incomplete.txt"  # transformers' name
-TRAINED_WITH = "omni_grpo_trained_with"  # in a merged model's args.json: the plugins, which ms-swift is not to load
+TRAINED_WITH = "omni_grpo_trained_with"  # in a checkpoint's args.json: the run's plugins, which ms-swift is not to load
 _MEGATRON_STEP = "latest_checkpointed_iteration.txt"
 
 
@@ -57,10 +55,12 @@ def finished_at(checkpoint: Path) -> float | None:
     return written if has_state and not (sentinel.exists() and sentinel.stat().st_mtime > written) else None
 
 
-def without_plugins(model: Path) -> list[str]:
-    """ms-swift loads the plugins that a model's args.json names, and ends on a machine that lacks one. Returns them."""
-    if not (model / "args.json").exists() or not (plugins := (args := arguments_of(model)).get("external_plugins")):
-        return []
-    args |= {"external_plugins": [], TRAINED_WITH: plugins}
-    write_whole(model / "args.json", [json.dumps(args, ensure_ascii=False, indent=2)])
-    return plugins
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Return a run's checkpoints, whole or not, in the order of their steps."""
+    return sorted(
+        (path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal()), key=step_of
+    )
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])

@@ -1,9 +1,7 @@
 """`events.jsonl`: what a run recovered from, replaced or was stopped by."""
 
-import contextlib
 import json
 import math
-from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -16,22 +14,12 @@ SIGTERM_FILE = "sigterm.txt"  # beside it; empty unless that signal ended the ru
 class EventLog:
     def __init__(self, folder: Path, *, writes: bool = True) -> None:
         self.folder, self._writes = folder, writes
-        self._last = ""
+        self.last = ""
 
     def record(self, event: str, **details: Any) -> None:
-        self._last = event
+        self.last = event
         if self._writes:
             append_record(self.folder / "events.jsonl", {"format": FORMAT, "event": event, **details})
-
-    @contextlib.contextmanager
-    def recording_the_end(self, step: Callable[[], int]) -> Iterator[None]:
-        """Note the error that ends a run, unless the guard that raised it has."""
-        try:
-            yield
-        except Exception as error:
-            if self._last != "gave_up":
-                self.record("gave_up", step=step(), cause=f"{type(error).__name__}: {error}", checkpoint=None)
-            raise
 
 
 def finite(value: float) -> float | None:

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from swift_omni_grpo.errors import OverlongAudio
+
 _PROMPT_FIELDS = ("messages", "images", "videos", "audios", "tools", "objects", "chat_template_kwargs")
 _SHOWN = 80
 _LONGEST_PATH = 400
@@ -22,6 +24,8 @@ class RowFailure:
 
     @classmethod
     def unencodable(cls, error: BaseException) -> "RowFailure":
+        if isinstance(error, OverlongAudio):
+            return cls("overlong", str(error))
         place = traceback.extract_tb(error.__traceback__)[-1]
         cause = f"{type(error).__name__}: {error!s:.300}, at {place.filename}:{place.lineno}"
         return cls("unusable", f"it cannot be encoded ({cause})")

@@ -14,20 +14,31 @@ _SAMPLED = 4096  # of a weight's elements
 
 
 class Rounding:
-    """How much of the adapters' update is lost as the merged weights are rounded."""
+    """Rounds merged weights to half precision stochastically, and measures how much of the update is lost even so.
+
+    Rounding to the nearest value would drop most of a young update, which is smaller than a weight's last bit.
+    """
 
     def __init__(self) -> None:
         self._sums: list[torch.Tensor] = []
 
-    def note(self, base: torch.Tensor, merged: torch.Tensor) -> None:
-        if base.is_floating_point() and merged.dtype != base.dtype:
-            stride = base.numel() // _SAMPLED | 1  # odd, or it would stay in one column
-            base, merged = base.flatten()[::stride], merged.flatten()[::stride]
-            squares = (merged - base).square()
-            self._sums.append(torch.stack([(squares * (merged.to(base.dtype) == base)).sum(), squares.sum()]))
+    def apply(self, base: torch.Tensor, merged: torch.Tensor) -> None:
+        """Round the fp32 tensor `merged`, in place, to values of the dtype of `base`."""
+        if not base.is_floating_point() or base.itemsize >= merged.itemsize:
+            return
+        stride = base.numel() // _SAMPLED | 1  # odd, or it would stay in one column
+        before = base.flatten()[::stride].float()
+        update = merged.flatten()[::stride] - before
+        last_bit = round(torch.finfo(base.dtype).eps / torch.finfo(torch.float32).eps)
+        # Not the run's own random numbers, and the same on each rank.
+        generator = torch.Generator(merged.device).manual_seed(len(self._sums))
+        bits = merged.view(torch.int32)
+        bits.add_(torch.empty_like(bits).random_(last_bit, generator=generator)).bitwise_and_(-last_bit)
+        kept = merged.flatten()[::stride] - before
+        self._sums.append(torch.stack([(update - kept) @ update, update @ update]))
 
     def take_share(self) -> float | None:
-        """Of the update's squared norm since the last call: what lies in elements that did not change at all."""
+        """Return the share of the update since the last call that is missing, along the update's own direction."""
         sums, self._sums = self._sums, []
         lost, whole = torch.stack([one.cpu() for one in sums]).sum(0).tolist() if sums else (0, 0)
         return lost / whole if whole else None
@@ -55,6 +66,18 @@ def merged_parts(
             yield part
 
 
+@contextlib.contextmanager
+def keeping_4bit_weights(model: torch.nn.Module) -> Iterator[None]:
+    """Give a 4-bit base its own weights back after a merge and an unmerge, each of which quantises them anew."""
+    weights = {layer: layer.weight for layer in model.modules() if type(layer).__module__.startswith("bitsandbytes")}
+    try:
+        yield
+    finally:
+        for layer, weight in weights.items():
+            if hasattr(weight, "quant_state"):
+                layer.weight = weight
+
+
 def adapted_layers(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
     """The outermost ones: adapters of a block's experts wrap one another."""
     if isinstance(module, BaseTunerLayer):
@@ -78,7 +101,7 @@ def merged(layer: Any, rounding: Rounding | None = None) -> Iterator[int]:
                 module.merge()
             for parameter, data in originals.items():
                 if rounding:
-                    rounding.note(data, parameter.data)
+                    rounding.apply(data, parameter.data)
                 parameter.data = parameter.data.to(data.dtype)
         yield sum(data.nbytes for data in originals.values())
     finally:

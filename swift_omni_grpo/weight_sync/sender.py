@@ -13,8 +13,6 @@ from swift_omni_grpo.weight_sync.buckets import Named
 from swift_omni_grpo.weight_sync.formats import unfit_format
 from swift_omni_grpo.weight_sync.loading import ModelUpdate
 
-ROUNDED_AWAY, MOST = "omni/lora_rounded_away", 0.5
-
 
 class ColocatedEngine:
     """The same three steps as a server's client, on the engine in this process."""
@@ -57,7 +55,6 @@ class WeightSync:
         self._needs_everything = True
         self._error: OmniGRPOError | None = None
         self._bytes = 0
-        self._warned_of_rounding = False
 
     def invalidate(self) -> None:
         """The next sync sends all weights, LoRA's base too."""
@@ -77,23 +74,8 @@ class WeightSync:
         backend.raise_together(self._error)
         self._needs_everything = False
         metrics = {"omni/sync_bytes": self._bytes, "omni/sync_seconds": time.perf_counter() - started}
-        return metrics | self._rounded_away(backend.gather([lost]))
-
-    def _rounded_away(self, shares: list[float | None]) -> dict[str, float]:
-        """`shares` are the ranks', which may hold different layers."""
-        if not (known := [share for share in shares if share is not None]):
-            return {}
-        share = sum(known) / len(known)
-        if share > MOST and not self._warned_of_rounding:
-            self._warned_of_rounding = True
-            self._backend.warn(
-                "lora_rounding",
-                f"Merging into half precision rounds {share:.0%} of the LoRA update away, so vLLM samples from little "
-                "more than the base model. That fades as the adapter grows: watch omni/lora_rounded_away. If it lasts, "
-                "raise the learning rate or --lora_alpha, or use --vllm_enable_lora true where vLLM has LoRA for the "
-                "model.",
-            )
-        return {ROUNDED_AWAY: share}
+        shares = [share for share in backend.gather([lost]) if share is not None]  # ranks may hold different layers
+        return metrics | ({"omni/lora_rounded_away": sum(shares) / len(shares)} if shares else {})
 
     def _require_same_format(self) -> None:
         for served in self._target.quantizations:

@@ -1,5 +1,6 @@
 """Out-of-place merging against peft's own, for each kind of adapter."""
 
+import contextlib
 from copy import deepcopy
 
 import pytest
@@ -60,17 +61,46 @@ def test_a_bf16_adapter_keeps_the_hooks_by_which_ddp_collects_its_gradient():
     assert calls == [1]
 
 
-@pytest.mark.parametrize(("size", "least", "most"), [(1e-5, 0.9, 1), (0.1, 0, 0.01)])
-def test_what_rounding_takes_of_an_update_is_measured(size, least, most):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [0.01, 10])
+def test_a_sync_keeps_an_update_that_is_smaller_than_a_weights_last_bit(size, dtype):
     import peft
 
     from swift_omni_grpo.weight_sync.merging import Rounding, merged
 
     torch.manual_seed(0)
-    layers = torch.nn.Sequential(torch.nn.Linear(256, 256).bfloat16())
+    layers = torch.nn.Sequential(torch.nn.Linear(1024, 1024).to(dtype))
     (layer,), rounding = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), layers), Rounding()
+    base = layer.weight.float()
     with merged(layer, rounding):
-        assert rounding.take_share() is None, "a new adapter has no update"
-    layer.lora_B["default"].weight.data.normal_(std=size)
-    with merged(layer, rounding):
-        assert least <= rounding.take_share() <= most
+        assert rounding.take_share() is None and layer.weight.float().equal(base), "a new adapter has no update"
+    layer.lora_B["default"].weight.data.normal_(std=size * torch.finfo(dtype).eps)
+    update, state = layer.float().get_delta_weight("default"), torch.get_rng_state()
+    layer.base_layer.to(dtype)
+    kept = {}
+    for name, how in {"nearest": None, "stochastic": rounding}.items():
+        with merged(layer, how):
+            kept[name] = (((layer.weight.float() - base) * update).sum() / update.square().sum()).item()
+    assert kept["stochastic"] == pytest.approx(1, abs=0.03) and abs(rounding.take_share()) < 0.3
+    assert (kept["nearest"] < 0.3) == (size < 1) and torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_4bit_base_gets_its_own_weights_back(kept):
+    import bitsandbytes
+    import peft
+
+    from swift_omni_grpo.weight_sync.merging import keeping_4bit_weights
+
+    torch.manual_seed(0)
+    model, inputs = (
+        torch.nn.Sequential(bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4")).to("cpu"),
+        torch.ones(2, 64),
+    )
+    model.is_loaded_in_4bit = True
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"], init_lora_weights=False), model)
+    before = model(inputs)
+    with keeping_4bit_weights(model) if kept else contextlib.nullcontext():
+        model[0].merge()
+        model[0].unmerge()
+    assert model(inputs).equal(before) == kept

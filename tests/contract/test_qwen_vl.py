@@ -85,6 +85,28 @@ def test_vllm_has_the_trainers_tokens_and_positions(seer, rows):
         assert torch.equal(positions, expected) and len(tokens) + offset == expected[0, -1] + 1, kind
 
 
+def test_without_vllm_a_completion_is_sampled_at_the_positions_that_it_is_trained_at(seer, tmp_path):
+    """A long video's times run past the positions of the text after it."""
+    from swift.infer_engine import RequestConfig, TransformersEngine
+
+    rows = [media.row("<video>?", videos=[media.clip(tmp_path / "long.mp4", seconds=60, fps=1)]), media.row("Short?")]
+    seen, engine = [], TransformersEngine(seer.model, template=copy(seer), max_batch_size=0)
+    config = RequestConfig(max_tokens=3, temperature=100.0, top_k=200, top_p=1, seed=0, return_details=True)
+    rotary = spec_of(seer).language_model(seer.model).rotary_emb
+    with rotary.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[1][-3:])):
+        outputs = engine.infer([dict(row) for row in rows], config)
+    for index, (row, output) in enumerate(zip(rows, outputs, strict=True)):
+        answer = {"role": "assistant", "content": output.choices[0].token_ids}
+        template = copy(seer)
+        template.mode, template.model = "train", seer.model
+        trained = template.data_collator([template.encode(row | {"messages": [*row["messages"], answer]})])
+        prompt = output.usage.prompt_tokens
+        sampled = torch.cat(seen, -1)[:, index, -(prompt + 2) :]
+        assert len(seen) == 3 and torch.equal(sampled, trained["position_ids"][:, 0, : prompt + 2])
+        runs_past = sampled.max() > sampled[:, -1].max()
+        assert runs_past == ((index, seer.model_meta.model_type) == (0, "qwen2_5_vl"))
+
+
 @pytest.mark.parametrize("kind", ["video", "image"])
 def test_a_group_shares_one_decode_and_one_processor_pass(seer, kind, tmp_path):
     path = (

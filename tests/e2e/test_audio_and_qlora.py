@@ -20,6 +20,7 @@ def test_overlong_audio_is_named_and_its_group_replaced(miniature, engine, tmp_p
     replaced = run.events("replaced")
     assert sorted(event["media"] for event in replaced) == [[video], [long]]
     assert all("the model's processor takes 40 s" in event["cause"] and event["row"] in run.log for event in replaced)
+    assert {event["kind"] for event in replaced} == {"overlong"}
     assert run.step_numbers == [1, 2, 3] and "/long." not in str([rollout["prompts"] for rollout in run.rewarded()])
 
 

@@ -113,10 +113,9 @@ def test_replay_needs_a_server_that_reports_its_experts(qwen3_server, videos, tm
 
 
 @pytest.mark.exhaustive
-def test_a_lora_update_that_is_rounded_away_is_reported_once(miniature, videos, tmp_path):
-    run = Trainer(tmp_path, miniature(QWEN3), QWEN3, videos, **BF16 | LORA | {"learning_rate": 1e-6, "max_steps": 4})
-    (warning,) = [event for event in run.finish().events("warning") if event["kind"] == "lora_rounding"]
-    assert "of the LoRA update away" in warning["message"] and run.steps[-1]["omni/lora_rounded_away"] > 0.5
+def test_a_young_update_survives_the_merge_where_vllm_takes_no_adapter(miniature, videos, tmp_path):
+    run = Trainer(tmp_path, miniature(QWEN3), QWEN3, videos, **BF16 | LORA | {"learning_rate": 1e-5, "max_steps": 4})
+    assert abs(run.finish().steps[-1]["omni/lora_rounded_away"]) < 0.25 and not run.events("drift")
 
 
 @pytest.mark.exhaustive

@@ -54,7 +54,7 @@ def test_server_mode_and_a_resume(request, server_name, tuner, all_kinds, tmp_pa
         assert untrained == first_token_logprob(server)
     run.finish()
     run.assert_on_policy([1, 2, 3])
-    assert "swift-omni-grpo 0." in run.log and "patches: token-counts" in run.log
+    assert "swift-omni-grpo 0." in run.log and "token-counts" in run.log
     everything, *later = run.column("omni/sync_bytes")
     assert 0 < max(later) < everything / 3
     assert server.status()["engines"][0]["weight_version"].endswith("-step-2")

@@ -16,7 +16,7 @@ from swift_omni_grpo.utils.processes import is_alive, swift_command
 from tests.support.runs import COLOCATE, Server, Trainer, wait_for
 
 FAMILY = "qwen2_5_omni"
-JIT = {"enable_jit_checkpoint": True, "max_steps": 500, "dataloader_num_workers": 1, "save_only_model": True}
+JIT = {"max_steps": 500, "dataloader_num_workers": 1, "save_only_model": True}
 LAUNCHER = [sys.executable, "-m", "swift_omni_grpo", "train", "--no-doctor"]
 GRACE = 30  # seconds that Slurm and Kubernetes give by default
 
@@ -100,8 +100,8 @@ def test_plain_swift_in_colocate_mode_when_one_rank_alone_gets_the_signal(miniat
 
 
 @pytest.mark.exhaustive
-def test_without_the_flag_the_report_says_so(miniature, videos, tmp_path):
-    with plain(tmp_path, miniature(FAMILY), videos, max_steps=500) as run:
+def test_with_the_flag_off_the_report_says_so(miniature, videos, tmp_path):
+    with plain(tmp_path, miniature(FAMILY), videos, max_steps=500, enable_jit_checkpoint=False) as run:
         assert incidents.status(load(run.output)).title == "Running"
         started, processes = time.monotonic(), without_the_shell(preempt(run))
         wait_for(lambda: not any(map(is_alive, processes)), GRACE, "the job's end")

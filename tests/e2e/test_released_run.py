@@ -1,4 +1,4 @@
-"""A run that the first release stored opens, and goes on, in this one."""
+"""A run that a release stored opens, and goes on, in this one."""
 
 import json
 import subprocess
@@ -11,14 +11,15 @@ from swift_omni_grpo.utils.processes import swift_command
 from tests.support import media
 from tests.support.runs import ROOT, Trainer, child_environment
 
-RELEASE, FAMILY = "3d57477", "qwen2_5_omni"
+FAMILY = "qwen2_5_omni"
 
 
 @pytest.mark.exhaustive
-def test_its_report_its_evaluation_and_its_resume(miniature, tmp_path):
+@pytest.mark.parametrize("commit", ["3d57477", "035622e"])
+def test_its_report_its_evaluation_and_its_resume(commit, miniature, tmp_path):
     """The release itself writes the run, from git's history: weights cannot be kept in the repository."""
     (release := tmp_path / "release").mkdir()
-    archive = subprocess.check_output(["git", "archive", RELEASE, "swift_omni_grpo", "plugins"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", commit, "swift_omni_grpo", "plugins"], cwd=ROOT)
     subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
     (empty := tmp_path / "empty.mp4").touch()
     files = [str(empty), *(media.clip(tmp_path / f"{seed}.mp4", seed=seed) for seed in range(3))]
@@ -32,7 +33,7 @@ def test_its_report_its_evaluation_and_its_resume(miniature, tmp_path):
     flags |= {"save_strategy": "steps", "save_steps": 2, "env": {"FPS": 4}}
     command = ["env", f"PYTHONPATH={release}", *swift_command("rlhf")]
     old = Trainer(tmp_path / "old", miniature(FAMILY), FAMILY, rows, command=command, max_steps=2, **flags).finish()
-    assert "patches: plain-errors" in old.log, "that was not the release"
+    assert "unstored-secrets" not in old.log and "patches: " in old.log, "that was not the release"
     assert old.events("reward_failure") and [record["file"] for record in old.quarantined] == [str(empty)]
 
     report = write_report(old.output)
@@ -41,12 +42,15 @@ def test_its_report_its_evaluation_and_its_resume(miniature, tmp_path):
 
     checkpoint = old.output / "checkpoint-2"
     evaluate = ["eval", checkpoint, "--dataset", rows, "--reward_funcs", "omni_choice", "--device_map", "cpu", "--json"]
-    command = [sys.executable, "-m", "swift_omni_grpo", *evaluate]
-    result = json.loads(subprocess.check_output(command, cwd=tmp_path, env=child_environment()))
-    assert result["complete"] and result["rows_scored"] == 3
+    ours = [sys.executable, "-m", "swift_omni_grpo"]
+    for name, path in {"old.json": release, "new.json": ROOT}.items():
+        env = child_environment() | {"PYTHONPATH": str(path)}
+        result = json.loads(subprocess.check_output([*ours, *evaluate, "--output", name], cwd=tmp_path, env=env))
+        assert result["complete"] and result["rows_scored"] == 3
+    assert "3 rows" in subprocess.check_output([*ours, "compare", "old.json", "new.json"], cwd=tmp_path, text=True)
 
     flags |= {"resume_from_checkpoint": str(checkpoint), "env": {}}
     new = Trainer(tmp_path / "new", miniature(FAMILY), FAMILY, rows, max_steps=4, **flags).finish()
-    assert new.step_numbers == [3, 4] and "patches: token-counts" in new.log and "Setting fps: 4.0" in new.log
+    assert new.step_numbers == [3, 4] and "unstored-secrets" in new.log and "Setting fps: 4.0" in new.log
     assert "Quarantined" not in new.log and new.quarantined == old.quarantined
     assert f"Steps up to 2 are those of {old.output}." in write_report(new.output).notes

@@ -18,7 +18,7 @@ BF16 = {"torch_dtype": "bfloat16"}
     [
         pytest.param("qwen2_5_omni", BF16 | SERVED, id="served", marks=pytest.mark.exhaustive),
         pytest.param("qwen2_5_omni", SERVED | ONLY_Q, id="served in part", marks=pytest.mark.exhaustive),
-        pytest.param("qwen2_5_omni", BF16, id="merged"),
+        pytest.param("qwen2_5_omni", BF16 | {"vllm_enable_lora": False}, id="merged"),
         pytest.param("qwen3_omni_moe", BF16 | EXPERTS, id="experts", marks=pytest.mark.exhaustive),
         pytest.param("qwen2_5_omni", DORA, id="dora", marks=pytest.mark.exhaustive),
         pytest.param("qwen2_5_omni", ZERO3, id="zero3", marks=pytest.mark.exhaustive),

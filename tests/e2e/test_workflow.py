@@ -149,9 +149,9 @@ def test_the_speech_page_and_a_merged_model_that_is_served_elsewhere(miniature, 
     base, merged = (load_file(tmp_path / name / "model.safetensors") for name in (written["model"], "merged"))
     assert any(not base[name].equal(merged[name]) for name in base)
     args = json.loads((tmp_path / "merged" / "args.json").read_text())
-    assert args["external_plugins"] == [] and args["omni_grpo_trained_with"]
+    assert str(rewards) in args["omni_grpo_trained_with"] and not list(tmp_path.glob("merged/**/rewards.py"))
 
-    # Without the base model and the plugins.
+    # Without the base model and the reward's file.
     rewards.unlink()
     shutil.rmtree(tmp_path / "Qwen")
     port, log = free_port(), tmp_path / "deploy.log"
@@ -160,7 +160,7 @@ def test_the_speech_page_and_a_merged_model_that_is_served_elsewhere(miniature, 
         wait_for(lambda: port in server.listening_ports() or server.process.poll() is not None, 300, "the server")
         request = {"model": "merged", "max_tokens": 2, **media.row("<audio>?", audios=[str(tmp_path / "0.wav")])}
         reply = requests.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=request, timeout=60).json()
-    assert reply["usage"]["completion_tokens"] > 0 and "swift-omni-grpo 0." not in log.read_text()
+    assert reply["usage"]["completion_tokens"] > 0 and "media settings from" in log.read_text()
 
 
 @pytest.mark.timeout(1200)

@@ -1,9 +1,7 @@
 """The Backend of ms-swift's Megatron trainer."""
 
 import contextlib
-import signal
 import statistics
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -18,8 +16,7 @@ from swift_omni_grpo.backend import Send
 from swift_omni_grpo.backends.base import BaseBackend
 from swift_omni_grpo.backends.megatron import weights
 from swift_omni_grpo.backends.megatron.gradients import shares
-from swift_omni_grpo.errors import Preempted
-from swift_omni_grpo.patches.loader_workers import loaders_outlive_sigterm
+from swift_omni_grpo.backends.preemption import Preemption
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 
@@ -28,9 +25,9 @@ class MegatronBackend(BaseBackend):
     def __init__(self, trainer: MegatronGRPOTrainer, args: Any, template: Any) -> None:
         """Made before the trainer's own set-up, which already meets the server."""
         super().__init__(args, template, dist.get_rank(), dist.get_world_size(), torch.device(get_device()))
-        self._trainer = trainer
+        self._trainer, self.preemption = trainer, Preemption(self.settings.megatron_jit_checkpoint)
         self._metrics: dict[bool, defaultdict[str, list[float]]] = {True: defaultdict(list), False: defaultdict(list)}
-        self._signalled = self._skipping = False
+        self._skipping = False
         self._norm = 0.0
 
     @property
@@ -54,10 +51,6 @@ class MegatronBackend(BaseBackend):
         return True
 
     @property
-    def preempted(self) -> bool:
-        return self._signalled
-
-    @property
     def syncs_adapter(self) -> bool:
         return weights.sends_adapter(self._trainer) and self._trainer.base_sync_done
 
@@ -69,20 +62,6 @@ class MegatronBackend(BaseBackend):
     def take_metrics(self) -> dict[str, float]:
         logged, self._metrics[self.training] = self._metrics[self.training], defaultdict(list)
         return {name: statistics.fmean(values) for name, values in logged.items()}
-
-    @contextlib.contextmanager
-    def handling_sigterm(self) -> Iterator[None]:
-        """The signal is only noted. All ranks then stop together, at a place where a checkpoint is whole."""
-        with contextlib.ExitStack() as stack:
-            if self.settings.megatron_jit_checkpoint and threading.current_thread() is threading.main_thread():
-                loaders_outlive_sigterm()
-                usual = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
-                stack.callback(signal.signal, signal.SIGTERM, usual or signal.SIG_DFL)
-            yield
-
-    def stop_if_preempted(self) -> None:
-        if self.settings.megatron_jit_checkpoint and any(self.gather([self._signalled])):
-            raise Preempted
 
     def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
         return self._trainer._preprocess_inputs(samples)

@@ -48,7 +48,7 @@ class OmniMegatronTrainer(GuardedTrainer):
         if self.rollouts.leaves_sync_to_stock:
             super()._move_model_to_vllm()
         else:
-            self.parity.synced(self.rollouts.sync(full=self.parity.wants_full_sync))
+            self.rollouts.sync(full=self.parity.wants_full_sync)
             self._reset_vllm_cache()
 
     def _colocate_rollout(self, samples: list[Any], request_config: Any) -> list[Any]:
@@ -82,7 +82,10 @@ class OmniMegatronTrainer(GuardedTrainer):
                 return torch.cat(backend.gather([stock(samples).cpu()])).to(backend.device)
 
         with backend.phase("reward"):
-            return self.scoring.score(samples, with_rewards).split(len(samples))[backend.rank]
+            scores = self.scoring.score(samples, with_rewards)
+        if self.evaluation and not backend.training:
+            self.evaluation.add(scores)
+        return scores.split(len(samples))[backend.rank]
 
     def _compute_advantages(self, samples: list[OmniSample], *args: Any, **kwargs: Any) -> torch.Tensor:
         advantages = super()._compute_advantages(samples, *args, **kwargs)
@@ -107,7 +110,7 @@ class OmniMegatronTrainer(GuardedTrainer):
                     super()._maybe_compute_logps(dict(inputs), **options)
                 batch.twin_logps = batch.old_per_token_logps
             inputs = super()._maybe_compute_logps(inputs, **options)  # the policy's pass comes last
-        batch.policy_logps = batch.old_per_token_logps
+        self.parity.scored(batch, batch.old_per_token_logps)
         return inputs
 
     def forward_step(self, data_iterator: Any, model: Any) -> Any:
@@ -129,13 +132,13 @@ class OmniMegatronTrainer(GuardedTrainer):
         backend, logged = self.backend, self._metrics["train"]
         texts, cut = zip(*backend.gather([(self._completion_of(s), s.is_truncated) for s in samples]), strict=True)
         backend.log({"completions/clipped_ratio": sum(cut) / len(cut)})
+        rewards = [list(self._logs["rewards"][name])[-len(texts) :] for name in self.reward_func_names]
+        scores = [[column[index] for column in rewards] for index in range(len(texts))]
         if backend.training:
-            backend.warn("cut_off", self.signal.cut_off(sum(cut) / len(cut)))
+            backend.warn("cut_off", self.signal.cut_off(cut, scores))
         if backend.training and self.reward_func_names:  # a teacher alone gives no rewards
             watch_rewards(backend, self.signal, logged, samples)
         backend.log(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
-        rewards = [list(self._logs["rewards"][name]) for name in self.reward_func_names]
-        scores = ([column[index] for column in rewards] for index in range(len(texts)))
         completions = zip(texts, scores, self._logs["advantages"], strict=False)
         self.sample_log.keep(samples[0], completions, self.args.train_iters)
 

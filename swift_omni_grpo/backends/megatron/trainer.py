@@ -11,11 +11,11 @@ from swift.megatron.callbacks import MegatronCallback
 from swift.megatron.trainers import rollout_mixin
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 
+from swift_omni_grpo.backends.evaluation import EvaluationScores, as_table, batches_of
 from swift_omni_grpo.backends.megatron.backend import MegatronBackend
 from swift_omni_grpo.backends.megatron.passes import Passes
 from swift_omni_grpo.backends.megatron.weights import merged_on_export
 from swift_omni_grpo.errors import MediaError, Preempted
-from swift_omni_grpo.guards.drift import Noise
 from swift_omni_grpo.guards.gradients import GradientGuard
 from swift_omni_grpo.guards.learning import SignalWatch
 from swift_omni_grpo.guards.parity import Parity
@@ -28,7 +28,7 @@ from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.rollouts import Rollouts
 from swift_omni_grpo.rollout.sample_log import SampleLog
 from swift_omni_grpo.rollout.turns import keep_turns
-from swift_omni_grpo.utils.checkpoints import without_plugins
+from swift_omni_grpo.utils.host import is_given
 from swift_omni_grpo.utils.overrides import temporarily
 
 
@@ -40,6 +40,8 @@ class GuardedTrainer(MegatronGRPOTrainer):
         self.backend = MegatronBackend(self, args, template)
         self.media = MediaGate(self.backend)
         self._merging = contextlib.ExitStack()
+        self.evaluation: EvaluationScores | None = None
+        self._validation_rows = 0
         super().__init__(args, template, **kwargs)
 
     def _init_rollout_engine(self) -> None:
@@ -53,11 +55,11 @@ class GuardedTrainer(MegatronGRPOTrainer):
         super()._init_rollout_engine()
 
     def train(self, train_dataset: Any, val_dataset: Any) -> None:
-        backend, self.train_dataset = self.backend, train_dataset
+        backend, self.train_dataset, val_dataset = self.backend, train_dataset, as_table(val_dataset)
         self._set_up_features(val_dataset)
-        if self.truncation_strategy == "delete" and hasattr(val_dataset, "select"):
+        if self.truncation_strategy == "delete" and val_dataset is not None:
             val_dataset = self.groups.without_unencodable(val_dataset)
-        with backend.handling_sigterm(), backend.watched(self.vllm_client, self.unwrapped_models[0]):
+        with backend.watched(self.vllm_client, self.unwrapped_models[0]):
             try:
                 super().train(train_dataset, val_dataset)
             except Preempted:
@@ -78,8 +80,8 @@ class GuardedTrainer(MegatronGRPOTrainer):
         # Dropout does not count: the old-policy pass has none.
         exact = backend.served_in_fp32(self.vllm_client) and self.config.params_dtype == torch.float32
         batches = args.steps_per_generation * args.num_microbatches
-        noise: Noise = "none" if exact else "rounding"
-        self.parity = Parity(backend, self.request_config, batches, noise, whole_logits=args.context_parallel_size == 1)
+        whole_logits = args.context_parallel_size == 1
+        self.parity = Parity(backend, self.request_config, batches, in_fp32=exact, whole_logits=whole_logits)
         self.signal = SignalWatch(self.max_completion_length)
         self.sample_log = SampleLog(backend, self.reward_func_names)
         self.gradients = GradientGuard(backend)
@@ -87,6 +89,24 @@ class GuardedTrainer(MegatronGRPOTrainer):
             self.callbacks.append(_GradientCallback(self))
 
     # Rows
+
+    def _prepare_dataloader(self, train_dataset: Any, val_dataset: Any = None) -> tuple[Any, Any]:
+        """Every evaluation gets all validation rows, unless --eval_iters asks for another number of batches."""
+        loaders, args = super()._prepare_dataloader(train_dataset, val_dataset), self.args
+        if val_dataset is None or (is_given("eval_iters") and args.eval_iters >= 0):
+            return loaders
+        size, micro = args.global_batch_size // self.num_generations_eval, args.micro_batch_size
+        batches = batches_of(len(val_dataset), size, size)
+        args.eval_iters, self._validation_rows = len(batches), len(val_dataset)
+        # By replicas, which is the order in which their rewards are gathered.
+        mine = (torch.tensor(batch).chunk(args.data_parallel_size)[mpu.get_data_parallel_rank()] for batch in batches)
+        sampler = [part.tolist() for share in mine for part in share.split(micro)]
+        return loaders[0], self._create_dataloader(val_dataset, sampler)
+
+    def evaluate(self, val_data_iterator: Any) -> Any:
+        if self._validation_rows:
+            self.evaluation = EvaluationScores(self._validation_rows, self.num_generations_eval)
+        return super().evaluate(val_data_iterator)
 
     def _create_dataloader(self, dataset: Any, batch_sampler: Any) -> Any:
         if dataset is self.train_dataset:
@@ -97,7 +117,7 @@ class GuardedTrainer(MegatronGRPOTrainer):
         """ms-swift forms groups in the order of the ranks, in which the stages of several pipelines alternate."""
         backend, samples = self.backend, super().get_local_rollout_batch(batch)
         pipelines = self.args.data_parallel_size > 1 and self.args.pipeline_model_parallel_size > 1
-        if not (pipelines and len(samples) % backend.group_size):
+        if not (pipelines and (len(samples) % backend.group_size or not backend.training)):
             return samples
         shares = sorted(backend.gather([(mpu.get_data_parallel_rank(), backend.rank, samples)]))
         return shares[backend.rank][2]
@@ -135,6 +155,8 @@ class GuardedTrainer(MegatronGRPOTrainer):
         steps, times = backend.take_times()
         if steps and backend.training:
             backend.log(self.passes.take_metrics(steps) | times)
+        if self.evaluation and not backend.training:
+            backend.log(self.evaluation.metrics(self.reward_func_names, self.reward_weights, self.scale_rewards))
         logs.update(backend.take_metrics())
         super().on_log(logs, prefix)
 
@@ -157,9 +179,7 @@ class GuardedTrainer(MegatronGRPOTrainer):
             super().save_checkpoint()
             for saved in (folder, Path(f"{folder}-merged")):
                 if backend.rank == 0 and saved.is_dir():
-                    backend.remember_media(saved)
-            if backend.rank == 0:
-                without_plugins(Path(f"{folder}-merged"))
+                    backend.finish_checkpoint(saved)
             self.gradients.saved(folder, backend.settings.gradient_guard and backend.rank == 0)
             torch.distributed.barrier()  # so that the other ranks wait under the deadline of a save
         backend.resumable_step = None if self.args.no_save_optim or self.args.no_save_rng else backend.step

@@ -22,7 +22,7 @@ def sends_adapter(trainer: MegatronGRPOTrainer) -> bool:
 def export(trainer: MegatronGRPOTrainer, send: Send, full: bool) -> float | None:
     """Every rank gathers every tensor."""
     if not sends_adapter(trainer):
-        with merged_on_export(trainer.bridge, trainer.unwrapped_models) as rounding:
+        with merged_on_export(trainer.bridge, trainer.unwrapped_models, rounding := Rounding()):
             _send_model(trainer, send, left_out=() if full else _frozen_towers(trainer))
         return rounding.take_share()
     if full:
@@ -33,9 +33,9 @@ def export(trainer: MegatronGRPOTrainer, send: Send, full: bool) -> float | None
 
 
 @contextlib.contextmanager
-def merged_on_export(bridge: Any, models: list[Any]) -> Iterator[Rounding]:
+def merged_on_export(bridge: Any, models: list[Any], rounding: Rounding | None = None) -> Iterator[None]:
     """The bridge reads merged copies of adapted layers: of one decoder layer at a time, and of the few others."""
-    convert_layer, rounding = bridge._set_layer_state, Rounding()
+    convert_layer = bridge._set_layer_state
 
     def convert(layer: Any, *args: Any, **kwargs: Any) -> Any:
         with _all_merged(adapted_layers(layer, "") if layer else (), rounding):  # another stage's is None
@@ -43,11 +43,11 @@ def merged_on_export(bridge: Any, models: list[Any]) -> Iterator[Rounding]:
 
     others = (pair for model in models for pair in adapted_layers(model, "") if "decoder.layers." not in pair[0])
     with _all_merged(others, rounding), temporarily(bridge, _set_layer_state=convert):
-        yield rounding
+        yield
 
 
 @contextlib.contextmanager
-def _all_merged(layers: Iterable[tuple[str, Any]], rounding: Rounding) -> Iterator[None]:
+def _all_merged(layers: Iterable[tuple[str, Any]], rounding: Rounding | None) -> Iterator[None]:
     with contextlib.ExitStack() as copies:
         for _, layer in layers:
             copies.enter_context(merged(layer, rounding))

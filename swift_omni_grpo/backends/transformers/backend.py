@@ -10,11 +10,12 @@ from swift.rlhf_trainers import GRPOTrainer
 
 from swift_omni_grpo.backend import Send
 from swift_omni_grpo.backends.base import BaseBackend
+from swift_omni_grpo.backends.preemption import Preemption
 from swift_omni_grpo.backends.transformers import zero
-from swift_omni_grpo.backends.transformers.preemption import Preemption
 from swift_omni_grpo.backends.transformers.weights import Weights
 from swift_omni_grpo.guards.norms import Squares
 from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.utils.host import is_given
 from swift_omni_grpo.utils.overrides import temporarily
 
 
@@ -22,7 +23,8 @@ class TransformersBackend(BaseBackend):
     def __init__(self, trainer: GRPOTrainer, args: Any, template: Any) -> None:
         """Made before the trainer's own set-up, which already builds data loaders and meets the server."""
         super().__init__(args, template, args.process_index, args.world_size, args.device)
-        self._trainer, self.preemption, self.weights = trainer, Preemption(), Weights(trainer)
+        self._trainer, self.weights = trainer, Weights(trainer)
+        self.preemption = Preemption(args.enable_jit_checkpoint or not is_given("enable_jit_checkpoint"))
         self._skipped_norm: float | None = None
 
     @property
@@ -46,18 +48,11 @@ class TransformersBackend(BaseBackend):
         return not self._trainer.dynamic_num_samples
 
     @property
-    def preempted(self) -> bool:
-        return self.preemption.requested and self._trainer.is_in_train
-
-    @property
     def syncs_adapter(self) -> bool:
         return self._trainer.rollout_enable_lora and self._trainer.base_sync_done
 
     def log(self, metrics: Mapping[str, float]) -> None:
         self._trainer.record_metrics(metrics)
-
-    def stop_if_preempted(self) -> None:
-        self.preemption.check()
 
     def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
         return self._trainer._preprocess_inputs(samples)

@@ -87,10 +87,24 @@ class Passes:
         return Encoders(core, spec, ids, collate, dummy, self._sharded)
 
     @contextlib.contextmanager
-    def as_twin(self) -> Iterator[None]:
-        with torch.no_grad(), rounding_differently(layers_of(self._spec.language_model(self._trainer.model))):
-            yield
+    def without_dropout(self) -> Iterator[None]:
+        """Within it, the policy's passes have no gradients, no dropout and no NEFTune noise."""
+        model = self._trainer.model
+        modes = {module: module.training for module in model.modules()}
+        try:
+            model.eval()
+            model.training = modes[model]  # by which ms-swift tells training from an evaluation
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
         self._sharing.end_rollout()
+
+    @contextlib.contextmanager
+    def as_twin(self) -> Iterator[None]:
+        with self.without_dropout(), rounding_differently(layers_of(self._spec.language_model(self._trainer.model))):
+            yield
 
     def _core(self, model: Any) -> Any:
         return self._spec.core(self._trainer.accelerator.unwrap_model(model))

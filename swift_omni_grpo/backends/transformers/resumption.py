@@ -13,10 +13,12 @@ class SamePlace(TrainerCallback):
         self.sampler: Any = None  # a stream has none
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, train_dataloader: Any, **__: Any) -> None:
-        if self.sampler is None or args.ignore_data_skip or not state.global_step:
+        if args.ignore_data_skip or not state.global_step:
             return
         accumulated = args.gradient_accumulation_steps
-        epochs, steps = divmod(state.global_step, math.ceil(len(train_dataloader) / accumulated))
+        epochs, steps = 0, state.global_step  # a stream is read as one epoch
+        if self.sampler is not None:
+            epochs, steps = divmod(steps, math.ceil(len(train_dataloader) / accumulated))
         for _epoch in range(epochs):  # each draws its order from one generator, which starts afresh
             next(iter(self.sampler))
         # A rollout that serves several steps is made again, and only its remaining micro-batches are used.

@@ -1,12 +1,12 @@
 """One GRPO step, from top to bottom: sync, sample, score, check, passes, guard. The mathematics is ms-swift's."""
 
 import contextlib
+import functools
 from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from swift.rlhf_trainers.grpo_trainer import disable_gradient_checkpointing
 from swift.rlhf_trainers.utils import profiling_context, profiling_decorator
 
 from swift_omni_grpo.backends.transformers.passes import Scores
@@ -46,7 +46,8 @@ class OmniGRPOTrainer(GuardedTrainer):
         if self.parity.wants_twin:
             self._twin_passes(inputs)
         if self.use_fast_infer:
-            self.parity.check([one["grpo_batch"] for one in inputs])
+            again = functools.partial(self._passes_without_dropout, inputs)
+            self.parity.check([one["grpo_batch"] for one in inputs], again if self.has_noise else None)
         self._postprocess_batch(samples, inputs)
         self._log_rollout(samples)
         self._report_on(samples)
@@ -69,7 +70,7 @@ class OmniGRPOTrainer(GuardedTrainer):
         if self.rollouts.leaves_sync_to_stock:
             super()._move_model_to_vllm(skip_async_check=True)
         else:
-            self.parity.synced(self.rollouts.sync(full=self.parity.wants_full_sync))
+            self.rollouts.sync(full=self.parity.wants_full_sync)
 
     def _engine_infer(self, infer_requests: list[Any], request_config: Any = None, **options: Any) -> list[Any]:
         if not self.use_fast_infer:
@@ -111,10 +112,17 @@ class OmniGRPOTrainer(GuardedTrainer):
 
     def _twin_passes(self, inputs: list[dict[str, Any]]) -> None:
         """The policy's once more, rounding differently, from which the drift check learns the noise."""
-        with self.passes.as_twin(), disable_gradient_checkpointing(self.model, self.args.gradient_checkpointing_kwargs):
+        with self.passes.as_twin():
             for one in inputs:
                 batch, rows = one["grpo_batch"], one.get("_origin_data")
                 batch.twin_logps = self._one_pass(self.model, one["model_inputs"], batch, None, origin_data=rows)[0]
+
+    def _passes_without_dropout(self, inputs: list[dict[str, Any]]) -> None:
+        """Score a rollout as vLLM does, for the drift check alone. The loss keeps ms-swift's old-policy pass."""
+        with self.passes.without_dropout():
+            for one in inputs:
+                batch, rows = one["grpo_batch"], one.get("_origin_data")
+                self._get_per_token_logps_and_entropies(self.model, one["model_inputs"], batch, origin_data=rows)
 
     @contextlib.contextmanager
     def null_ref_context(self) -> Iterator[None]:
@@ -127,7 +135,10 @@ class OmniGRPOTrainer(GuardedTrainer):
         """From what ms-swift has just gathered and logged."""
         backend, logged, scores = self.backend, self._metrics["train"], self._rewards_per_func.tolist()
         if backend.training:
-            backend.warn("cut_off", self.signal.cut_off(logged["completions/clipped_ratio"][-1]))
+            cut = backend.gather([bool(sample.is_truncated) for sample in samples])
+            backend.warn("cut_off", self.signal.cut_off(cut, scores))
+        elif self.evaluation and backend.whole_groups:
+            self.evaluation.add(self._rewards_per_func)
         if backend.training and self.reward_func_names:  # a teacher alone gives no rewards
             watch_rewards(backend, self.signal, logged, samples)
         backend.log(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))

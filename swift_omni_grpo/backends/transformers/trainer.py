@@ -1,22 +1,24 @@
 """What surrounds the steps: the features' set-up, failed rollouts, checkpoints, and the end of a run."""
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from swift.rlhf_trainers import GRPOTrainer, rollout_mixin
+from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
+from swift_omni_grpo.backends.evaluation import EvaluationScores, as_table, batches_of
 from swift_omni_grpo.backends.transformers.backend import TransformersBackend
 from swift_omni_grpo.backends.transformers.passes import Passes
 from swift_omni_grpo.backends.transformers.resumption import SamePlace
 from swift_omni_grpo.compute.towers import has_dropout
 from swift_omni_grpo.errors import Preempted
-from swift_omni_grpo.guards.drift import Noise
 from swift_omni_grpo.guards.gradients import GradientGuard
 from swift_omni_grpo.guards.learning import SignalWatch
 from swift_omni_grpo.guards.parity import Parity
@@ -30,6 +32,7 @@ from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.rollouts import Rollouts
 from swift_omni_grpo.rollout.sample_log import SampleLog
+from swift_omni_grpo.rollout.stream import GroupedStream
 from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
 
@@ -44,9 +47,10 @@ class GuardedTrainer(GRPOTrainer):
         self.backend = backend = TransformersBackend(self, kwargs["args"], kwargs["template"])
         self.settings, self.events, self.watchdog = backend.settings, backend.events, backend.watchdog
         self.media, self._place = MediaGate(backend), SamePlace(self)
-        super().__init__(*args, **kwargs)
+        self.evaluation: EvaluationScores | None = None
+        with temporarily(kwargs["args"], enable_jit_checkpoint=False):  # the backend takes the signal itself
+            super().__init__(*args, **kwargs | {"eval_dataset": as_table(kwargs.get("eval_dataset"))})
         self.add_callback(self._place)
-        backend.preemption.take_over(self)
         self.groups = Groups(backend, self.media)
         colocated = self.engine if self.use_fast_infer and self.vllm_mode == "colocate" else None
         self.rollouts = Rollouts(backend, self.groups, colocated, self.vllm_client)
@@ -56,13 +60,16 @@ class GuardedTrainer(GRPOTrainer):
         turns = bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
         self.scoring.check_columns({"training rows": self.train_dataset, "evaluation rows": self.eval_dataset}, turns)
         whole_logits, batches = self.template.sequence_parallel_size == 1, self.args.steps_per_generation
-        self.parity = Parity(backend, self.request_config, batches, self._noise(), whole_logits=whole_logits)
+        half = self.args.bf16 or self.args.fp16 or self.model.model_info.torch_dtype != torch.float32
+        in_fp32 = backend.served_in_fp32(self.vllm_client) and not half
+        self.parity = Parity(backend, self.request_config, batches, in_fp32=in_fp32, whole_logits=whole_logits)
+        self.has_noise = bool(has_dropout(spec_of(self.model).core(self.model)) or self.args.neftune_noise_alpha)
         self.signal = SignalWatch(self.max_completion_length)
         self.sample_log = SampleLog(backend, self.reward_func_names)
         self.gradients = GradientGuard(backend)
         if self.settings.gradient_guard:
             self.add_callback(_GradientCallback(backend, self.gradients))
-        if self.template.truncation_strategy == "raise" and hasattr(self.eval_dataset, "select"):  # the flag's "delete"
+        if self.template.truncation_strategy == "raise" and self.eval_dataset is not None:  # the flag's "delete"
             self.eval_dataset = self.groups.without_unencodable(self.eval_dataset)
         if self.is_deepspeed_enabled and not self.use_fast_infer:
             zero3_trace_before_generation()
@@ -75,16 +82,41 @@ class GuardedTrainer(GRPOTrainer):
             self.backend.together(lambda: self.vllm_client and self.vllm_client.attach())
         super()._prepare_vllm()
 
-    def _noise(self) -> Noise:
-        half = self.args.bf16 or self.args.fp16 or self.model.model_info.torch_dtype != torch.float32
-        if not self.backend.served_in_fp32(self.vllm_client) or half:
-            return "rounding"
-        noisy = has_dropout(spec_of(self.model).core(self.model)) or self.args.neftune_noise_alpha
-        return "dropout" if noisy else "none"
+    # Rows
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         sampler = self._place.sampler = super()._get_train_sampler(*args, **kwargs)
         return self.media.watch(sampler, sampler.batch_size * sampler.mini_repeat_count, sampler.repeat_count)
+
+    def get_train_dataloader(self) -> Any:
+        if isinstance(self.train_dataset, Sized):
+            return super().get_train_dataloader()
+        args, group = self.args, self.num_generations
+        repeats = self.num_iterations * args.steps_per_generation * self.template.sequence_parallel_size
+        stream = GroupedStream(self.train_dataset, args.generation_batch_size // group, group, repeats)
+        size = args.generation_batch_size // args.world_size
+        # In this process: workers would take turns, and so part the batches of one rollout.
+        return self.accelerator.prepare(DataLoader(stream, size, collate_fn=self.data_collator))
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Return all rows in their order. The last batch is as small as it can be with a share for each rank."""
+        rows = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset or self.eval_dataset
+        group, ranks = self.num_generations_eval, self.args.world_size
+        size, unit = self.args.per_device_eval_batch_size * ranks // group, ranks // math.gcd(ranks, group)
+        batches = (torch.tensor(batch).repeat_interleave(group) for batch in batches_of(len(rows), size, unit))
+        mine = [batch.chunk(ranks)[self.args.process_index].tolist() for batch in batches]
+        return DataLoader(rows, batch_sampler=mine, collate_fn=self.data_collator)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.async_generate:
+            self._wait_queue(self.train_queue)
+        self.evaluation = EvaluationScores(len(dataloader.dataset), self.num_generations_eval)
+        # With async_generate each batch would get the completions of the one before it.
+        with temporarily(self.args, async_generate=False), temporarily(self, async_generate=False, eval_flag=False):
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        metrics = self.evaluation.metrics(self.reward_func_names, self.reward_weights, self.scale_rewards)
+        self._metrics["eval"].update({name: [value] for name, value in metrics.items()})
+        return output
 
     # A rollout that fails, in any of the places where ms-swift makes one
 
@@ -136,7 +168,7 @@ class GuardedTrainer(GRPOTrainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         backend = self.backend
         backend.resumed_from = resume_from_checkpoint if isinstance(resume_from_checkpoint, str) else None
-        with backend.preemption.handling(), backend.watched(self.vllm_client, self.model.get_input_embeddings()):
+        with backend.watched(self.vllm_client, self.model.get_input_embeddings()):
             try:
                 return super().train(resume_from_checkpoint, *args, **kwargs)
             except Preempted:  # it returns, as transformers' trainer does after such a checkpoint
@@ -159,7 +191,7 @@ class GuardedTrainer(GRPOTrainer):
         with self.watchdog.phase("save", folder):
             result = super()._save_checkpoint(*args, **kwargs)
             if self.args.should_save:
-                backend.remember_media(folder)
+                backend.finish_checkpoint(folder)
             self.gradients.saved(folder, self.settings.gradient_guard and self.args.should_save)
             self.accelerator.wait_for_everyone()  # so that the other ranks wait under the deadline of a save
         backend.resumable_step = None if self.args.save_only_model else backend.step

@@ -12,7 +12,7 @@ from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.weight_sync.base_layers import as_base_layers
 from swift_omni_grpo.weight_sync.buckets import bucket_bytes
-from swift_omni_grpo.weight_sync.merging import Rounding, merged_parts
+from swift_omni_grpo.weight_sync.merging import Rounding, keeping_4bit_weights, merged_parts
 
 
 class Weights:
@@ -58,6 +58,7 @@ class Weights:
             # Stock's finish repacks every layer and hides its errors; the sync's commit does it instead.
             temporarily(rollout_mixin, get_peft_model_state_dict=copied, finish_vllm_weight_reload=_nothing),
             temporarily(model, **dict.fromkeys(("merge_adapter", "unmerge_adapter") if merges else (), _nothing)),
+            keeping_4bit_weights(model),
             temporarily(client, adapter_sink=send) if client else contextlib.nullcontext(),
         ):
             GRPOTrainer._move_model_to_vllm(trainer, skip_async_check=True)

@@ -11,6 +11,7 @@ import torch
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.patches.cpu.bidirectional import cpu_bidirectional_images
+from swift_omni_grpo.patches.cpu.quantization import cpu_trainable_4bit
 from swift_omni_grpo.utils.host import is_megatron, logger, on_cpu, replace, resolve, wrap
 
 _MEGATRON_ON_A_GPU = ("offload_model", "offload_optimizer", "optimizer_cpu_offload", "use_precision_aware_optimizer")
@@ -40,6 +41,8 @@ def adapt_arguments_to_cpu(args: Any) -> None:
         cpu_deepspeed()
     if getattr(args, "resume_from_checkpoint", None):
         cpu_numbered_device()
+    if getattr(args, "quant_method", None) == "bnb":
+        cpu_trainable_4bit()
 
 
 def adapt_vllm_to_cpu() -> None:

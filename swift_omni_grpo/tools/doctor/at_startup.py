@@ -13,6 +13,7 @@ from swift_omni_grpo.tools.doctor import environment, parallelism, rewards, vllm
 from swift_omni_grpo.tools.doctor.arithmetic import Batch, check_rows
 from swift_omni_grpo.tools.doctor.findings import Finding
 from swift_omni_grpo.tools.doctor.model_fit import check_routing_replay
+from swift_omni_grpo.tools.doctor.output_folder import check_output_folder
 from swift_omni_grpo.tools.doctor.vllm_rules import check_adapter, check_takes_weights
 from swift_omni_grpo.utils.host import is_megatron, logger
 
@@ -29,7 +30,7 @@ def check_arguments(args: Any) -> None:
         findings += () if serves else check_takes_weights(args, asked)
         if asked.lora_rank and not serves:
             findings += check_adapter(args, asked.lora_rank, args.model_meta.is_multimodal)
-    findings += () if serves else check_routing_replay(args)
+    findings += () if serves else (*check_routing_replay(args), *check_output_folder(args))
     if is_megatron(args):
         findings += parallelism.check_model_split(args, vllm_support.config_of(args))
     if isinstance(args, RLHFArguments):

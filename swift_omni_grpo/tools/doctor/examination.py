@@ -19,6 +19,7 @@ from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, w
 from swift_omni_grpo.tools.doctor.memory import check_memory
 from swift_omni_grpo.tools.doctor.model_fit import check_routing_replay, check_thinking
 from swift_omni_grpo.tools.doctor.optimizations import list_optimizations
+from swift_omni_grpo.tools.doctor.output_folder import check_output_folder
 from swift_omni_grpo.tools.doctor.spelling import as_meant, command_of
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine, check_adapter, check_prefix_cache, check_takes_weights
 from swift_omni_grpo.utils import versions
@@ -69,6 +70,7 @@ def examine(recipe: Recipe, most_rows: int | None, progress: row_checks.Progress
     if not trains:
         return
     batch = processes and (yield from step("Checking the batch", lambda: machine.check_batch(args, command, processes)))
+    yield from step("Checking the output folder", lambda: check_output_folder(args))
     yield from step("Checking the model", lambda: [*check_routing_replay(args), *check_thinking(args)])
     if batch and args.rlhf_type == "grpo":
         yield from step("Listing the optimizations", lambda: list_optimizations(args))

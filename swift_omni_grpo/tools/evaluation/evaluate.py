@@ -20,7 +20,8 @@ from swift_omni_grpo.tools.evaluation.plan import Plan
 from swift_omni_grpo.tools.evaluation.results import FORMAT, Results
 from swift_omni_grpo.tools.evaluation.terminal import progress_alone
 from swift_omni_grpo.utils.files import write_whole
-from swift_omni_grpo.utils.recipe import read_flags
+from swift_omni_grpo.utils.recipe import as_flags, read_flags
+from swift_omni_grpo.utils.secrets import without_secrets
 from swift_omni_grpo.utils.wording import suggestion
 
 _SAVE_EVERY = 60  # seconds, or twenty times what a saving takes
@@ -32,7 +33,8 @@ def evaluate_plan(plan: Plan, output: Path, log: Path) -> dict[str, Any]:
     results, request = Results(plan.rewards), plan.request
     record = {"format": FORMAT, "complete": False, "checkpoint": plan.checkpoint, "dataset": request.source}
     record |= {"importer": asdict(request), "digest": digest(plan.rows), "num_samples": plan.wishes.num_samples}
-    record |= {"flags": plan.flags, "rows_in_file": len(plan.rows) + len(plan.bad_rows), "notes": list(plan.notes)}
+    flags = as_flags(without_secrets(read_flags(plan.flags)))
+    record |= {"flags": flags, "rows_in_file": len(plan.rows) + len(plan.bad_rows), "notes": list(plan.notes)}
     earlier = _earlier(record, plan, output) if plan.wishes.resume and output.exists() else None
 
     def save() -> None:

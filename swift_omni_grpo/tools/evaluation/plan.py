@@ -71,7 +71,7 @@ def make_plan(checkpoint: str, request: Request, flags: Sequence[str], wishes: W
     rewards = given.reward_funcs or (conversion.rewards.split()[:1] if converts else training.get("reward_funcs"))
     if not rewards and not any("problem_type" in row.values for row in rows):
         raise ConfigError(f"{checkpoint} records no rewards. Name some, as in --reward_funcs omni_choice.")
-    remembered = training.get("external_plugins") or training.get(TRAINED_WITH) or []
+    remembered = training.get(TRAINED_WITH) or training.get("external_plugins") or []
     plugins, notes = _plugins(given.external_plugins, remembered)
     if converts:
         notes.append(f"The rows were converted from {conversion.layout.title}.")

@@ -1,7 +1,6 @@
 """`train --resume`: where a run that is started again goes on."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.server.from_recipe import listed
-from swift_omni_grpo.utils.checkpoints import arguments_of, finished_at, resume_flags
+from swift_omni_grpo.utils.checkpoints import arguments_of, checkpoints_in, finished_at, resume_flags, step_of
 
 _LENGTHS = ("max_steps", "num_train_epochs", "train_iters")
 
@@ -26,33 +25,27 @@ def find_resumption(values: Mapping[str, Any], is_megatron: bool, say: Callable[
     if not values.get("output_dir"):
         raise ConfigError("--resume looks for checkpoints in output_dir, and the recipe has none. Add it.")
     folder = Path(str(values["output_dir"])).expanduser().absolute()
-    saves = [] if is_megatron or "enable_jit_checkpoint" in values else ["--enable_jit_checkpoint", "true"]
-    found = [path for pattern in ("checkpoint-*", "v*/checkpoint-*") for path in folder.glob(pattern)]
-    times = {path: finished_at(path) for path in found if re.fullmatch(r"checkpoint-\d+", path.name)}
-    whole = [(time, _step(path), path) for path, time in times.items() if time is not None]
+    times = {path: finished_at(path) for run in (folder, *folder.glob("v*")) for path in checkpoints_in(run)}
+    whole = [(time, step_of(path), path) for path, time in times.items() if time is not None]
     if not whole:
         lacking = f" {len(times)} there are cut short, or lack the optimizer's state." if times else ""
         say(f"{folder} has no checkpoint to resume from, so the run starts.{lacking}")
-        return Resumption(saves)
+        return Resumption(["--add_version", "true"] if checkpoints_in(folder) else [])  # which leaves those alone
     # Within a run by step, since a copy has new times. Of several runs, the last to have saved.
     *_, run = max(whole)
-    checkpoint = max((path for *_, path in whole if path.parent == run.parent), key=_step)
+    checkpoint = max((path for *_, path in whole if path.parent == run.parent), key=step_of)
     trained = arguments_of(checkpoint)
     _require_same_run(values, trained, checkpoint)
-    flags = [*saves, *resume_flags(str(checkpoint)), "--output_dir", str(checkpoint.parent), "--add_version", "false"]
+    flags = [*resume_flags(str(checkpoint)), "--output_dir", str(checkpoint.parent), "--add_version", "false"]
     last = (
         trained["train_iters"]
         if is_megatron
         else json.loads((checkpoint / "trainer_state.json").read_bytes())["max_steps"]
     )
     is_as_long = all(float(values[key]) == trained.get(key) for key in _LENGTHS if key in values)
-    is_finished = is_as_long and _step(checkpoint) >= (last or float("inf"))
+    is_finished = is_as_long and step_of(checkpoint) >= (last or float("inf"))
     say(f"The run has finished at {checkpoint}" if is_finished else f"Resuming from {checkpoint}")
     return Resumption(flags, checkpoint, is_finished)
-
-
-def _step(checkpoint: Path) -> int:
-    return int(checkpoint.name.partition("-")[2])
 
 
 def _require_same_run(values: Mapping[str, Any], trained: Mapping[str, Any], checkpoint: Path) -> None:

@@ -75,7 +75,7 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
             return progress.result()
         error = last.get("cause") or told.read(notes.ERROR)
         if signalled.is_set():
-            raise Preempted(f"Pre-empted, with no new checkpoint. {error or '--enable_jit_checkpoint true saves one.'}")
+            raise Preempted(f"Pre-empted, with no new checkpoint. {error or ''}".strip())
         if told.read(notes.SERVER_GONE):
             ended = f"The server is gone, so the trainer was ended. The end of {server_log}:\n{log_tail(server_log)}"
             raise RecoveryFailed(f"{ended}\n\n{error}" if error else ended)

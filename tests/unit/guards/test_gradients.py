@@ -113,10 +113,11 @@ def test_flat_rewards_draw_one_warning_for_each_long_stretch():
     assert warned(SignalWatch(64).flat_groups, [1] * 19 + [0.9] + [1] * 50 + [0] + [1] * 20, 0.0) == [40, 91]
 
 
-def test_cut_off_completions_draw_a_warning_unless_the_answer_is_one_token():
-    shares = [1, 0, 0, 0, 0] + [0.9] * 20 + [0] * 5 + [1] * 3
-    assert warned(SignalWatch(64).cut_off, shares) == [8, 33]
-    assert warned(SignalWatch(1).cut_off, shares) == []
+@pytest.mark.parametrize(("length", "paid", "expected"), [(64, 0, [8, 33]), (64, 1, [8, 33]), (1, 0, []), (2, 5, [])])
+def test_cut_off_completions_draw_a_warning_unless_they_are_paid_or_of_one_token(length, paid, expected):
+    rollouts = [[n < cut for n in range(20)] for cut in [20, 0, 0, 0, 0] + [18] * 20 + [0] * 5 + [20] * 3]
+    scores = [[float(n < paid), float("nan")] for n in range(20)]
+    assert warned(SignalWatch(length).cut_off, rollouts, scores) == expected
 
 
 def test_a_collapse_draws_a_warning_while_a_few_groups_still_differ():

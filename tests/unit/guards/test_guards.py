@@ -62,7 +62,7 @@ def rollout(alarm, mean, noise):
 
 
 def test_the_alarm_warns_then_stops_and_a_healthy_step_resets_it():
-    alarm = DriftAlarm("dropout", None, patience=2)
+    alarm = DriftAlarm(True, 0.1, patience=2)
     assert alarm.observe(gaps(0.05)) is None
     assert "most in the cat row" in alarm.observe(gaps(0.2, row="the cat row"))
     assert alarm.observe(gaps(0.05)) is None
@@ -72,12 +72,30 @@ def test_the_alarm_warns_then_stops_and_a_healthy_step_resets_it():
 
 
 def test_no_patience_means_warnings_only():
-    alarm = DriftAlarm("none", None, patience=0)
-    assert all(alarm.observe(gaps(0.01)) for _ in range(5))
+    alarm = DriftAlarm(True, None, patience=0)
+    assert all(alarm.observe(gaps(gap)) for gap in [0.01] * 5 + [0.7])
+
+
+@pytest.mark.parametrize(
+    ("in_fp32", "near", "far"), [(True, 0.01, 0.03), (True, 0.01, float("inf")), (False, 0.15, 0.7)]
+)
+def test_a_rollout_that_is_far_off_policy_stops_the_run_at_once(in_fp32, near, far):
+    assert "drifted" in DriftAlarm(in_fp32, None, patience=3).observe(gaps(near, near))
+    with pytest.raises(ParityError, match="no update was made"):
+        DriftAlarm(in_fp32, None, patience=3).observe(gaps(far, near))
+
+
+def test_an_evaluation_does_not_start_the_count_again():
+    alarm = DriftAlarm(True, None, patience=3)
+    for _ in range(2):
+        assert alarm.observe(gaps(0.01)) and alarm.observe_evaluation(gaps(1e-6)) is None
+    assert "drifted" in alarm.observe_evaluation(gaps(0.01))
+    with pytest.raises(ParityError, match="3 rollouts"):
+        alarm.observe(gaps(0.01))
 
 
 def test_noise_that_jumps_stays_quiet_and_a_fault_as_large_stops_the_run():
-    alarm = DriftAlarm("rounding", None, patience=3)
+    alarm = DriftAlarm(False, None, patience=3)
     assert not any(rollout(alarm, noise, noise) for noise in [0.002] * 10 + [0.02] * 10 + [0.002] * 40)
     assert rollout(alarm, 0.02, 0.002) is None and not alarm.wants_full_sync
     assert "this run's own noise" in rollout(alarm, 0.02, 0.002) and alarm.wants_full_sync
@@ -86,13 +104,13 @@ def test_noise_that_jumps_stays_quiet_and_a_fault_as_large_stops_the_run():
 
 
 def test_a_fault_that_creeps_in_does_not_become_the_floor_and_one_just_over_it_only_warns():
-    alarm = DriftAlarm("rounding", None, patience=3)
+    alarm = DriftAlarm(False, None, patience=3)
     said = [rollout(alarm, 0.002 * 1.005**step, 0.002) for step in range(200)]
     assert not any(said[:100]) and all(said[170:])
 
 
 def test_a_first_rollout_that_is_far_off_stops_the_run():
-    alarm = DriftAlarm("rounding", None, patience=3)
+    alarm = DriftAlarm(False, None, patience=3)
     assert rollout(alarm, 0.2, 0.2) and rollout(alarm, 0.2, 0.2)
     with pytest.raises(ParityError):
         rollout(alarm, 0.2, 0.2)
@@ -100,14 +118,14 @@ def test_a_first_rollout_that_is_far_off_stops_the_run():
 
 def test_a_released_models_one_word_answers_are_under_the_ceiling():
     """All tokens are uncertain, and few differ. Figures as SmolVLM's in bf16."""
-    alarm, rollouts = DriftAlarm("rounding", None, patience=3), {"count": 32, "doubt": 21, "doubt_squares": 40}
+    alarm, rollouts = DriftAlarm(False, None, patience=3), {"count": 32, "doubt": 21, "doubt_squares": 40}
     assert not any(alarm.observe(Gaps(total=32 * 0.13, twin_count=32, twin_total=4, **rollouts)) for _ in range(5))
     assert "drifted" in alarm.observe(Gaps(total=32 * 0.4, twin_count=32, twin_total=4, **rollouts))
 
 
 def test_one_uncertain_token_decides_nothing_unless_it_is_far_off():
     """A policy that has nearly learnt its task: eight completions share the one token that is in doubt."""
-    alarm, one = DriftAlarm("rounding", None, patience=3), {"count": 24, "doubt": 4, "doubt_squares": 16}
+    alarm, one = DriftAlarm(False, None, patience=3), {"count": 24, "doubt": 4, "doubt_squares": 16}
     for _ in range(3):
         alarm.observe(Gaps(96, 4, doubt=40, doubt_squares=140, twin_count=96, twin_total=5))
     assert not any(alarm.observe(Gaps(total=8 * gap, twin_count=24, twin_total=0.01, **one)) for gap in (0.2, 0.6, 0.4))
@@ -115,7 +133,7 @@ def test_one_uncertain_token_decides_nothing_unless_it_is_far_off():
 
 
 def test_a_limit_of_the_users_is_the_only_one():
-    alarm = DriftAlarm("rounding", 0.3, patience=3)
+    alarm = DriftAlarm(False, 0.3, patience=3)
     assert not any(rollout(alarm, mean, 0.001) for mean in [0.001] * 5 + [0.25] * 5)
     assert "limit of 0.3;" in rollout(alarm, 0.31, 0.001)
 

@@ -26,7 +26,7 @@ def found(folder, **values):
 
 
 def test_the_newest_whole_checkpoint_of_the_last_run(save, tmp_path):
-    assert found(tmp_path / "new").flags == ["--enable_jit_checkpoint", "true"]
+    assert found(tmp_path / "new").flags == []
     save("v0-old/checkpoint-25", 100)
     save("v1-new/checkpoint-9", 300)
     whole = save("v1-new/checkpoint-10", 200)
@@ -36,6 +36,11 @@ def test_the_newest_whole_checkpoint_of_the_last_run(save, tmp_path):
     save("v1-new/checkpoint-14-merged", 700)
     expected = f"--resume_from_checkpoint {whole} --output_dir {whole.parent} --add_version false"
     assert " ".join(found(tmp_path).flags).endswith(expected) and not found(tmp_path).is_finished
+
+
+def test_checkpoints_that_cannot_be_resumed_are_left_alone(save, tmp_path):
+    save("checkpoint-30", 100, others=())
+    assert found(tmp_path, add_version=False).flags == ["--add_version", "true"]
 
 
 def test_a_finished_run_stays_so_unless_it_is_made_longer(save, tmp_path):

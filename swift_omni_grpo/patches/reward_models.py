@@ -1,0 +1,16 @@
+"""Lets a generative reward model generate."""
+
+from typing import Any
+
+from swift_omni_grpo.patches import patch
+from swift_omni_grpo.utils.host import wrap
+
+
+@patch("swift.rewards.rm_plugin:DefaultRMPlugin.__init__", "ms-swift 4.6", "it drops them", "modelscope/ms-swift#5539")
+def reward_model_template(target: str) -> None:
+    """A reward model gets the trainer's template settings, and so the data set's other columns as model arguments."""
+
+    @wrap(target)
+    def _(original: Any, plugin: Any, model: Any, template: Any) -> None:
+        template.remove_unused_columns, template.padding_free, template.sequence_parallel_size = True, False, 1
+        original(plugin, model, template)
