@@ -79,8 +79,8 @@ class BaseBackend(Backend):
         return steps, {f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED if steps}
 
     @contextlib.contextmanager
-    def watched(self, client: Any, layer: torch.nn.Module) -> Iterator[None]:
-        """Collective: around a run. Any pass through `layer` is progress, such as a token of `generate`."""
+    def watched(self, client: Any, *layers: torch.nn.Module) -> Iterator[None]:
+        """Collective: around a run. Any pass through `layers` is progress, such as a token of `generate`."""
         settings, several = self.settings, self.world_size > 1
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.preemption.handling(self.events.folder if self.rank == 0 else None))
@@ -88,7 +88,8 @@ class BaseBackend(Backend):
                 world: Any = dist.group.WORLD
                 store = dist.distributed_c10d._get_default_store() if several else None
                 collectives = world._get_sequence_number_for_group if several else int
-                stack.enter_context(layer.register_forward_hook(lambda *_: self.tick()))
+                for layer in layers:
+                    stack.enter_context(layer.register_forward_hook(lambda *_: self.tick()))
                 stack.enter_context(self.watchdog.watching(self._orders(client), store, collectives))
             try:
                 yield

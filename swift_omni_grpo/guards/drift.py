@@ -14,6 +14,7 @@ LOOSE_LIMIT = 0.1
 _ROUNDING = 0.15  # the most that bf16 adds to a gap for each unit of 1 - p. A released model has 0.06 to 0.12
 _OVER_FLOOR = 1.75  # the limit, in a large rollout
 _CHANCE = 3.0  # what a few tokens' gaps may add to that, in their own size
+_LEAST_RATIO = 0.25  # of a healthy gap to a twin pass's distance. Miniatures have 0.3 to 0.9
 _FAR = 10  # times the limit
 _FLOOR_ROLLOUTS = 3
 _BETWEEN_TWINS = 25  # rollouts
@@ -94,7 +95,9 @@ class NoiseFloor:
         """The mean gap, and the rollouts that say so."""
         known = sum(self._first if gaps.twin_total else self._vouched, Gaps())
         if gaps.twin_total:
-            return known.mean * (gaps.twin_total / gaps.twin_count) / (known.twin_total / known.twin_count), known
+            # Both sides may agree to the bit at first, as they can before an unmerged adapter has moved from zero.
+            ratio = max(known.mean / (known.twin_total / known.twin_count), _LEAST_RATIO)
+            return ratio * gaps.twin_total / gaps.twin_count, known
         return _by_doubt(known, gaps), known
 
     def passed(self, gaps: Gaps) -> None:

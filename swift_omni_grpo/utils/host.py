@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -51,11 +50,6 @@ def wrap(path: str) -> Callable[[Callable[..., Any]], None]:
 def is_megatron(args: Any) -> bool:
     """Without importing Megatron, which its argument classes do."""
     return hasattr(args, "tensor_model_parallel_size")
-
-
-def is_given(flag: str) -> bool:
-    """Say whether the user has set this flag. ms-swift puts a recipe's keys on the command line too."""
-    return any(word[2:].partition("=")[0].replace("-", "_") == flag for word in sys.argv if word.startswith("--"))
 
 
 def on_cpu() -> bool:

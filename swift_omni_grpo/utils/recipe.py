@@ -1,7 +1,9 @@
 """Reads an ms-swift recipe, with errors that name the file and the place. Its keys are masked from then on."""
 
+import itertools
 import json
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +83,11 @@ def read_flags(flags: Sequence[str]) -> dict[str, Any]:
     values = {name: _value(words) for name, words in found.items()}
     remember(values)
     return values
+
+
+def given_flags() -> dict[str, Any]:
+    """Return the flags that the user has set for this process. ms-swift puts a recipe's keys among them."""
+    return read_flags(list(itertools.dropwhile(lambda word: not word.startswith("--"), sys.argv)))
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:

@@ -12,7 +12,8 @@ from typing import Any, get_args
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.models.spec import class_name
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.utils.host import is_given, resolve
+from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.recipe import given_flags
 
 RANK = "SWIFT_OMNI_GRPO_LORA_RANK"  # tells a recipe's server of the trainer's plain adapter
 # ms-swift's defaults. With them an adapter is on the language model's linear layers, and nothing else is trained.
@@ -36,7 +37,12 @@ def serve_unmerged(args: Any) -> None:
     colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
     serves = hasattr(args, "vllm_max_lora_rank") and RANK in os.environ
     rank = plain_rank(vars(args)) if colocates else int(os.environ[RANK]) if serves else None
-    if not rank or is_given("vllm_enable_lora") or not Settings.load().unmerged_lora or not _takes_adapters(args):
+    if (
+        not rank
+        or "vllm_enable_lora" in given_flags()
+        or not Settings.load().unmerged_lora
+        or not _takes_adapters(args)
+    ):
         return
     sizes = [size for size in get_args(resolve("vllm.config.lora:MaxLoRARanks")) if size >= rank]
     if serves and sizes:

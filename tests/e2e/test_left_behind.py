@@ -33,7 +33,9 @@ def swift(folder, *words, code=0, without_package=False):
     if without_package:
         (folder / "site").mkdir(exist_ok=True)
         (folder / "site" / "sitecustomize.py").write_text("import sys\n\nsys.modules['swift_omni_grpo'] = None\n")
-        command, env = swift_command(*words), env | {"PYTHONPATH": str(folder / "site")}
+        # ms-swift's default reader needs ffmpeg for a video's audio.
+        command = ["env", f"PYTHONPATH={folder / 'site'}", "SWIFT_AUDIO_LOAD_BACKEND=soundfile_pyav"]
+        command += swift_command(*words)
     log.unlink(missing_ok=True)
     with Child(command, env=env, log=log, cwd=folder) as child:
         assert child.process.wait(300) == code, log.read_text()[-4000:]

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from swift_omni_grpo.tools.demo.miniature import END
+from tests.e2e.test_preemption import launched
 from tests.support import media
 from tests.support.decoders import build_text, build_vl
 from tests.support.megatron import PP, MegatronTrainer
@@ -121,9 +123,10 @@ def test_every_sampled_token_is_corrected_beside_a_cut_turn(miniature, two_turns
 
 @pytest.mark.parametrize("judge", [slow("text"), slow("omni")])
 def test_a_generative_reward_model_scores(judge, miniature, videos, tmp_path):
-    model = miniature(QWEN2_5) if judge == "omni" else build_text(tmp_path / "judge")
+    model = miniature(QWEN2_5, favoured=(END,)) if judge == "omni" else build_text(tmp_path / "judge")
     flags = {"reward_model": [str(model)], "reward_model_type": [QWEN2_5 if judge == "omni" else "qwen3"]}
-    flags |= {"reward_model_plugin": ["genrm"], "max_steps": 1}
+    flags |= {"reward_model_plugin": ["genrm"], "max_steps": 1, "max_model_len": 900}
+    flags |= {"reward_template": [QWEN2_5 if judge == "omni" else "qwen"], "per_device_train_batch_size": 2}
     run = Trainer(tmp_path, miniature(QWEN2_5), QWEN2_5, videos, **flags).finish()
     assert run.step_numbers == [1] and "Unable to extract a finite reward" in run.log, "a miniature gives no verdict"
 
@@ -143,6 +146,13 @@ def test_a_young_adapter_on_a_bf16_base_is_served_unmerged(family, miniature, tm
     run = Trainer(tmp_path, model, family, questions(tmp_path / "rows.jsonl", *"abcd"), **flags).finish()
     assert json.loads((run.output / "args.json").read_text())["vllm_enable_lora"]
     assert not any("omni/lora_rounded_away" in step for step in run.steps) and not run.events("drift")
+
+
+@pytest.mark.exhaustive
+def test_a_recipes_server_serves_the_adapter_unmerged(miniature, videos, tmp_path):
+    flags = {"tuner_type": "lora", "torch_dtype": "bfloat16", "lora_rank": 24, "learning_rate": 1e-5}
+    run = launched(tmp_path, miniature(QWEN2_5), videos, **flags).finish()
+    assert run.step_numbers == [1, 2, 3] and not any("omni/lora_rounded_away" in step for step in run.steps)
 
 
 @pytest.mark.exhaustive
@@ -187,3 +197,16 @@ def test_under_fsdp2_all_ranks_gather_the_same_weights(family, tuner, miniature,
     first, second = (read_lines(tmp_path / f"gathers-{rank}.jsonl") for rank in range(2))
     assert first == second and any("visual" in name for name in first)
     assert max(run.column("omni/logprob_gap")) <= 1e-4 and max(run.column("grad_norm")) > 0
+
+
+@pytest.mark.exhaustive
+def test_without_the_patch_fsdp2s_ranks_part(miniature, kinds, tmp_path):
+    (off := tmp_path / "off.py").write_text(
+        "from swift_omni_grpo import startup\n\nstartup.towers_under_fsdp = object\n"
+    )
+    rows = media.write_rows(tmp_path / "rows.jsonl", [media.row("?"), kinds["video"]])
+    flags = {"external_plugins": [PROBES, PLUGIN, CPU_FSDP, str(off)], "fsdp": "fsdp2", "ranks": 2, "max_steps": 1}
+    flags |= COLOCATE | {"per_device_train_batch_size": 2, "env": {"OMNI_GRPO_WATCHDOG_TIMEOUT": 20}}
+    Trainer(tmp_path, miniature(QWEN3), QWEN3, rows, **flags).fail()
+    first, second = (read_lines(tmp_path / f"gathers-{rank}.jsonl") for rank in range(2))
+    assert first[0] == second[0] and any(ours != theirs for ours, theirs in zip(first, second, strict=False))

@@ -28,8 +28,8 @@ from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.rollouts import Rollouts
 from swift_omni_grpo.rollout.sample_log import SampleLog
 from swift_omni_grpo.rollout.turns import keep_turns
-from swift_omni_grpo.utils.host import is_given
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.recipe import given_flags
 
 
 class GuardedTrainer(MegatronGRPOTrainer):
@@ -93,7 +93,7 @@ class GuardedTrainer(MegatronGRPOTrainer):
     def _prepare_dataloader(self, train_dataset: Any, val_dataset: Any = None) -> tuple[Any, Any]:
         """Every evaluation gets all validation rows, unless --eval_iters asks for another number of batches."""
         loaders, args = super()._prepare_dataloader(train_dataset, val_dataset), self.args
-        if val_dataset is None or (is_given("eval_iters") and args.eval_iters >= 0):
+        if val_dataset is None or given_flags().get("eval_iters", -1) >= 0:
             return loaders
         size, micro = args.global_batch_size // self.num_generations_eval, args.micro_batch_size
         batches = batches_of(len(val_dataset), size, size)

@@ -15,8 +15,8 @@ from swift_omni_grpo.backends.transformers import zero
 from swift_omni_grpo.backends.transformers.weights import Weights
 from swift_omni_grpo.guards.norms import Squares
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.utils.host import is_given
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.recipe import given_flags
 
 
 class TransformersBackend(BaseBackend):
@@ -24,7 +24,7 @@ class TransformersBackend(BaseBackend):
         """Made before the trainer's own set-up, which already builds data loaders and meets the server."""
         super().__init__(args, template, args.process_index, args.world_size, args.device)
         self._trainer, self.weights = trainer, Weights(trainer)
-        self.preemption = Preemption(args.enable_jit_checkpoint or not is_given("enable_jit_checkpoint"))
+        self.preemption = Preemption(args.enable_jit_checkpoint or "enable_jit_checkpoint" not in given_flags())
         self._skipped_norm: float | None = None
 
     @property

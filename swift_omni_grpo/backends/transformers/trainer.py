@@ -168,7 +168,8 @@ class GuardedTrainer(GRPOTrainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         backend = self.backend
         backend.resumed_from = resume_from_checkpoint if isinstance(resume_from_checkpoint, str) else None
-        with backend.watched(self.vllm_client, self.model.get_input_embeddings()):
+        models = [self.model, *(one for one in self.reward_funcs if hasattr(one, "get_input_embeddings"))]
+        with backend.watched(self.vllm_client, *(model.get_input_embeddings() for model in models)):
             try:
                 return super().train(resume_from_checkpoint, *args, **kwargs)
             except Preempted:  # it returns, as transformers' trainer does after such a checkpoint

@@ -109,6 +109,12 @@ def test_a_fault_that_creeps_in_does_not_become_the_floor_and_one_just_over_it_o
     assert not any(said[:100]) and all(said[170:])
 
 
+def test_a_first_rollout_that_agrees_to_the_bit_does_not_make_rounding_a_fault():
+    alarm = DriftAlarm(False, None, patience=3)
+    assert not any(rollout(alarm, gap, 0.008) for gap in [1e-5] + [0.0024] * 10)
+    assert rollout(alarm, 0.008, 0.008) is None and rollout(alarm, 0.008, 0.008)
+
+
 def test_a_first_rollout_that_is_far_off_stops_the_run():
     alarm = DriftAlarm(False, None, patience=3)
     assert rollout(alarm, 0.2, 0.2) and rollout(alarm, 0.2, 0.2)
