@@ -31,6 +31,13 @@ MediaRoot = Annotated[
     Path | None, typer.Option(help="Where relative media paths start.", show_default="the source's folder")
 ]
 Instruction = Annotated[str | None, typer.Option(help="How to answer: each prompt's last line.")]
+Task = Annotated[
+    str | None,
+    typer.Option(
+        help="choice, yes-no, number, label, transcription, translation, caption, span, box, point or free-text.",
+        show_default="the only one that the rows allow",
+    ),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result. An input is never replaced.")]
 
 

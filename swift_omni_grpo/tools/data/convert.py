@@ -41,6 +41,7 @@ class Request:
     media_root: str | None = None
     format: str | None = None
     instruction: str | None = None
+    task: str | None = None
 
 
 @dataclass
