@@ -9,8 +9,10 @@ from swift_omni_grpo.rewards.number import omni_number, omni_relative_error
 from swift_omni_grpo.rewards.overlap import omni_cer, omni_rouge, omni_wer
 from swift_omni_grpo.rewards.probe import check_setup, probe_answers
 from swift_omni_grpo.rewards.registry import Reward, lookup, names, reward, subscribe
+from swift_omni_grpo.rewards.spatial import omni_box_iou, omni_point
 from swift_omni_grpo.rewards.symbolic import omni_math
 from swift_omni_grpo.rewards.temporal import omni_temporal_iou, omni_temporal_iou_r1
+from swift_omni_grpo.rewards.translation import omni_bleu, omni_chrf
 
 __all__ = [
     "Reward",
@@ -18,14 +20,18 @@ __all__ = [
     "lookup",
     "names",
     "omni_auto",
+    "omni_bleu",
+    "omni_box_iou",
     "omni_cer",
     "omni_choice",
+    "omni_chrf",
     "omni_format",
     "omni_judge",
     "omni_label",
     "omni_math",
     "omni_multi_choice",
     "omni_number",
+    "omni_point",
     "omni_relative_error",
     "omni_rouge",
     "omni_temporal_iou",

@@ -20,6 +20,9 @@ PROBLEM_TYPES = {
     "free-form": "omni_rouge",
     "temporal retrieval": "omni_temporal_iou",
     "temporal grounding": "omni_temporal_iou",
+    "box": "omni_box_iou",
+    "point": "omni_point",
+    "translation": "omni_chrf",  # steadier than BLEU on one sentence
 }
 
 

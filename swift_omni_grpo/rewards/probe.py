@@ -10,6 +10,7 @@ from swift_omni_grpo.rewards.answers import answer_blocks, listed
 from swift_omni_grpo.rewards.auto import route
 from swift_omni_grpo.rewards.labels import gold_yes_no
 from swift_omni_grpo.rewards.layout import format_tags
+from swift_omni_grpo.rewards.spatial import gold_boxes
 from swift_omni_grpo.rewards.temporal import gold_spans
 
 _WRONG = {
@@ -17,6 +18,9 @@ _WRONG = {
     **dict.fromkeys(["omni_label", "omni_yes_no", "omni_wer", "omni_cer", "omni_rouge", "omni_auto"], "qwfp"),
     **dict.fromkeys(["omni_number", "omni_relative_error", "omni_math"], "-987654321"),
     **dict.fromkeys(["omni_temporal_iou", "omni_temporal_iou_r1"], "987654 to 987655"),
+    **dict.fromkeys(["omni_bleu", "omni_chrf"], "\u2603"),
+    "omni_box_iou": "[987654, 987654, 987655, 987655]",
+    "omni_point": "[987654, 987654]",
 }
 
 
@@ -47,4 +51,8 @@ def probe_answers(name: str, row: Mapping[str, Any]) -> tuple[str, str] | None:
         right, wrong = ("yes", "no") if gold_yes_no(right) else ("no", "yes")
     elif name.startswith("omni_temporal_iou"):
         right = "; ".join(f"{Decimal(repr(a)):f} to {Decimal(repr(b)):f}" for a, b in gold_spans(solution) or ())
+    elif name == "omni_box_iou":
+        right = "; ".join(str(list(box)) for box in gold_boxes(solution))
+    elif name == "omni_point":
+        right = "".join(str([(x1 + x2) / 2, (y1 + y2) / 2]) for x1, y1, x2, y2 in gold_boxes(solution)[:1])
     return f"<answer>{right}</answer>", f"<answer>{wrong}</answer>"

@@ -336,6 +336,6 @@ def test_a_solution_of_another_kind_is_an_error(name, solution):
 
 
 def test_only_accuracy_rewards_have_probes():
-    assert len(ACCURACY) == 12
+    assert len(ACCURACY) == 16
     assert [probe_answers(name, {"solution": "A"}) for name in ("omni_format", "omni_judge", "mine")] == [None] * 3
     assert probe_answers("omni_auto", {"solution": 0, "problem_type": "judge"})[0] == "<answer>no</answer>"
