@@ -12,7 +12,7 @@ from swift_omni_grpo.rewards import omni_auto, omni_bleu, omni_chrf
 @pytest.mark.parametrize("gold", ["a", "Oui.", "好", "はい", "ใช่", "नमस्ते", "…", "Maybe not, or is it?"])
 def test_the_gold_answer_earns_1_however_short(function, gold):
     assert function(f"<think>Hm.</think><answer>{gold}</answer>", ["Something else", gold]) == 1
-    assert function(f"<think>{gold}</think>", gold) == function("xyz", gold) == 0
+    assert function(f"<think>{gold}</think>", gold) == function("qxz", gold) == 0
 
 
 @pytest.mark.parametrize("function", [omni_bleu, omni_chrf])
