@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -126,3 +127,24 @@ def convert(folder, *arguments):
     assert result.exception is None or isinstance(result.exception, SystemExit), repr(result.exception)
     result.rows = list(map(json.loads, output.read_bytes().splitlines())) if output.exists() else None
     return result
+
+
+def offered(result):
+    """Return the arguments of each command that a refusal prints, as a real shell splits them."""
+    lines = [line for line in result.output.splitlines() if line.startswith("  omni-grpo convert ")]
+    echoed = (subprocess.check_output(["sh", "-c", f"printf '%s\\0' {line}"], text=True) for line in lines)
+    return [words.split("\0")[1:-1] for words in echoed]
+
+
+def run_offered(result):
+    """Run each command that a refusal prints, and return the rows that each wrote."""
+    from tests.unit.test_cli import invoke
+
+    assert result.exit_code == 1 and result.rows is None, result.output
+    written = []
+    for arguments in offered(result):
+        ran, output = invoke(*arguments), Path(arguments[arguments.index("-o") + 1])
+        assert ran.exit_code == 0, (arguments, ran.output)
+        written.append(list(map(json.loads, output.read_bytes().splitlines())))
+        output.unlink()
+    return written

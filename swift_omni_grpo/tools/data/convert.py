@@ -1,9 +1,11 @@
 """Streams a source's rows as ms-swift rows, for `convert`, `eval`, `filter` and the doctor."""
 
+import functools
 import hashlib
 import json
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,15 @@ from pydantic import ValidationError
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rewards.auto import route
-from swift_omni_grpo.tools.data.files import URL, MediaFiles, is_cut, length_of, within
-from swift_omni_grpo.tools.data.layout import Layout
-from swift_omni_grpo.tools.data.names import ROLES, plain
+from swift_omni_grpo.tools.data.cells import seconds
+from swift_omni_grpo.tools.data.files import URL, MediaFiles, UnfitSpan, frames_in, is_cut, within
+from swift_omni_grpo.tools.data.layout import Layout, named
+from swift_omni_grpo.tools.data.names import MEDIA, plain
+from swift_omni_grpo.tools.data.paying import require_paid
 from swift_omni_grpo.tools.data.reader import Problem, Row, listing
+from swift_omni_grpo.tools.data.request import Request
 from swift_omni_grpo.tools.data.sources import open_source
-from swift_omni_grpo.tools.data.task import SPAN, SPEECH, Task
+from swift_omni_grpo.tools.data.task import SPAN, SPEECH, TRANSLATION, Task
 from swift_omni_grpo.utils.rows import media_of
 
 MEDIA_COLUMNS = ("images", "videos", "audios")
@@ -26,22 +31,8 @@ _TAKEN = {
     *MEDIA_COLUMNS, "image", "video", "audio", "messages", "conversation", "conversations", "system", "system_prompt",
     "solution", "problem_type", "options", "choices", "duration", "dataset", "label", "tools", "objects", "channel",
     "margin", "questions", "completion", "completions", "prompt_id", "request_id", "finish_reason", "rewards",
-    "advantages", "chat_template_kwargs", "teacher_prompt", "rejected_response", "id",
+    "advantages", "chat_template_kwargs", "teacher_prompt", "rejected_response", "id", "recording",
 }  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to read, and how. It is plain data, which a result of `eval` keeps."""
-
-    source: str
-    split: str | None = None
-    subset: str | None = None
-    columns: dict[str, str] = field(default_factory=dict)
-    media_root: str | None = None
-    format: str | None = None
-    instruction: str | None = None
-    task: str | None = None
 
 
 @dataclass
@@ -60,11 +51,13 @@ class Tally:
 
 
 class Conversion:
-    def __init__(self, request: Request, media_folder: Path) -> None:
-        """Embedded media and spans of sounds are written to `media_folder`."""
-        self._request = request
+    """One reading of a source, and what was noticed in its rows."""
+
+    def __init__(self, request: Request, media_folder: Path, flags: Sequence[str] = ()) -> None:
+        """Embedded media and cut audio go to `media_folder`. The commands that a refusal offers end in `flags`."""
+        self._request, self._flags = request, flags
         self._source = source = open_source(request.source, request.split, request.subset, request.columns)
-        self.layout = Layout(source, request.columns, request.format)
+        self.layout = Layout(source, request)
         root, inner = (
             Path(request.media_root or source.root),
             self.layout.format.media_folder if self.layout.format else "",
@@ -72,7 +65,10 @@ class Conversion:
         self.files = MediaFiles(
             root if request.media_root and not (root / inner).is_dir() else root / inner, media_folder
         )
-        self.missing, self.silent, self.overlong = Tally(), Tally(), Tally()
+        self.missing, self.lacking, self.overlong = Tally(), Tally(), Tally()
+        self.has_unfit_spans = False
+        self.video_forms: set[type] = set()  # str for a file, and list for frames
+        self._others: dict[str, str | None] = {}  # the name under which each column is kept, if it is not used
         self._kinds: set[str] = set()
         self._hears_videos = False
 
@@ -91,6 +87,11 @@ class Conversion:
     def variables(self) -> tuple[str, ...]:
         return self.layout.format.variables if self.layout.format else ("USE_AUDIO_IN_VIDEO=true",) * self._hears_videos
 
+    @property
+    def unused(self) -> list[str]:
+        """The columns that went into no prompt and no solution, once the rows have been read."""
+        return [column for column, kept in self._others.items() if kept]
+
     def warnings(self) -> Iterator[str]:
         """Once the rows have been read."""
         if self.missing.count:
@@ -98,39 +99,54 @@ class Conversion:
                 f"the media of {self.missing.count} of these rows are missing:\n{self.missing}\nRelative paths start "
                 f"at {self.files.root.absolute()}. Change that with --media-root, or leave them out with --skip-bad."
             )
-        if self.silent.count:
+        if self.lacking.count:
             yield (
-                f"{self.silent.count} of these rows have no words:\n{self.silent}\n`omni-grpo eval` counts them in its "
-                "error rates, but no reward can score them. For training, leave them out with --skip-bad."
+                f"{self.lacking.count} of these rows have an empty media cell:\n{self.lacking}\nFill it in. "
+                "--skip-bad leaves out the rows that have no media at all."
             )
         if self.overlong.count:
             yield f"the spans of {self.overlong.count} of these rows pass their clip's end:\n{self.overlong}"
         if not self.layout.has_media:
-            yield "no column names a sound, a picture or a video. If one does, say so, as in --columns clip=audio."
+            yield "no column names audio, an image or a video. If one does, say so, as in --columns clip=audio."
+        if TRANSLATION in self._kinds and not self._request.instruction:
+            yield 'the prompt names no language. Name it, as in --instruction "Translate the speech into German."'
 
     def as_swift_reads(self) -> Iterator[Row | Problem]:
         """Converted, unless they are ms-swift rows already."""
         if not self.layout.is_for_swift:
-            return self.converted()
+            return self.converted(for_training=False)
         return self._each(
-            lambda row: (
+            lambda row, _: (
                 row.values
                 | {name: self._extracted(name, row.values[name]) for name in MEDIA_COLUMNS if row.values.get(name)}
             )
         )
 
-    def converted(self, *, strict: bool = False) -> Iterator[Row | Problem]:
-        """With `strict`, a row that lacks its media or its transcript's words is a Problem too."""
-        self.layout.settle(self._request.instruction)
-        return self._each(lambda row: self._swift_row(row, strict))
+    def converted(self, *, strict: bool = False, for_training: bool = True) -> Iterator[Row | Problem]:
+        """Yield ms-swift's rows. With `strict`, a row without its media is a Problem too.
 
-    def _each(self, convert: Callable[[Row], dict[str, Any]]) -> Iterator[Row | Problem]:
+        Only `for_training` must a transcript have words: error rates also count what is said over silence.
+        """
+        self.layout.settle(self.files, self._flags)
+        return self._each(lambda row, problem: self._swift_row(row, problem, strict, for_training))
+
+    def _each(self, convert: Callable[[Row, Callable[[str], Problem]], dict[str, Any]]) -> Iterator[Row | Problem]:
         for index, row in enumerate(self._source.rows()):
-            try:
-                result = row if isinstance(row, Problem) else Row(row.line, convert(row), index)
-            except ValueError as error:
-                result = Problem(row.line, _cause(error))
-            yield result
+            if isinstance(row, Row):
+                problem = functools.partial(self._problem, row, index)
+                try:
+                    row = Row(row.line, convert(row, problem), index)
+                except ValueError as error:
+                    self.has_unfit_spans |= isinstance(error, UnfitSpan)
+                    row = problem(_cause(error))
+            yield row
+
+    def _problem(self, row: Row, index: int, cause: str) -> Problem:
+        """Return a row's problem. Where rows share a line, it names the row's number and id too."""
+        if not self.layout.shares_lines:
+            return Problem(row.line, cause)
+        ids = [f", id {value}" for name, value in row.values.items() if plain(name) == self.layout.roles.column("id")]
+        return Problem(row.line, f"row {index + 1}{''.join(ids)}: {cause}")
 
     def _extracted(self, column: str, items: Any) -> Any:
         if isinstance(items, list):
@@ -138,61 +154,93 @@ class Conversion:
         is_embedded = isinstance(items.get("bytes") if isinstance(items, dict) else items, bytes)
         return self.files.locate(column[:-1], items) if is_embedded else items
 
-    def _swift_row(self, row: Row, strict: bool) -> dict[str, Any]:
-        values = self.layout.named(row.values)
+    def _swift_row(
+        self, row: Row, problem: Callable[[str], Problem], strict: bool, for_training: bool
+    ) -> dict[str, Any]:
+        values = named(row.values)
         task, instruction = self.layout.task(values), self._request.instruction
+        if for_training or task.problem_type != SPEECH:
+            if not task.solution:
+                raise ValueError("its transcript is empty, so no reward can score it")
+            require_paid(task.problem_type, task.solution)
         files = {
-            kind: [self.files.locate(kind, item) for item in (items if isinstance(items, list) else [items])]
+            kind: [self._located(kind, item) for item in (items if isinstance(items, list) else [items])]
             for kind, items in task.media.items()
         }
-        window = self._apply_span(task, files, lambda cause: self.overlong.add(Problem(row.line, cause)))
-        absent = [
-            name for names in files.values() for name in names if not (name.startswith(URL) or os.path.isfile(name))
-        ]
-        flaws = (
-            (self.missing, absent and f"no file {', '.join(absent)}"),
-            (self.silent, not task.solution and "its transcript is empty"),
-        )
-        for tally, cause in flaws:
-            if cause and strict:
-                raise ValueError(cause)
-            if cause:
-                tally.add(Problem(row.line, cause))
+        extras = self._apply_span(task, files, values, lambda cause: self.overlong.add(problem(cause)))
+        if "video" in files:
+            files["video"] = [
+                video if isinstance(video, list) else frames_in(video) or video for video in files["video"]
+            ]
+        self._check_media(files, problem, strict)
         self._kinds.add(task.problem_type)
-        self._hears_videos |= task.problem_type == SPEECH and "audio" not in files
-        lines = [task.question, *task.options, task.instruction if instruction is None else instruction]
+        self._hears_videos |= task.problem_type in (SPEECH, TRANSLATION) and "video" in files and "audio" not in files
+        self.video_forms.update(map(type, files.get("video", ())))
+        options = task.options if task.lists_options else ()
+        lines = [task.question, *options, task.instruction if instruction is None else instruction]
         prompt = "".join(f"<{kind}>" * len(names) for kind, names in files.items()) + "\n".join(filter(None, lines))
         swift: dict[str, Any] = {"messages": [{"role": "user", "content": prompt}]}
-        swift |= {f"{kind}s": names for kind, names in files.items()} | {
-            "solution": task.solution,
-            "problem_type": task.problem_type,
-        }
-        extras = {"options": task.options, "duration": task.duration, "chat_template_kwargs": window}
+        swift |= {f"{kind}s": names for kind, names in files.items()}
+        swift |= {"solution": task.solution, "problem_type": task.problem_type}
+        extras = {"options": task.options, "duration": task.duration, **extras}
         return swift | {name: value for name, value in extras.items() if value} | self._kept(row.values, values)
 
-    def _apply_span(self, task: Task, files: dict[Any, list[str]], warn: Callable[[str], None]) -> dict[str, float]:
-        """Cuts a sound. Returns a video's window, which ms-swift can take as it is."""
+    def _located(self, kind: str, item: Any) -> str | list[str]:
+        is_frames = kind == "video" and isinstance(item, list)
+        return [self.files.locate("image", frame) for frame in item] if is_frames else self.files.locate(kind, item)
+
+    def _check_media(self, files: dict[Any, list[Any]], problem: Callable[[str], Problem], strict: bool) -> None:
+        names = (
+            name for items in files.values() for item in items for name in (item if type(item) is list else [item])
+        )
+        if absent := [name for name in names if not (name.startswith(URL) or os.path.isfile(name))]:
+            if strict:
+                raise ValueError(f"no file {', '.join(absent)}")
+            self.missing.add(problem(f"no file {', '.join(absent)}"))
+        columns = () if self.layout.format else self.layout.roles.columns
+        if empty := [
+            kind for kind in (*MEDIA, "file") if kind in columns and (not files or kind not in (*files, "file"))
+        ]:
+            if strict and not files:
+                raise ValueError(f"it has no {' and no '.join(empty)}")
+            self.lacking.add(problem(f"it has no {' and no '.join(empty)}"))
+
+    def _apply_span(
+        self, task: Task, files: dict[Any, list[Any]], values: dict[str, Any], warn: Callable[[str], None]
+    ) -> dict[str, Any]:
+        """Cut audio and frames. Return the further columns: their recording, and the window of a video file."""
         window = None if task.window is None or is_cut(files["video"][0], *task.window) else task.window
+        recording = None
         if task.problem_type == SPAN and task.duration:
             within("its clip", task.duration, 0, float(task.solution.rpartition(" ")[2]), warn)
         if task.span:
-            files |= (
-                {"audio": [self.files.cut(name, *task.span, warn) for name in files["audio"]]}
-                if "audio" in files
-                else {}
-            )
-            for name in files.get("video", ()):
-                window = within(name, length_of(name), *task.span, warn)
-        return dict(zip(("video_start", "video_end"), window, strict=True)) if window else {}
+            for at, name in enumerate(files.get("video", ())):
+                if isinstance(name, list):
+                    raise UnfitSpan("its video is a list of frames, which has no times")
+                frames = frames_in(name)
+                fps = seconds("fps", self.layout.roles.get(values, "fps")) if frames else None
+                start, end = self.files.window(name, *task.span, fps, warn)
+                if fps:
+                    recording, files["video"][at] = name, frames[math.floor(start * fps) : math.ceil(end * fps)]
+                else:
+                    window = start, end
+            for at, name in enumerate(files.get("audio", ())):
+                recording, files["audio"][at] = recording or name, self.files.cut(name, *task.span, warn)
+        kwargs = window and dict(zip(("video_start", "video_end"), window, strict=True))
+        return {"chat_template_kwargs": kwargs, "recording": recording}
 
-    def _kept(self, given: dict[str, Any], named: dict[str, Any]) -> dict[str, str]:
-        """The id and the other columns, as text: ms-swift's loader needs one type in each column."""
-        layout, kept = self.layout, {"id": self.layout.id_of(named)}
-        used = layout.used | {next((name for name in ROLES["id"] if name in named), "")}
+    def _kept(self, given: dict[str, Any], values: dict[str, Any]) -> dict[str, str]:
+        """Return the id and the other columns, as text: ms-swift's loader needs one type in each column."""
+        roles = self.layout.roles
+        kept = {"id": roles.get(values, "id"), "recording": roles.get(values, "recording")}
         for column, value in given.items():
-            if layout.name_of(column) not in used:
-                kept[f"source_{column}" if plain(column) in _TAKEN else column] = value
-        return {name: text for name, value in kept.items() if (text := _as_text(value))}
+            if column not in self._others:
+                name = plain(column)
+                is_used = name == roles.column("id") or self.layout.uses(name)
+                self._others[column] = None if is_used else f"source_{column}" if name in _TAKEN else column
+            if kept_as := self._others[column]:
+                kept[kept_as] = value
+        return {name: text for name, value in kept.items() if value is not None and (text := _as_text(value))}
 
 
 def source_files(request: Request) -> Iterator[Path]:
@@ -207,6 +255,8 @@ def digest(rows: Iterable[Row]) -> str:
     for row in rows:
         media = [os.path.basename(name) for name in media_of(row.values)]
         others = {name: value for name, value in row.values.items() if name not in MEDIA_COLUMNS}
+        if isinstance(others.get("recording"), str):
+            others["recording"] = os.path.basename(others["recording"])
         found.update(json.dumps([row.index, media, others], default=str).encode())
     return found.hexdigest()[:16]
 

@@ -17,6 +17,7 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.media.sound import SoundTrack, default_track
 from swift_omni_grpo.media.timeline import Unreadable
 from swift_omni_grpo.tools.data.names import KINDS
+from swift_omni_grpo.tools.data.roles import kind_of, natural
 from swift_omni_grpo.utils.files import replacing
 
 URL = ("http://", "https://")
@@ -26,17 +27,41 @@ _ROUNDING = 0.05  # seconds
 _ENDINGS = {"audio": "wav", "video": "mp4", "image": "jpg"}  # for a file without a name. Decoders go by the content
 
 
+class UnfitSpan(ValueError):
+    """A span cannot be placed in its file, as when the file has been cut already."""
+
+
 class MediaFiles:
     def __init__(self, root: Path, folder: Path) -> None:
         """Relative paths start at `root`. New files go to `folder`, named by their content."""
         self.root, self._folder = root, folder.absolute()
         self.written = 0
+        self._absolute = functools.lru_cache(maxsize=256)(self._absolute_folder)
+
+    def _absolute_folder(self, folder: str) -> str:
+        return os.path.abspath(os.path.join(self.root, os.path.expanduser(folder)))
+
+    def _path(self, name: str) -> str:
+        folder, slash, base = name.replace("\\", "/").rstrip("/").rpartition("/")
+        return os.path.join(self._absolute(folder + slash), base)
+
+    def find(self, kind: str, name: str) -> list[str]:
+        """Return the files of a kind that a bare id names. A video may also be a folder of frames."""
+        path = self._path(name)
+        endings = (spelt for ending, its in KINDS.items() if its == kind for spelt in (ending, ending.upper()))
+        found = {
+            os.stat(file).st_ino: file
+            for file in reversed([f"{path}.{end}" for end in endings])
+            if os.path.isfile(file)
+        }
+        return sorted(found.values()) or ([path] if kind == "video" and name and frames_in(path) else [])
 
     def locate(self, kind: str, item: Any) -> str:
         """The path or URL of a name, of bytes, or of a record as `datasets` stores one."""
         if isinstance(item, dict) and item.get("array") is not None:
             return self._store_sound(_mono(item["array"]), item["sampling_rate"])
         name, content = (item.get("path"), item.get("bytes")) if isinstance(item, dict) else (item, None)
+        name = str(name) if type(name) is int else name  # a bare id
         if isinstance(item, bytes):
             name, content = "", item
         if not (isinstance(content, bytes) or (name and isinstance(name, str))):
@@ -52,7 +77,22 @@ class MediaFiles:
             return self._store(content, ending if ending in KINDS else _ENDINGS[kind])
         if name.startswith(URL):
             return name
-        return os.path.abspath(os.path.join(self.root, os.path.expanduser(name.replace("\\", "/"))))
+        path = self._path(name)
+        if kind_of(name) or os.path.isfile(path):
+            return path
+        if len(found := self.find(kind, name)) > 1:
+            raise ValueError(f"{name} may be {' or '.join(found)}. Write its ending")
+        return found[0] if found else path
+
+    def window(
+        self, path: str, start: float, end: float | None, fps: float | None, warn: Callable[[str], None]
+    ) -> tuple[float, float]:
+        """Return the part of a span that lies within a file, or within a folder of frames at `fps`."""
+        if not (frames := frames_in(path)):
+            return within(path, length_of(path), start, end, warn)
+        if not fps:
+            raise UnfitSpan(f"{path} holds frames, so its span needs their rate in a column fps")
+        return within(path, len(frames) / fps, start, end, warn)
 
     def cut(self, sound: str, start: float, end: float | None, warn: Callable[[str], None]) -> str:
         """A file that holds the span alone, so that every model and tool hears the same."""
@@ -101,6 +141,13 @@ class MediaFiles:
         return str(path)
 
 
+def frames_in(folder: str) -> list[str]:
+    """Return the images in a folder, in the order of their numbers. A file has none."""
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    frames = (name for name in names if kind_of(name) == "image" and not name.startswith("."))
+    return [os.path.join(folder, name) for name in sorted(frames, key=natural)]
+
+
 def _mono(array: Any) -> np.ndarray:
     """Return the mean of a decoded array's channels, which `datasets` puts first and soundfile last."""
     samples = np.asarray(array)
@@ -128,7 +175,7 @@ def within(
     name: str, length: float, start: float, end: float | None, warn: Callable[[str], None]
 ) -> tuple[float, float]:
     if start >= length:
-        raise ValueError(f"its span starts at {start:g} s, and {name} lasts {length:.2f} s")
+        raise UnfitSpan(f"its span starts at {start:g} s, and {name} lasts {length:.2f} s")
     if end is not None and end > length + _ROUNDING:
         warn(f"it ends at {end:g} s, and {name} lasts {length:.2f} s")
     return start, min(end or length, length)

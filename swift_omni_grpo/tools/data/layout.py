@@ -1,27 +1,33 @@
-"""Tells from a source's first rows how its rows are to be read."""
+"""Decides how a source's rows are to be read, or refuses with a command for each reading."""
 
 import itertools
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.errors import ConfigError, DataError
+from swift_omni_grpo.tools.data.cells import fits
+from swift_omni_grpo.tools.data.files import MediaFiles
 from swift_omni_grpo.tools.data.formats import FORMATS, Format
-from swift_omni_grpo.tools.data.names import CONVERSATIONS, ROLES, plain
+from swift_omni_grpo.tools.data.names import CONVERSATIONS, MEDIA, ROLES, SEVERAL, TASKS, plain, read_task
+from swift_omni_grpo.tools.data.paying import require_paid
 from swift_omni_grpo.tools.data.reader import Problem, Row, listing
+from swift_omni_grpo.tools.data.readings import MOST_LABELS, Reading, Survey
+from swift_omni_grpo.tools.data.request import Request
+from swift_omni_grpo.tools.data.roles import Roles, Values
 from swift_omni_grpo.tools.data.sources import Source
-from swift_omni_grpo.tools.data.task import Task
+from swift_omni_grpo.tools.data.task import PROBLEM_TYPES, Task, answer_in
 from swift_omni_grpo.tools.data.usual import Usual
 
 _SAMPLE = 200
-_MOST_LABELS = 200  # that a prompt lists
 _SWIFT_READS = {*ROLES["question"][:5], "input"}
 
 
 class Layout:
-    """A published format, or else columns with usual names. `columns` gives others a usual name, or a format's."""
+    """A published format, or else a task and the roles of its columns."""
 
-    def __init__(self, source: Source, columns: dict[str, str], format_name: str | None = None) -> None:
-        self._source, self._renamed = source, {plain(old): plain(new) for old, new in columns.items()}
-        self._names: dict[str, str] = {}
+    def __init__(self, source: Source, request: Request) -> None:
+        self._source, self._request = source, request
+        self._given = {plain(column): plain(role) for column, role in request.columns.items()}
         first = list(itertools.islice(source.rows(), _SAMPLE))
         if not (rows := [row for row in first if isinstance(row, Row)]):
             problems = [row for row in first if isinstance(row, Problem)]
@@ -29,91 +35,172 @@ class Layout:
                 f"{source.name} holds no rows" + (f" that can be read:\n{listing(problems)}" if first else ".")
             )
         self.present = list(dict.fromkeys(name for row in rows for name in row.values))
-        self._line, sample = rows[0].line, [self.named(row.values) for row in rows]
-        fitting = ([kind for kind in FORMATS.values() if kind.fits(values)] for values in sample)
-        detected = next((kinds[0] for kinds in fitting if len(kinds) == 1), None)
-        self.format: type[Format] | None = FORMATS[format_name] if format_name else detected
-        kinds = {self.name_of(column): kind for column, kind in source.kinds.items()}
-        self._usual = Usual(sample, self._renamed.values(), kinds)
+        self.shares_lines = len({row.line for row in rows}) < len(rows)
+        self._task, sample = read_task(request.task), [_plain(row.values) for row in rows]
+        self.format = self._format(sample)
+        self.roles = Roles(sample, self._given, {plain(column): kind for column, kind in source.kinds.items()})
+        self._usual: Usual | None = None
 
-    def name_of(self, column: str) -> str:
-        """A column whose name the user has given to another steps aside."""
-        if column not in self._names:
-            name = plain(column)
-            self._names[column] = self._renamed.get(name) or (
-                f"source_{name}" if name in self._renamed.values() else name
-            )
-        return self._names[column]
+    def _format(self, sample: list[Values]) -> type[Format] | None:
+        fitting = ([kind for kind in FORMATS.values() if kind.fits(self._renamed(values))] for values in sample)
+        name = self._request.format
+        found = FORMATS[name] if name else next((kinds[0] for kinds in fitting if len(kinds) == 1), None)
+        if not (found and self._task) or PROBLEM_TYPES[self._task] == found.problem_kind:
+            return found
+        if name:
+            raise ConfigError(f"{found.title} is no {self._task} task. Leave out --task or --format.")
+        return None
 
-    def named(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {self.name_of(column): value for column, value in values.items()}
+    def _renamed(self, values: Values) -> Values:
+        """Return a row under the names that the user gave. A column whose name went to another steps aside."""
+        given = self._given
+        return {
+            given.get(name, name): value
+            for name, value in values.items()
+            if name in given or name not in given.values()
+        }
+
+    @property
+    def _names(self) -> set[str]:
+        return set(self._renamed(self.roles.present))
 
     @property
     def has_messages(self) -> bool:
-        return not self.format and any(self.name_of(column) in CONVERSATIONS for column in self.present)
+        """Whether the rows are conversations already."""
+        return not self.format and not self._names.isdisjoint(CONVERSATIONS)
 
     @property
     def is_for_swift(self) -> bool:
         """Whether ms-swift's own loader is the one to make prompts of these rows."""
-        if self.format:
-            return False
-        is_ready = bool({"solution", "response"} & set(map(self.name_of, self.present))) and not self.loses_parts
-        return self.has_messages or is_ready or not self._usual.is_complete
+        if self.format or self._task:
+            return self.has_messages
+        is_ready = bool({"solution", "response"} & self._names) and not self.loses_parts
+        return self.has_messages or is_ready or not self.roles.has_target
 
     @property
     def loses_parts(self) -> bool:
         """Whether ms-swift's loader would find no question in these rows, or miss their media."""
-        columns, names = self._usual.columns, set(map(self.name_of, self.present))
-        foreign = any(columns.get(kind, kind) not in (kind, f"{kind}s") for kind in ("image", "video", "audio"))
-        return foreign or self._usual.has_files or not names & {*_SWIFT_READS, *CONVERSATIONS}
+        media = {kind: self.roles.columns.get(kind, []) for kind in (*MEDIA, "file")}
+        names = {kind: [self._given.get(column, column) for column in columns] for kind, columns in media.items()}
+        foreign = any(found not in ([], [kind], [f"{kind}s"]) for kind, found in names.items()) or media["file"]
+        return bool(foreign) or not self._names & {*_SWIFT_READS, *CONVERSATIONS}
 
     @property
     def title(self) -> str:
-        roles = ", ".join(f"{self._column(name)} as {role}" for role, name in self._usual.columns.items())
-        return self.format.title if self.format else f"{self._source.name} ({roles})"
+        """The format's name, or the source's with the role of each column."""
+        if self.format:
+            return self.format.title
+        spelt = {plain(column): column for column in self.present}
+        found = {column: role for role, columns in self.roles.columns.items() for column in columns}
+        used = self._usual.used if self._usual else found
+        roles = ", ".join(f"{spelt.get(column, column)} as {role}" for column, role in used.items())
+        task = f"{self._usual.name}: " if self._usual and self._usual.name else ""
+        return f"{self._source.name} ({task}{roles})"
 
     @property
     def has_media(self) -> bool:
-        return bool(self.format) or self._usual.has_media
+        """Whether a column holds media."""
+        return bool(self.format) or self.roles.has_media
 
-    @property
-    def used(self) -> set[str]:
-        return set(self.format.model_fields) if self.format else self._usual.used
-
-    def id_of(self, values: dict[str, Any]) -> Any:
-        return values.get(self._usual.columns.get("id", ""))
-
-    def settle(self, instruction: str | None) -> None:
-        """Before the first `task`. Raises DataError if the rows pose none."""
-        source, usual = self._source, self._usual
+    def uses(self, column: str) -> bool:
+        """Return whether a column goes into the prompt or the solution."""
         if self.format:
+            return any(name in self.format.model_fields for name in self._renamed({column: None}))
+        return self._usual is not None and column in self._usual.used
+
+    def settle(self, files: MediaFiles, flags: Sequence[str]) -> None:
+        """Choose the one reading, before the first `task`. Otherwise raise DataError, whose commands end in `flags`."""
+        if self.format or self._usual:
             return
-        if not usual.is_complete:
-            needs = "\n".join(f"  {name}: {', '.join(kind.required())}" for name, kind in FORMATS.items())
+        for role, columns in self.roles.columns.items():
+            if len(columns) > 1 and role not in SEVERAL:
+                raise ConfigError(f"--columns gives the role {role} to {' and '.join(columns)}. Give it to one.")
+        readings = Survey(self._rows, files).readings(self.roles, self._task)
+        candidates = [(reading, Usual(self.roles.giving(reading.columns), reading.task)) for reading in readings]
+        possible = [(reading, usual) for reading, usual in candidates if not usual.lacks]
+        if not self._request.instruction and any(usual.lacks_question for _, usual in possible):
             raise DataError(
-                f"{source.name}, line {self._line}: the columns ({', '.join(self.present[:20])}) pose no task. That "
-                "takes a file with a transcript, a label or a caption, or a question with an answer. Say which is "
-                f"which, as in --columns clip=audio,words=transcript. A published format needs these:\n{needs}"
+                f"{self._source.name} has answers, but no question. Give one with --instruction, or say what the "
+                "answers are, as in --task transcription."
             )
-        usual.settle(source.name, instruction)
-        if usual.asks_for_label:
-            column = self._column(usual.columns["label"])
-            usual.labels = source.classes.get(column) or self._labels(column)
-            usual.labels = usual.labels if len(usual.labels) <= _MOST_LABELS else []
+        if len(possible) != 1 or possible[0][0].doubt:
+            lacks = next((f"The task {usual.name} needs {usual.lacks}." for _, usual in candidates if usual.lacks), "")
+            raise DataError(self._choose(possible, flags) or self._no_task(lacks))
+        ((reading, usual),) = possible
+        self.roles = usual.roles
+        self._usual = Usual(usual.roles, reading.task, self._labels(usual) if reading.task == "label" else ())
 
-    def task(self, values: dict[str, Any]) -> Task:
-        """Raises ValueError for a faulty row."""
-        return self.format.model_validate(values).task() if self.format else self._usual.task(values)
+    def _choose(self, possible: list[tuple[Reading, Usual]], flags: Sequence[str]) -> str:
+        """Return the refusal that offers each reading under which some rows convert."""
+        offers, doubts = [], []
+        for reading, usual in possible:
+            good, faulty = self._trial(usual)
+            request = replace(self._request, task=reading.task).giving(reading.columns)
+            skips = ["--skip-bad"] * (faulty > 0 and "--skip-bad" not in flags)
+            if good:
+                offers.append(request.command([*flags, *skips]) + f"  # leaves out {faulty} rows" * (faulty > 0))
+                doubts.append(reading.doubt)
+        cause = "can be read in several ways" if len(offers) > 1 else "does not settle how it is to be read"
+        reasons = " ".join([f"{self._source.name} {cause}.", *filter(None, dict.fromkeys(doubts))])
+        return "\n  ".join([f"{reasons} Run the command that you mean:", *offers]) if offers else ""
 
-    def _column(self, name: str) -> str:
-        return next(column for column in self.present if self.name_of(column) == name)
+    def _no_task(self, lacks: str) -> str:
+        needs = "\n".join(f"  {name}: {', '.join(kind.required())}" for name, kind in FORMATS.items())
+        return (
+            f"{self._source.name}: the columns ({', '.join(self.present[:40])}) pose no task. "
+            f"{lacks or 'That takes media with a transcript, a label or a caption, or a question with an answer.'} "
+            f"Say which is which, as in --columns clip=audio,words=transcript, and give a --task: {', '.join(TASKS)}. "
+            f"A published format needs these:\n{needs}"
+        )
 
-    def _labels(self, column: str) -> list[str]:
-        """It takes a pass of its own over the rows."""
-        labels: set[str] = set()
+    def _trial(self, usual: Usual) -> tuple[int, int]:
+        """Count the rows that pose the task, and those that do not."""
+        good = faulty = 0
         for row in self._source.rows():
-            if isinstance(row, Row) and row.values.get(column) not in (None, ""):
-                labels.add(str(row.values[column]).strip())
-            if len(labels) > _MOST_LABELS:
-                break
-        return sorted(labels)
+            try:
+                if isinstance(row, Problem):
+                    raise ValueError(row.cause)
+                task = usual.task(named(row.values))
+                require_paid(task.problem_type, task.solution)
+                good += 1
+            except ValueError:
+                faulty += 1
+        return good, faulty
+
+    def task(self, values: Values) -> Task:
+        """Return what a row asks. Raise ValueError for a faulty row."""
+        if self.format:
+            return self.format.model_validate(self._renamed(values)).task()
+        assert self._usual, "settle() comes first"
+        task = self._usual.task(values)
+        self.roles = self._usual.roles
+        return task
+
+    def _rows(self) -> Iterator[Values]:
+        return (_plain(row.values) for row in self._source.rows() if isinstance(row, Row))
+
+    def _labels(self, usual: Usual) -> list[str]:
+        """Return the labels for the prompt to list, or none if there are too many."""
+        column = usual.roles.column(usual.target)
+        labels = next((names for name, names in self._source.classes.items() if plain(name) == column), None)
+        if labels is None:
+            found: set[str] = set()
+            for values in self._rows():
+                if (label := usual.roles.get(values, usual.target)) is not None and fits(answer_in, str(label)):
+                    found.add(answer_in(str(label)))
+                if len(found) > MOST_LABELS:
+                    break
+            labels = sorted(found)
+        return labels if len(labels) <= MOST_LABELS else []
+
+
+def _plain(values: Values) -> Values:
+    return {plain(column): value for column, value in values.items()}
+
+
+def named(values: Values) -> Values:
+    """Return a row by the plain names of its columns. Raise ValueError if that would lose one."""
+    if len(found := _plain(values)) < len(values):
+        twice = next(name for name in found if list(map(plain, values)).count(name) > 1)
+        raise ValueError(f"two of its columns are named {twice!r}, but for case or spacing. Rename one")
+    return found

@@ -1,7 +1,9 @@
 """The names that data sets usually give their columns, by what the column is for. Earlier ones are preferred."""
 
+import functools
 import json
 import re
+from collections.abc import Collection
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.wording import suggestion
@@ -18,31 +20,76 @@ def _of(kind: str) -> tuple[str, ...]:
 
 # A WebDataset names its columns by their files' endings.
 ROLES: dict[str, tuple[str, ...]] = {
-    "image": (*_of("image"), *IMAGES),
+    "image": (*_of("image"), "img", "img_path", *IMAGES),
     "video": (*_of("video"), *VIDEOS),
     "audio": (*_of("audio"), "wav_path", "wav_filename", "sound", *SOUNDS),
     "file": ("file", "file_name", "filename", "path", "file_path", "filepath"),  # of a kind that its ending tells
     "question": ("question", "query", "prompt", "problem", "instruction", "question_text"),
-    "options": ("options", "choices", "choice", "multi_choice", "candidates"),
-    "answer": ("answer", "solution", "correct_answer", "answer_key", "response", "target"),
+    "options": ("options", "choices", "choice", "multi_choice", "candidates", "option"),
+    "answer": (
+        "answer",
+        "solution",
+        "correct_answer",
+        "answer_key",
+        "response",
+        "target",
+        "correct_choice",
+        "correct_option",
+        "ground_truth",
+    ),
     "answer_text": ("answer_text",),
     "answer_letter": ("answer_letter",),
     "answer_index": ("answer_index", "answer_idx"),  # from 0
     "answer_number": ("answer_number",),  # from 1
     "transcript": ("transcript", "sentence", "transcription", "text", "txt", "normalized_text", "raw_text"),
+    "translation": ("translation", "tgt_text"),
     "label": ("label", "class", "cls", "emotion", "intent"),
-    "caption": ("caption", "description"),
+    "caption": ("caption", "description", "expression", "phrase"),
+    "span": ("span", "spans", "timestamp", "timestamps", "relevant_windows"),
+    "box": ("box", "boxes", "bbox", "bboxes"),
+    "box_xywh": ("box_xywh",),
     "start": ("start", "offset", "start_time", "begin", "begin_time"),
     "end": ("end", "end_time"),
     "duration": ("duration",),
+    "fps": ("fps",),  # of a folder of frames
+    "recording": ("recording",),
     "problem_type": ("problem_type",),
     "id": ("id", "utt_id", "utterance_id", "uid", "qid", "question_id", "problem_id", "key"),
 }
+ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
+MEDIA = ("image", "video", "audio")
+SEVERAL = (*MEDIA, "file", "options")  # the roles that several columns can share
+WAYS = ("answer_text", "answer_letter", "answer_index", "answer_number")  # to name the right option
+# Each task, and the roles that can hold its solution.
+TASKS = {
+    "choice": ("answer", *WAYS, "label"),
+    "yes-no": ("answer", "answer_text", "label"),
+    "number": ("answer", "answer_text", "answer_number", "label"),
+    "label": ("label", "answer", "answer_text"),
+    "transcription": ("transcript", "answer"),
+    "translation": ("translation", "answer", "transcript"),
+    "caption": ("caption", "transcript", "answer"),
+    "span": ("span", "answer"),
+    "box": ("box", "box_xywh", "answer"),
+    "point": ("box", "box_xywh", "answer"),
+    "free-text": ("answer", "answer_text", "label", "caption", "transcript"),
+}
+TARGETS = tuple(dict.fromkeys(role for roles in TASKS.values() for role in roles))
 CONVERSATIONS = ("messages", "conversation", "conversations")
 
 
+@functools.lru_cache(maxsize=1024)
 def plain(name: object) -> str:
+    """Return a name without its case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower()).strip("_")
+
+
+def read_task(text: str | None) -> str | None:
+    """Return the task that --task names."""
+    task = text and plain(text).replace("_or_", "_").replace("_", "-")
+    if task is not None and task not in TASKS:
+        raise ConfigError(f"There is no task {text!r}. {suggestion(task, TASKS, '')} The tasks are {', '.join(TASKS)}.")
+    return task
 
 
 def read_columns(text: str | None) -> dict[str, str]:
@@ -58,8 +105,13 @@ def read_columns(text: str | None) -> dict[str, str]:
         raise ConfigError(f"--columns {text} cannot be read. Write it as words=transcript,clip=audio.") from error
 
 
-def require_present(columns: dict[str, str], present: list[str]) -> None:
-    for old in columns:
-        if plain(old) not in map(plain, present):
-            hint = suggestion(old, present, f"The rows have {', '.join(present)}.")
-            raise ConfigError(f"--columns names {old!r}, which is no column. Write COLUMN=ROLE. {hint}")
+def require_known(columns: dict[str, str], present: list[str], fields: Collection[str]) -> None:
+    """Refuse --columns that name no column, or no role. `fields` are those of the source's published format."""
+    for column, role in columns.items():
+        if plain(column) not in map(plain, present):
+            hint = suggestion(column, present, f"The rows have {', '.join(present)}.")
+            raise ConfigError(f"--columns names {column!r}, which is no column. Write COLUMN=ROLE. {hint}")
+        is_option = re.fullmatch(r"((option|choice)_?)?([a-z]|\d+)", plain(role))
+        if not (is_option or plain(role) in (*ROLE_OF, *CONVERSATIONS, *fields, "ignore")):
+            hint = suggestion(role, ROLES, f"The roles are {', '.join(ROLES)} and ignore.")
+            raise ConfigError(f"--columns gives {column} the role {role!r}, which does not exist. {hint}")

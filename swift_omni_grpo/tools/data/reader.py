@@ -50,7 +50,7 @@ def opened(path: Path) -> Iterator[TextIO]:
 
 
 def decoded(text: str, path: Path, first_line: int) -> str:
-    if bad := _UNDECODED.search(text):
+    if not text.isascii() and (bad := _UNDECODED.search(text)):
         line = first_line + text.count("\n", 0, bad.start())
         raise DataError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8 (in Excel, CSV UTF-8).")
     return text
@@ -79,6 +79,7 @@ class _Reader:
 
     def __init__(self, path: Path, file: TextIO) -> None:
         self.path, self.file, self.text, self.at, self.line = path, file, "", 0, 1
+        self.count = 0  # of the rows read
 
     def rows(self) -> Iterator[Row]:
         while self._peek():
@@ -113,6 +114,7 @@ class _Reader:
                 raise self._error(f"this row cannot be read ({error}).") from error
         row = Row(self.line, values)
         self._move_to(end)
+        self.count += 1
         return row
 
     def _read_on(self) -> bool:
@@ -138,4 +140,5 @@ class _Reader:
         self.line, self.at = self.line + self.text.count("\n", self.at, end), end
 
     def _error(self, cause: str) -> DataError:
-        return DataError(f"{self.path}, line {self.line}: {cause}")
+        row = f" It is row {self.count + 1}." * (self.count >= self.line)  # where rows share lines
+        return DataError(f"{self.path}, line {self.line}: {cause}{row}")

@@ -22,8 +22,8 @@ _SPLITS = re.compile(r"(train|training|test|testing|val|valid|validation|dev|eva
 _METADATA = re.compile(r"metadata\.(csv|tsv|jsonl?|parquet)")
 _DESCRIPTION = re.compile(rf"{_METADATA.pattern}|(state|dataset_(dict|infos?))\.json|readme\.md")
 _UNREAD = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet's own file. Unpack it, or save the sheet as CSV UTF-8",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet's own file. Save the sheet as CSV UTF-8",
+    b"PK\x03\x04": "a zip archive or a spreadsheet's own file. Unpack it, or save the sheet as CSV UTF-8 or .xlsx",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet's own file. Save the sheet as CSV UTF-8 or .xlsx",
     b"\x1f\x8b": "compressed. Unpack it with gunzip",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` in its repository",
 }
@@ -44,13 +44,17 @@ def open_source(name: str, split: str | None = None, subset: str | None = None, 
     if path.is_dir():
         source = _folder(path, split, subset, mapped)
         return replace(source, files=[*source.files, *_descriptions(path)])
+    if path.is_file() and _suffix(path) in (".xlsx", ".xlsm") and not subset:
+        from swift_omni_grpo.tools.data.workbook import workbook_rows  # only a workbook needs openpyxl
+
+        return Source(str(path), path.parent, functools.partial(workbook_rows, path, split, mapped), files=[path])
     if path.exists():
         if split or subset:
             raise DataError(f"{path} is one file, with no split or subset to choose. Leave the flag out.")
         return _file(path, mapped)
     if shards := sorted(glob.glob(str(path))):
         return _shards(name, list(map(Path, shards)))
-    is_file_name = path.suffix.lower() in (*_TABLES, *_BUILDERS, ".json", ".jsonl")
+    is_file_name = path.suffix.lower() in (*_TABLES, *_BUILDERS, ".json", ".jsonl", ".xlsx")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (is_file_name or path.parent.exists()):
         return _streamed(name, name, Path.cwd(), split, subset)
     raise DataError(f"{path} cannot be read: No such file or directory.")

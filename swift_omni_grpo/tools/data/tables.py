@@ -1,16 +1,14 @@
-"""CSV and TSV as spreadsheets save them. A cell stays the text that was typed, so `007` and `NA` survive."""
+"""CSV, TSV and .xlsx as spreadsheets save them. A cell stays the text that was typed, so `007` and `NA` survive."""
 
-import ast
 import csv
 import itertools
-import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.tools.data.names import CONVERSATIONS, ROLES, plain
+from swift_omni_grpo.tools.data.cells import literal
+from swift_omni_grpo.tools.data.names import CONVERSATIONS, KINDS, ROLES, plain
 from swift_omni_grpo.tools.data.reader import Problem, Row, text_lines
 
 _SEPARATORS = ",\t;|"
@@ -18,6 +16,8 @@ _TITLE_LINES = 30
 _KNOWN = {*CONVERSATIONS, *itertools.chain.from_iterable(ROLES.values())}
 _NESTED = {*ROLES["options"], *CONVERSATIONS, "images", "videos", "audios", "timestamp", "path"}
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_FILE_NAME = re.compile(rf"\w\.({'|'.join(KINDS)})\b", re.I)
+Cells = tuple[int, list[str]]  # with the line on which they begin
 Lines = Iterator[tuple[int, str]]
 
 
@@ -26,69 +26,97 @@ def table_rows(path: Path, mapped: Collection[str] = ()) -> Iterator[Row | Probl
     csv.field_size_limit(2**31 - 1)
     lines = text_lines(path)
     top = list(itertools.islice(lines, _TITLE_LINES))
-    at, separator, header = _header(path, top, _KNOWN | set(map(plain, mapped)))
-    for line, cells in _records(path, itertools.chain(top[at + 1 :], lines), separator, len(header)):
-        if not any(cells) or [cell.lstrip("\ufeff") for cell in cells] == header:  # files that were joined repeat it
-            continue
-        if any(cells[len(header) :]) or len(cells) < len(_trimmed(header)):
-            yield Problem(
-                line, f"it has {len(cells)} cells under {len(header)} headings. Quote text that holds {separator!r}"
-            )
-        else:
-            yield Row(line, {name: _value(name, cell) for name, cell in zip(header, cells, strict=False) if name})
-
-
-def _header(path: Path, top: list[tuple[int, str]], known: set[str]) -> tuple[int, str, list[str]]:
-    """The first line with the most of the usual names."""
     readings = [
-        (
-            at,
-            separator,
-            [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])],
-        )
-        for at, (_, text) in enumerate(top)
+        (line, separator, next(csv.reader([text], delimiter=separator, skipinitialspace=True), []))
+        for line, text in top
         for separator in _SEPARATORS
     ]
-    if not any(any(cells) for *_, cells in readings):
+    at, header = _header(path, [(line, [cell.strip() for cell in cells]) for line, _, cells in readings], mapped)
+    line, separator, _ = readings[at]
+    records = _records(path, itertools.chain(top[line:], lines), separator, len(header))
+    yield from _rows(header, records, f"Quote text that holds {separator!r}")
+
+
+def sheet_rows(path: Path, lines: Iterator[Cells], mapped: Collection[str]) -> Iterator[Row | Problem]:
+    """Yield the rows under the header of a workbook's sheet."""
+    top = list(itertools.islice(lines, _TITLE_LINES))
+    at, header = _header(path, top, mapped)
+    padded = (
+        (line, cells + [""] * (len(header) - len(cells))) for line, cells in itertools.chain(top[at + 1 :], lines)
+    )
+    yield from _rows(header, padded, "Give each column a heading")
+
+
+def _rows(header: list[str], records: Iterable[Cells | Problem], remedy: str) -> Iterator[Row | Problem]:
+    names = [name or f"column_{at}" for at, name in enumerate(header, 1)]
+    nested = [name for name in header if plain(name) in _NESTED]
+    unnamed, least = [name for name in names if name not in header], len(_trimmed(header))
+    for record in records:
+        if isinstance(record, Problem):
+            yield record
+            continue
+        line, cells = record
+        if not any(cells) or [cells[0].lstrip("\ufeff"), *cells[1:]] == header:  # files that were joined repeat it
+            continue
+        if any(cells[len(header) :]) or len(cells) < least:
+            yield Problem(line, f"it has {len(cells)} cells under {len(header)} headings. {remedy}")
+            continue
+        values = dict(zip(names, cells, strict=False))
+        for name in unnamed:
+            if not values.get(name):
+                values.pop(name, None)
+        yield Row(line, values | {name: literal(values[name]) for name in nested})
+
+
+def _header(path: Path, readings: list[Cells], mapped: Collection[str]) -> tuple[int, list[str]]:
+    """Return the position and the cells of the first reading with the most of the usual names."""
+    if not (filled := [cells for _, cells in readings if any(cells)]):
         raise DataError(f"{path} holds no rows.")
-    at, separator, header = max(readings, key=lambda reading: len(known & set(map(plain, reading[2]))))
+    known = _KNOWN | set(map(plain, mapped))
+    at = max(range(len(readings)), key=lambda at: len(known & set(map(plain, readings[at][1]))))
+    line, header = readings[at]
     if not known & set(map(plain, header)):
         raise DataError(
             f"{path} has no header with a usual name, such as audio, sentence or question; it begins "
-            f"{top[0][1].strip()[:80]!r}. Add a header, or say what its columns are, as in --columns clip=audio."
+            f"{','.join(filled[0])[:80]!r}. Add a header, or say what its columns are, as in --columns clip=audio."
         )
     names = [plain(name) for name in header if name]
     if twice := next((name for name in names if names.count(name) > 1), None):
-        raise DataError(f"{path}, line {top[at][0]}: two columns are named {twice!r}. Rename one.")
-    return at, separator, header
+        raise DataError(f"{path}, line {line}: two columns are named {twice!r}. Rename one.")
+    return at, header
 
 
 def _trimmed(header: list[str]) -> list[str]:
     return header if header[-1] else _trimmed(header[:-1])
 
 
-def _records(path: Path, lines: Lines, separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, lines: Lines, separator: str, width: int) -> Iterator[Cells | Problem]:
     for line, text in lines:
         cells = text.rstrip("\n").split(separator)
         if separator in "\t|" and len(cells) == width:  # such files seldom quote, so a lone " is text
             cells = [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
         elif '"' in text:
-            rest = itertools.chain([text], (more for _, more in lines))  # a quoted cell may hold line breaks
+            # A quoted cell may hold line breaks.
+            rest, taken = itertools.tee(itertools.chain([text], (more for _, more in lines)))
+            reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
             try:
-                cells = next(csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True))
+                cells = next(reader)
             except csv.Error as error:
                 raise DataError(
                     f'{path}, line {line}: its quotes do not pair up ({error}). Within a quoted cell, write " twice.'
                 ) from error
+            if reader.line_num > 1 and _are_rows(list(itertools.islice(taken, reader.line_num)), separator, width):
+                last = line + reader.line_num - 1
+                yield Problem(
+                    line,
+                    f"a quote joins it to line {last}, but each line looks like a row. Pair up its quotes",
+                )
+                continue
         yield line, [cell.strip() for cell in cells]
 
 
-def _value(name: str, cell: str) -> Any:
-    """A list or a record, as JSON or as pandas writes it. What is neither stays text, which its reader then refuses."""
-    if plain(name) in _NESTED and cell.startswith(("[", "{")) and not re.search(r"'\s+['\"]", cell):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(cell)
-            except (ValueError, SyntaxError):
-                continue
-    return cell
+def _are_rows(texts: list[str], separator: str, width: int) -> bool:
+    """Return whether the lines of one record each have a row's cells, and name a file if the first does."""
+    texts = [text for text in texts if text.strip()]
+    has_cells = all(text.count(separator) >= width - 1 for text in texts)
+    return has_cells and (not _FILE_NAME.search(texts[0]) or any(map(_FILE_NAME.search, texts[1:])))

@@ -6,19 +6,36 @@ from string import ascii_uppercase
 from typing import Any, Literal
 
 CHOICE, LABEL, SPAN = "multiple choice", "label", "temporal grounding"
-SPEECH, FREE = "ASR", "free-form"
+SPEECH, FREE, NUMBER, TRANSLATION, POINT = "ASR", "free-form", "numerical", "translation", "point"
+PROBLEM_TYPES = {
+    "choice": CHOICE,
+    "yes-no": "judge",
+    "number": NUMBER,
+    "label": LABEL,
+    "transcription": SPEECH,
+    "translation": TRANSLATION,
+    "caption": FREE,
+    "span": SPAN,
+    "box": "box",
+    "point": POINT,
+    "free-text": FREE,
+}
 
 Kind = Literal["image", "video", "audio"]
 
 _MEDIA_TAG = re.compile(r"<(?:image|video|audio)>\s*")
 _ANSWER_BLOCK = re.compile(r"<answer>(.*?)</answer>", re.I | re.S)
+_LABELLED = re.compile(r"\(?([A-Z])(?:[.)、]|:\s)\s*(.+)", re.S)
 REASON = "Reason inside <think> </think> tags, then give {} inside <answer> </answer> tags."
 BRIEF = "Give {} inside <answer> </answer> tags."
 ANSWERS = {
     CHOICE: "only the letter of your option",
     LABEL: "only the label",
     SPAN: 'the start and the end in seconds, as "START to END",',
-    "numerical": "only the number",
+    "judge": "only yes or no",
+    "box": "the box, as [x1, y1, x2, y2],",
+    POINT: "a point on it, as [x, y],",
+    NUMBER: "only the number",
     "regression": "only the number",
 }
 
@@ -34,6 +51,7 @@ class Task:
     duration: float | None = None
     window: tuple[float, float] | None = None  # of the source video, which the file may have been cut from already
     span: tuple[float, float | None] | None = None  # of its sound or video, which is not cut yet
+    lists_options: bool = True  # False if the question's own text lists them
 
 
 def question_in(text: str) -> str:
@@ -56,11 +74,11 @@ def lettered(options: list[str]) -> list[str]:
     """As "A. text". Labels count only if all options have one: "A. A. Milne" is a name, and "A:min" a chord."""
     if len(options) > len(ascii_uppercase):
         raise ValueError(f"it has {len(options)} options, more than there are letters")
-    pairs = list(zip(ascii_uppercase, options, strict=False))
-    labelled = [re.fullmatch(rf"\(?{letter}(?:[.)、]|:\s)\s*(.+)", text, re.S) for letter, text in pairs]
-    if all(labelled):
-        return [f"{letter}. {match[1]}" for (letter, _), match in zip(pairs, labelled, strict=True) if match]
-    return [f"{letter}. {text}" for letter, text in pairs]
+    matches = (_LABELLED.fullmatch(text) for text in options)
+    bare = [match[2] for letter, match in zip(ascii_uppercase, matches, strict=False) if match and match[1] == letter]
+    if len(bare) == sum(map(bool, options)):  # an empty option has no label
+        options = [text and bare.pop(0) for text in options]
+    return [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, options, strict=False)]
 
 
 def choice_task(question: str, options: list[str], right: int, media: dict[Kind, Any]) -> Task:

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swift_omni_grpo.tools.data import reader
+from swift_omni_grpo.tools.data.convert import Conversion, Request
 from swift_omni_grpo.tools.data.tables import table_rows
 from tests.support import media, sources
 from tests.support.hub import hub
@@ -36,6 +37,8 @@ def test_a_sound_and_its_words_make_a_transcription_task(name, tmp_path):
         expected = media.sweep(4, 16000, 0)[at * 16000 :][:8000] if is_span else media.sweep(0.5, 16000, at)
         np.testing.assert_allclose(heard, expected, atol=1e-4)
     kept = {"parquet": {"id": "0", "accent": "n"}, "shards": {"id": "utt0", "speaker": "p1"}, "kaldi": {"id": "u0"}}
+    if name in ("nemo", "kaldi"):
+        assert {row.pop("recording") for row in result.rows} == {str(tmp_path / "long.wav")}
     others = {
         key: value
         for key, value in result.rows[0].items()
@@ -136,11 +139,17 @@ def test_what_cannot_be_read_gets_its_cause_and_leaves_nothing(from_text, conten
     assert result.exit_code == 1 and cause in result.output and not list(tmp_path.glob("out/*"))
 
 
-def test_a_span_past_the_end_and_an_empty_transcript_draw_warnings(from_text):
-    text = CLEAN.replace("2,3,NA", "3.5,9,")
-    result = from_text(text)
-    assert "line 3: it ends at 9 s, and " in result.output and "line 3: its transcript is empty" in result.output
-    assert soundfile.info(*result.rows[1]["audios"]).duration == 0.5 and len(from_text(text, "--skip-bad").rows) == 1
+def test_a_span_past_the_end_draws_a_warning(from_text):
+    result = from_text(CLEAN.replace("2,3,NA", "3.5,9,NA"))
+    assert "line 3: it ends at 9 s, and " in result.output and soundfile.info(*result.rows[1]["audios"]).duration == 0.5
+
+
+def test_an_empty_transcript_is_evaluated_but_never_trained_on(from_text, tmp_path):
+    result = from_text(text := CLEAN.replace("NA", ""))
+    assert result.rows is None and "line 3: its transcript is empty" in result.output
+    assert len(from_text(text, "--skip-bad").rows) == 1
+    rows = Conversion(Request(str(tmp_path / "rows.csv")), tmp_path).as_swift_reads()
+    assert [row.values["solution"] for row in rows] == ['Yes, "007"', ""]
 
 
 @pytest.mark.parametrize("ending", ["mp3", "flac", "ogg"])
