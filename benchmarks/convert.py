@@ -1,11 +1,14 @@
-"""`omni-grpo convert` on 25,000 and on 250,000 rows: its seconds, and its peak memory."""
+"""`omni-grpo convert` on 25,000 and on 250,000 rows: its CPU seconds, and its peak memory.
+
+Give the folder of another checkout to measure that one too, in turns with this one.
+"""
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pyarrow as pa
@@ -28,6 +31,13 @@ def write(kind, folder, count):
         path.write_text(json.dumps([{"id": a, "audio": sound, "sentence": b} for a, b in zip(ids, words, strict=True)]))
     elif kind == "csv":
         path.write_text("id,audio,sentence\n" + "".join(f"{a},{sound},{b}\n" for a, b in zip(ids, words, strict=True)))
+    elif kind in ("choices", "numbers"):
+        rows = (
+            {"id": a, "audio": sound, "question": b, "answer": n}
+            | ({"options": [f"option {n + k}" for k in range(4)], "answer": n % 4} if kind == "choices" else {})
+            for n, (a, b) in enumerate(zip(ids, words, strict=True))
+        )
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     else:
         (folder / "wav.scp").write_text("".join(f"{a} {sound}\n" for a in ids))
         (folder / "text").write_text("".join(f"{a} {b}\n" for a, b in zip(ids, words, strict=True)))
@@ -35,21 +45,29 @@ def write(kind, folder, count):
     return path
 
 
-def measure(kind, count):
+def cpu_seconds():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def measure(kind, count, checkouts):
     """The child reads its own peak: the kernel's figure for it would begin at this process's size."""
     peak = (
         "import atexit; atexit.register(lambda: print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]))"
     )
     program = [sys.executable, "-c", f"{peak}; from swift_omni_grpo.cli import app; app()"]
     with tempfile.TemporaryDirectory() as folder:
-        source, started = write(kind, Path(folder), count), time.monotonic()
-        said = subprocess.check_output([*program, "convert", source, "-o", Path(folder, "out.jsonl")], text=True)
-        assert f"Wrote {count} rows" in said
-        return f"{time.monotonic() - started:.1f} s, {int(said.split()[-1]) / 1024:.0f} MB"
+        source, figures = write(kind, Path(folder), count), []
+        command = [*program, "convert", source, "-o", Path(folder, "out.jsonl"), "--overwrite"]
+        for checkout in checkouts:
+            started, said = cpu_seconds(), subprocess.check_output(command, text=True, cwd=checkout)
+            assert f"Wrote {count} rows" in said
+            figures.append(f"{cpu_seconds() - started:.1f} s, {int(said.split()[-1]) / 1024:.0f} MB")
+        return " against ".join(figures)
 
 
 if __name__ == "__main__":
     os.environ["HF_HUB_OFFLINE"] = "1"
+    checkouts = [Path(__file__).parents[1], *sys.argv[1:]]
     print("| Source | 25,000 rows | 250,000 rows |\n|---|---|---|")
-    for kind in ("json", "csv", "parquet", "kaldi"):
-        print(f"| {kind} | {measure(kind, 25_000)} | {measure(kind, 250_000)} |", flush=True)
+    for kind in ("json", "csv", "parquet", "kaldi", "choices", "numbers"):
+        print(f"| {kind} | {measure(kind, 25_000, checkouts)} | {measure(kind, 250_000, checkouts)} |", flush=True)

@@ -59,7 +59,7 @@ class Export:
             return
         from swift_omni_grpo.tools.data.holdout import split  # SciPy is slow to import
 
-        with split(self._rows(), self._share, str(self._conversion.files.root.absolute())) as (kept, held, self._held):
+        with split(self._rows(), self._share) as (kept, held, self._held):
             write_rows(self._output, kept)
             write_rows(self._held_out, held)
 

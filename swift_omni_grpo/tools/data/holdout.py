@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import pickle
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -11,17 +12,18 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from swift_omni_grpo.errors import DataError
 
+_SAMPLED = 1 << 16  # bytes
 Rows = Iterator[dict[str, Any]]
 
 
 @contextlib.contextmanager
-def split(rows: Iterable[dict[str, Any]], share: float, root: str) -> Iterator[tuple[Rows, Rows, int]]:
+def split(rows: Iterable[dict[str, Any]], share: float) -> Iterator[tuple[Rows, Rows, int]]:
     """Yield the rows to train on, those held out, and how many those are. The same rows always split alike."""
     with contextlib.closing(sqlite3.connect("")) as store:  # on disk, so that memory stays flat
         store.execute("create table rows (clip, row)")
         linked = DisjointSet()
         for row in rows:
-            first, *others = (_key(name.removeprefix(root)) for name in _clips(row))
+            first, *others = map(_key, _clips(row))
             for other in others:
                 linked.add(first)
                 linked.add(other)
@@ -33,7 +35,7 @@ def split(rows: Iterable[dict[str, Any]], share: float, root: str) -> Iterator[t
         store.execute("create table held (clip primary key)")
         sizes, held = "select clip, count(*) as size from rows group by clip order by", 0
         for clip, size in store.execute(f"{sizes} clip"):
-            if held + size / 2 < share * total and held + size < total:  # it brings the share nearer
+            if held + size <= min(round(share * total), total - 1):
                 store.execute("insert into held values (?)", (clip,))
                 held += size
         if not held:
@@ -50,11 +52,19 @@ def split(rows: Iterable[dict[str, Any]], share: float, root: str) -> Iterator[t
 
 
 def _clips(row: dict[str, Any]) -> list[str]:
-    """Return what no row on the other side may share: its recording and its files, or else its prompt."""
-    files = [item for column in ("images", "videos", "audios") for item in row.get(column, ())]
-    names = [row["recording"]] if row.get("recording") else []
-    return names + [item[0] if isinstance(item, list) else item for item in files] or [str(row["messages"])]
+    """Return a row's recording, else its videos, else its audio and images, as `eval` does. Else its prompt."""
+    files = row.get("videos") or [*row.get("audios", ()), *row.get("images", ())]
+    return [row["recording"]] if row.get("recording") else list(map(str, files)) or [str(row["messages"])]
 
 
 def _key(name: str) -> bytes:
-    return hashlib.sha256(name.encode(errors="replace")).digest()[:16]
+    """Identify a file by its size and its middle, so that copies are one clip, and anything else by its name."""
+    content = name.encode(errors="replace")
+    if os.path.isfile(name):
+        try:
+            with open(name, "rb") as file:
+                file.seek(max(0, ((size := os.path.getsize(name)) - _SAMPLED) // 2))
+                content = b"%d " % size + file.read(_SAMPLED)
+        except OSError as error:
+            raise DataError(f"{name} cannot be read: {error.strerror}. --hold-out needs it, to find copies.") from error
+    return hashlib.sha256(content).digest()[:16]

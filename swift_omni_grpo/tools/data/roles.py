@@ -16,7 +16,7 @@ _NUMBERED = re.compile(r"(.*?)_?(\d+|[a-z])")
 _NAMES_A_FILE = re.compile(
     r"(.*_)?(id|name|key|clip|file|path|stem|fname|filename)|.*(vid|ytid|videoid|audioid|imageid)"
 )
-_HINTS = {"video": "vid", "audio": "audio|wav|sound", "image": "image|img"}
+_HINTS = {"video": "vid|video", "audio": "audio|wav|sound", "image": "image|img"}
 
 
 class Roles:
@@ -130,7 +130,7 @@ def kind_of(file: object) -> str | None:
 
 def hinted_kinds(column: str) -> list[str]:
     """Return the kinds of media that an id column's name suggests."""
-    named = [kind for kind, hint in _HINTS.items() if re.search(rf"(^|_)({hint})", column)]
+    named = [kind for kind, hint in _HINTS.items() if re.search(rf"(^|_)({hint})(_|id|name|$)", column)]
     return named or (["audio", "video"] if re.match("youtube|yt|clip|file|fname", column) else [])
 
 

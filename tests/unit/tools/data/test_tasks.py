@@ -255,7 +255,7 @@ def test_no_clip_is_on_both_sides_of_a_held_out_split(run, tmp_path, seed):
     rows = [{"id": at, "images": names, "label": "x"} for at, names in enumerate(clips)]
     kept = run(rows, "--hold-out", 0.2).rows
     held = list(map(json.loads, (tmp_path / "out/rows.held_out.jsonl").read_text().splitlines()))
-    assert sorted(int(row["id"]) for row in kept + held) == list(range(200)) and 30 <= len(held) <= 50
+    assert sorted(int(row["id"]) for row in kept + held) == list(range(200)) and 35 <= len(held) <= 40
     assert {name for row in kept for name in row["images"]}.isdisjoint(name for row in held for name in row["images"])
     assert "held_out.jsonl exists" in run(rows, "--hold-out", 0.2).output
     assert run(rows, "--hold-out", 0.2, "--overwrite").rows == kept
@@ -271,6 +271,11 @@ def test_the_spans_of_one_recording_stay_together(tmp_path):
         assert len(kept) == 3 and len({row["recording"] for row in kept}) == 1
         digests.append(digest(Conversion(Request(str(source)), folder).converted()))
     assert digests[0] == digests[1]
+
+
+def test_copies_of_a_file_are_one_clip(run, root, tmp_path):
+    (copy := tmp_path / "copy.wav").write_bytes((root / "a.wav").read_bytes())
+    assert "All the rows share one clip" in run(f"audio,text\na.wav,x\n{copy},y\n", "--hold-out", 0.5).output
 
 
 def random_rows(draw):
