@@ -1,6 +1,7 @@
 """`omni-grpo eval` on real miniatures, in this process. tests/support/eval_checks.py shows it on a trained one."""
 
 import json
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -56,8 +57,8 @@ def differing(first, second):
 
 def test_one_sense_goes_while_the_other_and_the_caches_stay(template, kinds):
     whole = encode(template, kinds["all three"])
-    assert differing(whole, encode(template, kinds["all three"], "sound")) == {"input_features"}
-    blanked = encode(template, kinds["all three"], "picture")
+    assert differing(whole, encode(template, kinds["all three"], "audio")) == {"input_features"}
+    blanked = encode(template, kinds["all three"], "image")
     assert differing(whole, blanked) == PICTURES
     assert all(len(blanked[name].unique(dim=0)) == 1 for name in PICTURES)
     assert not differing(whole, encode(template, kinds["all three"]))
@@ -69,10 +70,10 @@ def test_hiding_gives_what_silent_and_black_files_give(template, tmp_path):
     Image.new("RGB", (96, 64)).save(black := str(tmp_path / "black.png"))
     loud = row(text, images=[picture], audios=[media.wave(tmp_path / "a.wav", 0.5)])
     loud["videos"] = [media.clip(tmp_path / "a.mp4")]
-    muted = encode(template, loud, "sound")["input_features"]
+    muted = encode(template, loud, "audio")["input_features"]
     assert torch.equal(muted[0], encode(template, loud | {"audios": [silence]})["input_features"][0])
     assert len(muted[1].unique()) == 1  # the video's
-    blanked = encode(template, loud, "picture")["pixel_values"]
+    blanked = encode(template, loud, "image")["pixel_values"]
     assert torch.equal(blanked, encode(template, loud | {"images": [black]})["pixel_values"])
 
 
@@ -159,7 +160,7 @@ def test_a_speech_table_gets_corpus_rates_by_column(omni, tmp_path):
     assert record["figures"]["wer"]["whole"]["value"] == jiwer.wer(["a bad cab", "", "dab"], said)
     assert record["scores"]["omni_wer"]["whole"]["missing"] == 1 and not record["reward_failures"]
     assert record["by"]["accent"]["south"]["figures"]["cer"]["whole"]["value"] == jiwer.cer("dab", said[2])
-    assert "north (2)" in result.stdout and "--normalizer english" in result.stdout
+    assert "north (2)" in result.stdout and "--normalizer standard" in result.stdout
 
 
 def test_samples_give_pass_rates_by_which_rows_are_filtered(omni, tmp_path):
@@ -228,6 +229,60 @@ def test_qwen3_5_is_blanked_and_has_no_sound_to_mute(run, kinds, tmp_path, monke
     with mock.patch.object(Template, "data_collator", autospec=True, side_effect=Template.data_collator) as collate:
         both = row("<image><video>?", images=kinds["image"]["images"], videos=kinds["video"]["videos"])
         result = run(tmp_path / "model", [both], flags)
-    assert "Not muted: the model gets no sound from any row." in result.stdout, result.output
+    assert "Not muted: the model gets no audio from any row." in result.stdout, result.output
     whole, blanked = (call.args[1][0] for call in collate.call_args_list)
     assert differing(whole, blanked) == PICTURES and all(len(blanked[name].unique(dim=0)) == 1 for name in PICTURES)
+
+
+def test_a_base_model_and_its_checkpoint_compare_with_defaults(run, miniature, tmp_path):
+    """The checkpoint remembers other rewards than the rows name, and reads a moved subset of the rows."""
+    base, checkpoint = miniature("qwen3_omni_moe"), tmp_path / "checkpoint"
+    shutil.copytree(base, checkpoint)
+    trained = {"swift_version": "4.6.0", "reward_funcs": ["omni_format", "omni_choice", "eval_later"]}
+    (checkpoint / "args.json").write_text(json.dumps(trained | {"external_plugins": [str(REWARDS)]}))
+
+    def evaluate(model, name, lengths, first=0):
+        (folder := tmp_path / name).mkdir()
+        files = [media.wave(folder / f"{place}.wav", seconds) for place, seconds in enumerate(lengths)]
+        rows = [
+            row(f"<audio>{at}?", "ABC"[at % 3], audios=[files[at // 5]]) | {"problem_type": "multiple choice"}
+            for at in range(first, 10)
+        ]
+        flags = "--model_type qwen3_omni_moe --torch_dtype float32 --max_new_tokens 1"
+        result = run(model, media.write_rows(folder / "rows.jsonl", rows), flags)
+        assert result.exit_code == 0, result.output
+        return result, (tmp_path / "out.json").rename(folder / "result.json")
+
+    result, before = evaluate(base, "before", [0.3, 0.4])
+    assert "The rows are of 2 clips" in result.stdout and "gives nearly one answer to everything" in result.stdout
+    after = evaluate(checkpoint, "after", [0.3, 0.4], first=3)[1]
+    record = json.loads(invoke("compare", before, after, "--json").stdout)
+    assert list(record["differences"]) == ["omni_format", "omni_choice", "omni_auto"] and record["unpaired"] == [3, 0]
+    assert record["differences"]["omni_choice"] == record["differences"]["omni_auto"]
+    said = invoke("compare", before, after).stdout
+    assert said.splitlines()[-1].startswith("There is no evidence that B differs from A in omni_choice (+0.000")
+    assert "Left out eval_later" in said
+    refusal = invoke("compare", before, evaluate(base, "other", [0.5, 0.6])[1])
+    assert refusal.exit_code == 1 and "other media" in refusal.output
+
+
+def test_a_converted_source_takes_its_task(omni, tmp_path):
+    sources.sounds(tmp_path)
+    (table := tmp_path / "covost.csv").write_text("audio,sentence,translation\n0.wav,Un chat,A cat\n1.wav,Un lit,A bed")
+    record = omni(table, "--task translation").record
+    assert [one["solution"] for one in record["rows"]] == ["A cat", "A bed"] and "chrf" in record["figures"]
+
+
+def test_a_result_holds_no_key_and_one_that_does_is_resumed_without_it(omni, tmp_path, monkeypatch):
+    key, rows = "sk-made-up-0123456789", [row("Which?")]
+    monkeypatch.setenv("OMNI_GRPO_JUDGE_API_KEY", key)
+    given = json.dumps({"omni_grpo_judge_api_key": key}, separators=(",", ":"))
+    flags = f"--reward_funcs omni_choice --model_kwargs {given}"
+    result = omni(rows, f"{flags} --json")
+    assert result.exit_code == 0 and key not in result.output + json.dumps(result.record)
+    earlier = {name: value for name, value in result.record.items() if name != "scoring"}
+    earlier["rows"][0]["whole"] |= {"completion": "A", "scores": {"omni_choice": 0.0}}
+    (tmp_path / "out.json").write_text(json.dumps(earlier | {"flags": [*earlier["flags"], "--model_kwargs", given]}))
+    resumed = omni(rows, f"{flags} --resume")
+    assert resumed.exit_code == 0 and key not in json.dumps(resumed.record), resumed.output
+    assert resumed.record["scores"]["omni_choice"]["whole"]["mean"] == 1, "an earlier release's scores are renewed"

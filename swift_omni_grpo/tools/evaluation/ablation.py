@@ -1,4 +1,4 @@
-"""Takes the sound or the picture out of a prompt between its decoding and the processor.
+"""Takes the audio or the image out of a prompt between its decoding and the processor.
 
 The blanks are new arrays of the same shape: token counts stay, the media caches keep the originals, and whatever is
 keyed on content (the processor memo, vLLM's caches) sees other content.
@@ -16,7 +16,7 @@ from PIL import Image
 from swift_omni_grpo.utils.host import wrap
 
 TICKET = "omni_grpo_ticket"  # a request's key, which the template passes along, for its number in the batch
-_LISTS = {"images": "picture", "videos": "picture", "audios": "sound"}
+_LISTS = {"images": "image", "videos": "image", "audios": "audio"}
 
 
 @dataclass
@@ -55,7 +55,7 @@ def _visit(template: Any, inputs: Any, name: str, last_chance: bool = False) -> 
         if not parts and last_chance:
             ablation.unreachable[ticket].add(modality)
         # Silence stands in for a video's missing track.
-        if any(modality == "picture" or part.any() for part in parts):
+        if any(modality == "image" or part.any() for part in parts):
             ablation.found[ticket].add(modality)
         if modality == ablation.hidden:
             items[index] = _blank(item)

@@ -11,13 +11,15 @@ from typing import Annotated
 import typer
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.tools.data.command import SOURCES, Columns, Instruction, MediaRoot, Overwrite, Split, Subset
+from swift_omni_grpo.tools.data.command import SOURCES, Columns, Instruction, MediaRoot, Overwrite, Split, Subset, Task
 
 By = Annotated[list[str] | None, typer.Option(help="Also give the figures for each value of this column.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON, not as a table.")]
+_NORMALIZER = "For corpus WER and CER: the rewards' own, one of Whisper's two, or none."
 
 
 class Normalizer(str, Enum):
+    standard = "standard"
     english = "english"
     basic = "basic"
     none = "none"
@@ -34,10 +36,7 @@ def evaluate(
     num_samples: Annotated[
         int, typer.Option("--num_samples", "--num-samples", min=1, help="Answers for each row.")
     ] = 1,
-    normalizer: Annotated[
-        Normalizer | None,
-        typer.Option(help="Whisper's, for corpus WER and CER.", show_default="by the references' letters"),
-    ] = None,
+    normalizer: Annotated[Normalizer, typer.Option(help=_NORMALIZER)] = Normalizer.standard,
     resume: Annotated[bool, typer.Option("--resume", help="Keep the answers that --output has, if it exists.")] = False,
     overwrite: Overwrite = False,
     split: Split = None,
@@ -45,9 +44,10 @@ def evaluate(
     columns: Columns = None,
     media_root: MediaRoot = None,
     instruction: Instruction = None,
+    task: Task = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a checkpoint on held-out rows: as they are, with the sound muted, and with the picture blanked.
+    """Score a checkpoint on held-out rows: as they are, with the audio muted, and with the image blanked.
 
     Also takes --reward_funcs NAME... and --external_plugins FILE..., which default to the checkpoint's own,
     and the flags of `swift infer`, such as --max_batch_size 32 or --infer_backend vllm.
@@ -69,8 +69,8 @@ def evaluate(
     path = Path(dataset).expanduser()
     source = str(path.absolute()) if path.exists() or "*" in dataset else dataset
     root = os.path.abspath(media_root.expanduser()) if media_root else None
-    request = Request(source, split, subset, read_columns(columns), root, instruction=instruction)
-    wishes = Wishes(num_samples, by or (), normalizer and normalizer.value, resume)
+    request = Request(source, split, subset, read_columns(columns), root, instruction=instruction, task=task)
+    wishes = Wishes(num_samples, by or (), normalizer.value, resume)
     if output:
         output, remedy = output.expanduser(), "Go on with it with --resume. "
         require_free(output, source_files(request), overwrite=overwrite or resume, remedy=remedy)
@@ -110,14 +110,19 @@ def compare(
     second: Annotated[Path, typer.Argument(metavar="B", help="Another, on the same rows.")],
     by: By = None,
     condition: Annotated[str, typer.Option(help="whole, muted or blanked.")] = "whole",
+    figure: Annotated[
+        str | None, typer.Option(help="By which to judge.", show_default="the first reward for correctness")
+    ] = None,
+    normalizer: Annotated[Normalizer | None, typer.Option(help=_NORMALIZER, show_default="the results'")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give the paired difference of two results with its 95% interval, and the rows that changed."""
+    """Say whether B is better than A, with the paired differences, their 95% intervals, and the rows that changed."""
     from swift_omni_grpo.tools.evaluation import comparison
-    from swift_omni_grpo.tools.evaluation.figures import read_result
+    from swift_omni_grpo.tools.evaluation.saved import read_result
     from swift_omni_grpo.tools.evaluation.terminal import show_comparison
 
-    record = comparison.compare(read_result(first.expanduser()), read_result(second.expanduser()), by or (), condition)
+    before, after = read_result(first.expanduser()), read_result(second.expanduser())
+    record = comparison.compare(before, after, by or (), condition, figure, normalizer and normalizer.value)
     if as_json:
         typer.echo(json.dumps(record, indent=2))
     else:
@@ -136,7 +141,7 @@ def filter_rows(
     from swift_omni_grpo.tools.data.convert import Request, source_files
     from swift_omni_grpo.tools.data.writing import media_folder, require_loadable, write_rows
     from swift_omni_grpo.tools.evaluation import filtering
-    from swift_omni_grpo.tools.evaluation.figures import read_result
+    from swift_omni_grpo.tools.evaluation.saved import read_result
     from swift_omni_grpo.utils.files import require_free
 
     record, output = read_result(result := result.expanduser()), output.expanduser()

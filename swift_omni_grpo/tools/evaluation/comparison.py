@@ -1,112 +1,141 @@
-"""Two results on the same rows: the paired differences, and the rows that changed."""
+"""Compares two results on the same rows: the paired differences, the verdict, and the rows that changed."""
 
-from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
-from typing import Any
+from dataclasses import replace
+
+import numpy as np
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.tools.evaluation import error_rates, intervals
-from swift_omni_grpo.tools.evaluation.figures import Record, columns_of, edits, grouped, is_speech, under
+from swift_omni_grpo.tools.evaluation.error_rates import STANDARD
+from swift_omni_grpo.tools.evaluation.figures import one_answer
+from swift_omni_grpo.tools.evaluation.intervals import Statistic, estimate
+from swift_omni_grpo.tools.evaluation.measures import corpus_figure, measures
+from swift_omni_grpo.tools.evaluation.pairing import paired
+from swift_omni_grpo.tools.evaluation.rescoring import can_rescore, rescored
+from swift_omni_grpo.tools.evaluation.results import WHOLE
+from swift_omni_grpo.tools.evaluation.saved import Record, clips_of, columns_of, grouped, under
+from swift_omni_grpo.tools.evaluation.verdict import verdict
 from swift_omni_grpo.utils.wording import suggestion
 
 FORMAT = 1
-Pair = tuple[Record, Record]
+# These score an answer's form, so that they decide the verdict only where no other reward does.
+_OF_FORM = ("format", "repetition", "soft_overlong", "cosine")
 
 
-def compare(first: Record, second: Record, by: Sequence[str], condition: str) -> Record:
-    """Differences are the second less the first."""
-    rewards = [name for name in first["scores"] if name in second["scores"]]
-    if not rewards:
-        had = " and ".join(", ".join(one["scores"]) for one in (first, second))
-        raise DataError(f"The two share no reward: they have {had}. Evaluate both with the same --reward_funcs.")
-    if not all(condition in one["conditions"] for one in (first, second)):
+def compare(
+    first: Record,
+    second: Record,
+    by: Sequence[str],
+    condition: str,
+    figure: str | None = None,
+    normalizer: str | None = None,
+) -> Record:
+    """Return the differences, each the second minus the first, and the verdict by `figure`."""
+    both = (first, second)
+    if not all(condition in one["conditions"] for one in both):
         shared = [name for name in first["conditions"] if name in second["conditions"]]
         raise DataError(f"Not both have the condition {condition}. They share {', '.join(shared)}.")
-    pairs = _paired(first["rows"], second["rows"])
-    columns = [columns_of(a) | {name: v for name, v in columns_of(b).items() if v is not None} for a, b in pairs]
-    present = list(dict.fromkeys(name for own in columns for name, value in own.items() if value is not None))
+    pairs, notes = paired(first, second)
+    sides = [[pair[side] for pair in pairs] for side in (0, 1)]
+    sides, rewards, scoring_notes = _scored_alike(first, second, sides)
+    rows, clips = sides[1], clips_of(sides[1])
+    present = list(dict.fromkeys(name for row in rows for name, value in columns_of(row).items() if value is not None))
     by = by or list(first.get("by", {}) | second.get("by", {}))
     if absent := next((column for column in by if column not in present), None):
         raise DataError(
             f"--by {absent} is in neither result. {suggestion(absent, present, 'They have ' + ', '.join(present))}"
         )
-    stored = second.get("normalizer") or first.get("normalizer")
-    normalizer = stored or error_rates.pick_normalizer(b["solution"] for _, b in pairs if is_speech(b))
+    # Earlier releases stored the normalizer that they had guessed from all the rows.
+    chosen = (one["normalizer"] for one in (second, first) if "scoring" in one and one.get("normalizer"))
+    normalizer = normalizer or next((name for name in chosen if name != STANDARD), STANDARD)
+    before, after = (
+        {name: measures(own, rewards, name, normalizer) for name in one["conditions"]}
+        for one, own in zip(both, sides, strict=True)
+    )
 
-    def measure(own: list[Pair]) -> Record:
-        found = {reward: _of_reward(own, reward, condition) for reward in rewards}
-        speech = [pair for pair in own if any(map(is_speech, pair))]
-        found |= {rate: _of_rate(speech, rate, condition, normalizer) for rate in error_rates.RATES if speech}
-        return {"rows": len(own), "differences": {name: one for name, one in found.items() if one}}
+    def of_rows(places: Sequence[int]) -> Record:
+        own = [clips[place] for place in places]
+        found = {
+            name: _difference(own, before[condition][name][places], statistic[places])
+            for name, statistic in after[condition].items()
+            if name in before[condition]
+        }
+        return {"rows": len(places), "differences": {name: one for name, one in found.items() if one}}
 
-    groups = {column: grouped(pairs, [own.get(column) for own in columns]) for column in by}
+    overall = of_rows(range(len(rows)))
+    figure = _deciding(figure, list(overall["differences"]), rewards, rows)
+    statistics = ({name: found[figure] for name, found in side.items()} for side in (before, after))
     return {
         "format": FORMAT,
-        "checkpoints": [first["checkpoint"], second["checkpoint"]],
+        "checkpoints": [one["checkpoint"] for one in both],
         "condition": condition,
-        "unpaired": [len(one["rows"]) - len(pairs) for one in (first, second)],
-        "normalizer": normalizer if any(is_speech(b) for _, b in pairs) else None,
-        **measure(pairs),
-        "by": {column: {value: measure(own) for value, own in values.items()} for column, values in groups.items()},
-        "changed": [row for pair in pairs if (row := _changed(pair, rewards, condition))],
+        "unpaired": [len(one["rows"]) - len(pairs) for one in both],
+        "normalizer": normalizer if "wer" in after[WHOLE] else None,
+        **overall,
+        "clips": len(set(clips)),
+        "verdict": verdict(figure, next(statistics), next(statistics), clips, condition),
+        "one_answer": list(map(one_answer, sides)),
+        "notes": notes + scoring_notes,
+        "by": {column: {value: of_rows(own) for value, own in grouped(rows, column).items()} for column in by},
+        "changed": [row for pair in zip(*sides, strict=True) if (row := _changed(pair, rewards, condition))],
     }
 
 
-def _paired(first: list[Record], second: list[Record]) -> list[Pair]:
-    """By id if every row has its own; else by its place in the source, or in older results by its line."""
-
-    def keys(rows: list[Record], name: str) -> list[Any]:
-        seen: Counter[str] = Counter()
-        found = []
-        for row in rows:
-            seen[key := str(row.get(name))] += 1
-            found.append((key, seen[key]))
-        return found
-
-    def tells_apart(name: str) -> bool:
-        return all(
-            len({str(row.get(name)) for row in rows if row.get(name) is not None}) == len(rows)
-            for rows in (first, second)
-        )
-
-    name = next(filter(tells_apart, ("id", "index")), "line")
-    others = dict(zip(keys(second, name), second, strict=True))
-    pairs = [(row, others[key]) for key, row in zip(keys(first, name), first, strict=True) if key in others]
-    if not pairs:
-        raise DataError(f"The two have no row in common, by their {name}. Evaluate both on one data set.")
-    if odd := next(((a, b) for a, b in pairs if a["solution"] != b["solution"]), None):
+def _scored_alike(
+    first: Record, second: Record, sides: list[list[Record]]
+) -> tuple[list[list[Record]], list[str], list[str]]:
+    """Return both results' rows with scores from the same rewards, those rewards, and notes."""
+    # The first release stored no digest, and the second no version of its scoring.
+    same_scoring = len({(one.get("scoring"), "digest" in one) for one in (first, second)}) == 1
+    shared = [name for name in second["scores"] if name in first["scores"]]
+    names = list(dict.fromkeys([*shared, *second["scores"], *first["scores"]]))
+    possible = [name for name in names if can_rescore(name, sides[1])]
+    if not (shared or possible) and can_rescore("omni_auto", sides[1]):
+        names, possible = [*names, "omni_auto"], ["omni_auto"]
+    again = [name for name in possible if not (same_scoring and name in shared)]
+    if not (rewards := [name for name in names if name in shared + again]):
+        had = " and ".join(", ".join(one["scores"]) for one in (first, second))
         raise DataError(
-            f"The two are of different rows: the {name} {odd[0][name]} has the solution {odd[0]['solution']!r:.60} in "
-            f"one and {odd[1]['solution']!r:.60} in the other. Evaluate both on one data set."
+            f"The two share no reward, and none can score the saved answers again: they have {had}. "
+            "Evaluate both with the same --reward_funcs."
         )
-    return pairs
+    notes = [f"The saved answers were scored again by {', '.join(again)}."] * bool(again)
+    for name in again:
+        sides, failures = map(list, zip(*(rescored(rows, name) for rows in sides), strict=True))
+        notes += dict.fromkeys(note for own in failures for note in own)
+    if left_out := [name for name in names if name not in rewards]:
+        notes.append(f"Left out {', '.join(left_out)}: only one result has it, and it cannot score saved answers.")
+    if not same_scoring and (kept := [name for name in shared if name not in again]):
+        notes.append(f"The scores of {', '.join(kept)} are the saved ones, which two different releases gave.")
+    return sides, rewards, notes
 
 
-def _of_reward(pairs: list[Pair], reward: str, condition: str) -> Record | None:
-    scores = [both for pair in pairs if None not in (both := [under(row, condition)["scores"][reward] for row in pair])]
-    if not scores:
+def _deciding(asked: str | None, figures: list[str], rewards: list[str], rows: list[Record]) -> str:
+    """Return the figure of the verdict: by default the first reward for correctness, or its corpus figure."""
+    if not (scored := [name for name in rewards if name in figures]) and not figures:
+        raise DataError(
+            f"No row has a score from {', '.join(rewards)} in both. Evaluate both with other --reward_funcs."
+        )
+    if asked and asked not in figures:
+        raise DataError(f"--figure {asked} is not among those compared. Choose one of {', '.join(figures)}.")
+    reward = min(scored or figures, key=lambda name: name.endswith(_OF_FORM))
+    corpus = {corpus_figure(reward, columns_of(row)) for row in rows}
+    return asked or next((name for name in figures if corpus == {name}), reward)
+
+
+def _difference(clips: list[str | int], first: Statistic, second: Statistic) -> Record | None:
+    counted = ~np.isnan(first.counts + second.counts).any(axis=1, keepdims=True)
+    first, second = (replace(one, counts=np.where(counted, one.counts, np.nan)) for one in (first, second))
+    if (change := estimate(clips, [second], [first]))["value"] is None:
         return None
-    first, second = zip(*scores, strict=True)
-    return _difference(fmean(first), fmean(second), intervals.of_difference(first, second), len(scores))
+    values = {"first": estimate(clips, [first])["value"], "second": estimate(clips, [second])["value"]}
+    return values | {"difference": change["value"], "interval": change["interval"], "rows": int(counted.sum())}
 
 
-def _of_rate(pairs: list[Pair], rate: str, condition: str, normalizer: str) -> Record | None:
-    first, second = ([edits(pair[side], rate, condition, normalizer) for pair in pairs] for side in (0, 1))
-    if not (total := sum(lengths := [length for _, length in first])):
-        return None
-    interval = intervals.of_ratio([b - a for (a, _), (b, _) in zip(first, second, strict=True)], lengths)
-    return _difference(sum(a for a, _ in first) / total, sum(b for b, _ in second) / total, interval, len(pairs))
-
-
-def _difference(first: float, second: float, interval: intervals.Interval, rows: int) -> Record:
-    return {"first": first, "second": second, "difference": second - first, "interval": interval, "rows": rows}
-
-
-def _changed(pair: Pair, rewards: list[str], condition: str) -> Record | None:
+def _changed(pair: Sequence[Record], rewards: list[str], condition: str) -> Record | None:
     first, second = (under(row, condition) for row in pair)
     scores = {name: [first["scores"][name], second["scores"][name]] for name in rewards}
     if not (scores := {name: both for name, both in scores.items() if None not in both and both[0] != both[1]}):
         return None
-    about = {name: pair[1].get(name, pair[0].get(name)) for name in ("id", "line", "solution")}
+    about = {name: pair[1][name] for name in ("id", "line", "solution")}
     return about | {"scores": scores, "completions": [first["completion"], second["completion"]]}

@@ -15,9 +15,11 @@ from swift_omni_grpo.errors import ConfigError, DataError, OmniGRPOError
 from swift_omni_grpo.tools.data.convert import digest
 from swift_omni_grpo.tools.data.reader import listing
 from swift_omni_grpo.tools.evaluation.answering import run
-from swift_omni_grpo.tools.evaluation.figures import figures, read_result
+from swift_omni_grpo.tools.evaluation.figures import figures
 from swift_omni_grpo.tools.evaluation.plan import Plan
+from swift_omni_grpo.tools.evaluation.rescoring import can_rescore, rescored, scoring_version
 from swift_omni_grpo.tools.evaluation.results import FORMAT, Results
+from swift_omni_grpo.tools.evaluation.saved import read_result
 from swift_omni_grpo.tools.evaluation.terminal import progress_alone
 from swift_omni_grpo.utils.files import write_whole
 from swift_omni_grpo.utils.recipe import as_flags, read_flags
@@ -33,7 +35,8 @@ def evaluate_plan(plan: Plan, output: Path, log: Path) -> dict[str, Any]:
     results, request = Results(plan.rewards), plan.request
     record = {"format": FORMAT, "complete": False, "checkpoint": plan.checkpoint, "dataset": request.source}
     record |= {"importer": asdict(request), "digest": digest(plan.rows), "num_samples": plan.wishes.num_samples}
-    flags = as_flags(without_secrets(read_flags(plan.flags)))
+    record["scoring"] = scoring_version()
+    flags = _storable(plan.flags)
     record |= {"flags": flags, "rows_in_file": len(plan.rows) + len(plan.bad_rows), "notes": list(plan.notes)}
     earlier = _earlier(record, plan, output) if plan.wishes.resume and output.exists() else None
 
@@ -60,14 +63,17 @@ def evaluate_plan(plan: Plan, output: Path, log: Path) -> dict[str, Any]:
     return record
 
 
+def _storable(flags: list[str]) -> list[str]:
+    return as_flags(without_secrets(read_flags(flags)))
+
+
 def _earlier(record: dict[str, Any], plan: Plan, output: Path) -> dict[str, Any]:
     """The result to go on with, which must be of the same evaluation."""
     earlier = read_result(output)
 
     def about(one: dict[str, Any], rewards: list[str]) -> dict[str, Any]:
-        flags = {
-            f"--{name}": value for name, value in read_flags(one["flags"]).items() if f"--{name}" not in _MAY_CHANGE
-        }
+        given = read_flags(_storable(one["flags"]))  # an earlier release stored keys too
+        flags = {f"--{name}": value for name, value in given.items() if f"--{name}" not in _MAY_CHANGE}
         return flags | {"rows": one.get("digest"), "--num_samples": one.get("num_samples"), "--reward_funcs": rewards}
 
     then, now = about(earlier, list(earlier["scores"])), about(record, plan.rewards)
@@ -75,6 +81,10 @@ def _earlier(record: dict[str, Any], plan: Plan, output: Path) -> dict[str, Any]
         raise ConfigError(
             f"{output} is of another evaluation: its {' and '.join(changed)} differ. Choose another --output."
         )
+    for name in plan.rewards if earlier.get("scoring") != record["scoring"] else ():
+        if can_rescore(name, earlier["rows"]):  # or the result would mix two releases' scores
+            earlier["rows"], notes = rescored(earlier["rows"], name)
+            earlier["notes"] += notes
     return earlier
 
 

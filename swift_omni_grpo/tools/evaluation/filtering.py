@@ -8,8 +8,8 @@ from typing import Any
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.data.convert import Conversion, Request, digest
 from swift_omni_grpo.tools.data.reader import Row
-from swift_omni_grpo.tools.evaluation.figures import Record, samples
 from swift_omni_grpo.tools.evaluation.results import WHOLE
+from swift_omni_grpo.tools.evaluation.saved import Record, samples
 from swift_omni_grpo.utils.wording import suggestion
 
 KEPT = "kept"

@@ -1,36 +1,84 @@
-"""95% intervals over rows, which are taken to be a sample of the task."""
+"""Gives the 95% interval of a figure, or of a difference between figures, with clips as the independent units."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import TypedDict
 
 import numpy as np
-from scipy import stats
+from numpy.typing import NDArray
+from scipy import special
 
-Interval = list[float] | None  # None for fewer than two rows
+Array = NDArray[np.float64]
 
-
-def of_mean(scores: Sequence[float]) -> Interval:
-    """Wilson's for right and wrong, which has a width even where all are right; else Student's."""
-    if scores and set(scores) <= {0, 1}:
-        return list(map(float, stats.binomtest(int(sum(scores)), len(scores)).proportion_ci(method="wilson")))
-    return of_ratio(scores, [1] * len(scores))
+_Z_SQUARED = special.ndtri(0.975) ** 2
+_UNSEEN = 0.02  # the weight, in clips, of an extreme clip that the sample may have missed
 
 
-def of_difference(first: Sequence[float], second: Sequence[float]) -> Interval:
-    """Of the mean of `second` less `first`, row by row."""
-    differences = np.subtract(second, first)
-    if not len(differences) or not {*first, *second} <= {0, 1}:
-        return of_ratio(differences.tolist(), [1] * len(differences))
-    # Agresti and Min's: half a row in each of the four cells, or few changed rows would seem certain.
-    rows, changed, net = len(differences) + 2, np.abs(differences).sum() + 1, differences.sum()
-    half = stats.norm.ppf(0.975) * np.sqrt(changed - net**2 / rows) / rows
-    return [float(max(net / rows - half, -1)), float(min(net / rows + half, 1))]
+class Estimate(TypedDict):
+    value: float | None  # None where no row counts
+    interval: list[float] | None  # None for fewer than two clips
 
 
-def of_ratio(tops: Sequence[float], bottoms: Sequence[float]) -> Interval:
-    """Of one sum over another, such as errors over words."""
-    if len(tops) < 2 or not sum(bottoms):
-        return None
-    ratio = sum(tops) / sum(bottoms)
-    residuals = np.subtract(tops, ratio * np.asarray(bottoms))
-    half = stats.t.ppf(0.975, len(tops) - 1) * residuals.std(ddof=1) * np.sqrt(len(tops)) / sum(bottoms)
-    return [float(ratio - half), float(ratio + half)]
+def ratio(sums: Array) -> Array:
+    return sums[:, 0] / sums[:, 1]
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """A figure that is a function of sums over rows, such as errors over words."""
+
+    counts: Array  # (rows, k), with NaN in a row that does not count. Column 1 is the row's weight
+    of_sums: Callable[[Array], Array] = ratio  # from (n, k) to (n,)
+    low: float = 0.0
+    high: float = 1.0  # which may be infinite
+
+    def __getitem__(self, rows: Sequence[int]) -> "Statistic":
+        return replace(self, counts=self.counts[rows])
+
+
+def mean_of(scores: Sequence[float | None]) -> Statistic:
+    """Return the mean of scores, which are taken to range from 0 to 1 unless some lie outside."""
+    known = [score for score in scores if score is not None]
+    counts = np.column_stack([np.array(scores, float), np.ones(len(scores))])
+    return Statistic(counts, ratio, min([0.0, *known]), max([1.0, *known]))
+
+
+def estimate(clips: Sequence[Hashable], added: Sequence[Statistic], subtracted: Sequence[Statistic] = ()) -> Estimate:
+    """Estimate a sum of figures minus others, over the rows that count in all. `clips` names each row's clip."""
+    terms = [*added, *subtracted]
+    counted = ~np.isnan(np.hstack([term.counts for term in terms])).any(axis=1)
+    numbers: dict[Hashable, int] = {}
+    members = np.array([numbers.setdefault(clip, len(numbers)) for clip in compress(clips, counted)], int)
+    values, weights = np.zeros(len(numbers) + 1), np.zeros(len(numbers))
+    for sign, term in zip([1] * len(added) + [-1] * len(subtracted), terms, strict=True):
+        sums = np.zeros((len(numbers), term.counts.shape[1]))
+        np.add.at(sums, members, term.counts[counted])
+        weights += sums[:, 1]
+        with np.errstate(divide="ignore", invalid="ignore"):  # sums without weight give no value, as is checked below
+            values += sign * term.of_sums(sums.sum(axis=0) - np.vstack([0 * sums.sum(axis=0), sums]))
+    value, without_each = float(values[0]), values[1:]
+    if not (weights.any() and np.isfinite(value)):
+        return {"value": None, "interval": None}
+    if np.count_nonzero(weights) < 2 or not np.isfinite(without_each).all():
+        return {"value": value, "interval": None}
+    low = sum(term.low for term in added) - sum(term.high for term in subtracted)
+    high = sum(term.high for term in added) - sum(term.low for term in subtracted)
+    span = max(term.high - term.low if np.isfinite(term.high) else 1.0 for term in terms)
+    influences, size = value - without_each, weights.sum() ** 2 / (weights**2).sum()
+    below, above = _reach(-influences, size, min(value - low, span)), _reach(influences, size, min(high - value, span))
+    return {"value": value, "interval": [max(value - below, low), min(value + above, high)]}
+
+
+def _reach(influences: Array, size: float, room: float) -> float:
+    """Return how far the interval extends upwards, given how much each clip raises the figure.
+
+    This is the jackknife's t interval. As in Wilson's, the variance is taken at the interval's end, towards which it
+    grows with the skewness. `size` is the effective number of clips, and `room` how far one clip could lie above.
+    """
+    variance = (influences**2).sum() * (1 - 1 / len(influences))
+    # Where the clips hardly vary, the skewness is that of the unseen clip, which keeps the width above zero.
+    unseen = max(room, 0.0) / (size + _Z_SQUARED)
+    second, third = ((influences**power).sum() + _UNSEEN * unseen**power for power in (2, 3))
+    shift = _Z_SQUARED * max(third, 0.0) / second / 2 if second else 0.0
+    return float(shift + np.sqrt(shift**2 + special.stdtrit(max(size - 1, 1), 0.975) ** 2 * variance))

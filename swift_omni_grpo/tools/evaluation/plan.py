@@ -12,7 +12,9 @@ from typing import Any
 from swift_omni_grpo.errors import ConfigError, DataError
 from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS, Conversion, Request
 from swift_omni_grpo.tools.data.reader import Problem, Row
-from swift_omni_grpo.tools.evaluation.figures import read_result
+from swift_omni_grpo.tools.evaluation.identity import media_items
+from swift_omni_grpo.tools.evaluation.results import CONVERTED
+from swift_omni_grpo.tools.evaluation.saved import read_result
 from swift_omni_grpo.utils.checkpoints import TRAINED_WITH
 from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.recipe import as_flags
@@ -74,7 +76,7 @@ def make_plan(checkpoint: str, request: Request, flags: Sequence[str], wishes: W
     remembered = training.get(TRAINED_WITH) or training.get("external_plugins") or []
     plugins, notes = _plugins(given.external_plugins, remembered)
     if converts:
-        notes.append(f"The rows were converted from {conversion.layout.title}.")
+        notes.append(f"{CONVERTED} {conversion.layout.title}.")
         notes += [f"Spans that pass their clip's end:\n{conversion.overlong}"] * bool(conversion.overlong.count)
     defaults = {
         "adapters" if is_adapter else "model": checkpoint,
@@ -99,8 +101,8 @@ def make_plan(checkpoint: str, request: Request, flags: Sequence[str], wishes: W
 def files_read(plan: Plan, output: Path) -> Iterator[Path | str]:
     """Yield the rows' media, and what the flags name: the plugins, a system prompt's file, and the models' files."""
     for row in plan.rows:
-        for items in (row.values.get(name) for column in MEDIA_COLUMNS for name in (column, column[:-1])):
-            yield from _paths(items)
+        for column in MEDIA_COLUMNS:
+            yield from (item for item in media_items(row.values, column) if isinstance(item, str))
     named = [Path(flag.rpartition("=")[2] if flag.startswith("--") else flag) for flag in plan.flags if flag]
     yield from named
     try:
@@ -108,13 +110,6 @@ def files_read(plan: Plan, output: Path) -> Iterator[Path | str]:
     except DataError:
         folders = filter(os.path.isdir, [*named, plan.training.get("model") or plan.checkpoint])
         yield from (file for folder in folders for file in Path(folder).iterdir())
-
-
-def _paths(item: Any) -> Iterator[str]:
-    if isinstance(item, list):
-        yield from (path for inner in item for path in _paths(inner))
-    elif isinstance(name := item.get("path") if isinstance(item, dict) else item, str):
-        yield os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), name)
 
 
 def _locate(checkpoint: str) -> str:

@@ -1,20 +1,30 @@
 """An evaluation's answers and scores, and the record that is made of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
 from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS
 from swift_omni_grpo.tools.data.reader import Problem, Row
+from swift_omni_grpo.tools.evaluation.identity import identify
+from swift_omni_grpo.utils.secrets import redact
 
 FORMAT = 1
+CONVERTED = "The rows were converted from"  # how a note begins
 WHOLE, UNREACHABLE = "whole", "cannot be hidden"
-HIDES = {"muted": "sound", "blanked": "picture"}  # each other condition, and the modality that it takes away
+HIDES = {"muted": "audio", "blanked": "image"}  # each other condition, and the modality that it takes away
 
 
 _RECORDED = ("completion", "finish_reason", "prompt_tokens", "scores")
 _NOT_COLUMNS = ("messages", "solution", "id", *MEDIA_COLUMNS)
+
+
+def stored_columns(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the columns that a result keeps, by which it is grouped and scored again."""
+    columns = {name: value for name, value in values.items() if name not in _NOT_COLUMNS and value is not None}
+    return {name: value for name, value in columns.items() if not isinstance(value, dict | bytes)}
 
 
 @dataclass
@@ -38,6 +48,10 @@ class Answered:
         stored = {name: record[name].get("samples") or [record[name]] for name in (WHOLE, *HIDES) if name in record}
         return cls(row, {name: [Answer(**one, unreachable=unreachable) for one in own] for name, own in stored.items()})
 
+    @cached_property
+    def _identity(self) -> dict[str, str | None]:
+        return identify(self.row.values)
+
     def under(self, condition: str) -> list[Answer]:
         return self.answers.get(condition, self.answers[WHOLE])
 
@@ -49,8 +63,7 @@ class Answered:
         """With several samples, a condition has the first one's text and the mean of their scores."""
         row, values = self.row, self.row.values
         record = {"line": row.line, "index": row.index, "id": values.get("id"), "solution": values.get("solution")}
-        columns = {name: value for name, value in values.items() if name not in _NOT_COLUMNS and value is not None}
-        record["columns"] = {name: value for name, value in columns.items() if not isinstance(value, dict | bytes)}
+        record |= {"columns": stored_columns(values), **self._identity}
         for condition in filter(self.answers.__contains__, conditions):
             each = [{name: getattr(answer, name) for name in _RECORDED} for answer in self.answers[condition]]
             means = {"scores": {reward: self.score(reward, condition) for reward in each[0]["scores"]}}
@@ -92,7 +105,10 @@ class Results:
             "scores": {name: {under: self._score(name, under) for under in conditions} for name in self.rewards},
             "conditions": {under: {"rows": self._changed(under), "cut_off": self._cut(under)} for under in conditions},
             "left_out": left_out,
-            "bad_rows": [asdict(problem) for problem in sorted(self.bad_rows, key=lambda problem: problem.line)],
+            "bad_rows": [
+                {"line": problem.line, "cause": redact(problem.cause)}  # it may quote a URL with its token
+                for problem in sorted(self.bad_rows, key=lambda problem: problem.line)
+            ],
             "reward_failures": [asdict(problem) for problem in self.reward_failures],
         }
 

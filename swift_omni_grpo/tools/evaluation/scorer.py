@@ -18,7 +18,7 @@ from swift_omni_grpo.rewards.registry import require_columns
 from swift_omni_grpo.rewards.scoring import dataset_columns
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
-from swift_omni_grpo.tools.evaluation.error_rates import reads_speech
+from swift_omni_grpo.tools.evaluation.measures import ERROR_RATES, corpus_figure
 from swift_omni_grpo.tools.evaluation.results import Answered
 from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.wording import suggestion
@@ -47,7 +47,7 @@ class Scorer:
             for answer in (answer for answers in row.answers.values() for answer in answers):
                 answer.scores[name] = None
                 # A clip without words has no rate of its own. The corpus's counts it.
-                if not (values.get("solution") == "" and reads_speech(name, values)):
+                if not (values.get("solution") == "" and corpus_figure(name, values) in ERROR_RATES):
                     cases.append((values, answer))
         if not cases:
             return []

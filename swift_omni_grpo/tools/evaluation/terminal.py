@@ -55,6 +55,7 @@ def show(record: Mapping[str, Any]) -> None:
             [f"{value} ({own['rows']})", *cells(name, figures, {})]
             for value, own in groups.items()
             for name, figures in own["figures"].items()
+            if figures[WHOLE]["value"] is not None or name in record["scores"]
         ]
         console.print("", _table([column, "reward"], [*conditions, "95% of whole"], rows))
     console.print("", *_remarks(record), sep="\n", soft_wrap=True)
@@ -82,6 +83,8 @@ def show_comparison(record: Mapping[str, Any], most: int = 10) -> None:
         ]
         console.print("", _table([column, "reward"], numbers, rows))
     changed, lines = record["changed"], [f"\nPaired over {record['rows']} rows, {record['condition']}."]
+    lines += [*_clustering(record["rows"], record["clips"]), *record["notes"]]
+    lines += [_one_answer(letter, one) for letter, one in zip("AB", record["one_answer"], strict=True) if one]
     if any(record["unpaired"]):
         lines.append("Left out: {} rows that only A has, and {} that only B has.".format(*record["unpaired"]))
     lines.append(
@@ -92,7 +95,7 @@ def show_comparison(record: Mapping[str, Any], most: int = 10) -> None:
         scores = ", ".join(f"{name} {a:.3g} to {b:.3g}" for name, (a, b) in row["scores"].items())
         first, second = (repr(text[-40:]) for text in row["completions"])
         lines.append(f"  {row['id'] or 'line ' + str(row['line'])}: {scores}; {first} to {second}")
-    console.print(*lines, sep="\n", soft_wrap=True)
+    console.print(*lines, "", record["verdict"]["sentence"], sep="\n", soft_wrap=True)
 
 
 def _console() -> Console:
@@ -116,9 +119,24 @@ def _interval(ends: list[float] | None, sign: str = "") -> str:
     return " to ".join(f"{end:{sign}.3f}" for end in ends or ())
 
 
+def _clustering(rows: int, clips: int) -> Iterator[str]:
+    if clips == 1:
+        yield "All rows are of one clip, which gives no interval."
+    elif clips < rows:
+        yield f"The rows are of {clips} clips, by which the intervals are clustered."
+
+
+def _one_answer(who: str, found: Mapping[str, Any]) -> str:
+    answer = repr(found["answer"][:60]) if found["answer"] else "no final answer"
+    return f"Warning: {who} gives nearly one answer to everything: {answer}, {found['share']:.0%} of the time."
+
+
 def _remarks(record: Mapping[str, Any]) -> Iterator[str]:
     rows, conditions = record["rows_scored"], record["conditions"]
     yield f"Means over {rows} of the file's {record['rows_in_file']} rows."
+    yield from _clustering(rows, record["clips"])
+    if record["one_answer"]:
+        yield _one_answer("the model", record["one_answer"])
     if record["normalizer"]:
         yield f"wer and cer are all errors over all references' lengths (--normalizer {record['normalizer']})."
     for name, modality in HIDES.items():

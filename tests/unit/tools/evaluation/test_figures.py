@@ -6,11 +6,14 @@ from pathlib import Path
 import jiwer
 import numpy as np
 import pytest
-from hypothesis import given
+import sacrebleu
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from whisper_normalizer.english import EnglishTextNormalizer
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.tools.evaluation import error_rates, filtering, intervals
+from swift_omni_grpo.rewards import omni_cer, omni_wer
+from swift_omni_grpo.tools.evaluation import error_rates, filtering
 from swift_omni_grpo.tools.evaluation.comparison import compare
 from swift_omni_grpo.tools.evaluation.figures import figures
 from tests.unit.test_cli import invoke
@@ -18,6 +21,24 @@ from tests.unit.test_cli import invoke
 TEXTS = st.lists(
     st.sampled_from(["the", "Colour,", "color", "twenty", "20", "uh", "won't", "[noise]"]), max_size=6
 ).map(" ".join)
+ENGLISH = EnglishTextNormalizer()
+SCRIPTS = {
+    "Hindi": (" ", "मेरा मेरी नाम नीम है हैं क्या ज़रूर हूँ"),
+    "Tamil": (" ", "வணக்கம் என் பெயர் பொய் போய் தமிழ் கௌரவம்"),
+    "Arabic": (" ", "كَتَبَ كُتُب مرحبا أنا إلى لا آخر"),
+    "Thai": ("", "น้ำ ทำ งาน ข้าว ข่าว ดี ดู เด็กๆ"),
+    "Chinese": ("", "今天 天气 很 好 交易 \u3007"),
+    "Japanese": ("", "今日 は が か コーヒー 人々 です"),
+}
+PIECES = [
+    "cat",
+    "Cat,",
+    "[noise]",
+    "<unk>",
+    "1,000",
+    *(word for _, own in SCRIPTS.values() for word in own.split()[:2]),
+]
+MIXED = st.lists(st.sampled_from(PIECES), max_size=6).map(" ".join)
 
 
 def released(scores, reward="omni_choice", solutions=None, completions=None):
@@ -38,25 +59,101 @@ def released(scores, reward="omni_choice", solutions=None, completions=None):
     return about | {"scores": {reward: {}}, "conditions": {"whole": {}}, "rows": rows}
 
 
+def corpus(references, said, normalizer=None, reward="omni_wer"):
+    record = released([0] * len(said), reward, references, said) | {"num_samples": 1}
+    found = figures(record, record["rows"], [], normalizer)["figures"]
+    return {name: one["whole"]["value"] for name, one in found.items() if name != reward}
+
+
+@settings(max_examples=30, derandomize=True)
 @given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1))
-def test_corpus_rates_are_jiwers(pairs):
+def test_corpus_rates_are_jiwers_after_whispers_english_normalizer(pairs):
     references, said = zip(("the end", "the"), *pairs, strict=True)
-    record = released([0] * len(said), "omni_wer", references, said) | {"num_samples": 1}
-    found = figures(record, record["rows"], [], None)["figures"]
-    texts = [[error_rates.normalised(text, "english") for text in side] for side in (references, said)]
-    assert found["wer"]["whole"]["value"] == pytest.approx(jiwer.wer(*texts))
-    assert found["cer"]["whole"]["value"] == pytest.approx(jiwer.cer(*texts))
+    texts = [[" ".join(ENGLISH(text).split()) for text in side] for side in (references, said)]
+    assert corpus(references, said, "english") == pytest.approx({"wer": jiwer.wer(*texts), "cer": jiwer.cer(*texts)})
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_corpus_rates_are_jiwers_on_clean_text(script):
+    """In a script without spaces, jiwer is given each character as a word."""
+    random, (gap, vocabulary) = np.random.default_rng(0), SCRIPTS[script]
+    texts = [[gap.join(random.choice(vocabulary.split(), random.integers(1, 9))) for _ in range(40)] for _ in "AB"]
+    as_words = texts if gap else [list(map(" ".join, side)) for side in texts]
+    assert corpus(*texts) == pytest.approx({"wer": jiwer.wer(*as_words), "cer": jiwer.cer(*texts)})
+    assert corpus(*texts, "none") == pytest.approx({"wer": jiwer.wer(*texts), "cer": jiwer.cer(*texts)})
+
+
+@pytest.mark.parametrize("normalizer", [None, "english", "basic", "none"])
+def test_a_wrong_vowel_is_a_wrong_word(normalizer):
+    assert corpus(["मेरा नाम राम है"], ["मेरी नीम रोम हो"], normalizer)["wer"] == 1
+
+
+def test_spaces_between_chinese_words_are_no_errors():
+    assert corpus(["甚至 出现 交易"], ["甚至出现交易"]) == {"wer": 0, "cer": 0}
+
+
+@pytest.mark.parametrize("normalizer", [None, "english"])
+@pytest.mark.parametrize("more", ["café", "你好"])
+def test_no_row_changes_anothers_errors(normalizer, more):
+    references, said = ["The colour of twenty cats isn't grey"] * 20, ["the color of 20 cats is not gray"] * 20
+    record = released([0] * 21, "omni_wer", [*references, more], [*said, more]) | {"num_samples": 1}
+    english = figures(record, record["rows"], ["solution"], normalizer)["by"]["solution"][references[0]]
+    assert english["figures"]["wer"]["whole"]["value"] == corpus(references, said, normalizer)["wer"]
+
+
+def test_the_second_of_two_references_counts_as_in_the_reward():
+    references = ["a cat sat", "the dog ran off"]
+    assert omni_wer(references[1], references) == 1 and corpus([references], references[1:]) == {"wer": 0, "cer": 0}
+
+
+@settings(max_examples=60, derandomize=True)
+@given(
+    st.lists(MIXED.map("a {}".format), min_size=1, max_size=3), MIXED, st.sampled_from(["{}", "<answer>{}</answer>"])
+)
+def test_a_rows_reward_is_one_minus_its_error_rate(references, text, frame):
+    said = frame.format(text)
+    rates = corpus([references], [said])
+    assert omni_wer(said, references) == pytest.approx(max(0, 1 - rates["wer"]))
+    assert omni_cer(said, references) == pytest.approx(max(0, 1 - rates["cer"]))
 
 
 def test_the_normalisers():
     said = "<think>Hm.</think><answer>The color of 20 cats</answer>"
     assert error_rates.errors("wer", "The colour of twenty cats.", [said], "english") == (0, 5)
+    assert error_rates.errors("wer", "The colour of twenty cats.", [said], "standard") == (2, 5)
     assert error_rates.errors("wer", "dab", ["a b c d"], "english") == (4, 1), "a rate may pass 100%"
-    assert [error_rates.pick_normalizer([text]) for text in ("It\u2019s here", "Él está", "你好")] == [
-        "english",
-        "basic",
-        "basic",
-    ]
+
+
+def test_corpus_bleu_and_chrf_are_sacrebleus():
+    said = ["The cat sat on the mat.", "It rains a lot here in May.", "He left."]
+    references = [["The cat sat on a mat.", "A cat is on the mat."], ["It rains a lot in May.", "May is wet."]]
+    references.append(["He has left.", "He went away."])
+    streams = list(zip(*references, strict=True))
+    expected = {"bleu": sacrebleu.corpus_bleu(said, streams).score, "chrf": sacrebleu.corpus_chrf(said, streams).score}
+    assert corpus(references, said, reward="omni_chrf") == pytest.approx({k: v / 100 for k, v in expected.items()})
+    before = released([0] * 30, "omni_bleu", references * 10, ["No idea."] * 30)
+    found = compare(before, released([0] * 30, "omni_bleu", references * 10, said * 10), [], "whole")
+    low, high = found["differences"]["bleu"]["interval"]
+    assert 0 < low < expected["bleu"] / 100 < high and found["verdict"]["figure"] == "bleu"
+
+
+@pytest.mark.parametrize(
+    ("said", "solutions", "expected"),
+    [
+        (
+            ["B. a cat", "The answer is B.", "<think>Hm</think>B"] * 6 + ["B", "C"],
+            "ABCD" * 5,
+            {"answer": "b", "share": 0.95},
+        ),
+        (["<think>Hm"] * 20, "ABCD" * 5, {"answer": "", "share": 1}),
+        ("ABCD" * 5, "ABCD" * 5, None),
+        ("A" * 20, "A" * 20, None),
+        ("AAA", "ABC", None),
+    ],
+)
+def test_nearly_one_answer_to_everything_is_noticed(said, solutions, expected):
+    record = released([0] * len(said), "omni_choice", solutions, said) | {"num_samples": 1}
+    assert figures(record, record["rows"], [], None)["one_answer"] == expected
 
 
 def right_or_wrong(random, rows):
@@ -88,11 +185,6 @@ def test_the_interval_covers_a_known_difference_95_times_in_100(draw, rows):
         covered += low <= truth <= high
     print(covered / 5)
     assert 93 <= covered / 5 <= 97.5
-
-
-def test_a_perfect_score_and_no_change_are_not_certain():
-    assert intervals.of_mean([1.0] * 20) == pytest.approx([0.839, 1], abs=1e-3)
-    assert intervals.of_difference([1.0] * 20, [1.0] * 20) == pytest.approx([-0.089, 0.089], abs=1e-3)
 
 
 def test_compare_pairs_an_old_result_with_a_new_one(tmp_path):

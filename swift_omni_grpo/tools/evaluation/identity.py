@@ -1,0 +1,60 @@
+"""Identifies a row and its clip by their content, so that neither a path nor a file's name matters."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS
+
+_BLOCK, _BLOCKS = 1 << 16, 16  # of a long file, only this many evenly spaced blocks are read
+
+
+def identify(values: Mapping[str, Any]) -> dict[str, str | None]:
+    """Return checksums of the row's questions, of its media and of its clip."""
+    media = {column: [_checksum(item) for item in media_items(values, column)] for column in MEDIA_COLUMNS}
+    window = [(values.get("chat_template_kwargs") or {}).get(name) for name in ("video_start", "video_end")]
+    asked = [message["content"] for message in values.get("messages", ()) if message["role"] == "user"]
+    prompt = "\n".join(text if isinstance(text, str) else json.dumps(text, default=str) for text in asked)
+    # The image or audio that comes with a video belongs to one question about it.
+    clip = values.get("recording") or media["videos"] or media["audios"] + media["images"]
+    return {
+        "prompt": _hash(prompt),
+        "question": _hash(prompt.rpartition("\n")[0]),  # without the last line, which --instruction sets
+        "media": _hash([media, window]),
+        "clip": _hash(clip) if clip else None,
+    }
+
+
+def media_items(values: Mapping[str, Any], column: str) -> Iterator[str | bytes]:
+    """Yield the path, URL or content of each of a column's media, and of each frame where a video is a list of them."""
+
+    def flat(item: object) -> Iterator[str | bytes]:
+        if isinstance(item, list):
+            yield from (leaf for inner in item for leaf in flat(inner))
+        elif isinstance(item, dict):
+            yield from flat(item.get("bytes") or item.get("path"))
+        elif isinstance(item, str | bytes):
+            rooted = os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), item) if isinstance(item, str) else ""
+            yield rooted if os.path.exists(rooted) else item
+
+    return flat([values.get(column), values.get(column.removesuffix("s"))])
+
+
+def _checksum(item: str | bytes) -> str:
+    if isinstance(item, str) and os.path.isdir(item):
+        return _hash([_checksum(os.path.join(item, name)) for name in sorted(os.listdir(item))])
+    if isinstance(item, bytes) or not os.path.isfile(item):
+        return _hash(item)
+    size = os.path.getsize(item)
+    found = hashlib.sha256(str(size).encode())
+    with open(item, "rb") as file:
+        for start in range(0, size, max(_BLOCK, size // _BLOCKS)):
+            file.seek(start)
+            found.update(file.read(_BLOCK))
+    return found.hexdigest()
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]
