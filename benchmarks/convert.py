@@ -57,9 +57,10 @@ def measure(kind, count, checkouts):
     program = [sys.executable, "-c", f"{peak}; from swift_omni_grpo.cli import app; app()"]
     with tempfile.TemporaryDirectory() as folder:
         source, figures = write(kind, Path(folder), count), []
-        command = [*program, "convert", source, "-o", Path(folder, "out.jsonl"), "--overwrite"]
+        command = [*program, "convert", source, "-o", output := Path(folder, "out.jsonl")]
         for checkout in checkouts:
             started, said = cpu_seconds(), subprocess.check_output(command, text=True, cwd=checkout)
+            output.unlink()
             assert f"Wrote {count} rows" in said
             figures.append(f"{cpu_seconds() - started:.1f} s, {int(said.split()[-1]) / 1024:.0f} MB")
         return " against ".join(figures)

@@ -5,7 +5,7 @@ import pytest
 from swift_omni_grpo.rewards import lookup
 from swift_omni_grpo.tools.data import writing
 from swift_omni_grpo.tools.data.convert import Conversion, Request
-from tests.support.media import write_rows
+from tests.support.media import picture, write_rows
 from tests.support.published import SAMPLES, WINDOW, avqa, time_r1, write_media
 
 
@@ -57,6 +57,15 @@ def test_a_column_that_first_appears_after_ten_megabytes_loads(load, usual, late
     wordy = usual | {"problem" if "problem" in usual else "sentence": "Why? " * 1800}
     _, dataset = load([wordy] * 1300 + [late])
     assert sum(map(bool, dataset[column])) == 1
+
+
+def test_a_folder_of_frames_loads_and_encodes(load, configured, root):
+    (root / "frames").mkdir()
+    for number in range(8):
+        picture(root / "frames" / f"{number}.png", 64, 64, number)
+    _, dataset = load([{"video": "frames", "label": "x", "start": 1, "end": 3, "fps": 2}])
+    assert len(dataset[0]["videos"][0]) == 4
+    assert "pixel_values_videos" in configured("qwen3_omni_moe").get_template().encode(dataset[0])
 
 
 @pytest.mark.parametrize("name", ["mmau", "mmar", "daily-omni"])

@@ -108,4 +108,4 @@ def number(text: str, mark: str) -> str:
             )
         return numeral.replace(",", "") if marks[0] == "." else numeral.replace(".", "").replace(",", ".")
 
-    return _NUMERAL.sub(rewrite, text)
+    return _NUMERAL.sub(rewrite, text) if "," in text or "." in text else text

@@ -34,11 +34,9 @@ def options_of(roles: Roles, values: Values) -> list[str]:
 def positions(answer: str, options: list[str]) -> dict[str, int]:
     """Return the position of the option that an answer names, for each way of naming one that fits."""
     found: dict[str, int] = {}
-    shown = lettered(options)
-    for fold in (str.casefold, str):  # an exact match has the last word
-        wanted = fold(answer)
-        matches = [at for at, option in enumerate(shown) if wanted in (fold(option), fold(option[3:]))]
-        found |= {"answer_text": matches[0]} if matches else {}
+    shown, folded = lettered(options), answer.casefold()
+    if matches := [at for at, option in enumerate(shown) if folded in (option.casefold(), option[3:].casefold())]:
+        found["answer_text"] = min(matches, key=lambda at: answer not in (shown[at], shown[at][3:]))  # case may decide
     if letter := LETTER.fullmatch(answer):
         found["answer_letter"] = ascii_lowercase.index(letter[1].lower())
     if position := _POSITION.fullmatch(answer):

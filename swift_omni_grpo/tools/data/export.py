@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,8 @@ class Export:
             remedy = f"If the files are cut already, take them whole:\n  {command}"
         elif self._written > conversion.missing.count:
             remedy = f"Fix them, or leave them out:\n  {self._request.command([*self._flags, '--skip-bad'])}"
+        elif self._written:
+            remedy = "Fix them. The media of all the other rows are missing, so check --media-root too."
         else:
             remedy = "Check --task, --columns and --media-root."
         return (
@@ -114,7 +117,8 @@ class Export:
             typer.echo(f"Held out {self._held} rows, which share no clip with those, in {self._held_out}.")
         if conversion.files.written:
             typer.echo(f"Their embedded media and cut audio are in {media_folder(output)}.")
-        example = json.dumps(self._example, ensure_ascii=False, default=str).encode(errors="replace").decode()
+        example = json.dumps(self._example, ensure_ascii=False, default=str)
+        example = example.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
         typer.echo(f"One finished row:\n  {example}")
         if conversion.unused:
             typer.echo(f"Columns that are in no prompt and no solution: {', '.join(conversion.unused)}.")

@@ -36,14 +36,14 @@ class MediaFiles:
         """Relative paths start at `root`. New files go to `folder`, named by their content."""
         self.root, self._folder = root, folder.absolute()
         self.written = 0
-        self._absolute = functools.lru_cache(maxsize=256)(self._absolute_folder)
+        self._folder_at = functools.lru_cache(maxsize=256)(self._absolute)
 
-    def _absolute_folder(self, folder: str) -> str:
-        return os.path.abspath(os.path.join(self.root, os.path.expanduser(folder)))
+    def _absolute(self, folder: str) -> str:
+        return os.path.join(os.path.abspath(os.path.join(self.root, os.path.expanduser(folder))), "")
 
     def _path(self, name: str) -> str:
         folder, slash, base = name.replace("\\", "/").rstrip("/").rpartition("/")
-        return os.path.join(self._absolute(folder + slash), base)
+        return self._folder_at(folder + slash) + base
 
     def find(self, kind: str, name: str) -> list[str]:
         """Return the files of a kind that a bare id names. A video may also be a folder of frames."""
@@ -78,7 +78,7 @@ class MediaFiles:
         if name.startswith(URL):
             return name
         path = self._path(name)
-        if kind_of(name) or os.path.isfile(path):
+        if name.rpartition(".")[2].lower() in KINDS or os.path.isfile(path):
             return path
         if len(found := self.find(kind, name)) > 1:
             raise ValueError(f"{name} may be {' or '.join(found)}. Write its ending")

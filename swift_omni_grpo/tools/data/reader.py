@@ -125,6 +125,8 @@ class _Reader:
         return bool(more)
 
     def _peek(self) -> str:
+        if self.text.startswith("{", self.at):
+            return "{"
         while space := SPACE.match(self.text, self.at):
             self._move_to(space.end())
             if self.at < len(self.text) or not self._read_on():

@@ -209,13 +209,14 @@ class Survey:
 
     def _answered(self, roles: Roles, target: str, has_options: bool) -> list[Reading]:
         """Return the readings that the forms of all the answers allow."""
-        forms: Counter[str] = Counter()
+        tally: Counter[tuple[str, ...]] = Counter()
         distinct: set[str] = set()
         for values in self.rows():
             if (answer := roles.get(values, target)) is not None and (text := str(answer).strip()):
-                forms.update(_forms(text))
+                tally[_forms(text)] += 1
                 if len(distinct) <= MOST_LABELS:
                     distinct.add(text)
+        forms = sum((Counter(dict.fromkeys(found, count)) for found, count in tally.items()), Counter[str]())
         column, count, kinds = roles.column(target), forms["any"], set(roles.kinds)
         tasks = (
             ["number", "yes-no", "box"] + ["span"] * bool(kinds & {"audio", "video"}) + ["choice"] * (not has_options)
@@ -249,10 +250,14 @@ def ignoring_cuts(roles: Roles) -> dict[str, str]:
 @functools.lru_cache(maxsize=1024)
 def _forms(answer: str) -> tuple[str, ...]:
     """Return the tasks that an answer suits, and whether it is a quantity or short."""
+    if answer.isdecimal() and answer not in ("0", "1"):  # the most common case, and the cheapest
+        return "any", "short", "number", "quantity"
     answer = answer_in(answer) if cells.fits(answer_in, answer) else answer
     count, is_numeric = len(answer.split()), answer[0] in "[(" or answer[0].isdigit()
     is_number = bool(_NUMBER.fullmatch(answer))
-    is_box = is_numeric and cells.fits(functools.partial(cells.boxes, sized=True), answer)
+    is_box = (
+        is_numeric and answer.count(",") + count > 3 and cells.fits(functools.partial(cells.boxes, sized=True), answer)
+    )
     forms = {
         "any": True,
         "short": count <= 3,

@@ -63,6 +63,8 @@ def question_in(text: str) -> str:
 
 def answer_in(text: str) -> str:
     """As it is spelt: the rewards' own reader would also normalise it."""
+    if "<" not in text and (answer := text.strip()):
+        return answer
     final = text.rpartition("</think>")[2]
     answers = {answer.strip() for answer in _ANSWER_BLOCK.findall(final) or [final]}
     if len(answers) != 1 or answers == {""}:
@@ -74,7 +76,7 @@ def lettered(options: list[str]) -> list[str]:
     """As "A. text". Labels count only if all options have one: "A. A. Milne" is a name, and "A:min" a chord."""
     if len(options) > len(ascii_uppercase):
         raise ValueError(f"it has {len(options)} options, more than there are letters")
-    matches = (_LABELLED.fullmatch(text) for text in options)
+    matches = map(_LABELLED.fullmatch, options)
     bare = [match[2] for letter, match in zip(ascii_uppercase, matches, strict=False) if match and match[1] == letter]
     if len(bare) == sum(map(bool, options)):  # an empty option has no label
         options = [text and bare.pop(0) for text in options]
@@ -86,7 +88,7 @@ def choice_task(question: str, options: list[str], right: int, media: dict[Kind,
     texts = [(option[3:], index == right) for index, option in enumerate(lettered(options)) if option[3:].strip()]
     if not any(is_right for _, is_right in texts):
         raise ValueError("its right option is empty")
-    for place, letter in enumerate(ascii_uppercase[: len(texts)]):
+    for place, letter in enumerate(ascii_uppercase[: len(texts)] if any(len(text) == 1 for text, _ in texts) else ""):
         if (at := next((at for at, (text, _) in enumerate(texts) if text.upper() == letter), None)) is not None:
             texts[place], texts[at] = texts[at], texts[place]
     shown = [f"{letter}. {text}" for letter, (text, _) in zip(ascii_uppercase, texts, strict=False)]

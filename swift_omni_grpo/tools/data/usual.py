@@ -168,6 +168,8 @@ class Usual:
         start, end = (cells.seconds(role, self.roles.get(values, role)) for role in ("start", last))
         if start is None and end is None:
             return None
+        if self.name == "span" and (start is None or end is None):
+            raise ValueError(f"it has no {'start' if start is None else last}")
         start = start or 0.0
         end = start + end if end is not None and last == "duration" else end
         if end is not None and end <= start:

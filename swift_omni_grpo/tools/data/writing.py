@@ -29,10 +29,11 @@ def write_rows(output: Path, rows: Iterable[dict[str, Any]]) -> None:
 def _lines(rows: Iterable[dict[str, Any]], folder: Path) -> Iterator[str]:
     """ms-swift cannot load a file in which a column first appears late, so such a row moves to the top."""
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="\n", dir=folder) as spool:
+        encode = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode
         seen: set[str] = set()
         firsts: dict[int, str] = {}
         for index, row in enumerate(rows):
-            spool.write(line := json.dumps(row, ensure_ascii=False, default=str) + "\n")
+            spool.write(line := encode(row) + "\n")
             if not row.keys() <= seen:
                 seen, firsts[index] = seen | row.keys(), line
         moved = firsts if max(firsts, default=0) >= _TYPED_FROM else {}

@@ -158,6 +158,7 @@ def test_each_task_can_be_named(run, task):
         ("audio,sentence\na.wav,x\n", ["--task", "box"], "needs a column with the role box"),
         (asked("3", "many"), ["--task", "number"], "line 2: omni_number cannot read its solution 'many'"),
         (asked("3,5", "1.250"), [], "line 2: its answer 1.250 can be two numbers"),
+        ("video,query,start,end\nv.mp4,a door,,2\n", [], "line 2: it has no start"),
         (asked("1,250"), [], "line 1: its answer 1,250 can be two numbers"),
         (asked("yes", "maybe"), ["--task", "yes-no"], "line 2: its answer 'maybe' is neither yes nor no"),
         ("audio,sentence\na.wav,...\n", [], "line 2: omni_wer cannot read its solution"),
