@@ -16,6 +16,7 @@ from swift_omni_grpo.tools.data.convert import digest
 from swift_omni_grpo.tools.data.reader import listing
 from swift_omni_grpo.tools.evaluation.answering import run
 from swift_omni_grpo.tools.evaluation.figures import figures
+from swift_omni_grpo.tools.evaluation.identity import have_digest
 from swift_omni_grpo.tools.evaluation.plan import Plan
 from swift_omni_grpo.tools.evaluation.rescoring import can_rescore, rescored, scoring_version
 from swift_omni_grpo.tools.evaluation.results import FORMAT, Results
@@ -74,7 +75,11 @@ def _earlier(record: dict[str, Any], plan: Plan, output: Path) -> dict[str, Any]
     def about(one: dict[str, Any], rewards: list[str]) -> dict[str, Any]:
         given = read_flags(_storable(one["flags"]))  # an earlier release stored keys too
         flags = {f"--{name}": value for name, value in given.items() if f"--{name}" not in _MAY_CHANGE}
-        return flags | {"rows": one.get("digest"), "--num_samples": one.get("num_samples"), "--reward_funcs": rewards}
+        return flags | {
+            "rows": have_digest(plan.rows, one.get("digest")),
+            "--num_samples": one.get("num_samples"),
+            "--reward_funcs": rewards,
+        }
 
     then, now = about(earlier, list(earlier["scores"])), about(record, plan.rewards)
     if changed := [name for name in then | now if then.get(name) != now.get(name)]:

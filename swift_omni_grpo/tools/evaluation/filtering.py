@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.tools.data.convert import Conversion, Request, digest
+from swift_omni_grpo.tools.data.convert import Conversion, Request
 from swift_omni_grpo.tools.data.reader import Row
+from swift_omni_grpo.tools.evaluation.identity import have_digest
 from swift_omni_grpo.tools.evaluation.results import WHOLE
 from swift_omni_grpo.tools.evaluation.saved import Record, samples
 from swift_omni_grpo.utils.wording import suggestion
@@ -45,7 +46,7 @@ def kept_rows(record: Record, found: dict[int, str], media_folder: Path) -> Iter
     rows = [
         row for row in Conversion(Request(**record["importer"]), media_folder).as_swift_reads() if isinstance(row, Row)
     ]
-    if digest(rows) != record["digest"]:
+    if not have_digest(rows, record["digest"]):
         raise DataError(f"{record['dataset']} has changed since it was evaluated. Run `omni-grpo eval` on it again.")
     return (row.values for row in rows if found.get(row.index) == KEPT)
 

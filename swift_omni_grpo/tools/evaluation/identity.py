@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS
+from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS, digest
+from swift_omni_grpo.tools.data.reader import Row
 
 _BLOCK, _BLOCKS = 1 << 16, 16  # of a long file, only this many evenly spaced blocks are read
 
@@ -25,6 +27,12 @@ def identify(values: Mapping[str, Any]) -> dict[str, str | None]:
         "media": _hash([media, window]),
         "clip": _hash(clip) if clip else None,
     }
+
+
+def have_digest(rows: Sequence[Row], stored: str | None) -> bool:
+    """Tell whether these are the rows of a result, which may have been stored before cut spans had a `recording`."""
+    bare = (replace(row, values={k: v for k, v in row.values.items() if k != "recording"}) for row in rows)
+    return stored == digest(rows) or stored == digest(bare)
 
 
 def media_items(values: Mapping[str, Any], column: str) -> Iterator[str | bytes]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import TypedDict
 
 import numpy as np
@@ -48,8 +47,9 @@ def estimate(clips: Sequence[Hashable], added: Sequence[Statistic], subtracted: 
     """Estimate a sum of figures minus others, over the rows that count in all. `clips` names each row's clip."""
     terms = [*added, *subtracted]
     counted = ~np.isnan(np.hstack([term.counts for term in terms])).any(axis=1)
+    own = [clips[row] for row in np.flatnonzero(counted).tolist()]
     numbers: dict[Hashable, int] = {}
-    members = np.array([numbers.setdefault(clip, len(numbers)) for clip in compress(clips, counted)], int)
+    members = np.array([numbers.setdefault(clip, len(numbers)) for clip in own], np.intp)
     values, weights = np.zeros(len(numbers) + 1), np.zeros(len(numbers))
     for sign, term in zip([1] * len(added) + [-1] * len(subtracted), terms, strict=True):
         sums = np.zeros((len(numbers), term.counts.shape[1]))

@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS, Conversion, Request, digest
+from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS, Conversion, Request
 from swift_omni_grpo.tools.data.files import URL
 from swift_omni_grpo.tools.data.reader import Row
-from swift_omni_grpo.tools.evaluation.identity import identify, media_items
+from swift_omni_grpo.tools.evaluation.identity import have_digest, identify, media_items
 from swift_omni_grpo.tools.evaluation.results import CONVERTED, stored_columns
 from swift_omni_grpo.tools.evaluation.saved import Record
 
@@ -105,7 +105,7 @@ def _identified(record: Record) -> list[Record]:
     request, changed = Request(**record.get("importer", {"source": source})), f"{source} no longer reads as it did."
     with tempfile.TemporaryDirectory() as folder:
         read = [row for row in Conversion(request, Path(folder)).as_swift_reads() if isinstance(row, Row)]
-        if "digest" in record and record["digest"] != digest(read):
+        if "digest" in record and not have_digest(read, record["digest"]):
             raise DataError(changed)
         place = "index" if "digest" in record else "line"
         given, rows = {getattr(row, place): row.values for row in read}, []

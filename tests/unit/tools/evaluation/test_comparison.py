@@ -9,7 +9,7 @@ from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.data.convert import digest
 from swift_omni_grpo.tools.data.reader import Row
 from swift_omni_grpo.tools.evaluation.comparison import compare
-from swift_omni_grpo.tools.evaluation.identity import identify
+from swift_omni_grpo.tools.evaluation.identity import have_digest, identify
 from swift_omni_grpo.tools.evaluation.results import Answer, Answered, Results
 from tests.support.media import row, write_rows
 from tests.unit.test_cli import invoke
@@ -143,6 +143,12 @@ def test_an_earlier_releases_result_is_checked_and_scored_again(release, tmp_pat
     with pytest.raises(DataError, match="seem to be of different data"):
         compare(old, other, [], "whole")
     assert "were not checked" in compare(old, old, [], "whole")["notes"][0]
+
+
+def test_rows_that_have_since_gained_a_recording_are_still_a_results_rows():
+    stored = digest([Row(1, row("Which?"))])
+    assert have_digest([Row(1, row("Which?") | {"recording": "long.wav"})], stored)
+    assert not have_digest([Row(1, row("Who?") | {"recording": "long.wav"})], stored)
 
 
 def test_rewards_that_cannot_score_again_are_named():

@@ -13,6 +13,7 @@ LAYOUTS = {
     "50 rows": [1] * 50,
     "30 clips of 10": [10] * 30,
     "5 clips of 10": [10] * 5,
+    "3 clips of 10": [10] * 3,
     "uneven clips": [1] * 20 + [5] * 5 + [40, 80],
 }
 KINDS = ["right or wrong", "graded", "wer"]

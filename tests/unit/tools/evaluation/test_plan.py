@@ -98,3 +98,9 @@ def test_a_row_that_fails_muted_counts_nowhere_and_media_out_of_reach_give_no_fi
     assert {name: score["scored"] for name, score in summary["scores"]["a"].items()} == {"whole": 1, "muted": 1}
     assert summary["bad_rows"] == [{"line": 2, "cause": "fault"}]
     assert "cannot be hidden" in summary["left_out"]["blanked"]
+
+
+def test_a_bad_rows_cause_is_stored_without_a_key(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up-0123456789")
+    (stored,) = Results(["a"], bad_rows=[Problem(1, "made-up-0123456789 was refused")]).summary()["bad_rows"]
+    assert stored == {"line": 1, "cause": "*** was refused"}
