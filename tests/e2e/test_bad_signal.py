@@ -89,4 +89,4 @@ def check_the_end(run):
     assert [history["skipped"] for history in histories] == [3, 6]
     applied = [norm for step, norm in enumerate(run.column("grad_norm"), 1) if step not in SKIPPED]
     assert histories[1]["norms"] == pytest.approx(applied, rel=1e-3)  # the guard's norm is the host's
-    assert [event["kind"] for event in run.events("warning")] == ["cut_off"]
+    assert not run.events("warning"), "its answers of two tokens are cut off, but paid"

@@ -33,7 +33,7 @@ def check(run, scheduler, tmp_path):
     assert "ParityError: vLLM and the trainer have different tokens for turn 2 of the row" in run.log
 
 
-FLAGS = SHORT_TURNS | {"max_steps": 5, "env": {"OMNI_GRPO_DRIFT_LIMIT": 1e-5}}
+FLAGS = SHORT_TURNS | {"max_steps": 5, "env": {"OMNI_GRPO_DRIFT_LIMIT": 1e-5, "OMNI_GRPO_DRIFT_PATIENCE": 0}}
 
 
 def test_colocate(miniature, two_turns, tmp_path):
