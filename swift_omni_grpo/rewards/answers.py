@@ -5,8 +5,11 @@ import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
+import regex
+
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rewards.doubt import CLAUSE_END, REASON, casts_doubt, is_doubtful, takes_back
+from swift_omni_grpo.rewards.pleasantries import without_pleasantries
 
 Reading = TypeVar("Reading", bound=Hashable)
 
@@ -20,6 +23,10 @@ _ANSWER_TAG, _THINK_TAG, _NOTES_TAG = (re.compile(rf"<([/\uff0f]?)(?:{names})[>\
 _SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴-⁹]+")
 _FRACTION_SIGN = re.compile("[¼-¾⅐-⅞]")
 _ASCII_FORMS = str.maketrans("\u2212\u2044\u2019\u301c", "-/'~")
+_MINUS = re.compile(r"[\u2212\u2796\u02d7] ?(?=\.?\d)")
+_LONG_DASH = re.compile(r"(?<=[^\W\d])[\u2014\u2015]+|[\u2014\u2015](?![\d.])")  # a pause, and no sign
+_DASH = regex.compile(r"[\p{Dash}\u2796\u02d7\u2043\u2052]")
+_TIMES = re.compile(r"(?<=\d) ?\* ?(?=\d)")
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s?\{|\\[{}]|[{}]")
 _DECORATION = re.compile(r"\\(?:boxed|text(?:bf|it)?|math(?:rm|bf)|[()\[\]])|[*_`${}\"“”]")
 
@@ -67,9 +74,14 @@ def fold(text: str) -> str:
     return "".join(slices).translate(_ASCII_FORMS)
 
 
+def fold_signs(text: str) -> str:
+    """Return `fold(text)`, with every kind of dash and minus sign as a hyphen."""
+    return _DASH.sub("-", _LONG_DASH.sub(" - ", fold(_MINUS.sub("-", text))))
+
+
 def final_answers(text: str) -> list[str]:
     """`answer_blocks`, folded, for rewards that expect a short answer. Of a very long block, only its end."""
-    return [fold(block[-LONGEST_ANSWER:])[-LONGEST_ANSWER:].strip() for block in answer_blocks(text)]
+    return [fold_signs(block[-LONGEST_ANSWER:])[-LONGEST_ANSWER:].strip() for block in answer_blocks(text)]
 
 
 def agreed(readings: Iterable[Reading]) -> Reading | None:
@@ -97,6 +109,7 @@ def boxes(answer: str) -> list[str]:
 
 def statements(answer: str) -> list[str]:
     """The parts that a box or "the answer is" marks, or else the whole. [""] if the text around them casts doubt."""
+    answer = without_pleasantries(answer)
     marks = list(_boxes(answer))
     cues = _CUED.finditer(answer, marks[-1][2] if marks else 0)
     marks += [(cue.start(), cue["result"].strip(), cue.end()) for cue in cues if cue["result"]]
@@ -114,7 +127,7 @@ def statements(answer: str) -> list[str]:
 
 def undecorated(text: str) -> str:
     """Without Markdown, quotation marks and LaTeX's wrappers."""
-    return _DECORATION.sub("", text).strip()
+    return _DECORATION.sub("", _TIMES.sub("\u00d7", text)).strip()
 
 
 def listed(solution: object) -> list[object]:

@@ -5,9 +5,9 @@ import re
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, listed, references, statements
 from swift_omni_grpo.rewards.doubt import CLAUSE_END, OR, is_doubtful
 from swift_omni_grpo.rewards.labels import read_label
-from swift_omni_grpo.rewards.options import MASKS, Options, read_options
+from swift_omni_grpo.rewards.options import Options, read_options
 from swift_omni_grpo.rewards.registry import reward
-from swift_omni_grpo.rewards.words import words
+from swift_omni_grpo.rewards.spelling import MASKS, tokens
 
 # A letter is an option only by what follows it: "A dog", "I think" and "C major" open with words.
 _LETTER = re.compile(
@@ -18,7 +18,7 @@ _LETTER = re.compile(
 )
 _RUN = re.compile(r"(?<![A-Za-z0-9])[A-J]{2,10}(?![A-Za-z0-9])")
 _LETTERED = re.compile(r"\W*(?:[A-J]+|[A-Za-z])(?:$|[^\w -]|和| (?:and|[A-Z])\b)")
-_SEPARATOR = re.compile(r"[,;、/&\n]|\band\b", re.I)
+_SEPARATOR = re.compile(r"[,;、&\n]|(?<!\d)/|/(?!\d)|\band\b", re.I)
 
 
 def _named(options: Options, clause: str) -> set[str]:
@@ -50,7 +50,7 @@ def omni_choice(completion: str, solution: object, options: object = None, messa
 
 def _all_chosen(statement: str, options: Options) -> set[str]:
     text = _RUN.sub(lambda run: ",".join(run.group()), statement)
-    if all(len(word) == 1 for word in words(text)):
+    if all(len(word) == 1 for word in tokens(text)):
         text = re.sub(r"(?<=[A-Za-z])\s+", ",", text)
     text = re.sub(r",\s*not [^,]*$", "", text)  # any other denial may reach over the commas
     named = [_named(options, clause) for clause in CLAUSE_END.split(text)]
@@ -60,7 +60,7 @@ def _all_chosen(statement: str, options: Options) -> set[str]:
 def _items(statement: str) -> set[str]:
     if re.search(rf"{OR}|maybe|perhaps|possibly|\?", statement, re.I):  # not every hedge: "doubt" is a label
         return set()
-    return {" ".join(words(item)) for item in _SEPARATOR.split(statement)} - {""}
+    return {" ".join(tokens(item)) for item in _SEPARATOR.split(statement)} - {""}
 
 
 @reward

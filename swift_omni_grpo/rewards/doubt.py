@@ -9,17 +9,20 @@ OR = r"(?<![a-z])or(?![a-z])|或者|或|还是"
 HEDGE = re.compile(
     r"\b(?:maybe|perhaps|possibly|probably|presumably|might|(?:may|could)(?: \w+)? be|guess\w*|un(?:sure|certain|clear)"
     r"|(?<!most )(?:un)?likely|(?<!no )doubt|actually|wait|sorry|oops|correction|kidding|second thoughts?|i meant?"
-    r"|alternatively|(?:scratch|make) that|no idea|hard to (?:say|tell))\b|\?"
+    r"|alternatively|(?:scratch|make) that|no idea|hard to (?:say|tell)"
+    r"|if (?:i(?:'m| am) (?:wrong|mistaken)|[^.\n]{0,60} instead(?! of)))\b|\?"
     r"|(?:not|n't) (?:\w+ )?(?:sure|certain|know|tell|think|believe|say|true that)\b"
-    r"|可能|也许|大概|或许|猜|不(?:确定|知道|认为)|无法|其实|等等|更正|吗",
+    r"|可能|也可以是|也许|大概|或许|猜|不(?:确定|知道|认为)|无法|其实|等等|更正|吗",
     re.I,
 )
 _OPEN = rf"{OR}|\b(?:either|if|whether|unless|possible)\b|如果|是否"
-_BUT = r"\b(?:but|however|(?:al)?though|also|as well)\b|\btoo\W*$|但|也"
+CONTRAST = re.compile(r"\b(?:but|however|(?:al)?though)\b|但是?|不过|可是", re.I)
+_BUT = rf"{CONTRAST.pattern}|\b(?:also|as well)\b|\btoo\W*$|也"
 DENIAL = re.compile(
     r"\b(?:not?|nope|never|neither|nor|none|nothing|cannot|without|hardly|barely|except|unlike|than|instead|wrong"
     r"|incorrect|false|untrue|impossible|(?:anything|everything|all) but|far from|rul\w+ out|(?:exclud|eliminat)\w+"
-    r"|reject\w*|opposite|at (?:least|most)|and up)\b|n't|~~|≠|!=|\\neq?\b|[不没无未错否]|非(?!常)|排除|除了",
+    r"|reject\w*|opposite|at (?:the )?(?:very )?(?:least|most)|and up)\b"
+    r"|n't|~~|≠|!=|\\neq?\b|[不没无未错否]|非(?!常)|排除|除了",
     re.I,
 )
 _UNDECIDED = re.compile(f"{HEDGE.pattern}|{_OPEN}|{_BUT}", re.I)

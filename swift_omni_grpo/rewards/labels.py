@@ -3,10 +3,10 @@
 import re
 
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, references, statements, undecorated
-from swift_omni_grpo.rewards.doubt import CLAUSE_END, HEDGE, is_doubtful, takes_back
+from swift_omni_grpo.rewards.doubt import CLAUSE_END, CONTRAST, HEDGE, is_doubtful, takes_back
 from swift_omni_grpo.rewards.options import read_options
 from swift_omni_grpo.rewards.registry import reward
-from swift_omni_grpo.rewards.words import words
+from swift_omni_grpo.rewards.spelling import tokens
 
 _LEAD_IN = re.compile(
     r"^(?:(?:the )?(?:\w{1,12} )?(?:label|class|category|emotion|sentiment|language|genre|sound)(?: is\b:?|:)"
@@ -20,11 +20,20 @@ _VERDICT = re.compile(
     r"(?P<rest>(?:[.!:)\]】」']\W|[.!:)\]】」']?\s*$| [(-]| (?:it|there|they|he|she|i|the|this|that)\b).*)",
     re.I,
 )
+_ASIDE = re.compile(
+    rf"(?:(?<=[,;.。!\n])|(?<=\bno)|(?<=\byes))[ -]{{0,4}}(?:{CONTRAST.pattern}),?(?P<clause>[^,;.。!\n]{{0,200}})",
+    re.I,
+)
+_ONLY_A_VERDICT = re.compile(
+    rf"\W*(?:(?:it|there|they|he|she|i|this|that)(?:'s)?"
+    rf"(?: (?:really|still|is|are|was|were|do|does|did|has|have|can|will|one|so))*|(?:也|这)?(?:{_YES}|{_NO}))\W*",
+    re.I,
+)
 
 
 def _label(statement: str) -> tuple[str, ...]:
     text = _LEAD_IN.sub("", undecorated(statement))
-    return (words(text) or tuple(text.split())) + tuple(re.findall(r"\?$|^~~|^[≠¬]", text))  # a label may be a symbol
+    return (tokens(text) or tuple(text.split())) + ("?",) * text.endswith("?")  # a label may be punctuation
 
 
 def read_label(text: str) -> tuple[str, ...] | None:
@@ -41,9 +50,16 @@ def omni_label(completion: str, solution: object, options: object = None) -> flo
     return float(said in golds) if said else NO_ANSWER
 
 
+def _aside(contrast: re.Match[str]) -> str:
+    """Drop the "but" before a new fact, as in "No, but there is a cat". That of "No, but there is" stays."""
+    clause = contrast["clause"]
+    contradicts = not clause.strip() or is_doubtful(clause) or _ONLY_A_VERDICT.fullmatch(clause)
+    return contrast[0] if contradicts else f", {clause.strip()}"
+
+
 def _verdict(answer: str) -> bool | None:
-    text, said = undecorated("\n".join(statements(answer))), set(words(answer))
-    if {"yes", "no"} <= said or {"true", "false"} <= set(words(text)) or HEDGE.search(text):
+    text, said = undecorated("\n".join(statements(_ASIDE.sub(_aside, answer)))), set(tokens(answer))
+    if {"yes", "no"} <= said or {"true", "false"} <= set(tokens(text)) or HEDGE.search(text):
         return None
     clauses = CLAUSE_END.split(text)
     found = [match for match in map(_VERDICT.fullmatch, clauses) if match and not is_doubtful(match["lead"] or "")]

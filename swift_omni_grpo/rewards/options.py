@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from string import ascii_uppercase
 from typing import Any
 
-from swift_omni_grpo.rewards.answers import agreed, boxes, final_answers, fold, statements, undecorated
-from swift_omni_grpo.rewards.doubt import asserted
-from swift_omni_grpo.rewards.words import LETTER, UNSPACED, words
+import regex
 
-MASKS = "\ue000-\uf8ff"  # each option's text is replaced by one of these, so that its words are not read as ours
+from swift_omni_grpo.rewards.answers import agreed, boxes, final_answers, fold_signs, statements, undecorated
+from swift_omni_grpo.rewards.doubt import asserted
+from swift_omni_grpo.rewards.spelling import MASKS, loose_pattern, skeleton, strict_pattern
+from swift_omni_grpo.rewards.words import UNSPACED
 
 _LABEL = re.compile(rf"(?:(?<![^\s,;:?>。{UNSPACED}])|(?=[(\[【]))[(\[【]?([A-Z])[.):\]】、]")
 _SENTENCE_END = re.compile(r"(?<!\b[MD]r)(?<!\b[Mr]s)[.?!]\s|。")
@@ -20,7 +21,8 @@ class Options:
     """Each option's text by its letter."""
 
     def __init__(self, texts: Mapping[str, str]) -> None:
-        self.texts = {key: undecorated(text.replace("_", " ")) for key, text in texts.items()}
+        self.texts = {key: text.strip() for key, text in texts.items()}
+        self._skeletons = {key: skeleton(_plain(text)) for key, text in self.texts.items()}
         self._first = {text: key for key, text in reversed(self.texts.items())}
         self._keys = {chr(0xE000 + index): key for index, key in enumerate(self._first.values())}
 
@@ -33,10 +35,12 @@ class Options:
 
     def statements(self, answer: str) -> list[str]:
         """The answer's statements, undecorated and masked."""
-        answer = re.sub(f"[{MASKS}_]", " ", answer)
-        if boxes(answer) and undecorated(answer) not in self._first:
-            return [self._masked(undecorated(part)) for part in statements(answer)]
-        return statements(self._masked(undecorated(answer)))
+        answer = re.sub(f"[{MASKS}]", " ", answer)
+        if boxes(answer) and _plain(answer) not in map(_plain, self._first):
+            boxed, brace, rest = answer.rpartition("}")  # masking would remove the braces, so the boxes wait
+            answer = boxed + brace + rest[: len(rest) - len(rest.lstrip())] + self._masked(rest)
+            return [self._masked(part) for part in statements(answer)]
+        return statements(self._masked(answer))
 
     def only(self, text: str, find: "Callable[[Options, str], set[str]]" = named_in) -> str | None:
         """The one option that a completion asserts."""
@@ -44,23 +48,35 @@ class Options:
         return agreed(agreed(asserted(part, functools.partial(find, self))) for part in parts)
 
     def _masked(self, text: str) -> str:
-        spellings = [words(option) for option in self._first]
+        # Patterns are slow to compile, so only those of options whose letters are in the text are tried.
+        letters = skeleton(_plain(text))
+        present = [(mask, key) for mask, key in self._keys.items() if self._skeletons[key] in letters]
+        # Markdown's characters stay only where they may be what tells two options apart.
+        text = text if any(self._similar(key) or not self._skeletons[key] for _, key in present) else _plain(text)
         # The longest first, so that "electric guitar" does not name "guitar" too.
-        for mask, key in sorted(self._keys.items(), key=lambda item: -len(self.texts[item[1]])):
-            option = self.texts[key]
-            parts, spelt = words(option), re.escape(option)
-            if not parts:  # a symbol
-                spelt = rf"(?<!\S){spelt}(?=\.?$)" if option else "(?!)"
-            elif len(option) == 1 and option.upper() in self.texts:  # alone it is a label
-                spelt = rf"{key}[.):]\s*{spelt}"
-            elif spellings.count(parts) == 1:  # else case or punctuation is what tells them apart
-                loose = rf"[^\w{MASKS}]{{0,3}}".join("'?".join(map(re.escape, part)) for part in parts)
-                asks = "(?:[?]'?)?" * option.endswith(("?", "?'"))  # its own question mark is no doubt
-                spelt = rf"(?![A-Z][.)] )(?i:{loose}){asks}|{spelt}"
-            before = "" if re.match(f"[{UNSPACED}]", option) else rf"(?<!{LETTER})(?<!\d[.,:/])(?<!-(?=\d))(?<!\w\w-)"
-            after = "" if re.match(f"[{UNSPACED}]", option[-1:]) else rf"(?!{LETTER}|[#♯♭+]|(?<=\d)[.,:/]\d)"
-            text = re.sub(f"{before}(?:{spelt}){after}", mask, text)
-        return text
+        for mask, key in sorted(present, key=lambda item: -len(self.texts[item[1]])):
+            text = regex.sub(self._pattern(key), mask, text)
+        return _plain(text)
+
+    def _similar(self, key: str) -> list[str]:
+        """Return the other options that differ from this one only in punctuation, spaces or case."""
+        same = (self.texts[other] for other, letters in self._skeletons.items() if letters == self._skeletons[key])
+        return [text for text in same if text != self.texts[key]]
+
+    def _pattern(self, key: str) -> str:
+        option = self.texts[key]
+        if not self._skeletons[key]:  # a symbol
+            return rf"(?<!\S)(\*\*|[`$])?{re.escape(option)}(?(1)\1)(?=\.?$)" if option else "(?!)"
+        if (letter := option.removesuffix(".")).upper() in self.texts and len(letter) == 1:
+            # Alone it is a label, unless its case says otherwise.
+            return rf"(?<!\w){key}[.):]\s*{letter}(?![\w#♯♭+-])" + rf"|(?<![\w']){letter}(?=\W*$)" * letter.islower()
+        similar = self._similar(key)
+        return strict_pattern(option, similar) if similar else loose_pattern(_plain(option), option)
+
+
+@functools.lru_cache(maxsize=256)
+def _plain(text: str) -> str:
+    return undecorated(text.replace("_", " "))
 
 
 def question(messages: Any) -> str:
@@ -75,9 +91,9 @@ def question(messages: Any) -> str:
 def read_options(options: object, messages: object = None) -> Options:
     """From the column if the row has one, or else from the prompt."""
     if isinstance(options, Mapping) and options:
-        return Options({str(key).upper(): fold(str(text)) for key, text in options.items() if text is not None})
+        return Options({str(key).upper(): fold_signs(str(text)) for key, text in options.items() if text is not None})
     if isinstance(options, list | tuple) and options:
-        texts = [fold(str(text)).strip() for text in options]
+        texts = [fold_signs(str(text)).strip() for text in options]
         # Chords such as "E:min" only look lettered.
         labels = [label for text in texts if (label := _LABEL.match(text)) and not re.match(r".:\S", text)]
         if sorted(label[1] for label in labels) == list(ascii_uppercase[: len(texts)]):
@@ -86,19 +102,29 @@ def read_options(options: object, messages: object = None) -> Options:
     return Options(_lettered(options if isinstance(options, str) and options else question(messages)))
 
 
-@functools.lru_cache(maxsize=64)
-def _lettered(prompt: str) -> dict[str, str]:
-    """The last run of labels that goes A, B and so on."""
-    prompt = fold(prompt)
+def _last_run(labels: list[re.Match[str]]) -> list[re.Match[str]]:
+    """Return the last run of labels that goes A, B and so on."""
     runs: list[list[re.Match[str]]] = [[]]
-    for label in _LABEL.finditer(prompt):
+    for label in labels:
         if label.group(1) == "A":
             runs.append([label])
         elif ord(label.group(1)) - ord("A") == len(runs[-1]):
             runs[-1].append(label)
-    run = next((run for run in reversed(runs) if len(run) > 1), None)
-    if run is None:
+    return next((run for run in reversed(runs) if len(run) > 1), [])
+
+
+@functools.lru_cache(maxsize=64)
+def _lettered(prompt: str) -> dict[str, str]:
+    """Return the options that a prompt lists, by their letters."""
+    prompt = fold_signs(prompt)
+    labels = list(_LABEL.finditer(prompt))
+    run = _last_run(labels)
+    if not run:
         return {}
+    # In a list with one option a line, a letter inside a line is part of that option's text.
+    lines = _last_run([label for label in labels if prompt[label.start() - 1 : label.start()] in ("\n", "")])
+    if lines and "\n" not in prompt[lines[-1].end() : run[0].start()]:
+        run = lines
     ends = [label.start() for label in run[1:]] + [len(prompt)]
     texts = [prompt[label.end() : end].strip().partition("\n")[0] for label, end in zip(run, ends, strict=True)]
     if "\n" not in prompt[run[0].start() : run[-1].start()]:

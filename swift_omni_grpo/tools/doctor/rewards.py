@@ -82,7 +82,7 @@ def check_scores(args: Any, rows: list[Placed], progress: Callable[[str, int, in
 
 def _probe(name: str, row: Placed, tally: Tally) -> None:
     """A built-in accuracy reward, whose right and wrong answers are known."""
-    remedy = "Such a row teaches nothing. Mend its solution, or choose the reward that fits it."
+    remedy = "Such a row teaches nothing. Fix its solution, or choose the reward that fits it."
     fault = Fault("reward-blind", f"{name} does not score the gold answer above a wrong one", remedy)
     try:
         answers = rewards.probe_answers(name, row.values) or ()
@@ -114,7 +114,7 @@ def _try_unknown(name: str, reward: Any, rows: list[Placed]) -> Iterator[Finding
         try:
             wrong, *right = reward(answers, trainer_state=None, **columns)
         except Exception as problem:
-            yield warning("reward-raised", f"The reward {name} raised on {row.place}: {cause(problem)}", "Mend it.")
+            yield warning("reward-raised", f"The reward {name} raised on {row.place}: {cause(problem)}", "Fix it.")
             return
         if any(score is not None and score > (wrong or 0) for score in right):
             return

@@ -88,6 +88,7 @@ def test_reading(name, completion, solution, options, expected):
 NUMBERS = {3: ["3", "three", "3 times"], 40: ["40", "forty"], 0.25: ["0.25", "1/4"]}
 SPANS = {"[2, 7]": ["2 to 7", "[2, 7]", "0:02 - 0:07"], "[20, 31]": ["20 to 31", '{"start": 20, "end": 31}']}
 TEXTS = {"the dog barks": ["The dog barks"], "rain falls": ["rain falls"]}
+TRANSLATIONS = {text: [text] for text in TEXTS}  # their case counts
 ANSWERS = {
     "choice": (SOUNDS, {"A": ["A", "(A)", "a cat"], "B": ["B", "B. a dog barking", "**B**"], "C": ["C", "rain"]}),
     "multi_choice": (SOUNDS, {"A,C": ["A, C", "AC", "a cat and rain"], "B": ["B", "a dog barking"]}),
@@ -98,11 +99,15 @@ ANSWERS = {
     "math": (None, {"3": ["3", "$3$", "6/2"], "x^2": ["x^2", "$x^{2}$"], "\\sqrt{2}": ["\\sqrt{2}"]}),
     "temporal_iou": (None, SPANS),
     "temporal_iou_r1": (None, SPANS),
+    "box_iou": (None, {"[2, 2, 7, 7]": ["[2, 2, 7, 7]", "(2,2),(7,7)"], "[20, 20, 31, 31]": ["[20, 20, 31, 31]"]}),
+    "point": (None, {"[2, 2, 7, 7]": ["[3, 4]", '{"x": 3, "y": 4}'], "[20, 20, 31, 31]": ["(25, 25)"]}),
+    "bleu": (None, TRANSLATIONS),
+    "chrf": (None, TRANSLATIONS),
     "wer": (None, TEXTS),
     "cer": (None, TEXTS),
     "rouge": (None, TEXTS),
 }
-TRANSCRIBES = ("wer", "cer", "rouge")  # every word of theirs counts, so a hedge costs a part of the score
+TRANSCRIBES = ("wer", "cer", "rouge", "bleu", "chrf")  # every word counts, so a hedge costs a part of the score
 MARKS = ["{}", "<answer>{}</answer>", "The answer is {}.", "Answer: {}", "\\boxed{{{}}}", "答案是{}"]
 DOUBTS = [
     "not {a}", "It is not {a}", "It isn't {a}", "never {a}", "anything but {a}", "I don't think it is {a}",

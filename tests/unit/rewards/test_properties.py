@@ -20,13 +20,15 @@ WORDS = st.lists(st.text("bcdxyzé狗猫叫", min_size=2, max_size=6), min_size=
 NUMBERS = st.integers(-(10**8), 10**12) | st.floats(-1e6, 1e20) | st.integers(0, 10**9).map("{:,}".format)
 SPAN = st.lists(st.floats(0, 1e4).map(lambda seconds: round(seconds, 15)), min_size=2, max_size=2).map(sorted)
 SPANS = SPAN | st.lists(SPAN, min_size=1, max_size=3)
+BOX = st.lists(st.integers(0, 999), min_size=4, max_size=4, unique=True).map(sorted)
+BOXES = BOX | st.lists(BOX, min_size=1, max_size=3)
 # For each accuracy reward: one solution, and all that a data set might hold.
 SOLUTIONS = {
     "omni_choice": ("B", st.sampled_from("ABCDI") | WORDS),
     "omni_multi_choice": ("A,C", st.lists(st.sampled_from("ABCDI"), min_size=1) | WORDS),
     "omni_label": ("happy", WORDS | st.integers()),
     "omni_yes_no": ("yes", st.sampled_from(["Yes", "no", "是", "否", True, False, 1, 0])),
-    "omni_number": (3, NUMBERS),
+    "omni_number": ("3 s", NUMBERS),
     "omni_relative_error": (3, NUMBERS),
     "omni_math": ("3", st.fractions(-99, 99, max_denominator=99) | st.sampled_from(["x^2", "\\sqrt{2}", "(1, 2)"])),
     "omni_wer": ("a dog barks 三 times " * 50, WORDS),
@@ -34,6 +36,10 @@ SOLUTIONS = {
     "omni_rouge": ("a dog barks 三 times " * 50, WORDS),
     "omni_temporal_iou": ([1, 3], SPANS),
     "omni_temporal_iou_r1": ([1, 3], SPANS),
+    "omni_box_iou": ([[0, 0, 3, 3], [1, 1, 9, 9]], BOXES),
+    "omni_point": ([0, 0, 3, 3], BOXES),
+    "omni_bleu": ("a dog barks 三 times " * 50, WORDS),
+    "omni_chrf": ("a dog barks 三 times " * 50, WORDS),
 }
 EVERY = [*SOLUTIONS, "omni_format", "omni_auto"]
 PIECES = [
@@ -87,6 +93,7 @@ def test_no_text_is_right_for_two_solutions(text):
 
 MEGABYTE = 1_000_000
 UNITS = ["A ", "9", "1 to 2, ", "9^", "\n", "(", "\\boxed{", "<answer>", "answer is ", "一万", "\ufdfa", "\u0301\u0316"]
+UNITS += [", i ", "x=1 ", "-", ", but "]
 
 
 def cpu_seconds():
@@ -137,6 +144,6 @@ def test_a_frozen_math_worker_is_an_error_and_is_ended(monkeypatch):
 
 
 def test_importing_the_rewards_imports_no_heavy_library():
-    heavy = {"torch", "numpy", "sympy", "jiwer", "httpx", "pydantic"}
+    heavy = {"torch", "numpy", "sympy", "jiwer", "httpx", "pydantic", "pint", "sacrebleu"}
     code = f"import sys, swift_omni_grpo.rewards; sys.exit(sorted({heavy} & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-c", code], check=True)
