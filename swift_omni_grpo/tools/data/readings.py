@@ -221,7 +221,8 @@ class Survey:
         tasks = (
             ["number", "yes-no", "box"] + ["span"] * bool(kinds & {"audio", "video"}) + ["choice"] * (not has_options)
         )
-        certain = [task for task in tasks if forms[task] == count > 0 and task != "choice"]
+        # A letter may be a label, and 2020-2021 is no span.
+        certain = [task for task in tasks if forms[task] == count > 0 and task not in ("choice", "span")]
         found = []
         for task in certain or [task for task in tasks if 2 * forms[task] >= count > 0]:
             doubt = f"Of {count} answers, {forms[task]} suit the task {task}." * (forms[task] < count)

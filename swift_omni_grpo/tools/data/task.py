@@ -88,8 +88,10 @@ def choice_task(question: str, options: list[str], right: int, media: dict[Kind,
     texts = [(option[3:], index == right) for index, option in enumerate(lettered(options)) if option[3:].strip()]
     if not any(is_right for _, is_right in texts):
         raise ValueError("its right option is empty")
-    for place, letter in enumerate(ascii_uppercase[: len(texts)] if any(len(text) == 1 for text, _ in texts) else ""):
-        if (at := next((at for at, (text, _) in enumerate(texts) if text.upper() == letter), None)) is not None:
+    for place, letter in enumerate(ascii_uppercase[: len(texts)] if any(len(text) <= 2 for text, _ in texts) else ""):
+        if (
+            at := next((at for at, (text, _) in enumerate(texts) if text.upper().rstrip(".") == letter), None)
+        ) is not None:
             texts[place], texts[at] = texts[at], texts[place]
     shown = [f"{letter}. {text}" for letter, (text, _) in zip(ascii_uppercase, texts, strict=False)]
     solution = next(option[0] for option, (_, is_right) in zip(shown, texts, strict=True) if is_right)

@@ -119,6 +119,7 @@ def test_a_task_is_inferred_only_if_it_is_the_only_one(run, content, kind, solut
         ("video,caption,start,end\nv.mp4,a door,1,2\n", [(SPAN, ["1.0 to 2.0"]), ("free-form", ["a door"])]),
         ([{"video": "v", "caption": "a door", "gt": [1, 2]}], [(SPAN, ["1.0 to 2.0"]), ("free-form", ["a door"])]),
         (asked("oui", "non"), [("label", ["oui", "non"]), ("free-form", ["oui", "non"])]),
+        (asked("2-3"), [(SPAN, ["2.0 to 3.0"]), ("label", ["2-3"]), ("free-form", ["2-3"])]),
         (asked("1", "0"), [("numerical", ["1", "0"]), ("judge", ["yes", "no"])]),
         (asked("B", "C"), [(CHOICE, ["B", "C"]), ("label", ["B", "C"]), ("free-form", ["B", "C"])]),
         (
@@ -183,6 +184,11 @@ def test_ten_options(run):
         f"image,question,{','.join('ABCDEFGHIJ')},answer\ni.png,?,{','.join(f'no{n}' for n in range(10))},J\n"
     ).rows
     assert row["options"][8:] == ["I. no8", "J. no9"] and (score(row, "J"), score(row, "I")) == (1, 0)
+
+
+def test_an_option_that_is_a_letter_with_a_full_stop_names_one_option(run):
+    (row,) = run(asked("C", image="i.png", options=["A. A.", "B. F.", "C. B.", "D. K."])).rows
+    assert row["options"][1] == "B. B." and [score(row, letter) for letter in "ABCD"] == [0, 1, 0, 0]
 
 
 def test_several_images(run, root):
