@@ -12,7 +12,7 @@ _UNSPACED = regex.compile(
 _WORD = regex.compile(r"[\w\p{S}]+")
 
 
-def _read(text: str, longest: int) -> str | None:
+def read(text: str, longest: int) -> str | None:
     blocks = answer_blocks(text)
     if any(len(block) > longest for block in blocks):
         return None
@@ -23,7 +23,7 @@ def _read(text: str, longest: int) -> str | None:
 def _both(name: str, completion: str, solution: object) -> tuple[str | None, list[str]]:
     # An answer so much longer than the solution would score next to nothing, and fill sacreBLEU's caches.
     longest = 500 + 10 * len(str(solution))
-    return _read(completion, longest), references(name, solution, lambda text: _read(text, longest), "its translation")
+    return read(completion, longest), references(name, solution, lambda text: read(text, longest), "its translation")
 
 
 @reward

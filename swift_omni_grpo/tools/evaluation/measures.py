@@ -52,7 +52,7 @@ def _translation(metric: BLEU | CHRF, answers: Iterable[tuple[object, list[str]]
     """Return sacreBLEU's corpus score from its counts for each row, as its own significance tests do."""
 
     def read(text: object) -> str:
-        return "" if text is None else translation._read(str(text), sys.maxsize) or ""
+        return "" if text is None else translation.read(str(text), sys.maxsize) or ""
 
     def counts(solution: object, completions: list[str]) -> Array:
         references = [[read(text)] * len(completions) for text in listed(solution) or [None]]

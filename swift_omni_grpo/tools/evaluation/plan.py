@@ -78,6 +78,7 @@ def make_plan(checkpoint: str, request: Request, flags: Sequence[str], wishes: W
     if converts:
         notes.append(f"{CONVERTED} {conversion.layout.title}.")
         notes += [f"Spans that pass their clip's end:\n{conversion.overlong}"] * bool(conversion.overlong.count)
+        notes += [f"Rows with an empty media cell:\n{conversion.lacking}"] * bool(conversion.lacking.count)
     defaults = {
         "adapters" if is_adapter else "model": checkpoint,
         "temperature": 0 if wishes.num_samples == 1 else training.get("temperature") or 1.0,
