@@ -103,7 +103,7 @@ def test_a_stale_engine_stops_the_run(miniature, videos, tmp_path):
     )
     flags = COLOCATE | PP | {"external_plugins": [PROBES, PLUGIN, str(plugin)], "train_iters": 8}
     run = MegatronTrainer(tmp_path, miniature(FAMILY), FAMILY, videos, **flags).fail()
-    assert run.step_numbers == [1, 2, 3] and "The rollout has drifted from the policy" in run.log
+    assert run.step_numbers == [1] and "too far off-policy to train on" in run.log
 
 
 def test_other_tokens_stop_the_run(miniature, videos, tmp_path):
