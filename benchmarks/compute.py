@@ -120,7 +120,7 @@ def _kind(operator):
 
 
 def _in_the_head(event):
-    return event is not None and (event.name.startswith("_Sliced") or _in_the_head(event.cpu_parent))
+    return event is not None and (event.name.startswith("_Chunked") or _in_the_head(event.cpu_parent))
 
 
 def _profile():

@@ -41,7 +41,7 @@ WORK = [
     Work("A text model, batch size 1", "qwen3"),
     Work("Qwen3-VL, batch size 1", "qwen3_vl"),
     Work(
-        "Three quarters of the groups tied, beta 0",
+        "Three quarters of the groups with zero variance, beta 0",
         flags=SINGLY | {"gradient_accumulation_steps": 4 * GROUP, "beta": 0.0},
         groups=4,
         against={"OMNI_GRPO_SKIP_TIED_GROUPS": False},

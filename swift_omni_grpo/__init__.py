@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from swift_omni_grpo.models import ModelSpec, register_spec
     from swift_omni_grpo.rewards import reward
     from swift_omni_grpo.settings import Settings
+    from swift_omni_grpo.tools.demo.playground import miniature_recipe
     from swift_omni_grpo.tools.doctor.diagnose import doctor
     from swift_omni_grpo.tools.launcher.preview import preview
     from swift_omni_grpo.tools.launcher.train import train
@@ -21,6 +22,7 @@ __all__ = [
     "Settings",
     "doctor",
     "install",
+    "miniature_recipe",
     "preview",
     "register_spec",
     "reward",
@@ -33,6 +35,7 @@ _HOMES = {
     "OmniGRPOTrainer": "backends.transformers.step",
     "Settings": "settings",
     "doctor": "tools.doctor.diagnose",
+    "miniature_recipe": "tools.demo.playground",
     "preview": "tools.launcher.preview",
     "register_spec": "models",
     "reward": "rewards",

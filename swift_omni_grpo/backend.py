@@ -10,7 +10,7 @@ from swift_omni_grpo.errors import OmniGRPOError, ServerFault
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.events import EventLog
-from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.upstream import logger
 
 T = TypeVar("T")
 Send = Callable[[Iterable[tuple[str, torch.Tensor]], dict[str, Any] | None], None]  # tensors, and an adapter's config

@@ -15,8 +15,8 @@ from swift_omni_grpo.tools.evaluation.command import compare, evaluate, filter_r
 from swift_omni_grpo.tools.launcher.command import serve, train
 from swift_omni_grpo.tools.report.command import report
 from swift_omni_grpo.tools.selftest.command import selftest
-from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.secrets import redact
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
 _HELP = "GRPO on Qwen-Omni and other multimodal models in ms-swift."
 _TAKES_SWIFT_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}

@@ -8,20 +8,20 @@ from pathlib import Path
 from types import TracebackType
 
 from swift_omni_grpo.errors import HostError, OmniGRPOError
-from swift_omni_grpo.utils import caches, host, versions
+from swift_omni_grpo.utils import caches, upstream, versions
 from swift_omni_grpo.utils.secrets import redact
 
 
 @functools.cache
 def install() -> None:
     """Make ms-swift use the plugin in this process. Calling it again does nothing."""
-    _shorten_our_errors(Path(host.resolve("swift:__file__")).resolve().with_name("cli"))
+    _shorten_our_errors(Path(upstream.resolve("swift:__file__")).resolve().with_name("cli"))
     if folder := caches.leave_read_only_home():
-        host.resolve("swift.utils:get_logger")().warning(
+        upstream.resolve("swift.utils:get_logger")().warning(
             f"The home folder is read-only, so caches go to {folder}. To keep them, or to use ModelScope's models "
             "in the home folder, set XDG_CACHE_HOME and MODELSCOPE_CACHE."
         )
-    versions.require_swift_4(host.resolve("swift:__version__"))
+    versions.require_swift_4(upstream.resolve("swift:__version__"))
     try:
         from swift_omni_grpo.patches.secrets import redacted_output, unstored_secrets
         from swift_omni_grpo.startup import hook_into_swift

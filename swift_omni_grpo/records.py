@@ -88,7 +88,7 @@ class MicroBatch(GRPOBatch):
     samples: list[OmniSample] = field(default_factory=list)  # encoded, without their pixels
     awaits_policy: bool = False  # the next pass is the policy's first, which the drift check compares with vLLM
     policy_logps: torch.Tensor | None = None  # of that pass
-    twin_logps: torch.Tensor | None = None  # of one that rounds differently, when the drift check wants it
+    perturbed_logps: torch.Tensor | None = None  # of one that rounds differently, when the drift check wants it
     probe: tuple[torch.Tensor, torch.Tensor] | None = None  # a few (row, column) places, and that pass's logits there
     computed_rows: torch.Tensor | None = None  # where a tied group's are left out
 

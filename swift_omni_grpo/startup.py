@@ -30,8 +30,8 @@ from swift_omni_grpo.server import vllm_setup
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import at_startup
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import is_megatron, logger, on_cpu, replace, resolve, wrap
 from swift_omni_grpo.utils.portability import stored_plugins
+from swift_omni_grpo.utils.upstream import is_megatron, logger, on_cpu, replace, resolve, wrap
 from swift_omni_grpo.weight_sync.unmerged import serve_unmerged
 
 
@@ -94,7 +94,7 @@ def configure(args: Any) -> list[str]:
         carried += [name for name in active_settings.CARRIED if name not in carried]
     if spec.reads_media:
         _equal_inputs(spec)
-    if getattr(args, "deepspeed", None) and omni_template.audio_tower_on_every_rank.mends(spec):
+    if getattr(args, "deepspeed", None) and omni_template.audio_tower_on_every_rank.applies_to(spec):
         omni_template.audio_tower_on_every_rank()
     if getattr(args, "deepspeed", None) and args.model_info.is_moe_model:
         experts_by_layer()
@@ -165,22 +165,22 @@ def _read_media() -> None:
 
 
 def _equal_inputs(spec: ModelSpec) -> None:
-    for mend in (omni_template.whole_positions_in_generate, short_audio):
-        if Settings.load().equal_inputs and mend.mends(spec):
-            mend()
+    for fix in (omni_template.whole_positions_in_generate, short_audio):
+        if Settings.load().equal_inputs and fix.applies_to(spec):
+            fix()
 
 
 def _announce(notes: list[str]) -> None:
-    hosts = versions.host_versions()
+    installed = versions.upstream_versions()
     changed = Settings.load().changed()
     lines = [
         f"swift-omni-grpo {versions.VERSION}",
-        "versions: " + ", ".join(f"{name} {version}" for name, version in hosts.items()),
+        "versions: " + ", ".join(f"{name} {version}" for name, version in installed.items()),
         "settings: " + (", ".join(f"{name}={value}" for name, value in changed.items()) or "all defaults"),
         "patches: " + ", ".join(patches.applied()),
         *notes,
     ]
     if os.environ.get("LOCAL_RANK", "0") == "0":
         logger.info("\n  ".join(lines))
-        for warning in versions.untested(hosts):
+        for warning in versions.untested(installed):
             logger.warning(warning)

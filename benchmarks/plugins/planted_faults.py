@@ -8,7 +8,7 @@ import os
 
 from torch.nn import functional
 
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 PLAN = json.loads(os.environ["BENCH_FAULTS"])
 # Where the image's tokens begin and end in every prompt.

@@ -7,7 +7,7 @@ import time
 import torch
 from triggers import FAULTS
 
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 
 def record(name, value):

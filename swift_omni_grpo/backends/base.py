@@ -22,8 +22,8 @@ from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.checkpoints import INCOMPLETE, how_to_resume, resumed_from
 from swift_omni_grpo.utils.events import OPTIMIZATIONS, EventLog
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.secrets import redact
+from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import on_and_off
 
 _TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from swift_omni_grpo.compute.kept_prompt import KeptPrompt
+from swift_omni_grpo.compute.prefix_cache import PrefixCache
 
 BLOCKS = "shared_prefix_blocks"  # the keyword that takes the layout through the model, and through a recomputation
 
@@ -19,7 +19,7 @@ class Block:
     width: int  # tokens in the longest completion
     spread: torch.Tensor  # the packed completion token in each cell of a (completions x width) rectangle
     filled: torch.Tensor  # the cells that are no padding
-    kept: KeptPrompt | None = None  # for a block of one group
+    kept: PrefixCache | None = None  # for a block of one group
     spans: torch.Tensor | None = None  # (groups, prompt): tokens with one number above 0 attend to each other
 
     @property

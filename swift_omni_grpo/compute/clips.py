@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-_PICTURES = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
+_VISUAL = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 _SAMPLED_VALUES = 64
 
 
@@ -27,7 +27,7 @@ class Media:
 
     images: tuple[Clip, ...] = ()
     videos: tuple[Clip, ...] = ()
-    sounds: tuple[Clip, ...] = ()
+    audios: tuple[Clip, ...] = ()
     seconds_per_grid: tuple[float, ...] = ()
 
 
@@ -38,19 +38,19 @@ class ClipPool:
         self._alike: dict[Hashable, list[Clip]] = defaultdict(list)
 
     def media_of(self, encoded: Mapping[str, Any]) -> Media:
-        images, videos = (self._pictures(encoded.get(name), encoded.get(grid)) for name, grid in _PICTURES.items())
-        sounds: tuple[Clip, ...] = ()
+        images, videos = (self._visual_clips(encoded.get(name), encoded.get(grid)) for name, grid in _VISUAL.items())
+        audios: tuple[Clip, ...] = ()
         if encoded.get("input_features") is not None:
             lengths = encoded["feature_attention_mask"].sum(1).tolist()
             # A copy, because Qwen2.5-Omni pads every sound to five minutes.
-            sounds = tuple(
+            audios = tuple(
                 self._clip(mel[:, :frames].contiguous(), (frames,))
                 for mel, frames in zip(encoded["input_features"], lengths, strict=True)
             )
         timing = encoded.get("video_second_per_grid", encoded.get("second_per_grid_ts"))
-        return Media(images, videos, sounds, () if timing is None else tuple(map(float, timing)))
+        return Media(images, videos, audios, () if timing is None else tuple(map(float, timing)))
 
-    def _pictures(self, patches: torch.Tensor | None, grids: Any) -> tuple[Clip, ...]:
+    def _visual_clips(self, patches: torch.Tensor | None, grids: Any) -> tuple[Clip, ...]:
         if patches is None:
             return ()
         pieces = patches.split(grids.prod(1).tolist())
@@ -70,7 +70,7 @@ class ClipPool:
     def without_values(self, encoded: Mapping[str, Any]) -> dict[str, Any]:
         """Return the sample with empty tensors for its media. Its grids and masks still say what belongs there."""
         result = dict(encoded)
-        for name in _PICTURES:
+        for name in _VISUAL:
             if (patches := encoded.get(name)) is not None:
                 result[name] = patches.new_empty(0, patches.shape[1])
         if (mel := encoded.get("input_features")) is not None:

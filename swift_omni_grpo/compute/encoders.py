@@ -16,7 +16,7 @@ from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.models import ModelSpec
 
 Collate = Callable[[list[dict[str, Any]]], dict[str, Any]]  # the template's, with its result on the model's device
-_IN_MEDIA = {"image": "images", "audio": "sounds"}
+_IN_MEDIA = {"image": "images", "audio": "audios"}
 
 
 class RowPool(ClipPool):

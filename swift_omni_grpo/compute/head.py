@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from swift_omni_grpo.utils.overrides import temporarily
 
-BARRED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too
+SUPPRESSED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too
 _LOGITS = 2**22  # in one slice on a CPU, where that suits the caches. A GPU takes 16 times as many
 
 
@@ -19,7 +19,7 @@ class Head:
     """The policy's distribution, given its logits."""
 
     temperature: float = 1.0
-    barred: Sequence[int] = ()
+    suppressed: Sequence[int] = ()
 
     @contextlib.contextmanager
     def scoring(
@@ -41,24 +41,24 @@ class Head:
             hidden = hidden.flatten(0, -2)[predictors.to(hidden.device)]
             if probed is not None:
                 with torch.no_grad():
-                    probes.append(self._bar(original(hidden[probed.to(hidden.device)]), 0, BARRED_LOGIT))
+                    probes.append(self._suppress(original(hidden[probed.to(hidden.device)]), 0, SUPPRESSED_LOGIT))
             if type(module) is not torch.nn.Linear:  # it has an adapter, say, so only its own forward will do
                 return self._from_logits(original(hidden), targets, entropy)
             weight, device = module.weight, module.weight.device
             dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
-            return _Sliced.apply(hidden.to(device, dtype), weight, module.bias, targets.to(device), self, entropy)
+            return _Chunked.apply(hidden.to(device, dtype), weight, module.bias, targets.to(device), self, entropy)
 
         with temporarily(module, forward=forward):
             yield probes
 
     def _from_logits(self, logits: torch.Tensor, targets: torch.Tensor, entropy: bool) -> torch.Tensor:
-        logps = self._bar(logits.float() / self.temperature, 0, BARRED_LOGIT).log_softmax(1)
+        logps = self._suppress(logits.float() / self.temperature, 0, SUPPRESSED_LOGIT).log_softmax(1)
         rows = [logps.gather(1, targets.to(logps.device)[:, None])[:, 0]]
         return torch.stack([*rows, -(logps.detach().exp() * logps.detach()).sum(1)] if entropy else rows)
 
-    def _bar(self, values: torch.Tensor, first: int, fill: float) -> torch.Tensor:
+    def _suppress(self, values: torch.Tensor, first: int, fill: float) -> torch.Tensor:
         """In place. The columns are the tokens from `first` on."""
-        for token in self.barred:
+        for token in self.suppressed:
             if first <= token < first + values.shape[1]:
                 values[:, token - first] = fill
         return values
@@ -71,7 +71,7 @@ class Head:
             part = slice(first, first + width)
             offsets = None if bias is None else bias[part].to(hidden.dtype)
             logits = functional.linear(hidden, weight[part].to(hidden.dtype), offsets).float()
-            yield part, self._bar(logits.div_(self.temperature), first, BARRED_LOGIT)
+            yield part, self._suppress(logits.div_(self.temperature), first, SUPPRESSED_LOGIT)
 
 
 def _find(targets: torch.Tensor, part: slice, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -80,7 +80,7 @@ def _find(targets: torch.Tensor, part: slice, logits: torch.Tensor) -> tuple[tor
     return columns[:, None], columns + part.start == targets
 
 
-class _Sliced(torch.autograd.Function):
+class _Chunked(torch.autograd.Function):
     """The backward pass makes each slice again. Entropies get no gradient: ms-swift only logs and masks with them."""
 
     @staticmethod
@@ -89,7 +89,11 @@ class _Sliced(torch.autograd.Function):
     ) -> torch.Tensor:
         chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
         # Sums are kept relative to the largest logit so far: one log-sum-exp would round at the logits' size.
-        peak, mass, weighted = torch.full_like(chosen, BARRED_LOGIT), torch.zeros_like(chosen), torch.zeros_like(chosen)
+        peak, mass, weighted = (
+            torch.full_like(chosen, SUPPRESSED_LOGIT),
+            torch.zeros_like(chosen),
+            torch.zeros_like(chosen),
+        )
         for part, logits in head._slices(hidden, weight, bias):
             columns, here = _find(targets, part, logits)
             chosen = torch.where(here, logits.gather(1, columns)[:, 0], chosen)
@@ -113,7 +117,7 @@ class _Sliced(torch.autograd.Function):
             columns, here = _find(targets, part, logits)
             of_logits = logits.sub_(peak[:, None]).exp_().mul_((-scale / mass)[:, None])
             of_logits.scatter_add_(1, columns, (scale * here)[:, None])
-            of_logits = head._bar(of_logits, part.start, 0).to(hidden.dtype)
+            of_logits = head._suppress(of_logits, part.start, 0).to(hidden.dtype)
             of_hidden += of_logits @ weight[part].to(hidden.dtype)
             if of_weight is not None:
                 of_weight[part] = of_logits.T @ hidden

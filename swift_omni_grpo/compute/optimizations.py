@@ -17,11 +17,15 @@ TITLES = {
     "prefix": "shared prefix",
     "logits": "chunked log-probs",
     "old_pass": "no old-policy pass",
-    "tied": "no pass for zero-variance groups",
+    "zero_variance": "no pass for zero-variance groups",
 }
 ALL = tuple(TITLES)
-NEED_THE_HEAD = ("logits", "prefix", "tied")
-NEED_THE_TOWERS = ("towers", "prefix", "tied")  # where the model's own forward pass would skip a tower on some ranks
+NEED_THE_HEAD = ("logits", "prefix", "zero_variance")
+NEED_THE_TOWERS = (
+    "towers",
+    "prefix",
+    "zero_variance",
+)  # where the model's own forward pass would skip a tower on some ranks
 
 Obstacles = dict[str, tuple[Any, tuple[str, ...]]]  # by cause: whether this run has it, and what it rules out
 
@@ -47,7 +51,7 @@ class Optimizations:
     prefix: bool = True
     logits: bool = True
     old_pass: bool = True
-    tied: bool = True
+    zero_variance: bool = True
     causes: Mapping[str, str] = field(default_factory=dict)  # for each that is off
 
     def __bool__(self) -> bool:
@@ -60,7 +64,7 @@ class Optimizations:
 
     @classmethod
     def for_megatron(cls, args: Any, spec: ModelSpec) -> "Optimizations":
-        has_run_here = spec.packs_media and spec.hears
+        has_run_here = spec.packs_media and spec.has_audio
         obstacles: Obstacles = {
             "Megatron": (True, ALL[1:]),
             "Megatron with a model other than the Omni families": (not has_run_here, ALL),
@@ -103,7 +107,7 @@ def _obstacles(args: Any, spec: ModelSpec, model: Any, facts: Facts, settings: S
         "OMNI_GRPO_SHARED_PREFIX=false": (not settings.shared_prefix, ("prefix",)),
         "OMNI_GRPO_COMPLETION_LOGITS=false": (not settings.completion_logits, NEED_THE_HEAD),
         "OMNI_GRPO_SKIP_OLD_PASS=false": (not settings.skip_old_pass, ("old_pass",)),
-        "OMNI_GRPO_SKIP_TIED_GROUPS=false": (not settings.skip_tied_groups, ("tied",)),
+        "OMNI_GRPO_SKIP_TIED_GROUPS=false": (not settings.skip_tied_groups, ("zero_variance",)),
         "sequence parallelism": (facts.sequence_parallel, ALL),
         "a teacher": (facts.teacher, ALL),
         "--torch_compile": (args.torch_compile, ALL),
@@ -112,22 +116,22 @@ def _obstacles(args: Any, spec: ModelSpec, model: Any, facts: Facts, settings: S
         "a model that takes no use_cache": (not takes_use_cache, NEED_THE_HEAD),
         "multi-turn rollouts": (facts.multi_turn, ("old_pass",)),
         # It averages over tokens, so a prompt would count once in place of once for each completion.
-        "a router loss": (getattr(args, "router_aux_loss_coef", 0) or router_logits, ("prefix", "tied")),
+        "a router loss": (getattr(args, "router_aux_loss_coef", 0) or router_logits, ("prefix", "zero_variance")),
         str(attention): (attention, ("prefix",)),
         "a rollout that serves several optimizer steps": (facts.reuses_rollouts, ("old_pass",)),
         "--kl_in_reward": (args.kl_in_reward and args.beta, ("old_pass",)),
         # Its scale follows the length of the input, and each completion gets noise of its own on the prompt.
         "NEFTune's noise": (args.neftune_noise_alpha, ("prefix", "old_pass")),
         "dropout (--lora_dropout is 0.05 unless you set it to 0)": (facts.dropout, ("old_pass",)),
-        "a KL term (--beta is above 0)": (args.beta, ("tied",)),
+        "a KL term (--beta is above 0)": (args.beta, ("zero_variance",)),
         "a loss that zero-variance groups take part in": (
             args.loss_type == "real" or args.top_entropy_quantile < 1 or args.num_generations == 1,
-            ("tied",),
+            ("zero_variance",),
         ),
         "metrics over every completion's log-probs": (
             args.log_entropy or args.log_rollout_offpolicy_metrics or args.rollout_importance_sampling_mode,
-            ("tied",),
+            ("zero_variance",),
         ),
         # A gradient of zero still moves a weight by its momentum, and DDP waits for it. A missing one does neither.
-        "trained towers": (facts.trains_towers, ("tied",)),
+        "trained towers": (facts.trains_towers, ("zero_variance",)),
     }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.compute.blocks import Block
-from swift_omni_grpo.compute.plan import UNSCORED, Plan
+from swift_omni_grpo.compute.plan import UNSCORED, PassPlan
 
 _WORTHWHILE = 0.8  # with more of the tokens left than this, packing costs about what it saves
 
@@ -69,7 +69,7 @@ class Packing:
 
     def lay_out(
         self, positions: Sequence[torch.Tensor], media_inputs: dict[str, Any], bidirectional: Sequence[int] = ()
-    ) -> Plan:
+    ) -> PassPlan:
         """Given each leader's positions, as (tokens) or M-RoPE's (3, tokens), and the leaders' media.
 
         A run of `bidirectional` tokens attends to itself in both directions.
@@ -98,7 +98,7 @@ class Packing:
             "input_ids": torch.tensor([ids], device=self._device),
             "position_ids": torch.cat(places, -1).unsqueeze(-2).to(self._device),
         }
-        return Plan(inputs, predictors, targets, blocks, prompt=self._lent)
+        return PassPlan(inputs, predictors, targets, blocks, prompt=self._lent)
 
     def pack(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
         """Each row's values for its tokens, in the order of the packed row. A prompt takes its first row's."""

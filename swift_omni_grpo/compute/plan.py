@@ -11,7 +11,7 @@ from swift_omni_grpo.compute.attention import no_mask, packed_as
 from swift_omni_grpo.compute.blocks import Block
 from swift_omni_grpo.compute.clips import Media
 from swift_omni_grpo.compute.head import Head
-from swift_omni_grpo.compute.kept_prompt import KeptPrompt
+from swift_omni_grpo.compute.prefix_cache import PrefixCache
 from swift_omni_grpo.compute.routing import Routers
 from swift_omni_grpo.compute.towers import Towers
 from swift_omni_grpo.models import ModelSpec
@@ -20,17 +20,17 @@ UNSCORED = -100
 
 
 @dataclass(frozen=True)
-class Plan:
+class PassPlan:
     inputs: dict[str, Any]
     predictors: torch.Tensor  # for each scored token, in the order of the samples: the input token before it
     targets: torch.Tensor
     blocks: Sequence[Block] = ()  # of a packed row
     media: Sequence[Media] | None = None  # what the inputs' empty tensors stand for
     prompt: Hashable | None = None  # names its one prompt, if other micro-batches may share that
-    routes: torch.Tensor | None = None  # the experts that vLLM chose, as (rows, tokens, layers, top k)
+    routed_experts: torch.Tensor | None = None  # the experts that vLLM chose, as (rows, tokens, layers, top k)
 
     @classmethod
-    def of_rows(cls, inputs: dict[str, Any], labels: torch.Tensor, media: Sequence[Media] | None = None) -> "Plan":
+    def of_rows(cls, inputs: dict[str, Any], labels: torch.Tensor, media: Sequence[Media] | None = None) -> "PassPlan":
         """In ms-swift's own layout, padded or not."""
         places = (labels.flatten() != UNSCORED).nonzero()[:, 0]
         return cls(inputs, places - 1, inputs["input_ids"].flatten()[places], media=media)
@@ -39,16 +39,23 @@ class Plan:
     def tokens(self) -> int:
         return self.inputs["input_ids"].numel()
 
-    def keeping(self, kept: KeptPrompt) -> "Plan":
+    def keeping(self, kept: PrefixCache) -> "PassPlan":
         return replace(self, blocks=[replace(self.blocks[0], kept=kept)])
 
-    def reading(self, kept: KeptPrompt) -> "Plan":
+    def reading(self, kept: PrefixCache) -> "PassPlan":
         """Its completions alone."""
         (block,) = self.blocks
         inputs = {name: self.inputs[name][..., block.prompt :] for name in ("input_ids", "position_ids")}
         blocks = [replace(block, prompt=0, kept=kept)]
-        routes = None if self.routes is None else self.routes[:, block.prompt :]
-        return Plan(inputs, self.predictors - block.prompt, self.targets, blocks, self.media and (), routes=routes)
+        routed_experts = None if self.routed_experts is None else self.routed_experts[:, block.prompt :]
+        return PassPlan(
+            inputs,
+            self.predictors - block.prompt,
+            self.targets,
+            blocks,
+            self.media and (),
+            routed_experts=routed_experts,
+        )
 
 
 class Scores(NamedTuple):
@@ -69,14 +76,14 @@ class Runner:
     towers: Towers | None = None
     routers: Routers | None = None
 
-    def score(self, model: Any, plan: Plan, entropy: bool = False, probed: torch.Tensor | None = None) -> Scores:
+    def score(self, model: Any, plan: PassPlan, entropy: bool = False, probed: torch.Tensor | None = None) -> Scores:
         with contextlib.ExitStack() as stack:
             if self.towers and plan.media is not None:
                 stack.enter_context(self.towers.reading(plan.media, plan.inputs["input_ids"]))
             if plan.blocks:
                 stack.enter_context(packed_as(plan.blocks, self.spec.language_model(self.core)))
-            if self.routers and plan.routes is not None:
-                stack.enter_context(self.routers.following(plan.routes))
+            if self.routers and plan.routed_experts is not None:
+                stack.enter_context(self.routers.following(plan.routed_experts))
             scoring = self.head.scoring(self.spec.head(self.core), plan.predictors, plan.targets, entropy, probed)
             probes = stack.enter_context(scoring)
             # Some multimodal models build the masks before they call their language model.

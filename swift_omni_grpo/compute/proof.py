@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from swift_omni_grpo.compute.attention import visible
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.packing import Packing, Row
-from swift_omni_grpo.compute.plan import UNSCORED, Plan, Runner
+from swift_omni_grpo.compute.plan import UNSCORED, PassPlan, Runner
 from swift_omni_grpo.models import ModelSpec
 
 _ROWS = [[*range(10, 22), *completion] for completion in ([30, 31, 32, 33], [40, 41, 42, 43])]
@@ -50,7 +50,7 @@ class Trace:
         ours, theirs = (one.reshape(-1, one.shape[-1])[-3:] for one in (ours, theirs))  # a fourth row is for masks
         return bool((ours == theirs[:, :-1]).all())
 
-    def has_pattern_of(self, plan: Plan) -> bool:
+    def has_pattern_of(self, plan: PassPlan) -> bool:
         """Say whether a prompt's tokens saw just those later tokens that they see in the packed `plan`."""
         (block,), size = plan.blocks, plan.blocks[0].prompt
         ahead = visible(size, size, None, block.spans, "cpu").triu(1)
@@ -133,7 +133,7 @@ def packs_alike(model: Any, spec: ModelSpec, device: torch.device) -> bool:
     return scores_alike(packed, logits.flatten(0, 1), plan, spec.head(model))
 
 
-def scores_alike(logps: torch.Tensor, logits: torch.Tensor, plan: Plan, head: Any) -> bool:
+def scores_alike(logps: torch.Tensor, logits: torch.Tensor, plan: PassPlan, head: Any) -> bool:
     """Say whether `logps` are those of the plan's targets under the model's own `logits`, as (targets, vocabulary)."""
     plain = logits.float().log_softmax(1).gather(1, plan.targets.to(logits.device)[:, None])[:, 0]
     exact = head.weight.dtype == torch.float32 and logits.is_cpu  # a GPU may round to TF32

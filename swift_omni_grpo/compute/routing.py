@@ -16,7 +16,7 @@ _PASS = "replayed_pass"  # the keyword that takes the routes to each layer, in a
 
 @dataclass
 class _Pass:
-    routes: torch.Tensor  # (tokens, layers, top k)
+    routed_experts: torch.Tensor  # (tokens, layers, top k)
     differs: torch.Tensor | None = None  # by token: some layer's router would choose otherwise
 
 
@@ -43,17 +43,17 @@ class Routers:
             )
 
     @contextlib.contextmanager
-    def following(self, routes: torch.Tensor) -> Iterator[None]:
+    def following(self, routed_experts: torch.Tensor) -> Iterator[None]:
         """Around a forward pass. `routes` is (rows, tokens, layers, top k)."""
-        one = _Pass(routes.flatten(0, 1))
+        one = _Pass(routed_experts.flatten(0, 1))
 
-        def with_routes(_module: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        def with_routed_experts(_module: Any, arguments: Any, options: dict[str, Any]) -> Any:
             return arguments, options | {_PASS: one}
 
-        with self._model.register_forward_pre_hook(with_routes, with_kwargs=True):
+        with self._model.register_forward_pre_hook(with_routed_experts, with_kwargs=True):
             yield
         if one.differs is not None:
-            counts = torch.stack([one.differs.sum(), (one.routes[:, 0, 0] != UNROUTED).sum()])
+            counts = torch.stack([one.differs.sum(), (one.routed_experts[:, 0, 0] != UNROUTED).sum()])
             self._counts = counts + self._counts.to(counts.device)
 
     def take_share(self) -> float | None:
@@ -69,9 +69,9 @@ class Routers:
         if (now := self._now) is None:
             return None
         logits, weights, own = output
-        given = now.routes[:, index].to(own.device, own.dtype)
+        given = now.routed_experts[:, index].to(own.device, own.dtype)
         chosen = torch.where(given == UNROUTED, own, given)
-        differs = (chosen.sort().values != own.sort().values).any(1).to(now.routes.device)
+        differs = (chosen.sort().values != own.sort().values).any(1).to(now.routed_experts.device)
         now.differs = differs if now.differs is None else now.differs | differs
         if not self._replays:
             return None

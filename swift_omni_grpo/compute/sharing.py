@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 
-from swift_omni_grpo.compute.kept_prompt import KeptPrompt
-from swift_omni_grpo.compute.plan import Plan
+from swift_omni_grpo.compute.plan import PassPlan
+from swift_omni_grpo.compute.prefix_cache import PrefixCache
 
 
 class Sharing:
@@ -16,10 +16,10 @@ class Sharing:
     def __init__(self, layers: Sequence[torch.nn.Module] = ()) -> None:
         """The decoder `layers`, if their calls may be left out. Sharded ones' calls are collectives."""
         self._layers = layers
-        self._scored: dict[Hashable, KeptPrompt] = {}
-        self._trained: KeptPrompt | None = None
+        self._scored: dict[Hashable, PrefixCache] = {}
+        self._trained: PrefixCache | None = None
 
-    def without_gradients(self, plan: Plan, weights: Hashable) -> Plan:
+    def without_gradients(self, plan: PassPlan, weights: Hashable) -> PassPlan:
         """What to run for `plan`. `weights` tells the old policy's pass from the reference's."""
         kept = self._scored.pop(weights, None)
         if plan.prompt is None:
@@ -27,23 +27,25 @@ class Sharing:
         if kept and kept.key == plan.prompt:
             self._scored[weights] = kept
             return plan.reading(kept)
-        self._scored[weights] = KeptPrompt(plan.prompt)
+        self._scored[weights] = PrefixCache(plan.prompt)
         return plan.keeping(self._scored[weights])
 
     def end_rollout(self) -> None:
         self._scored.clear()
 
-    def opens(self, plan: Plan | None, later: Sequence[Plan | None]) -> bool:
+    def opens(self, plan: PassPlan | None, later: Sequence[PassPlan | None]) -> bool:
         """Whether `in_training` will make a pass of its own."""
         return self._trained is None and bool(_same_prompt(plan, later))
 
     @contextlib.contextmanager
-    def in_training(self, plan: Plan, later: Sequence[Plan | None], run: Callable[[Plan], object]) -> Iterator[Plan]:
+    def in_training(
+        self, plan: PassPlan, later: Sequence[PassPlan | None], run: Callable[[PassPlan], object]
+    ) -> Iterator[PassPlan]:
         """What to run within it for `plan`. The `later` ones follow before the weights change; `run` makes a pass."""
         ids, sharers = plan.inputs["input_ids"], _same_prompt(plan, later)
         if sharers:
             if self._trained is None:
-                self._trained = KeptPrompt(plan.prompt, trained=True)
+                self._trained = PrefixCache(plan.prompt, trained=True)
                 with torch.no_grad(), self._trained.same_dropout(ids), self._trained.recording(self._layers, ids):
                     run(sharers[-1].keeping(self._trained))
             yield plan.reading(self._trained)
@@ -55,7 +57,7 @@ class Sharing:
             yield plan
 
 
-def _same_prompt(plan: Plan | None, later: Sequence[Plan | None]) -> list[Plan]:
+def _same_prompt(plan: PassPlan | None, later: Sequence[PassPlan | None]) -> list[PassPlan]:
     if plan is None or plan.prompt is None:
         return []
     return list(filter(None, itertools.takewhile(lambda other: other and other.prompt == plan.prompt, later)))

@@ -165,7 +165,7 @@ class AudioTower(PackedTower):
         return arguments
 
     def _tokens(self, clip: Clip) -> int:
-        return self._spec.sound_tokens(clip.shape[0])
+        return self._spec.audio_tokens(clip.shape[0])
 
     def _dummy(self, like: Clip) -> Clip:
         return Clip(like.values.new_zeros(len(like.values), 8), (8,))
@@ -201,7 +201,7 @@ class Towers:
     @contextlib.contextmanager
     def reading(self, media: Sequence[Media], input_ids: Any = None) -> Iterator[None]:
         """Within it, a pass over `input_ids` gets the features of `media`, which has an entry for each prompt."""
-        pictures = [clip for item in media for clip in item.images] + [clip for item in media for clip in item.videos]
-        sounds = [clip for item in media for clip in item.sounds]
-        with self.vision.reading(pictures), self.audio.reading(sounds) if self.audio else contextlib.nullcontext():
+        visual = [clip for item in media for clip in item.images] + [clip for item in media for clip in item.videos]
+        audios = [clip for item in media for clip in item.audios]
+        with self.vision.reading(visual), self.audio.reading(audios) if self.audio else contextlib.nullcontext():
             yield

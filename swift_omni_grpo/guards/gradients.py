@@ -11,8 +11,8 @@ from swift_omni_grpo.guards.norms import worst_modules
 from swift_omni_grpo.guards.spikes import NormHistory, Skip
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.events import finite
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import describe
+from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import some_of
 
 

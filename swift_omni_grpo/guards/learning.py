@@ -21,7 +21,7 @@ class SignalWatch:
         self._flat = 0
         self._cut_off: deque[tuple[float, float]] = deque(maxlen=CUT_OFF_ROLLOUTS)  # the shares cut, and cut but paid
         self._warned_of_cuts = self._warned_of_collapse = False
-        self._tied: deque[float] = deque(maxlen=COLLAPSE_ROLLOUTS)
+        self._zero_variance: deque[float] = deque(maxlen=COLLAPSE_ROLLOUTS)
         self._most_entropy = 0.0
 
     def flat_groups(self, share: float, mean_reward: float) -> str | None:
@@ -34,13 +34,16 @@ class SignalWatch:
             "true): the task may be solved or too hard, or the reward may not find the answer."
         )
 
-    def collapse(self, tied: float, entropy: float | None) -> str | None:
+    def collapse(self, zero_variance: float, entropy: float | None) -> str | None:
         """`tied` is the share of groups whose rewards are equal."""
-        self._tied.append(tied)
-        self._most_entropy, mean = max(self._most_entropy, entropy or 0), sum(self._tied) / len(self._tied)
+        self._zero_variance.append(zero_variance)
+        self._most_entropy, mean = (
+            max(self._most_entropy, entropy or 0),
+            sum(self._zero_variance) / len(self._zero_variance),
+        )
         if mean < 0.7:
             self._warned_of_collapse = False
-        if len(self._tied) < COLLAPSE_ROLLOUTS or mean < 0.85 or self._warned_of_collapse:
+        if len(self._zero_variance) < COLLAPSE_ROLLOUTS or mean < 0.85 or self._warned_of_collapse:
             return None
         self._warned_of_collapse = True
         fall = "" if entropy is None else f" Entropy is {entropy:.2g} a token, from at most {self._most_entropy:.2g}."
@@ -105,6 +108,6 @@ def watch_rewards(
     entropy = -sum(totals) / sum(counts) if sum(counts) else None
     if entropy is not None:
         backend.log({ENTROPY: entropy})
-    tied = logged["frac_reward_zero_std"][-1]
-    backend.warn("flat_rewards", signal.flat_groups(tied, logged["reward"][-1]))
-    backend.warn("collapse", signal.collapse(tied, entropy))
+    zero_variance = logged["frac_reward_zero_std"][-1]
+    backend.warn("flat_rewards", signal.flat_groups(zero_variance, logged["reward"][-1]))
+    backend.warn("collapse", signal.collapse(zero_variance, entropy))

@@ -8,14 +8,14 @@ import torch
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import ParityError
-from swift_omni_grpo.guards.drift import DriftAlarm, Gaps
+from swift_omni_grpo.guards.mismatch import Gaps, MismatchAlarm
 from swift_omni_grpo.guards.sampler import Sampler
 from swift_omni_grpo.guards.tokens import Alignment, first_difference
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import MicroBatch, OmniSample
 from swift_omni_grpo.utils.events import finite
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import describe, media_of
+from swift_omni_grpo.utils.upstream import logger
 
 _PROBED_TOKENS = 256  # a rank and rollout, where the sampler's cuts must be redone on whole rows of logits
 _UNSAMPLED = (
@@ -40,7 +40,7 @@ class Parity:
         self._backend, settings, args = backend, backend.settings, backend.args
         options = {name: getattr(config, name) for name in Sampler.__dataclass_fields__}
         self._sampler = Sampler(**{name: value for name, value in options.items() if value is not None})
-        alarm = DriftAlarm(in_fp32, settings.drift_limit, settings.drift_patience)
+        alarm = MismatchAlarm(in_fp32, settings.drift_limit, settings.drift_patience)
         self._alarm = None if args.async_generate else alarm  # which samples from the last step's weights on purpose
         self._obstacle = None
         if config.structured_outputs_regex:
@@ -57,10 +57,10 @@ class Parity:
         return bool(self._alarm and self._alarm.wants_full_sync)
 
     @property
-    def wants_twin(self) -> bool:
-        """Whether this rollout's batches are to have `twin_logps`. All ranks agree."""
+    def wants_perturbed(self) -> bool:
+        """Whether this rollout's batches are to have `perturbed_logps`. All ranks agree."""
         floor = self._alarm and self._alarm.floor
-        return bool(self._measures and self._backend.training and floor and floor.wants_twin)
+        return bool(self._measures and self._backend.training and floor and floor.wants_perturbed)
 
     def places_to_probe(self, batch: MicroBatch) -> torch.Tensor | None:
         """The completion tokens whose whole logits this pass is to keep, as (row, column)."""
@@ -85,7 +85,7 @@ class Parity:
         """After an old-policy pass. A pipeline has its log-probs on the last stage alone."""
         self._check_tokens(batches)
         if self._measures:
-            self._check_drift(batches)
+            self._check_mismatch(batches)
 
     def scored(self, batch: MicroBatch, logps: torch.Tensor | None) -> None:
         """Take a pass's log-probs, as (rows, tokens), if they are the policy's first for this batch."""
@@ -99,7 +99,7 @@ class Parity:
     def _check_once_scored(self, without_dropout: Callable[[], None] | None = None) -> None:
         if self._unchecked and not any(batch.awaits_policy for batch in self._unchecked):
             batches, self._unchecked = self._unchecked, ()
-            self._check_drift(batches, without_dropout)
+            self._check_mismatch(batches, without_dropout)
 
     def _check_tokens(self, batches: Sequence[MicroBatch]) -> None:
         backend, samples = self._backend, [sample for batch in batches for sample in batch.samples]
@@ -113,7 +113,7 @@ class Parity:
                 self._say_once("turns", causes[0])
         if self._obstacle and backend.settings.drift_alarm:
             backend.log({"omni/unchecked_tokens": 1.0})
-            message = f"The drift alarm is off: the trainer cannot reproduce vLLM's log-probs with {self._obstacle}."
+            message = f"The mismatch check is off: the trainer cannot reproduce vLLM's log-probs with {self._obstacle}."
             self._say_once("alarm", message)
 
     def _compare_tokens(self, sample: OmniSample) -> list[ParityError | str]:
@@ -134,11 +134,11 @@ class Parity:
                     found.append(ParityError(f"{problem}\n{_SAME_INPUTS}" + (f" {_SAME_TURNS}" if aligned else "")))
         return found
 
-    def _check_drift(self, batches: Sequence[MicroBatch], without_dropout: Callable[[], None] | None = None) -> None:
+    def _check_mismatch(self, batches: Sequence[MicroBatch], without_dropout: Callable[[], None] | None = None) -> None:
         backend, alarm, gaps = self._backend, self._alarm, self._all_gaps(batches)
         # Dropout only widens a gap, so one that is under the limit even so needs no second pass.
         is_over = alarm and gaps.count and backend.training and gaps.mean > alarm.limit_for(gaps)
-        if without_dropout and (gaps.twin_count or is_over):
+        if without_dropout and (gaps.perturbed_count or is_over):
             for batch in batches:
                 batch.awaits_policy = True
             without_dropout()
@@ -171,9 +171,9 @@ class Parity:
         counts = Gaps(
             trained=trained, unchecked=sum(at not in one.sampled for one in aligned if one for at in one.trained)
         )
-        if batch.twin_logps is not None:
-            apart = (logps.float() - batch.twin_logps)[batch.computed_mask].abs()
-            counts += Gaps(twin_count=len(apart), twin_total=apart.sum().item())
+        if batch.perturbed_logps is not None:
+            apart = (logps.float() - batch.perturbed_logps)[batch.computed_mask].abs()
+            counts += Gaps(perturbed_count=len(apart), perturbed_total=apart.sum().item())
         rows, columns = (batch.computed_mask.nonzero() if probe is None else probe[0]).unbind(1)
         # However the rows are packed or padded, the mask and the labels list a row's tokens in one order.
         ordinals = (batch.completion_mask.cumsum(1) - 1)[rows, columns]

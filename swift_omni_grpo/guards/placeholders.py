@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.backend import Backend
-from swift_omni_grpo.compute.head import BARRED_LOGIT
+from swift_omni_grpo.compute.head import SUPPRESSED_LOGIT
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.upstream import logger
 
 
 class Placeholders:
@@ -19,19 +19,19 @@ class Placeholders:
         self.ids = sorted({token for token in ids if token < template.config.get_text_config().vocab_size})
         self._scored, self._device = bool(self.ids) and not liger, backend.device
         if self.ids and liger:
-            logger.warning("Liger makes its own logits: media tokens are barred from sampling, not from scoring.")
+            logger.warning("Liger makes its own logits: media tokens are suppressed in sampling, but not in scoring.")
 
-    def barred_in(self, model: Any, *, scoring: bool = False) -> contextlib.AbstractContextManager[None]:
+    def suppressed_in(self, model: Any, *, scoring: bool = False) -> contextlib.AbstractContextManager[None]:
         if not (self._scored if scoring else self.ids) or not spec_of(model).media_roles:  # a teacher may have none
             return contextlib.nullcontext()
         head, ids = spec_of(model).head(model), torch.tensor(self.ids, device=self._device)
-        return head.register_forward_hook(lambda _, __, out: out.index_fill_(-1, ids.to(out.device), BARRED_LOGIT))
+        return head.register_forward_hook(lambda _, __, out: out.index_fill_(-1, ids.to(out.device), SUPPRESSED_LOGIT))
 
-    def bar_in_shard(self, logits: torch.Tensor, shard: int) -> None:
+    def suppress_in_shard(self, logits: torch.Tensor, shard: int) -> None:
         """`logits` hold one of the vocabulary's equal parts."""
         size = logits.shape[-1]
         if own := [token - shard * size for token in self.ids if token // size == shard]:
-            logits.index_fill_(-1, torch.tensor(own, device=logits.device), BARRED_LOGIT)
+            logits.index_fill_(-1, torch.tensor(own, device=logits.device), SUPPRESSED_LOGIT)
 
     def tidy(self, logps: torch.Tensor, completion_mask: torch.Tensor) -> torch.Tensor:
         """A longer prompt's placeholders are scored too, then masked; in bf16 their ratio could overflow first."""

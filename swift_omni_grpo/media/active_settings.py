@@ -11,7 +11,7 @@ from swift_omni_grpo.models import SPECS, ModelSpec, spec_of
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import portability
 from swift_omni_grpo.utils.checkpoints import resumed_from
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 
 # ms-swift copies these variables into its vision utils. The token limits have older spellings, in pixels.
 _OLDER = {

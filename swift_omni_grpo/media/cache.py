@@ -12,7 +12,7 @@ from pathlib import Path
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.files import replacing
-from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.upstream import logger
 
 _SWEEPS = 16  # for each time that the cache's size is written
 _ABANDONED = 3600  # seconds after which a lock or a draft is taken for a crash's

@@ -13,13 +13,13 @@ from urllib3 import Retry
 
 from swift_omni_grpo.errors import MediaError
 from swift_omni_grpo.media import sampling
+from swift_omni_grpo.media.audio import AudioTrack, default_track
 from swift_omni_grpo.media.images import as_animated_png, as_shown
 from swift_omni_grpo.media.job import Clip, Job, Source
-from swift_omni_grpo.media.picture import FramePicker
-from swift_omni_grpo.media.sound import SoundTrack, default_track
 from swift_omni_grpo.media.timeline import Timeline, Unreadable, refuse_if_longer, scan
+from swift_omni_grpo.media.video_track import FramePicker
 
-_SHORTEST_SOUND = 0.05  # seconds; less makes no token
+_SHORTEST_AUDIO = 0.05  # seconds; less makes no token
 
 
 def decode(job: Job, threads: int) -> Clip:
@@ -132,34 +132,34 @@ def _from_images(images: list[Image.Image], options: dict[str, Any]) -> Clip:
 def _audio(file: IO[bytes], options: dict[str, Any]) -> Clip:
     with _container(file, options) as container:
         if (stream := default_track(container)) is None:
-            raise Unreadable("it has no sound")
-        track = SoundTrack(stream, options["rate"])
+            raise Unreadable("it has no audio")
+        track = AudioTrack(stream, options["rate"])
         for packet in container.demux(stream):
             if packet.size:
                 track.feed(packet)
                 refuse_if_longer(track.seconds, options["max_seconds"])
-        sound = track.samples()
-    if len(sound) < _SHORTEST_SOUND * options["rate"]:
-        raise Unreadable(f"its sound is shorter than {_SHORTEST_SOUND} s")
-    return Clip(sound=_finite(sound), damaged=track.damaged_packets > 0)
+        audio = track.samples()
+    if len(audio) < _SHORTEST_AUDIO * options["rate"]:
+        raise Unreadable(f"its audio is shorter than {_SHORTEST_AUDIO} s")
+    return Clip(audio=_finite(audio), damaged=track.damaged_packets > 0)
 
 
 def _streams(container: Any) -> tuple[Any, Any]:
     if not container.streams.video:
-        raise Unreadable("it has no picture")
-    picture = container.streams.best("video")
-    if picture.codec_context is None:
-        raise Unreadable("FFmpeg has no decoder for its picture")
-    return picture, default_track(container)
+        raise Unreadable("it has no video track")
+    video = container.streams.best("video")
+    if video.codec_context is None:
+        raise Unreadable("FFmpeg has no decoder for its video track")
+    return video, default_track(container)
 
 
 def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
     request = options["request"]
     with _container(file, options) as container:
-        picture, sound = _streams(container)
-        _refuse_if_larger(picture.width, picture.height, options)
-        index = scan(container, picture, sound, options["max_seconds"])
-        timeline = Timeline.of(index, picture)
+        video, audio = _streams(container)
+        _refuse_if_larger(video.width, video.height, options)
+        index = scan(container, video, audio, options["max_seconds"])
+        timeline = Timeline.of(index, video)
     ranks, pace = sampling.choose(timeline, request)
     length = len(timeline.frames) / timeline.rate
     start = min(max(request.get("video_start") or 0, 0), length)
@@ -171,19 +171,19 @@ def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
     # Some streams mark frames as keys that are not enough to start from; those get a second, full pass.
     for skip in (True, False):
         with _container(file, options) as container:
-            picture, sound = _streams(container)
-            picture.thread_type, picture.thread_count = "AUTO", threads
-            picker = FramePicker(picture, index, set() if by_decord else set(ranks), resize, skip=skip)
+            video, audio = _streams(container)
+            video.thread_type, video.thread_count = "AUTO", threads
+            picker = FramePicker(video, index, set() if by_decord else set(ranks), resize, skip=skip)
             window = (timeline.origin + start, None if end is None else timeline.origin + end)
-            track = SoundTrack(sound, options["rate"], *window) if sound and options["rate"] else None
-            for packet in container.demux(picture, *([sound] if track else [])):
-                if packet.size and packet.stream is picture:
+            track = AudioTrack(audio, options["rate"], *window) if audio and options["rate"] else None
+            for packet in container.demux(video, *([audio] if track else [])):
+                if packet.size and packet.stream is video:
                     if not picker.complete:
                         picker.feed(packet)
                 elif packet.size and track:
                     track.feed(packet)
             picker.drain()
-            samples = _finite(track.samples(at_least=max(seconds, _SHORTEST_SOUND))) if track else None
+            samples = _finite(track.samples(at_least=max(seconds, _SHORTEST_AUDIO))) if track else None
         if picker.complete:
             break
     if not by_decord and (lost := len(set(ranks)) - len(picker.frames)) >= len(picker.frames):
@@ -207,15 +207,15 @@ def _by_decord(file: IO[bytes], options: dict[str, Any]) -> tuple[np.ndarray, sa
 
 
 def _clip(
-    frames: np.ndarray, pace: sampling.Pace, sound: np.ndarray | None, seconds: float, options: dict[str, Any]
+    frames: np.ndarray, pace: sampling.Pace, audio: np.ndarray | None, seconds: float, options: dict[str, Any]
 ) -> Clip:
-    if sound is not None or not options["rate"]:
-        return Clip(frames, pace.fps, sound, times=pace.times)
-    silence = np.zeros(round(max(seconds, _SHORTEST_SOUND) * options["rate"]), dtype=np.float32)
-    return Clip(frames, pace.fps, silence, made_up_sound=True, times=pace.times)
+    if audio is not None or not options["rate"]:
+        return Clip(frames, pace.fps, audio, times=pace.times)
+    silence = np.zeros(round(max(seconds, _SHORTEST_AUDIO) * options["rate"]), dtype=np.float32)
+    return Clip(frames, pace.fps, silence, made_up_audio=True, times=pace.times)
 
 
-def _finite(sound: np.ndarray) -> np.ndarray:
-    if not np.isfinite(sound).all():
-        raise Unreadable("its sound holds NaN or infinite samples")
-    return sound
+def _finite(audio: np.ndarray) -> np.ndarray:
+    if not np.isfinite(audio).all():
+        raise Unreadable("its audio holds NaN or infinite samples")
+    return audio

@@ -16,7 +16,7 @@ from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.pool import Pool, cores_per_rank
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.deadline import in_background, within
-from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.upstream import logger
 
 _FAILURE_LIFE = 60  # seconds: long enough that other ranks do not each wait out the same deadline
 _URL_LIFE = 3600  # nothing tells us when its content changes

@@ -16,8 +16,8 @@ from swift_omni_grpo.media.quarantine import Quarantine
 from swift_omni_grpo.media.reach import MediaReach
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.checkpoints import resumed_from
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import RowFailure, prompt_key
+from swift_omni_grpo.utils.upstream import logger
 
 
 class MediaGate:
@@ -85,7 +85,7 @@ class MediaGate:
         failures, verdicts = {}, []
         for key, jobs in plans.items():
             mine = known[key] or [(job, next(results)) for job in jobs]
-            clips = [(job.name, clip.made_up_sound, clip.damaged) for job, clip in mine if isinstance(clip, Clip)]
+            clips = [(job.name, clip.made_up_audio, clip.damaged) for job, clip in mine if isinstance(clip, Clip)]
             if errors := [(job, result) for job, result in mine if isinstance(result, MediaError)]:
                 failures[key] = _failure(errors)
             elif jobs:

@@ -67,14 +67,14 @@ class Job:
 class Clip:
     frames: np.ndarray | None = None  # uint8: (time, RGB, height, width), or (height, width, RGB) for an image
     fps: float = 0.0  # of the sampled frames
-    sound: np.ndarray | None = None  # float32, mono
-    made_up_sound: bool = False  # silence, because the file has none
+    audio: np.ndarray | None = None  # float32, mono
+    made_up_audio: bool = False  # silence, because the file has none
     damaged: bool = False  # in a way that a player plays through
     times: np.ndarray | None = None  # of the frames, in seconds
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (self.frames, self.sound) if array is not None)
+        return sum(array.nbytes for array in (self.frames, self.audio) if array is not None)
 
 
 def to_bytes(result: Clip | MediaError) -> bytes:
@@ -91,6 +91,6 @@ def from_bytes(data: bytes) -> Clip | MediaError:
     if "error" in fields:
         return MediaError(*json.loads(fields["error"].tobytes()))
     values: dict[str, Any] = {
-        name: v if name in ("frames", "sound", "times") else v.item() for name, v in fields.items()
+        name: v if name in ("frames", "audio", "times") else v.item() for name, v in fields.items()
     }
     return Clip(**values)

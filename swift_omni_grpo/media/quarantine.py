@@ -91,7 +91,7 @@ def _parse(line: str, place: str) -> dict[str, Any]:
         record = json.loads(line)
         version, *_ = (record[name] for name in ("format", "file", "identity", "reason"))
     except (ValueError, KeyError, TypeError) as error:
-        raise ConfigError(f"{place} is not a quarantine record ({error!r}). Mend the line, or delete it.") from error
+        raise ConfigError(f"{place} is not a quarantine record ({error!r}). Fix the line, or delete it.") from error
     if version != FORMAT:
         raise ConfigError(f"{place} has format {version!r}, and this release reads {FORMAT}. Upgrade swift-omni-grpo.")
     return record

@@ -9,7 +9,7 @@ from swift.template import Template
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.media.probe import encode
 from swift_omni_grpo.models import SPECS, spec_of
-from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.upstream import logger
 
 # What the names of a processor's outputs have in them. Some templates make images of a video.
 _OUTPUTS = dict.fromkeys(("image", "video"), "pixel|patch") | {"audio": "audio|input_features|input_values|speech"}

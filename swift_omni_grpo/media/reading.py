@@ -56,7 +56,7 @@ def jobs_of(template: Any, inputs: Any) -> Iterator[tuple[Place, Job]]:
         "max_pixels": int(settings.max_media_megapixels * 1e6),
         "max_seconds": settings.max_media_seconds,
     }
-    rate = (asked.get("sampling_rate") or _sampling_rate(template)) if spec.hears else None
+    rate = (asked.get("sampling_rate") or _sampling_rate(template)) if spec.has_audio else None
     options: dict[str, dict[str, Any]] = {"image": limits, "audio": limits | {"rate": rate}}
     if "video" in spec.kinds:
         options["video"] = limits | {

@@ -32,7 +32,7 @@ def load(checkpoint: Path) -> dict[str, Any] | None:
     path = checkpoint / FILE
     if not path.is_file():
         return None
-    remedy = "Mend it, or delete it and set the media variables yourself."
+    remedy = "Fix it, or delete it and set the media variables yourself."
     try:
         stored = json.loads(path.read_bytes())
         version, settings = stored["format"], dict(stored["settings"])

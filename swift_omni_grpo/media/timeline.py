@@ -22,7 +22,7 @@ class Index:
     keys: list[int] = field(default_factory=list)  # positions of key frames
     shown: list[int] = field(default_factory=list)  # positions that an edit list does not cut
     last_duration: float = 0.0
-    sound_start: float | None = None
+    audio_start: float | None = None
     damaged: bool = False
 
     @property
@@ -30,22 +30,22 @@ class Index:
         return None not in self.pts and len(set(self.pts)) == len(self.pts)
 
 
-def scan(container: Any, picture: Any, sound: Any, longest: float) -> Index:
+def scan(container: Any, video: Any, audio: Any, longest: float) -> Index:
     """Read every packet, and decode none."""
-    index, first, end, picture_end = Index(), float("inf"), float("-inf"), float("-inf")
+    index, first, end, video_end = Index(), float("inf"), float("-inf"), float("-inf")
     for packet in container.demux():
         if not packet.size:
             continue
-        if packet.is_corrupt and packet.stream is picture and container.format.name != "mpegts":
+        if packet.is_corrupt and packet.stream is video and container.format.name != "mpegts":
             raise Unreadable("it is truncated: its last packet is incomplete")
         if packet.pts is not None and not packet.is_discard:
             start, duration = float(packet.pts * packet.time_base), float((packet.duration or 0) * packet.time_base)
             first, end = min(first, start), max(end, start + duration)
-            if packet.stream is sound and index.sound_start is None:
-                index.sound_start = start
-            if packet.stream is picture and start > picture_end:
-                picture_end, index.last_duration = start, duration
-        if packet.stream is picture:
+            if packet.stream is audio and index.audio_start is None:
+                index.audio_start = start
+            if packet.stream is video and start > video_end:
+                video_end, index.last_duration = start, duration
+        if packet.stream is video:
             if packet.is_keyframe:
                 index.keys.append(len(index.pts))
             if not packet.is_discard:
@@ -79,15 +79,15 @@ class Timeline:
     frames: np.ndarray  # for each instant, the frame's rank in the order of showing
 
     @classmethod
-    def of(cls, index: Index, picture: Any) -> "Timeline":
+    def of(cls, index: Index, video: Any) -> "Timeline":
         count = len(index.shown)
-        stated = float(picture.average_rate or picture.guessed_rate or _FINEST_GRID)
+        stated = float(video.average_rate or video.guessed_rate or _FINEST_GRID)
         if not index.timed:  # a raw stream, or AVI with reordered frames: the header's rate is all there is
-            return cls(index.sound_start or 0.0, stated, np.arange(count))
-        times = np.sort(np.array([index.pts[at] for at in index.shown], dtype=float)) * float(picture.time_base)
+            return cls(index.audio_start or 0.0, stated, np.arange(count))
+        times = np.sort(np.array([index.pts[at] for at in index.shown], dtype=float)) * float(video.time_base)
         origin = times[0]
-        if index.sound_start is not None and index.sound_start < origin - _LEAD:
-            origin = index.sound_start
+        if index.audio_start is not None and index.audio_start < origin - _LEAD:
+            origin = index.audio_start
         times -= origin
         end = times[-1] + (index.last_duration or 1 / stated)
         for rate in (stated, count / end):

@@ -49,8 +49,8 @@ class OmniSpec(QwenSpec):
             fields["use_audio_in_video"] = torch.tensor(template.use_audio_in_video)
         if "input_features" in encoded:
             lengths = encoded["feature_attention_mask"].sum(-1)
-            sounds = [mel[:, :length] for mel, length in zip(encoded["input_features"], lengths, strict=True)]
-            fields["input_audio_features"] = torch.cat(sounds, dim=1)
+            audios = [mel[:, :length] for mel, length in zip(encoded["input_features"], lengths, strict=True)]
+            fields["input_audio_features"] = torch.cat(audios, dim=1)
             fields["audio_feature_lengths"] = lengths
             fields["feature_attention_mask"] = [torch.ones(length) for length in lengths.tolist()]
         return fields

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 
 
 def position_source(owner: str, config: Any) -> Any:

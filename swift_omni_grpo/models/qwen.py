@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from swift_omni_grpo.models.spec import ModelSpec
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 
 _SAME_IN_VLLM = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
 

@@ -9,5 +9,5 @@ class Qwen2_5Omni(OmniSpec):
     patches = OmniSpec.patches | {"audio-tower-on-every-rank"}
     video_patch_size = 14
 
-    def sound_tokens(self, frames: int) -> int:
+    def audio_tokens(self, frames: int) -> int:
         return math.ceil(frames / 2) // 2

@@ -11,7 +11,7 @@ class Qwen3Omni(OmniSpec):
     patches = OmniSpec.patches | {"short-audio", "short-audio-in-vllm"}
     vllm_takes_adapters = False  # in 0.23; the doctor asks the installed one
 
-    def sound_tokens(self, frames: int) -> int:
+    def audio_tokens(self, frames: int) -> int:
         """Three stride-2 convolutions run on each second (100 frames) apart."""
         return frames // 100 * 13 + math.ceil(frames % 100 / 8)
 

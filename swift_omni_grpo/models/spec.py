@@ -48,7 +48,7 @@ class ModelSpec:
         return bool(self.kinds)
 
     @property
-    def hears(self) -> bool:
+    def has_audio(self) -> bool:
         return "audio" in self.media_roles
 
     def core(self, model: Any) -> Any:
@@ -107,7 +107,7 @@ class ModelSpec:
         """Return the checkpoint's name for a parameter that vLLM has renamed."""
         return vllm_name
 
-    def sound_tokens(self, frames: int) -> int:
+    def audio_tokens(self, frames: int) -> int:
         """Return the number of tokens for so many mel frames, where the spec `packs_media`."""
         return 0
 

@@ -76,4 +76,4 @@ def _audio_tokens(processor: Any, lengths: Sequence[int], options: Mapping[str, 
     padded = max([*lengths, window if options.get("padding") == "max_length" else 0])
     # A last partial hop makes a frame only where padding completes it.
     frames = [min(math.ceil(length / extractor.hop_length), padded // extractor.hop_length) for length in lengths]
-    return [spec_by_class(processor).sound_tokens(count) for count in frames]
+    return [spec_by_class(processor).audio_tokens(count) for count in frames]

@@ -27,9 +27,11 @@ class Patch:
 
     @property
     def targets(self) -> list[str]:
-        return list(dict.fromkeys(self.target.format(spec=spec) for spec in SPECS if self.mends(spec))) or [self.target]
+        return list(dict.fromkeys(self.target.format(spec=spec) for spec in SPECS if self.applies_to(spec))) or [
+            self.target
+        ]
 
-    def mends(self, spec: ModelSpec) -> bool:
+    def applies_to(self, spec: ModelSpec) -> bool:
         return self.name in spec.patches
 
     def __call__(self, *args: Any) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import resolve, wrap
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.upstream import resolve, wrap
 
 
 @patch("swift.dataset.loader:DatasetLoader._load_dataset_path", "ms-swift 4.6", "solutions are read as text")

@@ -3,7 +3,7 @@
 import sys
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 
 
 @patch("swift.utils:is_deepspeed_enabled", "ms-swift 4.6", "its dummy passes cover FSDP")

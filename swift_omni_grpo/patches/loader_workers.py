@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 
 @patch("torch.utils.data._utils.signal_handling:_set_worker_signal_handlers", "torch 2.11", "workers can ignore it")

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.utils.upstream import resolve, wrap
 
 
 @patch("peft.utils.transformers_weight_conversion:_resolve_string_target_modules", "peft 0.20", "it keeps the paths")

@@ -18,7 +18,7 @@ from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.reading import engine, jobs_of
 from swift_omni_grpo.models import SPECS, spec_of
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 _TEMPLATE = "swift.template:Template"
 _PARTS = (*pixels.PARTS.values(), "feature_extractor")
@@ -60,9 +60,9 @@ def media_engine(target: str) -> None:
     def _audio(original: Any, audio: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(audio, Clip | np.ndarray):
             return original(audio, *args, **kwargs)
-        if isinstance(audio, Clip) and audio.made_up_sound:
-            audio_window.allow_cut(np.asarray(audio.sound))
-        return audio.sound if isinstance(audio, Clip) else np.asarray(audio), getattr(audio, "rate", None)
+        if isinstance(audio, Clip) and audio.made_up_audio:
+            audio_window.allow_cut(np.asarray(audio.audio))
+        return audio.audio if isinstance(audio, Clip) else np.asarray(audio), getattr(audio, "rate", None)
 
     for reader in ("_load_audio_librosa", "_load_audio_soundfile_pyav"):
         wrap(f"swift.template.vision_utils:{reader}")(_audio)
@@ -73,7 +73,7 @@ def _for_template(clip: Clip, job: Job) -> Any:
         return Image.fromarray(np.asarray(clip.frames))
     if job.kind != "audio":
         return clip
-    samples = np.asarray(clip.sound).view(_Samples)
+    samples = np.asarray(clip.audio).view(_Samples)
     samples.rate = job.options["rate"]
     return samples
 
@@ -98,9 +98,9 @@ def whole_audio(target: str) -> None:
             encoded = original(template, inputs)
         # Raw audio goes to vLLM's own processor, which would cut it out of sight. The trainer's encoding tells.
         if untouched and any(_may_be_cut(audio, extractor) for audio in encoded.get("audios", ())):
-            twin = copy(template)
-            twin.mode, twin.max_length = "transformers", None
-            twin._encode_truncated(untouched)
+            clone = copy(template)
+            clone.mode, clone.max_length = "transformers", None
+            clone._encode_truncated(untouched)
         return encoded
 
 
@@ -119,9 +119,9 @@ def one_processor_pass(target: str) -> None:
         if not spec_of(template).reads_media:
             return original(template, inputs)
         memo = memos.setdefault(template.processor, Memo(_bytes_of))
-        twin = copy(template)  # the processor that ms-swift saves and hands to others stays as it is
-        twin.processor = _Remembering(template, memo)
-        return original(twin, inputs)
+        clone = copy(template)  # the processor that ms-swift saves and hands to others stays as it is
+        clone.processor = _Remembering(template, memo)
+        return original(clone, inputs)
 
 
 class _Remembering:

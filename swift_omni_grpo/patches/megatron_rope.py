@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 
 
 @patch("mcore_bridge.model.rope:EXTENDED_ROPE_INIT_FUNCTIONS", "mcore-bridge 1.6 with transformers 5.19", "it is local")

@@ -8,7 +8,7 @@ from typing import Any
 from swift.utils import is_master
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 
 @patch("swift.pipelines.export.merge_lora:save_checkpoint", "ms-swift 4.6", "a model can hold its plugins")

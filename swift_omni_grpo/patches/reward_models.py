@@ -3,7 +3,7 @@
 from typing import Any
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 
 @patch("swift.rewards.rm_plugin:DefaultRMPlugin.__init__", "ms-swift 4.6", "it drops them", "modelscope/ms-swift#5539")

@@ -8,7 +8,7 @@ from swift_omni_grpo.errors import ServerFault
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.deadline import within
-from swift_omni_grpo.utils.host import replace, wrap
+from swift_omni_grpo.utils.upstream import replace, wrap
 
 Method = Callable[..., None]
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import is_megatron, resolve, wrap
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import SUFFIXES, read_recipe, store_recipe
 from swift_omni_grpo.utils.secrets import redact, remember, secrets_in, secrets_in_text, without_secrets
+from swift_omni_grpo.utils.upstream import is_megatron, resolve, wrap
 
 if TYPE_CHECKING:
     from transformers import Trainer

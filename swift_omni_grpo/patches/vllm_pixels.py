@@ -4,7 +4,7 @@ from typing import Any
 
 from swift_omni_grpo.media import pixels
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 
 @patch("vllm.multimodal.utils:_batch_mm_items", "vLLM 0.23, 0.32", "every family normalises on its device")

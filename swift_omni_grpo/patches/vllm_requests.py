@@ -13,7 +13,7 @@ from swift_omni_grpo.rollout.engine_input import (
     engine_input,
     sent_once,
 )
-from swift_omni_grpo.utils.host import logger, resolve, wrap
+from swift_omni_grpo.utils.upstream import logger, resolve, wrap
 
 _ENGINE = "swift.infer_engine.vllm_engine:VllmEngine"
 
@@ -37,10 +37,10 @@ def trainer_encoding(target: str) -> None:
         fits = spec.fits_vllm or (getattr(template, "fits_vllm", False) and given <= set(spec.kinds))
         if template.mode != "vllm" or not fits:
             return original(template, inputs)
-        twin = copy(template)  # threads share the template, so its mode must not change
-        twin.mode, twin.max_length = "transformers", None  # the trainer never truncates either
-        twin.wants_bytes = True  # which `one_processor_pass` reads, and `pixels_as_bytes` makes up for
-        encoded = original(twin, inputs)
+        clone = copy(template)  # threads share the template, so its mode must not change
+        clone.mode, clone.max_length = "transformers", None  # the trainer never truncates either
+        clone.wants_bytes = True  # which `one_processor_pass` reads, and `pixels_as_bytes` makes up for
+        encoded = original(clone, inputs)
         kept = {key: encoded.get(key) for key in ("input_ids", "labels", "length")}
         return {**kept, PROMPT: engine_input(template, encoded)}
 
@@ -79,15 +79,15 @@ def _meet_processor(template: Any, model_config: Any) -> None:
 
 
 @patch(f"{_ENGINE}._prepare_generation_config", "ms-swift 4.6", "RequestConfig carries a logit bias")
-def barred_tokens(target: str) -> None:
+def suppressed_tokens(target: str) -> None:
     """A sampled media placeholder crashes the trainer."""
 
     @wrap(target)
     def _(original: Any, engine: Any, request_config: Any) -> Any:
         params = original(engine, request_config)
-        barred = getattr(engine, "barred_token_ids", None)
-        if barred and engine.engine.vllm_config.speculative_config:  # with which vLLM refuses a logit bias
-            params.bad_words = engine.tokenizer.convert_ids_to_tokens(barred)
-        elif barred:
-            params.logit_bias = dict.fromkeys(barred, float("-inf"))
+        suppressed = getattr(engine, "suppressed_token_ids", None)
+        if suppressed and engine.engine.vllm_config.speculative_config:  # with which vLLM refuses a logit bias
+            params.bad_words = engine.tokenizer.convert_ids_to_tokens(suppressed)
+        elif suppressed:
+            params.logit_bias = dict.fromkeys(suppressed, float("-inf"))
         return params

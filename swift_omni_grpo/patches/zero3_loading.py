@@ -6,7 +6,7 @@ from typing import Any
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 _EXPERTS = re.compile(r".*\.experts\.")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 
 @patch("trl.models.utils:remove_hooks", "TRL 0.29, DeepSpeed 0.18", "a module keeps its id", "huggingface/trl#4899")

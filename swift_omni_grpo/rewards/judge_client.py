@@ -16,8 +16,8 @@ import httpx
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.rewards.verdicts import INSTRUCTIONS, Case
 from swift_omni_grpo.settings import PREFIX, Settings
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.secrets import redact
+from swift_omni_grpo.utils.upstream import logger
 
 ATTEMPTS = 3
 FIRST_PAUSE = 0.5

@@ -17,8 +17,8 @@ from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_column
 from swift_omni_grpo.rewards.missing import fill_within_groups
 from swift_omni_grpo.rewards.registry import require_columns
 from swift_omni_grpo.utils.checkpoints import how_to_resume
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import describe
+from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import some_of
 
 
@@ -102,7 +102,7 @@ class Scoring:
             if count > backend.settings.max_reward_failures:
                 raise RewardError(
                     f"{where} {failure.cause}\n{failure.traceback}It has failed on {count} batches in a row "
-                    "(OMNI_GRPO_MAX_REWARD_FAILURES). Mend it, or have it return None where it has no score."
+                    "(OMNI_GRPO_MAX_REWARD_FAILURES). Fix it, or have it return None where it has no score."
                     + self._give_up(name, failure)
                 )
             logger.warning(f"{where} {failure.cause}\n{failure.traceback}Scores it did not give count as missing.")

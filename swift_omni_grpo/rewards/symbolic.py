@@ -17,8 +17,8 @@ from swift_omni_grpo.rewards.number import read_number
 from swift_omni_grpo.rewards.numerals import improper
 from swift_omni_grpo.rewards.registry import reward
 from swift_omni_grpo.rewards.words import UNSPACED, words
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.processes import start_helper
+from swift_omni_grpo.utils.upstream import logger
 
 CPU_SECONDS = 0.8
 _REPLY_TIMEOUT = 100  # of the clock, and so with room for imports from a network file system

@@ -24,8 +24,8 @@ from swift_omni_grpo.rollout.remote_errors import RemoteError
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.deadline import in_background
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import RowFailure
+from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.weight_sync import buckets
 from swift_omni_grpo.weight_sync.link import CollectiveStuck, Link, abort_communicator
 
@@ -62,19 +62,19 @@ class Server:
     def send(self, buffer: torch.Tensor, **bucket: Any) -> None:
         if self._link is None:
             raise ServerFault(f"There is no weight link to {self.http.name}")
-        receipts = self.http.start("bucket", self._timeout, timeout=self._timeout, **bucket)
+        load_reports = self.http.start("bucket", self._timeout, timeout=self._timeout, **bucket)
         try:
             self._link.broadcast(buffer, self._timeout)
         except CollectiveStuck:
             raise
         except ServerFault as fault:
             try:
-                receipts()
+                load_reports()
             except ServerFault as account:  # the server knows more: which worker, and whether it is dead
                 raise ServerFault(f"{account}. On the trainer: {fault}") from fault
             raise
         try:
-            counts = [count for engine in receipts() for count in engine]
+            counts = [count for engine in load_reports() for count in engine]
         except RemoteError as error:
             raise SyncError(f"A weight load raised on {error}") from error
         sent, workers = len(bucket["entries"]), self.status["workers"]
@@ -105,7 +105,7 @@ class GuardedClient:
 
     @property
     def quantizations(self) -> list[str | None]:
-        return [server.description.get("quantization") for server in self.servers]  # an older server does not say
+        return [server.description["quantization"] for server in self.servers]
 
     def connect(self) -> None:
         self.version = None
@@ -146,7 +146,9 @@ class GuardedClient:
 
     def begin(self, full: bool) -> None:
         base, self.version, self._manifest = self.version, None, []
-        self._each(lambda server: server.call("begin", base=base, full=full, receipts=self._settings.weight_receipts))
+        self._each(
+            lambda server: server.call("begin", base=base, full=full, load_reports=self._settings.weight_receipts)
+        )
 
     def send(self, tensors: list[buckets.Named], adapter: dict[str, Any] | None = None) -> None:
         for part in [tensors] if adapter else buckets.split(tensors, buckets.bucket_bytes()):
@@ -164,7 +166,7 @@ class GuardedClient:
         self._each(lambda server: server.call("commit", version=version, manifest=self._manifest))
         self.version = version
 
-    def generate(self, requests: Sequence[Any], config: Any, barred: list[int]) -> list[RolloutOutput]:
+    def generate(self, requests: Sequence[Any], config: Any, suppressed: list[int]) -> list[RolloutOutput]:
         """Never raises a server fault: it comes back in the outputs, which is how the other ranks learn of it."""
         shares = dict(zip(self.servers, chunk_list([asdict(r) for r in requests], len(self.servers)), strict=True))
 
@@ -176,7 +178,7 @@ class GuardedClient:
                     requests=shares[server],
                     config=asdict(config),
                     version=self.version,
-                    barred=barred,
+                    suppressed=suppressed,
                 )
             except ServerFault as fault:
                 return [failed_output(RowFailure("server", str(fault))) for _ in shares[server]]

@@ -13,7 +13,7 @@ import torch
 from swift_omni_grpo.media import pixels
 from swift_omni_grpo.media.probe import encode, probe_row
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 
 PROMPT = "omni_prompt"
 
@@ -27,7 +27,7 @@ def check_media_limits(engine: Any, inputs: dict[str, Any]) -> None:
             raise ValueError("vLLM would prune its video, and the trainer would not. Remove video_pruning_rate")
         if len(ranges) > limit:
             raise ValueError(
-                f"it has {len(ranges)} {modality} items and vLLM admits {limit} (a video's sound counts as audio). "
+                f"it has {len(ranges)} {modality} items and vLLM admits {limit} (a video's audio counts as audio). "
                 "Raise --vllm_limit_mm_per_prompt"
             )
 

@@ -11,8 +11,8 @@ from swift_omni_grpo.errors import DataError, MediaError
 from swift_omni_grpo.media.gate import MediaGate
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.rollout.replacement import Replacements
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import RowFailure, describe, media_of, prompt_key
+from swift_omni_grpo.utils.upstream import logger
 
 _ROUNDS = 100
 Generate = Callable[[list[OmniSample]], list[OmniSample]]
@@ -81,8 +81,8 @@ class Groups:
             return
         # All samples, because ms-swift skips its gather on a rank that has none.
         prepared = self._backend.with_ids(deepcopy(samples))
-        for sample, twin in zip(samples, prepared, strict=True):
-            sample.prompt_id = twin.prompt_id
+        for sample, clone in zip(samples, prepared, strict=True):
+            sample.prompt_id = clone.prompt_id
         places = [place for place in places if not samples[place].rollout_failure]
         for place, sample in zip(places, generate([prepared[place] for place in places]), strict=True):
             samples[place] = sample

@@ -16,8 +16,8 @@ from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.generation import Generation
 from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.utils.checkpoints import how_to_resume
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import RowFailure, describe, prompt_key
+from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.weight_sync.link import CollectiveStuck
 from swift_omni_grpo.weight_sync.sender import ColocatedEngine, WeightSync
 
@@ -33,7 +33,9 @@ class Rollouts:
         # vLLM-Ascend lays weights out for its device, and ms-swift has a reload of its own for that.
         self.leaves_sync_to_stock = bool(engine) and is_torch_npu_available()
         if self.leaves_sync_to_stock:
-            logger.warning("On an Ascend NPU, colocate mode keeps ms-swift's own sync: all weights, and no receipts.")
+            logger.warning(
+                "On an Ascend NPU, colocate mode keeps ms-swift's own sync: all weights, and no load reports."
+            )
 
     def sync(self, *, full: bool = False) -> None:
         if full:
@@ -46,27 +48,27 @@ class Rollouts:
                 with self._backend.phase("recovery"):
                     self._reconnect("sync", fault)
 
-    def generate(self, requests: list[Any], config: Any, barred: list[int]) -> list[Any]:
+    def generate(self, requests: list[Any], config: Any, suppressed: list[int]) -> list[Any]:
         """Failures come back as outputs."""
         known = [self._groups.replacements.known.get(prompt_key(vars(request))) for request in requests]
         asked = [request for request, failure in zip(requests, known, strict=True) if failure is None]
-        outputs = (self._served if self._client else self._colocated)(asked, config, barred)
+        outputs = (self._served if self._client else self._colocated)(asked, config, suppressed)
         if len(asked) == len(requests):
             return outputs
         answers = iter(outputs)
         return [failed_output(failure) if failure else next(answers) for failure in known]
 
-    def _served(self, requests: list[Any], config: Any, barred: list[int]) -> list[Any]:
+    def _served(self, requests: list[Any], config: Any, suppressed: list[int]) -> list[Any]:
         """Ask the servers. An error waits for `from_server`, since the other ranks are waiting for outputs."""
         assert self._client is not None
         try:
-            return self._client.generate(requests, config, barred)
+            return self._client.generate(requests, config, suppressed)
         except OmniGRPOError as error:
             self._error = error
             return [failed_output(RowFailure("server", str(error))) for _ in requests]
 
-    def _colocated(self, requests: list[Any], config: Any, barred: list[int]) -> list[Any]:
-        backend, self._engine.barred_token_ids = self._backend, barred
+    def _colocated(self, requests: list[Any], config: Any, suppressed: list[int]) -> list[Any]:
+        backend, self._engine.suppressed_token_ids = self._backend, suppressed
         if config.seed is not None:  # ms-swift seeds the ranks that share an engine alike, but so too every rollout
             place = backend.step, backend.training  # counted from here, so that a resumed run draws the same seeds
             self._batches[place] += 1

@@ -12,8 +12,8 @@ from swift_omni_grpo.media.job import Source
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.rollout.sample_file import SampleFile
 from swift_omni_grpo.utils.events import finite
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.rows import media_of
+from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import shorten
 
 Completion = tuple[str, list[float], float]  # its text, its rewards and its advantage

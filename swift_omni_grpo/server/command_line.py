@@ -9,9 +9,9 @@ from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.server import from_recipe
-from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.ports import url_of
 from swift_omni_grpo.utils.recipe import Recipe, as_flags, read_flags, read_recipe
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
 
 def server_command(arguments: Sequence[str]) -> tuple[list[str], str]:

@@ -13,9 +13,9 @@ import psutil
 from swift_omni_grpo.errors import ServerFault
 from swift_omni_grpo.rollout.remote_errors import unpack_error
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.utils.host import logger
 from swift_omni_grpo.utils.processes import Downloads, descendants, is_alive, kill_all
 from swift_omni_grpo.utils.stacks import read_stacks
+from swift_omni_grpo.utils.upstream import logger
 
 _IDLE_PING = 2.0
 _PHASES = dict.fromkeys(("open_link", "open_stock_link", "begin", "bucket", "commit"), "sync") | {"ping": "idle"}

@@ -15,11 +15,11 @@ from swift_omni_grpo.patches.secrets import redacted_output
 from swift_omni_grpo.server.engine_process import EngineProcess
 from swift_omni_grpo.server.routes import Routes
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.utils.host import logger, resolve, wrap
 from swift_omni_grpo.utils.ports import listen
 from swift_omni_grpo.utils.processes import die_with_parent
 from swift_omni_grpo.utils.secrets import remember
 from swift_omni_grpo.utils.stacks import answer_stack_requests
+from swift_omni_grpo.utils.upstream import logger, resolve, wrap
 
 _ROLLOUT = "swift.pipelines.infer.rollout"
 Prepare = Callable[[Any], object]

@@ -73,11 +73,11 @@ class EngineService:
     async def do_parameter_names(self) -> list[str]:
         return (await self._workers("stock", method="get_state_keys", args=[]))[0]
 
-    async def do_begin(self, base: str | None, full: bool, receipts: bool) -> None:
+    async def do_begin(self, base: str | None, full: bool, load_reports: bool) -> None:
         if not full:
             self._require_version(base)
         self._version, self._unfit, self._updating = None, "a weight update is half applied", True
-        await self._workers("begin", full=full, receipts=receipts)
+        await self._workers("begin", full=full, load_reports=load_reports)
 
     async def do_bucket(self, **bucket: Any) -> list[int]:
         try:
@@ -98,10 +98,15 @@ class EngineService:
         return len(workers)
 
     async def do_generate(
-        self, requests: list[Any], config: dict[str, Any], version: str, barred: list[int], deadlines: dict[str, float]
+        self,
+        requests: list[Any],
+        config: dict[str, Any],
+        version: str,
+        suppressed: list[int],
+        deadlines: dict[str, float],
     ) -> dict[str, Any]:
         self._require_version(version)
-        outputs = await self._generate(requests, RequestConfig(**config), barred, deadlines)
+        outputs = await self._generate(requests, RequestConfig(**config), suppressed, deadlines)
         counts = reading.engine().take_counts() if self._reads_media else {}
         return {"version": self._version, "outputs": jsonable_encoder(outputs), "counts": dict(counts)}
 
@@ -129,8 +134,10 @@ class EngineService:
             self._unfit = None
         return result
 
-    async def _generate(self, requests: list[Any], config: Any, barred: list[int], deadlines: dict[str, float]) -> Any:
-        self._engine.barred_token_ids = barred
+    async def _generate(
+        self, requests: list[Any], config: Any, suppressed: list[int], deadlines: dict[str, float]
+    ) -> Any:
+        self._engine.suppressed_token_ids = suppressed
         settings = Settings.load().model_copy(update=deadlines)
         if self._reads_media:
             reading.engine().timeout = settings.decode_timeout

@@ -17,8 +17,8 @@ from swift.infer_engine.protocol import InitCommunicatorRequest
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.server.engine_process import EngineProcess
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.utils.host import on_cpu
 from swift_omni_grpo.utils.ports import listen
+from swift_omni_grpo.utils.upstream import on_cpu
 
 SYNC_GRACE = 9.0  # on top of a sync deadline: the time that a worker has to abort its collective and say so
 _ENGINE_ROUTES = (

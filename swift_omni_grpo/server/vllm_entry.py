@@ -2,7 +2,7 @@
 
 import os
 
-from swift_omni_grpo.utils.host import ACTIVE
+from swift_omni_grpo.utils.upstream import ACTIVE
 
 
 def register() -> None:
@@ -31,11 +31,11 @@ def patch_process() -> None:
     spec = spec_named(os.environ.get(ACTIVE))
     if settings.equal_inputs and spec.packs_media:
         vllm_pixels.pixels_as_bytes()
-    for mend in (
+    for fix in (
         vllm_positions.reference_positions,
         vllm_positions.video_positions,
         vllm_positions.interleaved_embeddings,
         short_audio.short_audio_in_vllm,
     ):
-        if settings.equal_inputs and mend.mends(spec):
-            mend()
+        if settings.equal_inputs and fix.applies_to(spec):
+            fix()

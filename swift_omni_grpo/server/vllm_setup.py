@@ -6,11 +6,11 @@ from typing import Any
 
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.models import ModelSpec, spec_of
-from swift_omni_grpo.patches.vllm_requests import barred_tokens, trainer_encoding
+from swift_omni_grpo.patches.vllm_requests import suppressed_tokens, trainer_encoding
 from swift_omni_grpo.server.vllm_entry import patch_process
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import ACTIVE, resolve, wrap
+from swift_omni_grpo.utils.upstream import ACTIVE, resolve, wrap
 
 _STOCK_EXTENSION = "swift.pipelines.infer.rollout.WeightSyncWorkerExtension"
 
@@ -35,7 +35,7 @@ def prepare_engines(spec: ModelSpec, settings: Settings) -> None:
     os.environ[ACTIVE] = next(iter(spec.model_types), "other")
     patch_process()
     _extend_workers()
-    barred_tokens()
+    suppressed_tokens()
     if settings.equal_inputs and spec.reads_media:
         trainer_encoding()
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from swift_omni_grpo.utils.checkpoints import TRAINED_WITH, arguments_of
 from swift_omni_grpo.utils.files import write_whole
-from swift_omni_grpo.utils.host import PLUGIN_PATH, resolve
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH, resolve
 
 LOADER, PLUGINS = "omni_grpo_load.py", "omni_grpo_plugins"  # in the model's folder
 _NAMED = PLUGIN_PATH.parent / f"if_missing_pass_--external_plugins_with_the_{LOADER}_in_the_checkpoint" / "omni_grpo.py"

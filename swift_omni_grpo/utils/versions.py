@@ -31,7 +31,7 @@ def installed(name: str) -> str | None:
     return None
 
 
-def host_versions() -> dict[str, str]:
+def upstream_versions() -> dict[str, str]:
     return {name: version for name in TESTED if (version := installed(name))}
 
 

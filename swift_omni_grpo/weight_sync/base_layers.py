@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from swift_omni_grpo.models import ModelSpec
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 from swift_omni_grpo.weight_sync.buckets import Named
 
 

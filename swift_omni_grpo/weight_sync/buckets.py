@@ -71,7 +71,7 @@ def verify(entries: list[Entry], buffer: torch.Tensor) -> None:
     if damaged:
         raise SyncError(
             f"Checksum mismatch: {listed(damaged)} arrived damaged. "
-            "Suspect the network or the memory of a device; resume from the last checkpoint once it is mended."
+            "Suspect the network or the memory of a device; resume from the last checkpoint once it is fixed."
         )
 
 

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, HostError, ServerFault
 from swift_omni_grpo.utils.deadline import in_background, within
-from swift_omni_grpo.utils.host import resolve
 from swift_omni_grpo.utils.ports import listen
+from swift_omni_grpo.utils.upstream import resolve
 
 _GRACE = 2.0  # lets the library's own timeout speak first, since that one also frees its thread
 _ABORT = 6.0

@@ -10,7 +10,7 @@ import torch
 
 from swift_omni_grpo.errors import SyncError
 from swift_omni_grpo.models import spec_named
-from swift_omni_grpo.utils.host import ACTIVE, resolve
+from swift_omni_grpo.utils.upstream import ACTIVE, resolve
 from swift_omni_grpo.weight_sync.buckets import Named, listed
 from swift_omni_grpo.weight_sync.load_tracer import LoadTracer
 
@@ -20,9 +20,9 @@ _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 class ModelUpdate:
     """One update, from its first tensor to `finish`."""
 
-    def __init__(self, model: Any, vllm_config: Any, device: torch.device, *, full: bool, receipts: bool) -> None:
+    def __init__(self, model: Any, vllm_config: Any, device: torch.device, *, full: bool, load_reports: bool) -> None:
         self._model, self._config, self._device = model, vllm_config, device
-        self._full, self._receipts = full, receipts
+        self._full, self._load_reports = full, load_reports
         self._spec = spec_named(os.environ.get(ACTIVE))  # vLLM has names of its own, which change
         self._written: set[str] = set()
         self._samples: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -36,7 +36,7 @@ class ModelUpdate:
             skipped = [item for item in skipped if not self._spec.fused_experts.fullmatch(item[0])]
             skipped += self._load_one_by_one(fused)
         missed = [name for name, _ in skipped if self._belongs_here(name)]
-        if missed and self._receipts:
+        if missed and self._load_reports:
             raise SyncError(
                 f"vLLM skipped {listed(missed)}: it has no parameter of that name. "
                 "Check that both sides load the same model, with a vLLM that supports this transformers."
@@ -44,12 +44,12 @@ class ModelUpdate:
 
     def finish(self) -> None:
         """Check that nothing is missing, then bring the new weights into their kernels' layout."""
-        if self._full and self._receipts and self._spec.syncs_every_parameter:
+        if self._full and self._load_reports and self._spec.syncs_every_parameter:
             parameters = self._model.named_parameters()
             unsent = [n for n, p in parameters if n not in self._written and p.numel() and not n.endswith("_scale")]
             if unsent:
                 raise SyncError(f"A full sync brought nothing for {listed(unsent)}. Do both sides load the same model?")
-        if self._receipts and (stale := self._not_as_loaded()):
+        if self._load_reports and (stale := self._not_as_loaded()):
             raise SyncError(
                 f"vLLM no longer holds what it loaded into {listed(stale)}. Does a plugin write to its model?"
             )

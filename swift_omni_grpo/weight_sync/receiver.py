@@ -22,7 +22,7 @@ class Receiver:
         self._worker = worker
         self._link: Link | None = None
         self._update: ModelUpdate | None = None
-        self._receipts = True
+        self._load_reports = True
         self._arrived: list[int] = []
         parallel = worker.vllm_config.parallel_config
         replica = getattr(parallel, "data_parallel_index", 0) or int(os.environ.get("SWIFT_ROLLOUT_DP_RANK", "0"))
@@ -56,17 +56,19 @@ class Receiver:
         self._worker.close_communicator()
         gc.collect()  # the sync port closes with its store, which an old error's traceback may still hold
 
-    def begin(self, full: bool, receipts: bool) -> None:
+    def begin(self, full: bool, load_reports: bool) -> None:
         worker = self._worker
-        self._receipts, self._arrived = receipts, []
-        self._update = ModelUpdate(worker.get_model(), worker.vllm_config, worker.device, full=full, receipts=receipts)
+        self._load_reports, self._arrived = load_reports, []
+        self._update = ModelUpdate(
+            worker.get_model(), worker.vllm_config, worker.device, full=full, load_reports=load_reports
+        )
 
     def bucket(self, index: int, entries: list[buckets.Entry], adapter: dict[str, Any] | None, timeout: float) -> int:
         if self._link is None or self._update is None:
             raise ServerFault("No weight update is open on this worker")
         buffer = torch.empty(buckets.buffer_size(entries), dtype=torch.uint8, device=self._link.device)
         self._link.broadcast(buffer, timeout)
-        if self._receipts:
+        if self._load_reports:
             buckets.verify(entries, buffer)
         tensors = buckets.unpack(entries, buffer)
         if adapter is None:
@@ -82,7 +84,7 @@ class Receiver:
         if update is None:
             raise ServerFault("No weight update is open on this worker")
         for index, first in enumerate(manifest):
-            if self._receipts and index not in self._arrived:
+            if self._load_reports and index not in self._arrived:
                 raise SyncError(f"Bucket {index + 1} of {len(manifest)}, which begins with {first}, never arrived.")
         update.finish()
 
@@ -97,5 +99,5 @@ class Receiver:
         worker.remove_lora(rollout.VLLM_LORA_INT_ID)
         if not worker.add_lora(rollout.TensorLoRARequest(**names, peft_config=config, lora_tensors=dict(tensors))):
             raise SyncError("vLLM did not take the LoRA adapter. Use --vllm_enable_lora false, which merges it.")
-        if self._receipts:
+        if self._load_reports:
             adapters.require_served(worker, rollout.VLLM_LORA_INT_ID, sent)

@@ -35,8 +35,10 @@ class ColocatedEngine:
         return add(request)
 
     def begin(self, full: bool) -> None:
-        engine, device, receipts = self._engine, self._backend.device, self._backend.settings.weight_receipts
-        self._update = ModelUpdate(engine.inner_model, engine.engine.vllm_config, device, full=full, receipts=receipts)
+        engine, device, load_reports = self._engine, self._backend.device, self._backend.settings.weight_receipts
+        self._update = ModelUpdate(
+            engine.inner_model, engine.engine.vllm_config, device, full=full, load_reports=load_reports
+        )
 
     def send(self, tensors: list[Named], adapter: None = None) -> None:
         self._update.load(tensors)

@@ -12,8 +12,8 @@ from typing import Any, get_args
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.models.spec import class_name
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.utils.host import resolve
 from swift_omni_grpo.utils.recipe import given_flags
+from swift_omni_grpo.utils.upstream import resolve
 
 RANK = "SWIFT_OMNI_GRPO_LORA_RANK"  # tells a recipe's server of the trainer's plain adapter
 # ms-swift's defaults. With them an adapter is on the language model's linear layers, and nothing else is trained.

@@ -270,7 +270,7 @@ def test_lora_that_vllm_cannot_serve(check):
     from vllm.model_executor.models import supports_lora
 
     from swift_omni_grpo.models import spec_named
-    from swift_omni_grpo.utils.host import resolve
+    from swift_omni_grpo.utils.upstream import resolve
 
     lora = {"tuner_type": "lora", "vllm_enable_lora": True}
     for name in (QWEN2_5, QWEN3):

@@ -17,7 +17,7 @@ from swift_omni_grpo.errors import ConfigError, HostError
 from swift_omni_grpo.media import settings as stored
 from swift_omni_grpo.models import SPECS
 from swift_omni_grpo.patches import applied, cpu, every_patch
-from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.utils.upstream import resolve, wrap
 from tests.support.runs import PLUGIN, ROOT
 
 QWEN3 = "qwen3_omni_moe"
@@ -64,7 +64,7 @@ def test_a_rollout_has_the_stages_of_ms_swifts_own_in_their_order():
         return re.findall(r"self\.(_\w+)\(", inspect.getsource(trainer._generate_and_score_completions))
 
     theirs = stages(GRPOTrainer)
-    assert stages(OmniGRPOTrainer) == [*theirs[:3], "_twin_passes", *theirs[3:], "_report_on"]
+    assert stages(OmniGRPOTrainer) == [*theirs[:3], "_perturbed_passes", *theirs[3:], "_report_on"]
 
 
 def test_every_patch_finds_its_target_or_is_for_another_version():

@@ -30,7 +30,9 @@ class OneByOne(torch.nn.Module):
 
 def load(*, full, skips=None):
     model, config = OneByOne(skips), SimpleNamespace(parallel_config=SimpleNamespace(enable_expert_parallel=False))
-    ModelUpdate(model, config, torch.device("cpu"), full=full, receipts=True).load([("mlp.experts.down_proj", EXPERTS)])
+    ModelUpdate(model, config, torch.device("cpu"), full=full, load_reports=True).load(
+        [("mlp.experts.down_proj", EXPERTS)]
+    )
     return model.weight
 
 
@@ -64,7 +66,7 @@ def test_a_weight_that_does_not_stay_is_named(afterwards, is_stale):
         afterwards(model.weight.data)
 
     model.load_weights = load_weights
-    update = ModelUpdate(model, config, torch.device("cpu"), full=False, receipts=True)
+    update = ModelUpdate(model, config, torch.device("cpu"), full=False, load_reports=True)
     update.load([("weight", EXPERTS)])
     assert update._not_as_loaded() == ["weight"] * is_stale
     if is_stale:

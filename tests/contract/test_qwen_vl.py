@@ -11,7 +11,7 @@ from swift_omni_grpo.errors import MediaError
 from swift_omni_grpo.media import reading
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.rollout.engine_input import PROMPT, check_media_limits
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 from tests.support import media
 from tests.support.decoders import build_vl
 from tests.support.runs import PLUGIN

@@ -57,14 +57,8 @@ def test_either_plugin_file_installs_the_trainer(path):
     assert pkgutil.resolve_name(TrainerFactory.TRAINER_MAPPING["grpo"]) is OmniGRPOTrainer
 
 
-def test_the_notebooks_imports(tmp_path):
-    from swift_omni_grpo.demo.miniature import build_miniature
-    from swift_omni_grpo.demo.task import write_split
+def test_the_notebooks_recipe(tmp_path):
+    from swift_omni_grpo import miniature_recipe
 
-    from swift_omni_grpo.demo import recipes
-    from swift_omni_grpo.ports import free_port
-
-    build_miniature("qwen3_omni_moe", tmp_path / "model")
-    rows = write_split(tmp_path / "data", "train", rows=4, seed=1)
-    recipe = recipes.trainer(tmp_path / "model", "qwen3_omni_moe", rows, tmp_path / "runs", master_port=free_port())
+    recipe = miniature_recipe(tmp_path)
     assert all(Path(name).exists() for name in (recipe["model"], *recipe["dataset"], *recipe["external_plugins"]))

@@ -52,7 +52,7 @@ def test_small_faults_are_caught_within_three_rollouts(many_experts, clips, tmp_
         assert alarms & {first, first + 1, first + 2}, fault
         faulty |= set(range(first, last + 1))
     assert alarms <= faulty and max(run.column("omni/logprob_gap")) < 0.1
-    assert "ParityError: The rollout has drifted" in run.log and "this run's own noise" in run.log
+    assert "ParityError: The rollout does not match" in run.log and "this run's own noise" in run.log
     sent = run.column("omni/sync_bytes")
     assert sent[14] == sent[0] > sent[13], "an alarm is answered with a full sync"
 
@@ -119,7 +119,7 @@ def test_a_young_update_survives_the_merge_where_vllm_takes_no_adapter(miniature
 
 
 @pytest.mark.exhaustive
-def test_twin_passes_and_replay_under_zero3_with_one_row_at_a_time(many_experts, clips, tmp_path):
+def test_perturbed_passes_and_replay_under_zero3_with_one_row_at_a_time(many_experts, clips, tmp_path):
     flags = BF16 | LORA | {"ranks": 2, "deepspeed": "zero3", "bf16": True, "gradient_checkpointing": True, "beta": 0.01}
     flags |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "max_steps": 5}
     run = Trainer(

@@ -53,7 +53,9 @@ def test_equal_tokens_from_different_pixels_raise_the_drift_alarm(qwen2_5_server
     rows = media.write_rows(tmp_path / "rows.jsonl", [media.row("<image>?", images=["mine.png"])] * 2)
     run = Trainer.on(qwen2_5_server, tmp_path, rows, max_steps=5).fail()
     assert not run.steps and "no update was made from it" in run.log
-    assert "ParityError: The rollout has drifted" in run.log and "most in the row '<image>?' with mine.png" in run.log
+    assert (
+        "ParityError: The rollout does not match" in run.log and "most in the row '<image>?' with mine.png" in run.log
+    )
     assert [event["cause"][:12] for event in run.events("gave_up")] == ["ParityError:"]
 
 

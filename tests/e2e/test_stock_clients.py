@@ -50,4 +50,4 @@ def test_a_rollout_for_other_weights_is_refused(qwen3_server):
 
     connection = Connection(qwen3_server.ready().url, Settings())
     with pytest.raises(ServerFault, match=r"does not have the trainer's weights \(another-run\)"):
-        connection.call("generate", 30, requests=[media.row("?")], config={}, version="another-run", barred=[])
+        connection.call("generate", 30, requests=[media.row("?")], config={}, version="another-run", suppressed=[])

@@ -92,7 +92,7 @@ def assert_unchecked(run, cause):
 
 
 @pytest.mark.exhaustive
-def test_a_grammar_turns_the_drift_alarm_off_aloud(miniature, sums, tmp_path):
+def test_a_grammar_turns_the_mismatch_check_off_aloud(miniature, sums, tmp_path):
     run = Trainer(tmp_path, miniature(QWEN3), QWEN3, sums, structured_outputs_regex="[A-D]+", **COLOCATE)
     assert_unchecked(run, "cannot reproduce vLLM's log-probs with --structured_outputs_regex")
 

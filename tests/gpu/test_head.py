@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from swift_omni_grpo.compute import head as sliced
-from swift_omni_grpo.compute.head import BARRED_LOGIT, Head
+from swift_omni_grpo.compute.head import SUPPRESSED_LOGIT, Head
 from tests.support.thinkers import DEVICE, DTYPE
 
 VOCABULARY, BARRED, TEMPERATURE = 1000, [5, 128, 999], 0.7
@@ -38,7 +38,7 @@ class SlicedHead(unittest.TestCase):
         probed, head = predictors.new_tensor([1, 5]), Head(TEMPERATURE, BARRED)
 
         def logits_of(hidden):
-            return layer(hidden.flatten(0, 1)[predictors]).index_fill(1, targets.new_tensor(BARRED), BARRED_LOGIT)
+            return layer(hidden.flatten(0, 1)[predictors]).index_fill(1, targets.new_tensor(BARRED), SUPPRESSED_LOGIT)
 
         def whole(hidden):
             logps = (logits_of(hidden).float() / TEMPERATURE).log_softmax(1)

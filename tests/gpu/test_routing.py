@@ -30,7 +30,7 @@ def routes_of(sample):
 
 def replaying(batch, routers, samples):
     batch.runner = replace(batch.runner, routers=routers)
-    batch.plan = replace(batch.plan, routes=batch.packing.pack(list(map(routes_of, samples))))
+    batch.plan = replace(batch.plan, routed_experts=batch.packing.pack(list(map(routes_of, samples))))
     return batch
 
 
@@ -46,13 +46,16 @@ class Replay(unittest.TestCase):
             answered(prompt(thinker, frames=2, sound=100), [4, 2, 3]),
             Routers(thinker.model, replays=True),
         )
-        routes = torch.nn.utils.rnn.pad_sequence(list(map(routes_of, samples)), True, UNROUTED)
+        routed_experts = torch.nn.utils.rnn.pad_sequence(list(map(routes_of, samples)), True, UNROUTED)
         own, used = gradients(thinker, Stock(thinker, samples)), []
         thinker.model.gradient_checkpointing_disable()
         experts = thinker.model.layers[1].mlp.experts
-        with routers.following(routes), experts.register_forward_pre_hook(lambda _, given: used.append(given[1])):
+        with (
+            routers.following(routed_experts),
+            experts.register_forward_pre_hook(lambda _, given: used.append(given[1])),
+        ):
             truth = gradients(thinker, Stock(thinker, samples))
-        given = routes.flatten(0, 1)[:, 1]
+        given = routed_experts.flatten(0, 1)[:, 1]
         self.assertTrue(torch.equal(used[0][given != UNROUTED], given[given != UNROUTED].long()))
         self.assertGreater(distance(own, truth)[0], 1e-3)
         self.assertGreater(truth[1]["model.layers.0.mlp.gate.weight"].norm(), 0, "the router still learns")

@@ -174,7 +174,7 @@ def encode(path, codec, *tracks, default=0, rate=48000):
 @pytest.mark.parametrize("suffix", ["mka", "m4a"])
 def test_the_default_track_is_heard(suffix, tmp_path):
     encode(path := tmp_path / f"dubbed.{suffix}", "aac", (440, 1), (880, 1), default=1)
-    assert pitch(decode("audio", path).sound) == pytest.approx(880, abs=5)
+    assert pitch(decode("audio", path).audio) == pytest.approx(880, abs=5)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_the_default_track_is_heard(suffix, tmp_path):
 def test_joined_files_play_one_after_the_other(suffix, codec, tmp_path):
     parts = [encode(tmp_path / f"part.{suffix}", codec, track) for track in ((440, 2), (880, 1))]
     (path := tmp_path / f"joined.{suffix}").write_bytes(b"".join(parts))
-    sound = decode("audio", path).sound
+    sound = decode("audio", path).audio
     assert len(sound) / RATE == pytest.approx(3, abs=0.15)
     assert [pitch(sound[at * RATE :][: RATE * 3 // 4]) for at in (0, 1)] == pytest.approx([440, 440], abs=5)
     assert pitch(sound[-RATE * 3 // 4 :]) == pytest.approx(880, abs=5)
@@ -194,7 +194,7 @@ def test_joined_files_play_one_after_the_other(suffix, codec, tmp_path):
 def test_many_channels_are_as_loud_as_one(channels, form, tmp_path):
     one = tone(440, 1, RATE)
     soundfile.write(path := tmp_path / "array.wav", np.stack([one] * channels, 1), RATE, format=form)
-    assert np.abs(decode("audio", path).sound).max() == pytest.approx(np.abs(one).max(), rel=0.02)
+    assert np.abs(decode("audio", path).audio).max() == pytest.approx(np.abs(one).max(), rel=0.02)
 
 
 def damage(path, kind, chosen):
@@ -213,7 +213,7 @@ def test_a_damaged_packet_is_played_through_and_counted(tmp_path):
     damage(path, "audio", slice(30, 31))
     clip = decode("audio", path)
     assert (whole.damaged, clip.damaged) == (False, True)
-    assert len(clip.sound) == pytest.approx(len(whole.sound), abs=0.03 * RATE) and pitch(clip.sound) == pytest.approx(
+    assert len(clip.audio) == pytest.approx(len(whole.audio), abs=0.03 * RATE) and pitch(clip.audio) == pytest.approx(
         440, abs=5
     )
     damage(path, "audio", slice(5, None))

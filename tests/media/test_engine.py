@@ -59,7 +59,7 @@ def test_a_clip_is_decoded_once_however_many_ask_at_once(process, clip):
     futures = [future for engine in engines for future in engine.start([job("video", clip)] * 8)]
     first, *rest = (future.result(120) for future in futures)
     assert all(
-        np.array_equal(first.frames, other.frames) and np.array_equal(first.sound, other.sound) for other in rest
+        np.array_equal(first.frames, other.frames) and np.array_equal(first.audio, other.audio) for other in rest
     )
     assert sum((engine.take_counts() for engine in engines), start=engines[0].take_counts()) == {
         "decodes": 1,
@@ -119,7 +119,7 @@ def test_urls_and_inline_data(process, clip, tmp_path):
         sources = [clip, f"{url}/clip.mp4", Source(content=Path(clip).read_bytes()), f"{url}/gone.mp4"]
         local, fetched, inline, gone = process().read([job("video", source) for source in sources])
         server.shutdown()
-    assert np.array_equal(local.frames, fetched.frames) and np.array_equal(local.sound, inline.sound)
+    assert np.array_equal(local.frames, fetched.frames) and np.array_equal(local.audio, inline.audio)
     assert isinstance(gone, MediaError) and "404" in gone.reason
 
 

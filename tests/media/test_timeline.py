@@ -29,7 +29,7 @@ def decode(kind, *sources, **changes):
 def moments(clip, rate=16000):
     """When the flash and the beep begin, as the model is told."""
     brightness = clip.frames[:, 2, -8:, :].mean((1, 2))
-    return np.argmax(brightness > 200) / clip.fps, np.argmax(np.abs(clip.sound) > 0.4 * np.abs(clip.sound).max()) / rate
+    return np.argmax(brightness > 200) / clip.fps, np.argmax(np.abs(clip.audio) > 0.4 * np.abs(clip.audio).max()) / rate
 
 
 FORMS = {
@@ -65,12 +65,12 @@ def test_flash_and_beep_are_both_at_three_seconds(form, tmp_path):
     clip = decode("video", flashes.write(tmp_path / f"clip.{suffix}", **options))
     flash, beep = moments(clip)
     assert flash == pytest.approx(3, abs=0.11) and beep == pytest.approx(3, abs=0.07)
-    assert len(clip.frames) / clip.fps == pytest.approx(6, abs=0.1) and len(clip.sound) / 16000 == pytest.approx(
+    assert len(clip.frames) / clip.fps == pytest.approx(6, abs=0.1) and len(clip.audio) / 16000 == pytest.approx(
         6, abs=0.15
     )
     channels = av.AudioLayout(options.get("layout", "mono")).nb_channels  # of which one beeps
-    assert np.abs(clip.sound).max() == pytest.approx(0.5 / channels, rel=0.12)
-    assert not clip.made_up_sound
+    assert np.abs(clip.audio).max() == pytest.approx(0.5 / channels, rel=0.12)
+    assert not clip.made_up_audio
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,7 @@ def plain(tmp_path_factory):
 def test_an_edit_list_hides_what_it_cuts(plain, tmp_path):
     clip = decode("video", flashes.cut_without_encoding(plain, tmp_path / "cut.mp4", 2))
     assert moments(clip) == pytest.approx((1, 1), abs=0.11)
-    assert (len(clip.frames), round(len(clip.sound) / 16000)) == (40, 4)
+    assert (len(clip.frames), round(len(clip.audio) / 16000)) == (40, 4)
 
 
 @pytest.mark.parametrize(("start", "end"), [(2, 5), (2.5, None), (None, 4), (1, 99)])
@@ -89,7 +89,7 @@ def test_video_start_and_end_cut_the_sound_too(plain, start, end):
     request = {name: value for name, value in (("video_start", start), ("video_end", end)) if value}
     clip = decode("video", plain, request=request)
     assert moments(clip) == pytest.approx((3 - (start or 0),) * 2, abs=0.12)
-    assert len(clip.sound) / 16000 == pytest.approx(min(end or 6, 6) - (start or 0), abs=0.05)
+    assert len(clip.audio) / 16000 == pytest.approx(min(end or 6, 6) - (start or 0), abs=0.05)
 
 
 @pytest.mark.parametrize(("degrees", "corner"), [(90, (-1, 0)), (180, (-1, -1)), (-90, (0, -1))])
@@ -102,8 +102,8 @@ def test_a_rotated_clip_is_upright(degrees, corner, tmp_path):
 def test_a_clip_without_sound_gets_silence_of_its_length(tmp_path):
     path = flashes.write(tmp_path / "mute.mp4", sound=None)
     clip = decode("video", path)
-    assert clip.made_up_sound and len(clip.sound) == 6 * 16000 and not clip.sound.any()
-    assert decode("video", path, rate=None).sound is None
+    assert clip.made_up_audio and len(clip.audio) == 6 * 16000 and not clip.audio.any()
+    assert decode("video", path, rate=None).audio is None
 
 
 def test_a_single_frame_is_repeated(tmp_path):
@@ -156,7 +156,7 @@ def test_ordinary_sound_is_stocks(name, tmp_path):
         path = flashes.write(tmp_path / name, layout=name[:-4], rate=44100)
     else:
         soundfile.write(path := str(tmp_path / name), media.sweep(2, 22050, 0), 22050)
-    ours = decode("video" if name.endswith("mp4") else "audio", path).sound
+    ours = decode("video" if name.endswith("mp4") else "audio", path).audio
     stock, _ = _load_audio_soundfile_pyav(path, sr=16000)
     stock /= 2**0.5 if "stereo" in name else 1  # unlike librosa, this reader downmixes as FFmpeg does when it resamples
     assert abs(len(ours) - len(stock)) <= 32
@@ -166,7 +166,7 @@ def test_ordinary_sound_is_stocks(name, tmp_path):
 def test_a_list_of_frames_is_a_video(tmp_path):
     frames = [media.picture(tmp_path / f"{seed}.png", 64, 64, seed) for seed in range(3)]
     clip = decode("frames", *frames)
-    assert (len(clip.frames), clip.fps, clip.made_up_sound) == (4, 10, True)
+    assert (len(clip.frames), clip.fps, clip.made_up_audio) == (4, 10, True)
     with pytest.raises(MediaError, match=r"gone\.png: it does not exist"):
         decode("frames", frames[0], tmp_path / "gone.png")
 
@@ -185,7 +185,7 @@ BAD = {
     "HTML": (lambda _, path: path.write_text("<html>403 Forbidden</html>" * 50), "cannot be read as video"),
     "missing": (lambda _, path: None, "it does not exist"),
     "a folder": (lambda _, path: path.mkdir(), "Is a directory"),
-    "sound only": (lambda _, path: soundfile.write(path, np.zeros(9000), 8000, format="WAV"), "it has no picture"),
+    "sound only": (lambda _, path: soundfile.write(path, np.zeros(9000), 8000, format="WAV"), "it has no video track"),
     "a playlist": (lambda plain, path: path.write_text(f"ffconcat version 1.0\nfile {plain}\n"), "cannot be read"),
 }
 
@@ -209,7 +209,7 @@ def test_a_bad_file_is_named_with_its_cause(form, plain, tmp_path):
     ],
 )
 def test_a_limit_is_refused_before_anything_is_decoded(kind, limit, name, plain):
-    with mock.patch.multiple(decoder, FramePicker=None, SoundTrack=None), pytest.raises(MediaError, match=name):
+    with mock.patch.multiple(decoder, FramePicker=None, AudioTrack=None), pytest.raises(MediaError, match=name):
         decode(kind, plain, **limit)
 
 

@@ -11,7 +11,7 @@ import torch
 from swift_omni_grpo import install
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches import applied
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 
 
 def profile_largest_image(processor):

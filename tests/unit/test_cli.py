@@ -15,7 +15,7 @@ from swift_omni_grpo.cli import app
 from swift_omni_grpo.errors import ConfigError, HostError
 from swift_omni_grpo.server.command_line import server_command
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import PLUGIN_PATH
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 from tests.support.runs import PLUGIN, ROOT
 
 

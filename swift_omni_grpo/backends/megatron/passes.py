@@ -68,11 +68,11 @@ class Passes:
             if batch.media is not None and self._towers:
                 stack.enter_context(self._towers[id(unwrap_model(model))].reading(batch.media))
             if mpu.is_pipeline_last_stage():
-                stack.enter_context(model.register_forward_hook(self._bar))
+                stack.enter_context(model.register_forward_hook(self._suppress))
             yield
 
-    def _bar(self, _module: Any, _inputs: Any, logits: torch.Tensor) -> None:
-        self._placeholders.bar_in_shard(logits, mpu.get_tensor_model_parallel_rank())
+    def _suppress(self, _module: Any, _inputs: Any, logits: torch.Tensor) -> None:
+        self._placeholders.suppress_in_shard(logits, mpu.get_tensor_model_parallel_rank())
 
     def probing(self, model: Any, batch: PlannedBatch, labels: torch.Tensor, places: torch.Tensor | None) -> Any:
         """A context in which a pass leaves its whole logits at these places of the completion mask in `batch.probe`."""

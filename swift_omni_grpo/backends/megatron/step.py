@@ -9,7 +9,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 
 from swift_omni_grpo.backends.megatron.trainer import GuardedTrainer
 from swift_omni_grpo.guards.learning import watch_rewards
-from swift_omni_grpo.guards.twin import layers_of, rounding_differently
+from swift_omni_grpo.guards.perturbation import layers_of, rounding_differently
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 
@@ -103,12 +103,12 @@ class OmniMegatronTrainer(GuardedTrainer):
                 return stock(model, *args, **kwargs)
 
         with self.backend.phase("forward"), temporarily(self, compute_per_token_logps=one_pass):
-            if self.parity.wants_twin:
+            if self.parity.wants_perturbed:
                 modules = (module for model in self.unwrapped_models for module in model.modules())
                 decoders = [module for module in modules if isinstance(module, TransformerBlock)]
                 with rounding_differently(layer for decoder in decoders for layer in layers_of(decoder)):
                     super()._maybe_compute_logps(dict(inputs), **options)
-                batch.twin_logps = batch.old_per_token_logps
+                batch.perturbed_logps = batch.old_per_token_logps
             inputs = super()._maybe_compute_logps(inputs, **options)  # the policy's pass comes last
         self.parity.scored(batch, batch.old_per_token_logps)
         return inputs

@@ -14,17 +14,17 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from swift_omni_grpo.backends.transformers import planning, verification
 from swift_omni_grpo.backends.transformers.planning import Packer, PlannedBatch, Planner
-from swift_omni_grpo.backends.transformers.routes import Routes, has_routes
+from swift_omni_grpo.backends.transformers.routed_experts import RoutedExperts, has_routed_experts
 from swift_omni_grpo.backends.transformers.zero import same_weights
 from swift_omni_grpo.compute.encoders import Encoders
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.optimizations import Optimizations
-from swift_omni_grpo.compute.plan import Plan, Runner
+from swift_omni_grpo.compute.plan import PassPlan, Runner
 from swift_omni_grpo.compute.routing import Routers
 from swift_omni_grpo.compute.sharing import Sharing
 from swift_omni_grpo.compute.towers import Towers
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.guards.twin import layers_of, rounding_differently
+from swift_omni_grpo.guards.perturbation import layers_of, rounding_differently
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches.families.omni_template import one_interleaving
 from swift_omni_grpo.records import OmniSample
@@ -43,7 +43,7 @@ class Passes:
         self._proven = False
         self._sharing = Sharing(self._spec.language_model(trainer.model).layers if replays else ())
         self._micro_steps = 0  # since the last update
-        self._tokens = self._stock_tokens = self._tied = 0
+        self._tokens = self._stock_tokens = self._zero_variance = 0
         self._replays, self._as_reference = settings.routing_replay, False
         self._require_replayable(self.allowed)
         if self.allowed.towers and self._spec.packs_media:
@@ -102,7 +102,7 @@ class Passes:
         self._sharing.end_rollout()
 
     @contextlib.contextmanager
-    def as_twin(self) -> Iterator[None]:
+    def perturbed(self) -> Iterator[None]:
         with self.without_dropout(), rounding_differently(layers_of(self._spec.language_model(self._trainer.model))):
             yield
 
@@ -137,31 +137,33 @@ class Passes:
     @contextlib.contextmanager
     def collating(self, samples: list[OmniSample]) -> Iterator[None]:
         """Within it, ms-swift's micro-batches of this scored rollout are PlannedBatches. All ranks must enter it."""
-        trainer, tied = self._trainer, set()
+        trainer, zero_variance = self._trainer, set()
         allowed, training = self._allowed_for(samples), trainer.model.training
-        if allowed.tied and training and trainer.reward_func_names:
-            tied_rows = planning.tied_rows(trainer._rewards_per_func, trainer.num_generations)
-            flags = get_even_process_data(trainer, tied_rows)
-            tied = {id(sample) for sample, flag in zip(samples, flags.tolist(), strict=True) if flag}
-            self._tied += len(tied)
+        if allowed.zero_variance and training and trainer.reward_func_names:
+            zero_variance_rows = planning.zero_variance_rows(trainer._rewards_per_func, trainer.num_generations)
+            flags = get_even_process_data(trainer, zero_variance_rows)
+            zero_variance = {id(sample) for sample, flag in zip(samples, flags.tolist(), strict=True) if flag}
+            self._zero_variance += len(zero_variance)
         group = trainer.num_generations if training else 1  # an evaluation makes one micro-batch of a rollout
-        routes = self._routes_for(samples)
+        routed_experts = self._routed_experts_for(samples)
         packer = Packer(trainer.template, trainer.accelerator.device)
-        planner = Planner(grpo_trainer.collate_to_grpo_micro_batch, packer, allowed, tied, group, routes)
+        planner = Planner(
+            grpo_trainer.collate_to_grpo_micro_batch, packer, allowed, zero_variance, group, routed_experts
+        )
         with temporarily(grpo_trainer, collate_to_grpo_micro_batch=planner.collate):
             yield
         self._sharing.end_rollout()
-        if self._replays and routes and routes.tokens:
-            trainer.record_metrics({"omni/routing_differs": routes.differing / routes.tokens})
+        if self._replays and routed_experts and routed_experts.tokens:
+            trainer.record_metrics({"omni/routing_differs": routed_experts.differing / routed_experts.tokens})
 
-    def _routes_for(self, samples: list[OmniSample]) -> Routes | None:
-        reported = has_routes(samples)
+    def _routed_experts_for(self, samples: list[OmniSample]) -> RoutedExperts | None:
+        reported = has_routed_experts(samples)
         if self._replays and self._routers and not reported and not all(sample.unanswered for sample in samples):
             raise ConfigError(
                 "OMNI_GRPO_ROUTING_REPLAY is on, but vLLM reports no experts. It needs --use_vllm true, and the same "
                 "setting on the server."
             )
-        return Routes(self._routers.layers) if reported else None
+        return RoutedExperts(self._routers.layers) if reported else None
 
     def end_micro_step(self) -> None:
         self._micro_steps = 0 if self._trainer.accelerator.sync_gradients else self._micro_steps + 1
@@ -185,7 +187,7 @@ class Passes:
             elif training or self._sharded:  # DDP and ZeRO still need every rank's pass
                 logps = logps + self._least_pass(model).flatten()[0].float() * 0
             return logps, None
-        plan = replace(plan, routes=None) if self._as_reference else plan
+        plan = replace(plan, routed_experts=None) if self._as_reference else plan
         with self._shared(runner, plan, batch, later) as plan:
             scores = runner.score(model, plan, entropy, None if places is None else batch.ordinals(places))
         self._tokens += plan.tokens
@@ -195,21 +197,21 @@ class Passes:
         return logps.masked_scatter(mask, scores.logps), entropies
 
     def _shared(
-        self, runner: Runner, plan: Plan, batch: PlannedBatch, later: list[Plan | None]
-    ) -> contextlib.AbstractContextManager[Plan]:
+        self, runner: Runner, plan: PassPlan, batch: PlannedBatch, later: list[PassPlan | None]
+    ) -> contextlib.AbstractContextManager[PassPlan]:
         if (
             not torch.is_grad_enabled()
         ):  # with LoRA one model is both the old policy, which comes first, and the reference
             weights = id(runner), batch.old_per_token_logps is None
             return contextlib.nullcontext(self._sharing.without_gradients(plan, weights))
 
-        def first_pass(first: Plan) -> None:
+        def first_pass(first: PassPlan) -> None:
             runner.score(self._trainer.model, first)  # past DDP, whose forward may be a collective
             self._tokens += first.tokens
 
         return self._sharing.in_training(plan, later, first_pass)
 
-    def _later_plans(self, batch: PlannedBatch) -> list[Plan | None]:
+    def _later_plans(self, batch: PlannedBatch) -> list[PassPlan | None]:
         """Those that follow before the next update."""
         trainer = self._trainer
         batches = [inputs["grpo_batch"] for inputs in trainer._buffered_inputs]
@@ -244,13 +246,13 @@ class Passes:
     def take_metrics(self, steps: int) -> dict[str, float]:
         """This rank's, since the last call."""
         metrics = {"omni/token_ratio": self._stock_tokens / self._tokens} if self.allowed and self._tokens else {}
-        if self.allowed.tied:
-            metrics["omni/tied_completions"] = self._tied / steps
+        if self.allowed.zero_variance:
+            metrics["omni/tied_completions"] = self._zero_variance / steps
         if self.allowed.towers:
             towers = [runner.towers for runner in self._runners.values() if runner.towers]
             metrics["omni/tower_clips"] = sum(one.take_clips_run() for one in towers) / steps
         routers = vars(self).get("_routers")  # reading a metric must not hook them in, or make the runners
         if routers and (share := routers.take_share()) is not None:
             metrics["omni/routing_replayed" if self._replays else "omni/routing_differs"] = share
-        self._tokens = self._stock_tokens = self._tied = 0
+        self._tokens = self._stock_tokens = self._zero_variance = 0
         return metrics

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from swift.utils import to_device
 
-from swift_omni_grpo.backends.transformers.routes import Routes
+from swift_omni_grpo.backends.transformers.routed_experts import RoutedExperts
 from swift_omni_grpo.compute.clips import ClipPool, Media
 from swift_omni_grpo.compute.encoders import RowPool
 from swift_omni_grpo.compute.optimizations import Optimizations
 from swift_omni_grpo.compute.packing import Packing, Row
-from swift_omni_grpo.compute.plan import Plan
+from swift_omni_grpo.compute.plan import PassPlan
 from swift_omni_grpo.media.probe import encode, probe_row
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import MicroBatch, OmniSample
@@ -26,7 +26,7 @@ _ONLY_FOR_POSITIONS = ("video_second_per_grid", "second_per_grid_ts")
 class PlannedBatch(MicroBatch):
     """With the way in which it is computed."""
 
-    plan: Plan | None = None  # None for ms-swift's own way, or where no row is computed
+    plan: PassPlan | None = None  # None for ms-swift's own way, or where no row is computed
     media: list[Media] | None = None  # in ms-swift's own way: what the inputs' empty tensors stand for
     stock_tokens: int = 0
 
@@ -51,13 +51,13 @@ class Packer:
     def row(self, encoded: dict[str, Any], media: Media) -> Row:
         return Row.of(encoded["input_ids"], encoded["labels"], media, set(self._ids.values()))
 
-    def lay_out(self, packing: Packing, leaders: list[dict[str, Any]]) -> Plan:
+    def lay_out(self, packing: Packing, leaders: list[dict[str, Any]]) -> PassPlan:
         inputs = self._template._data_collator_mm_data(list(map(dict, leaders))) if self._spec.packs_media else {}
         inputs = to_device({k: v for k, v in inputs.items() if k not in _ONLY_FOR_POSITIONS}, self._device)
         bidirectional = [self._ids[role] for role in self._spec.bidirectional]
         return packing.lay_out(list(map(self._positions, leaders)), inputs, bidirectional)
 
-    def alone(self, encoded: dict[str, Any], media: Media) -> Plan:
+    def alone(self, encoded: dict[str, Any], media: Media) -> PassPlan:
         """Return the packed plan of one row, which has been left without its media's values."""
         return replace(self.lay_out(Packing([self.row(encoded, media)], self._device), [encoded]), media=[media])
 
@@ -74,11 +74,17 @@ class Planner:
         stock: Callable[..., Any],
         packer: Packer,
         allowed: Optimizations,
-        tied: Collection[int],
+        zero_variance: Collection[int],
         group: int,
-        routes: Routes | None,
+        routed_experts: RoutedExperts | None,
     ) -> None:
-        self._stock, self._allowed, self._tied, self._group, self._routes = stock, allowed, tied, group, routes
+        self._stock, self._allowed, self._zero_variance, self._group, self._routed_experts = (
+            stock,
+            allowed,
+            zero_variance,
+            group,
+            routed_experts,
+        )
         self._packer, self._pool = packer, packer.pool
 
     def collate(self, samples: list[OmniSample], template: Any, **options: Any) -> tuple[dict[str, Any], PlannedBatch]:
@@ -86,7 +92,7 @@ class Planner:
             sample.routed_experts = None  # ms-swift would hand the last turn's to the model, as only Megatron's expects
         allowed, texts = self._allowed, [sample.without_media() for sample in samples]
         lengths = [len(sample.encoded["input_ids"]) for sample in samples]
-        computed = [sample for sample in samples if id(sample) not in self._tied]
+        computed = [sample for sample in samples if id(sample) not in self._zero_variance]
         media = [self._pool.media_of(sample.encoded) for sample in computed] if allowed.towers or allowed.prefix else []
         for sample in samples if allowed.towers else ():
             sample.encoded = self._pool.without_values(sample.encoded)
@@ -99,32 +105,39 @@ class Planner:
             inputs, plain = self._stock(samples, template, **options)
             rows = inputs if allowed.logits else None
         if rows is not None:
-            plan = Plan.of_rows(_without_labels(rows), rows["labels"], media if allowed.towers else None)
-            plan = replace(plan, routes=self._routes.padded(computed, rows["labels"]) if self._routes else None)
+            plan = PassPlan.of_rows(_without_labels(rows), rows["labels"], media if allowed.towers else None)
+            plan = replace(
+                plan,
+                routed_experts=self._routed_experts.padded(computed, rows["labels"]) if self._routed_experts else None,
+            )
         batch = PlannedBatch(**vars(plain), samples=texts, awaits_policy=not allowed.old_pass, plan=plan)
         batch.media = media if allowed.towers else None
         batch.stock_tokens = _stock_tokens(lengths, template)
         batch.old_per_token_logps = UNWANTED if allowed.old_pass else None
         if len(computed) < len(samples):
-            batch.computed_rows = torch.tensor([id(s) not in self._tied for s in samples], device=options["device"])
+            batch.computed_rows = torch.tensor(
+                [id(s) not in self._zero_variance for s in samples], device=options["device"]
+            )
         return inputs, batch
 
-    def _packed(self, samples: list[OmniSample], media: list[Media], template: Any, device: Any) -> Plan | None:
+    def _packed(self, samples: list[OmniSample], media: list[Media], template: Any, device: Any) -> PassPlan | None:
         rows = [self._packer.row(sample.encoded, own) for sample, own in zip(samples, media, strict=True)]
         stock_tokens = _stock_tokens([len(row.ids) for row in rows], template)
         if not (packing := Packing.if_worthwhile(rows, stock_tokens, device, self._group)):
             return None
         plan = self._packer.lay_out(packing, [samples[index].encoded for index in packing.leaders])
-        plan = replace(plan, routes=self._routes.packed(samples, rows, packing) if self._routes else None)
+        plan = replace(
+            plan, routed_experts=self._routed_experts.packed(samples, rows, packing) if self._routed_experts else None
+        )
         return replace(plan, media=[media[index] for index in packing.leaders]) if self._allowed.towers else plan
 
 
-def tied_rows(rewards: torch.Tensor, group: int) -> torch.Tensor:
+def zero_variance_rows(rewards: torch.Tensor, group: int) -> torch.Tensor:
     """Of all ranks' completions, by rewards: those whose group scored alike. One is spared for the drift check."""
     groups = rewards.nan_to_num(torch.inf).unflatten(0, (-1, group))
-    tied = (groups == groups[:, :1]).flatten(1).all(1).repeat_interleave(group)
-    tied[0] &= ~tied.all()
-    return tied
+    zero_variance = (groups == groups[:, :1]).flatten(1).all(1).repeat_interleave(group)
+    zero_variance[0] &= ~zero_variance.all()
+    return zero_variance
 
 
 def least_inputs(template: Any, device: torch.device) -> dict[str, Any]:

@@ -43,8 +43,8 @@ class OmniGRPOTrainer(GuardedTrainer):
         samples = self._score_completions(samples)
         with self.backend.phase("decode"), self.passes.collating(samples):
             inputs = self._prepare_batch_inputs(samples)  # with the old-policy and reference passes
-        if self.parity.wants_twin:
-            self._twin_passes(inputs)
+        if self.parity.wants_perturbed:
+            self._perturbed_passes(inputs)
         if self.use_fast_infer:
             again = functools.partial(self._passes_without_dropout, inputs)
             self.parity.check([one["grpo_batch"] for one in inputs], again if self.has_noise else None)
@@ -59,7 +59,7 @@ class OmniGRPOTrainer(GuardedTrainer):
         with self.backend.phase("decode"):
             samples = self.groups.with_readable_media(samples)
         self.media.prefetch()
-        bar = contextlib.nullcontext() if self.use_fast_infer else self.placeholders.barred_in(self.model)
+        bar = contextlib.nullcontext() if self.use_fast_infer else self.placeholders.suppressed_in(self.model)
         with self.backend.phase("rollout"), bar:
             samples = super()._generate_completions(samples)  # which comes to the next two
         return self.groups.finish(samples)
@@ -106,16 +106,18 @@ class OmniGRPOTrainer(GuardedTrainer):
         with self.backend.phase("forward"):
             if batch.is_planned:
                 return self.passes.score(model, batch, options.get("compute_entropy", False), places)
-            barred = self.placeholders.barred_in(self.accelerator.unwrap_model(model), scoring=True)
-            with barred, self.passes.in_stocks_layout(model, inputs, batch, places):
+            suppressed = self.placeholders.suppressed_in(self.accelerator.unwrap_model(model), scoring=True)
+            with suppressed, self.passes.in_stocks_layout(model, inputs, batch, places):
                 return super()._get_per_token_logps_and_entropies(model, inputs, batch, **options)
 
-    def _twin_passes(self, inputs: list[dict[str, Any]]) -> None:
+    def _perturbed_passes(self, inputs: list[dict[str, Any]]) -> None:
         """The policy's once more, rounding differently, from which the drift check learns the noise."""
-        with self.passes.as_twin():
+        with self.passes.perturbed():
             for one in inputs:
                 batch, rows = one["grpo_batch"], one.get("_origin_data")
-                batch.twin_logps = self._one_pass(self.model, one["model_inputs"], batch, None, origin_data=rows)[0]
+                batch.perturbed_logps = self._one_pass(self.model, one["model_inputs"], batch, None, origin_data=rows)[
+                    0
+                ]
 
     def _passes_without_dropout(self, inputs: list[dict[str, Any]]) -> None:
         """Score a rollout as vLLM does, for the drift check alone. The loss keeps ms-swift's old-policy pass."""

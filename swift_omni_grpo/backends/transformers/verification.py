@@ -19,7 +19,7 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.media.reach import remedy
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.upstream import logger
 
 Failure = tuple[tuple[str, ...], str]  # what is ruled out, and by what
 

@@ -10,8 +10,8 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from swift_omni_grpo.compute.towers import equal_weights
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.guards.norms import Pair, Squares
-from swift_omni_grpo.utils.host import resolve
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.upstream import resolve
 from swift_omni_grpo.utils.versions import INSTALL_TESTED
 
 

@@ -12,7 +12,7 @@ from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.patches.cpu.bidirectional import cpu_bidirectional_images
 from swift_omni_grpo.patches.cpu.quantization import cpu_trainable_4bit
-from swift_omni_grpo.utils.host import is_megatron, logger, on_cpu, replace, resolve, wrap
+from swift_omni_grpo.utils.upstream import is_megatron, logger, on_cpu, replace, resolve, wrap
 
 _MEGATRON_ON_A_GPU = ("offload_model", "offload_optimizer", "optimizer_cpu_offload", "use_precision_aware_optimizer")
 _SHARED_MEMORY = "vllm.distributed.device_communicators.cpu_communicator:_CPUSHMDistributed._init_cpu_shm"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import wrap
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.upstream import wrap
 
 _MODULE = "vllm.v1.attention.backends.cpu_attn"
 

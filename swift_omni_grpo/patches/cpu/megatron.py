@@ -11,7 +11,7 @@ import torch
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.patches.cpu import plain_layers
-from swift_omni_grpo.utils.host import on_cpu, replace, resolve, wrap
+from swift_omni_grpo.utils.upstream import on_cpu, replace, resolve, wrap
 
 _SHARES = ("output_split_sizes", "input_split_sizes")
 _FACTORIES = ("tensor", "as_tensor", "empty", "empty_like", "zeros", "ones", "full", "arange", "rand", "randn")

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.optim.adam import adam
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

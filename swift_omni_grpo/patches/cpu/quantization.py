@@ -1,7 +1,7 @@
 """Lets a model that bitsandbytes has quantized to 4 bits train on a CPU after it has sampled."""
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import replace
+from swift_omni_grpo.utils.upstream import replace
 
 
 @patch("bitsandbytes.nn.modules:has_avx512bf16", "bitsandbytes 0.51", "training undoes the repacking")

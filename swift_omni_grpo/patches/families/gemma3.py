@@ -3,7 +3,7 @@
 from typing import Any
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 _TEMPLATE = "swift.template.templates.gemma:Gemma3VisionTemplate"
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import resolve, wrap
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.upstream import resolve, wrap
 
 
 @patch("mcore_bridge.model.mm_gpts.qwen3_vl:Qwen3VL_Vit._get_inputs_embeds", "mcore-bridge 1.6", "it reorders them")

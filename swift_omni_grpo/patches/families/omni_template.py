@@ -7,8 +7,8 @@ from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.models.positions import whole_positions
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import resolve, wrap
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.upstream import resolve, wrap
 
 _TEMPLATE = "swift.template.templates.qwen:Qwen2_5OmniTemplate"
 
@@ -61,7 +61,7 @@ def audio_tower_on_every_rank(target: str) -> None:
     def _(original: Any, template: Any, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         result, spec = original(template, model, inputs), spec_of(template)
         silent = template.is_training and inputs.get("input_features") is None
-        if silent and audio_tower_on_every_rank.mends(spec) and is_zero3():
+        if silent and audio_tower_on_every_rank.applies_to(spec) and is_zero3():
             core, embeds = spec.core(template.get_base_model(model)), result["inputs_embeds"]
             silence = embeds.new_zeros(1, core.config.audio_config.num_mel_bins, 8)
             heard = core.get_audio_features(silence, inputs["input_ids"].new_ones(1, 8))

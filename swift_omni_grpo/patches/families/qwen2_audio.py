@@ -3,7 +3,7 @@
 from typing import Any
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.utils.upstream import resolve, wrap
 
 
 @patch("swift.template.templates.qwen:Qwen2AudioTemplate._encode", "ms-swift 4.6", "the template expands the tag")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 _TOKENS_PER_CHUNK = 13
 

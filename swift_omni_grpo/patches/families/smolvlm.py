@@ -9,7 +9,7 @@ from swift.utils import get_env_args
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.utils.upstream import resolve, wrap
 
 _NAME = "smolvlm"
 _RELEASED = [f"HuggingFaceTB/SmolVLM{size}-Instruct" for size in ("-256M", "-500M", "")]

@@ -4,7 +4,7 @@ from typing import Any
 
 from swift_omni_grpo.models.token_counts import count_tokens
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import resolve, wrap
+from swift_omni_grpo.utils.upstream import resolve, wrap
 
 COUNT = "_get_num_multimodal_tokens"
 _PARTS = ("image_processor", "video_processor", "feature_extractor")

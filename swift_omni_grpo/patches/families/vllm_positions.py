@@ -10,7 +10,7 @@ import torch
 from swift_omni_grpo.models import spec_by_class
 from swift_omni_grpo.models.positions import position_source, whole_positions
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.host import replace, resolve, wrap
+from swift_omni_grpo.utils.upstream import replace, resolve, wrap
 
 _MODEL = "{spec.vllm}ThinkerForConditionalGeneration"
 _VL = "vllm.model_executor.models.qwen2_5_vl:Qwen2_5_VLForConditionalGeneration"
@@ -24,10 +24,10 @@ def reference_positions(target: str) -> None:
     Replaces the computation rather than adjusting it, so it cannot overshoot where vLLM is right.
     """
 
-    def rope_index(model: Any, ids: torch.Tensor, images: Any, videos: Any, with_sound: Any, *times: Any) -> Any:
+    def rope_index(model: Any, ids: torch.Tensor, images: Any, videos: Any, with_audio: Any, *times: Any) -> Any:
         spec: Any = spec_by_class(model)
         source = position_source(f"{spec.modeling}PreTrainedModelForConditionalGeneration", model.config)
-        heard = with_sound is not None and bool(with_sound.any())
+        heard = with_audio is not None and bool(with_audio.any())
         return source.get_rope_index(ids, images, videos, torch.ones_like(ids), heard, *times)
 
     fields = "image_grid_thw video_grid_thw use_audio_in_video audio_feature_lengths second_per_grid_ts"
@@ -79,13 +79,13 @@ def interleaved_embeddings(model: str) -> None:
     """
     by_modality = "num_video" not in inspect.signature(resolve(_MERGE)).parameters
     guess = f"{model.partition(':')[0]}:check_interleaved_audio_video"
-    replace(guess, lambda is_video, is_audio, videos, sounds: by_modality and bool(videos and sounds))
+    replace(guess, lambda is_video, is_audio, videos, audios: by_modality and bool(videos and audios))
     if not by_modality:
-        wrap(f"{model}._process_audio_input")(_mark_sound)
+        wrap(f"{model}._process_audio_input")(_mark_audio)
         wrap(f"{model}.embed_input_ids")(_embed_in_prompt_order)
 
 
-def _mark_sound(original: Any, model: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+def _mark_audio(original: Any, model: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
     """One spare column marks an embedding as sound; unlike an attribute, it survives the encoder cache's slicing."""
     return tuple(torch.nn.functional.pad(embedding, (0, 1)) for embedding in original(model, *args, **kwargs))
 
@@ -94,14 +94,14 @@ def _embed_in_prompt_order(
     original: Any, model: Any, input_ids: torch.Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Any = None
 ) -> torch.Tensor:
     width = model.config.text_config.hidden_size
-    sounds = [embedding[:, :width] for embedding in multimodal_embeddings or () if embedding.shape[-1] == width + 1]
-    if sounds:
-        pictures = [embedding for embedding in multimodal_embeddings if embedding.shape[-1] != width + 1]
-        is_sound = (input_ids.cpu() == model.config.audio_token_id)[is_multimodal.cpu()]
-        kinds, lengths = is_sound.unique_consecutive(return_counts=True)
+    audios = [embedding[:, :width] for embedding in multimodal_embeddings or () if embedding.shape[-1] == width + 1]
+    if audios:
+        visual = [embedding for embedding in multimodal_embeddings if embedding.shape[-1] != width + 1]
+        is_audio = (input_ids.cpu() == model.config.audio_token_id)[is_multimodal.cpu()]
+        kinds, lengths = is_audio.unique_consecutive(return_counts=True)
         runs = {
             kind: iter(torch.cat(embeddings).split(lengths[kinds == kind].tolist()))
-            for kind, embeddings in ((True, sounds), (False, pictures))
+            for kind, embeddings in ((True, audios), (False, visual))
             if embeddings
         }
         multimodal_embeddings = [next(runs[kind]) for kind in kinds.tolist()]

@@ -70,7 +70,7 @@ class Conversion:
         self.video_forms: set[type] = set()  # str for a file, and list for frames
         self._others: dict[str, str | None] = {}  # the name under which each column is kept, if it is not used
         self._kinds: set[str] = set()
-        self._hears_videos = False
+        self._reads_video_audio = False
 
     @property
     def rewards(self) -> str:
@@ -85,7 +85,11 @@ class Conversion:
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return self.layout.format.variables if self.layout.format else ("USE_AUDIO_IN_VIDEO=true",) * self._hears_videos
+        return (
+            self.layout.format.variables
+            if self.layout.format
+            else ("USE_AUDIO_IN_VIDEO=true",) * self._reads_video_audio
+        )
 
     @property
     def unused(self) -> list[str]:
@@ -174,7 +178,9 @@ class Conversion:
             ]
         self._check_media(files, problem, strict)
         self._kinds.add(task.problem_type)
-        self._hears_videos |= task.problem_type in (SPEECH, TRANSLATION) and "video" in files and "audio" not in files
+        self._reads_video_audio |= (
+            task.problem_type in (SPEECH, TRANSLATION) and "video" in files and "audio" not in files
+        )
         self.video_forms.update(map(type, files.get("video", ())))
         options = task.options if task.lists_options else ()
         lines = [task.question, *options, task.instruction if instruction is None else instruction]

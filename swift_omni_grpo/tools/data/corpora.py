@@ -54,10 +54,10 @@ def _utterance(index: sqlite3.Connection, files: list[str], key: str) -> dict[st
             raise ValueError(f"segments must give {key} a recording, a start and an end, and gives {parts}")
         recording = parts[0]
         values |= {"start": parts[1], "end": "" if re.fullmatch(r"-1(\.0*)?", parts[2]) else parts[2]}
-    sound = entry("wav.scp", recording)
-    if sound.endswith("|") and not _UNPACKED.fullmatch(sound):
-        raise ValueError(f"wav.scp gives a command for {recording}, and none is run. Name its file: {sound[:80]}")
-    return values | {"audio": _UNPACKED.sub(r"\1", sound)}
+    audio = entry("wav.scp", recording)
+    if audio.endswith("|") and not _UNPACKED.fullmatch(audio):
+        raise ValueError(f"wav.scp gives a command for {recording}, and none is run. Name its file: {audio[:80]}")
+    return values | {"audio": _UNPACKED.sub(r"\1", audio)}
 
 
 def labelled_rows(folder: Path) -> Iterator[Row]:

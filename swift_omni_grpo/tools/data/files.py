@@ -14,7 +14,7 @@ import numpy as np
 import soundfile
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.media.sound import SoundTrack, default_track
+from swift_omni_grpo.media.audio import AudioTrack, default_track
 from swift_omni_grpo.media.timeline import Unreadable
 from swift_omni_grpo.tools.data.names import KINDS
 from swift_omni_grpo.tools.data.roles import kind_of, natural
@@ -59,7 +59,7 @@ class MediaFiles:
     def locate(self, kind: str, item: Any) -> str:
         """The path or URL of a name, of bytes, or of a record as `datasets` stores one."""
         if isinstance(item, dict) and item.get("array") is not None:
-            return self._store_sound(_mono(item["array"]), item["sampling_rate"])
+            return self._store_audio(_mono(item["array"]), item["sampling_rate"])
         name, content = (item.get("path"), item.get("bytes")) if isinstance(item, dict) else (item, None)
         name = str(name) if type(name) is int else name  # a bare id
         if isinstance(item, bytes):
@@ -94,18 +94,18 @@ class MediaFiles:
             raise UnfitSpan(f"{path} holds frames, so its span needs their rate in a column fps")
         return within(path, len(frames) / fps, start, end, warn)
 
-    def cut(self, sound: str, start: float, end: float | None, warn: Callable[[str], None]) -> str:
+    def cut(self, audio: str, start: float, end: float | None, warn: Callable[[str], None]) -> str:
         """A file that holds the span alone, so that every model and tool hears the same."""
-        length = length_of(sound)
-        start, end = within(sound, length, start, end, warn)
+        length = length_of(audio)
+        start, end = within(audio, length, start, end, warn)
         if start == 0 and end >= length - _ROUNDING:
-            return sound
+            return audio
         try:
-            with av.open(sound, metadata_errors="ignore") as container:
+            with av.open(audio, metadata_errors="ignore") as container:
                 if (stream := default_track(container)) is None:
-                    raise Unreadable("it has no sound")
+                    raise Unreadable("it has no audio")
                 zero = float((stream.start_time or 0) * stream.time_base)
-                track = SoundTrack(stream, stream.rate, zero + start, zero + end)
+                track = AudioTrack(stream, stream.rate, zero + start, zero + end)
                 if start > 1:
                     container.seek(int((zero + start - 1) * av.time_base))
                 for packet in container.demux(stream):
@@ -115,10 +115,10 @@ class MediaFiles:
                         track.feed(packet)
                 samples, rate = track.samples(), stream.rate
         except (av.FFmpegError, Unreadable) as error:
-            raise ValueError(f"{sound} cannot be cut ({getattr(error, 'strerror', error)})") from error
-        return self._store_sound(samples, rate)
+            raise ValueError(f"{audio} cannot be cut ({getattr(error, 'strerror', error)})") from error
+        return self._store_audio(samples, rate)
 
-    def _store_sound(self, samples: np.ndarray, rate: int) -> str:
+    def _store_audio(self, samples: np.ndarray, rate: int) -> str:
         """Store samples in the smallest format that neither clips nor coarsens them."""
         content = io.BytesIO()
         if np.abs(samples).max(initial=0) > 1:  # in RF64, since libsndfile puts the time of writing in a float WAV

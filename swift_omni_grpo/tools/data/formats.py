@@ -166,7 +166,7 @@ class TimeR1(Format):
         )
 
 
-class _AboutASound(Format):
+class _AboutAudio(Format):
     """The answer is an option's text."""
 
     problem_kind = CHOICE
@@ -176,13 +176,13 @@ class _AboutASound(Format):
     choices: list[str]
     answer: Text
 
-    def about(self, sound: str) -> Task:
+    def about(self, audio: str) -> Task:
         if self.answer not in self.choices:
             raise ValueError(f"the answer {self.answer!r} is none of its options")
-        return choice_task(self.question, self.choices, self.choices.index(self.answer), {"audio": sound})
+        return choice_task(self.question, self.choices, self.choices.index(self.answer), {"audio": audio})
 
 
-class Mmau(_AboutASound):
+class Mmau(_AboutAudio):
     title, also_has = "MMAU", ("task",)
     audio_id: Text
 
@@ -190,7 +190,7 @@ class Mmau(_AboutASound):
         return self.about(self.audio_id)
 
 
-class Mmar(_AboutASound):
+class Mmar(_AboutAudio):
     title, also_has = "MMAR", ("modality",)
     audio_path: Text
 

@@ -8,10 +8,10 @@ from collections.abc import Collection
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.wording import suggestion
 
-SOUNDS = ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "aiff", "sph", "wma")
+AUDIO_SUFFIXES = ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "aiff", "sph", "wma")
 VIDEOS = ("mp4", "mkv", "webm", "avi", "mov", "flv", "mpg", "m4v")
 IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "heic")
-KINDS = dict.fromkeys(SOUNDS, "audio") | dict.fromkeys(VIDEOS, "video") | dict.fromkeys(IMAGES, "image")
+KINDS = dict.fromkeys(AUDIO_SUFFIXES, "audio") | dict.fromkeys(VIDEOS, "video") | dict.fromkeys(IMAGES, "image")
 
 
 def _of(kind: str) -> tuple[str, ...]:
@@ -22,7 +22,7 @@ def _of(kind: str) -> tuple[str, ...]:
 ROLES: dict[str, tuple[str, ...]] = {
     "image": (*_of("image"), "img", "img_path", *IMAGES),
     "video": (*_of("video"), *VIDEOS),
-    "audio": (*_of("audio"), "wav_path", "wav_filename", "sound", *SOUNDS),
+    "audio": (*_of("audio"), "wav_path", "wav_filename", "sound", *AUDIO_SUFFIXES),
     "file": ("file", "file_name", "filename", "path", "file_path", "filepath"),  # of a kind that its ending tells
     "question": ("question", "query", "prompt", "problem", "instruction", "question_text"),
     "options": ("options", "choices", "choice", "multi_choice", "candidates", "option"),

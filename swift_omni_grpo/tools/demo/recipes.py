@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from swift_omni_grpo.server.from_recipe import DEVICES, FLAGS, TORCHRUN
-from swift_omni_grpo.utils.host import PLUGIN_PATH
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
 STEPS = 35
 # In groups of 4, an unlucky start can leave one answer so rare that it is never drawn, and so never learnt.

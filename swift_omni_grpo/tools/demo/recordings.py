@@ -19,7 +19,7 @@ Recordings = list[tuple[Path, str]]
 QUESTION = "<audio>What is said?"
 WINDOW = 10  # the seconds of audio that the model takes
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-_SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff", ".webm")
+_AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff", ".webm")
 _ACCENTS = ("en-us", "en-gb", "en-gb-scotland", "en-gb-x-rp", "en-029", "en-gb-x-gbclan")
 # No held-out voice is heard in training.
 _VOICES = {
@@ -43,9 +43,9 @@ def speak_digits(folder: Path) -> Path:
                 accent, speed, pitch = draw.choice(_ACCENTS), draw.integers(110, 240), draw.integers(20, 80)
                 command = ["espeak-ng", "-v", f"{accent}+{voice}", "-s", str(speed), "-p", str(pitch), "--stdout", word]
                 said = subprocess.run(command, capture_output=True, check=True)
-                sound, rate = soundfile.read(io.BytesIO(said.stdout))
-                noise = draw.normal(size=len(sound)) * sound.std() * 10 ** (-draw.uniform(10, 30) / 20)
-                soundfile.write(folder / split / word / f"{voice}-{take}.wav", (sound + noise) * 0.7, rate)
+                audio, rate = soundfile.read(io.BytesIO(said.stdout))
+                noise = draw.normal(size=len(audio)) * audio.std() * 10 ** (-draw.uniform(10, 30) / 20)
+                soundfile.write(folder / split / word / f"{voice}-{take}.wav", (audio + noise) * 0.7, rate)
     return folder
 
 
@@ -72,7 +72,9 @@ def _labelled(folder: Path) -> Recordings:
     """By label, and shuffled within each. Hidden files, such as macOS's ._ twins, are no recordings."""
     found: Recordings = []
     for label in sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))):
-        files = sorted(p for p in label.rglob("*") if p.suffix.lower() in _SOUNDS and not p.name.startswith("."))
+        files = sorted(
+            p for p in label.rglob("*") if p.suffix.lower() in _AUDIO_SUFFIXES and not p.name.startswith(".")
+        )
         random.Random(0).shuffle(files)
         found += [(file.resolve(), label.name) for file in files if _fits(file)]
     return found
@@ -91,7 +93,7 @@ def _fits(file: Path) -> bool:
 def write_rows(path: Path, recordings: Recordings, *, answered: bool = False) -> Path:
     """With the answer as the assistant's turn for `swift sft`, or as the solution for GRPO."""
     with path.open("w") as file:
-        for sound, label in recordings:
+        for audio, label in recordings:
             messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": label}][: 1 + answered]
-            print(json.dumps({"messages": messages, "audios": [str(sound)], "solution": label}), file=file)
+            print(json.dumps({"messages": messages, "audios": [str(audio)], "solution": label}), file=file)
     return path

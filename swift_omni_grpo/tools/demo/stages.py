@@ -96,7 +96,7 @@ class Demo:
         verdict = f"Held-out accuracy: {before:.0%} before, {scores['whole']:.0%} after (chance is 25%)."
         self._console.print(f"\n{verdict}", style="bold")
         self._console.print(
-            f"Muted it scores {scores['muted']:.0%}, and with the picture blanked {scores['blanked']:.0%}.\n"
+            f"Muted it scores {scores['muted']:.0%}, and with the image blanked {scores['blanked']:.0%}.\n"
             f"Logs, result.json and the recipes are in {folder}. Next, see the run, or edit its recipe and train:\n"
             f"  omni-grpo report {folder / 'run'}\n  omni-grpo train {recipe}\n"
             f"With ms-swift's own commands:\n  swift rollout {serve}\n  swift rlhf {recipe}"

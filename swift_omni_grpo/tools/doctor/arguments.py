@@ -44,7 +44,7 @@ def import_plugins(values: dict[str, Any]) -> Iterator[Finding]:
         except (Exception, SystemExit) as problem:
             lines = [f.lineno for f in traceback.extract_tb(problem.__traceback__) if f.filename == str(path)]
             place = f"{name}, line {lines[-1]}," if lines else name
-            yield error("plugin", f"The plugin {place} raised: {cause(problem)}", "Mend the file.")
+            yield error("plugin", f"The plugin {place} raised: {cause(problem)}", "Fix the file.")
     values["external_plugins"], values["custom_register_path"] = [], []
 
 
@@ -147,7 +147,7 @@ def _find_model(args: Any, original: Callable[[Any], Any]) -> Any:
             args.findings.append(warning("skipped", text, "Check the id and the network, or give a local folder."))
         else:
             text = f"ms-swift cannot read the model {args.model}: {cause(problem)} {skipped}"
-            args.findings.append(error("model", text, "Mend its config.json, or set model_type."))
+            args.findings.append(error("model", text, "Fix its config.json, or set model_type."))
     return args.torch_dtype
 
 

@@ -15,7 +15,7 @@ from swift_omni_grpo.tools.doctor.findings import Finding
 from swift_omni_grpo.tools.doctor.model_fit import check_routing_replay
 from swift_omni_grpo.tools.doctor.output_folder import check_output_folder
 from swift_omni_grpo.tools.doctor.vllm_rules import check_adapter, check_takes_weights
-from swift_omni_grpo.utils.host import is_megatron, logger
+from swift_omni_grpo.utils.upstream import is_megatron, logger
 
 
 def check_arguments(args: Any) -> None:

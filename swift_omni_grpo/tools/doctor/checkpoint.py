@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.models.spec import class_name
 from swift_omni_grpo.tools.doctor.findings import Finding, error, note
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 from swift_omni_grpo.utils.wording import plural
 
 _INDEX = "model.safetensors.index.json"

@@ -87,7 +87,7 @@ def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]
         written = read_rows(Path(file)) if Path(file).suffix in _JSON else []
         loaded = _load_whole(args, name, strict=False)
     except DataError as problem:
-        yield error("dataset", str(problem), "Mend the file.")
+        yield error("dataset", str(problem), "Fix the file.")
         return False
     except ZeroDivisionError:  # how ms-swift 4.6 ends once it has dropped every row
         remedy = f"{_SHAPE} A CSV file needs commas and a `query` column. `omni-grpo convert` reads other layouts."

@@ -76,7 +76,7 @@ def _in_child(recipe: Recipe, rows: int | None) -> Iterator[Finding]:
         yield error(
             "doctor-stopped",
             f"The checks {outcome} at '{stage}', and the rest were skipped. The last output was: {last[-400:]}",
-            "A run would stop at the same place. Mend that, and run the doctor again.",
+            "A run would stop at the same place. Fix that, and run the doctor again.",
         )
 
 

@@ -29,7 +29,7 @@ _KNOWN_BAD = (
     (error, "datasets", "<4.7", "lacks a type without which ms-swift loads no data", "datasets>=4.7,<4.8.5"),
     (error, "accelerate", "<1.16", "wraps FSDP2's layers so that packed rows attend wrongly", "accelerate==1.16.*"),
     (error, "trl", "<0.26", "is too old for ms-swift's GRPO", "trl==0.29.*"),
-    (error, "qwen-omni-utils", "<0.0.9", "cannot size Qwen3-Omni's pictures", "qwen-omni-utils>=0.0.9"),
+    (error, "qwen-omni-utils", "<0.0.9", "cannot size Qwen3-Omni's images", "qwen-omni-utils>=0.0.9"),
     (warning, "torch", "==2.9.*", "has a very slow Conv3d, the vision tower's first layer", "torch>=2.10"),
 )  # fmt: skip
 
@@ -38,7 +38,7 @@ def check_packages() -> Iterator[Finding]:
     for level, name, bad, fault, wanted in _KNOWN_BAD:
         if (version := versions.installed(name)) and SpecifierSet(bad).contains(version, prereleases=True):
             yield level("bad-version", f"{name} {version} {fault}.", f"Run: pip install -U '{wanted}'.")
-    for text in versions.untested(versions.host_versions()):
+    for text in versions.untested(versions.upstream_versions()):
         yield warning("untested-version", text, versions.INSTALL_TESTED)
     yield from check_requirements()
 

@@ -23,9 +23,9 @@ from swift_omni_grpo.tools.doctor.output_folder import check_output_folder
 from swift_omni_grpo.tools.doctor.spelling import as_meant, command_of
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine, check_adapter, check_prefix_cache, check_takes_weights
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.recipe import Recipe
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
 
 def examine(recipe: Recipe, most_rows: int | None, progress: row_checks.Progress) -> Iterator[Finding]:

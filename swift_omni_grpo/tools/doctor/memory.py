@@ -18,7 +18,7 @@ from swift_omni_grpo.tools.doctor.findings import MEMORY, Finding, note, warning
 from swift_omni_grpo.tools.doctor.machine import on_cpu
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine
 from swift_omni_grpo.tools.doctor.vllm_support import config_of
-from swift_omni_grpo.utils.host import is_megatron
+from swift_omni_grpo.utils.upstream import is_megatron
 from swift_omni_grpo.utils.wording import plural
 
 _LIBRARIES = 1.25e9  # Python, torch and ms-swift

@@ -7,7 +7,7 @@ from typing import Any
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
 from swift_omni_grpo.tools.doctor.vllm_support import spec_by_name
-from swift_omni_grpo.utils.host import is_megatron
+from swift_omni_grpo.utils.upstream import is_megatron
 from swift_omni_grpo.utils.versions import installed
 
 _OTHER_FORM = re.compile(r"0\.(29|30|31)\.")

@@ -9,7 +9,7 @@ from swift_omni_grpo.compute.towers import has_dropout
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.tools.doctor.checkpoint import skeleton
 from swift_omni_grpo.tools.doctor.findings import OPTIMIZATIONS, Finding, note
-from swift_omni_grpo.utils.host import is_megatron
+from swift_omni_grpo.utils.upstream import is_megatron
 from swift_omni_grpo.utils.wording import on_and_off
 
 

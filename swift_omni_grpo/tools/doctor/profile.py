@@ -11,8 +11,8 @@ from fastapi import Depends
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.tools.doctor.vllm_support import config_of, engine_of
-from swift_omni_grpo.utils.host import wrap
 from swift_omni_grpo.utils.processes import descendants
+from swift_omni_grpo.utils.upstream import wrap
 
 FORMAT = 1
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts", "vocab_size")

@@ -38,7 +38,7 @@ def tags_of(inputs: Any) -> dict[str, tuple[int, int]]:
 def measure(template: Any, inputs: Any) -> Size:
     """Return a prompt's size, or raise MediaError or OverlongAudio. `template` must have no max_length."""
     spec = spec_of(template)
-    if not (reading.reads_for(template) and spec.packs_media and spec.hears):
+    if not (reading.reads_for(template) and spec.packs_media and spec.has_audio):
         items = {kind: given for kind, (_, given) in tags_of(inputs).items()}
         encoded = template._encode_truncated(inputs)
         grids = [grid for kind in KINDS for grid in encoded.get(f"{kind}_grid_thw", ())] if spec.packs_media else []
@@ -47,18 +47,18 @@ def measure(template: Any, inputs: Any) -> Size:
     template._preprocess_inputs(inputs)
     # The base class leaves one placeholder for each item, and the item itself resized.
     text = len(Template._encode(template, inputs)["input_ids"])
-    sounds = [s if isinstance(s, tuple) else (s, "audio") for s in template._trim_omni_v3_audios(inputs.audios)]
-    for samples, _ in sounds:
+    audios = [s if isinstance(s, tuple) else (s, "audio") for s in template._trim_omni_v3_audios(inputs.audios)]
+    for samples, _ in audios:
         require_fit(samples, audio_window(template.processor) or len(samples), template.sampling_rate)
     counts = count_tokens(
         template.processor,
         image_sizes=[(image.height, image.width) for image in inputs.images],
         video_sizes=[(len(video), *video.shape[-2:]) for video in inputs.videos],
-        audio_lengths=[len(samples) for samples, _ in sounds] or None,
+        audio_lengths=[len(samples) for samples, _ in audios] or None,
         do_resize=False,
     )
     heard = {
-        kind: [tokens for tokens, (_, of) in zip(counts.num_audio_tokens or (), sounds, strict=True) if of == kind]
+        kind: [tokens for tokens, (_, of) in zip(counts.num_audio_tokens or (), audios, strict=True) if of == kind]
         for kind in ("audio", "video")
     }
     videos = counts.num_video_tokens
@@ -70,5 +70,5 @@ def measure(template: Any, inputs: Any) -> Size:
     return Size(
         text + sum(spans) - len(spans),
         max(spans, default=0),
-        {"image": len(inputs.images), "audio": len(sounds), "video": len(videos)},
+        {"image": len(inputs.images), "audio": len(audios), "video": len(videos)},
     )

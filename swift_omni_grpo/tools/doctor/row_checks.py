@@ -28,7 +28,7 @@ _MOST_THREADS = 18
 _UNREADABLE = Fault(
     "media",
     "A file cannot be read",
-    "Mend or remove these rows. Relative paths start at the working folder, or at ROOT_IMAGE_DIR.",
+    "Fix or remove these rows. Relative paths start at the working folder, or at ROOT_IMAGE_DIR.",
 )
 _SPARE_TAGS = Fault(
     "tags",
@@ -47,12 +47,12 @@ _NO_PROMPT = Fault(
     "Give each row `messages`, rename its columns with `columns`, or use `omni-grpo convert`.",
     "error",
 )
-_UNENCODABLE = Fault("unencodable", "The template cannot encode the row", "Mend or remove these rows.")
+_UNENCODABLE = Fault("unencodable", "The template cannot encode the row", "Fix or remove these rows.")
 _OVERLONG_AUDIO = Fault("sound-cut", "The audio is too long for the model", "A run replaces these rows.")
 _TOO_MANY = Fault(
     "media-limit",
     "There are more items than vLLM admits",
-    "Raise vllm_limit_mm_per_prompt. A video's sound counts as audio.",
+    "Raise vllm_limit_mm_per_prompt. A video's audio counts as audio.",
 )
 
 

@@ -120,11 +120,7 @@ def _running(url: str, sync_port: int, args: Any, template: Any) -> Generator[Fi
         yield error("server", f"{name} has failed: {status['reason'].splitlines()[0]}", "Restart it.")
     elif any(engine["phase"] not in ("idle", "starting") for engine in status["engines"]):
         yield warning("server", f"{name} is at work for a trainer.", "A second one would take it over: wait for that.")
-    try:
-        profile = server.profile(sync_port)
-    except ConfigError:
-        yield note("skipped", f"{name} runs an older swift-omni-grpo. {skipped}", "Restart it with this release.")
-        return []
+    profile = server.profile(sync_port)
     yield from _check_sync_port(urlsplit(url).hostname or "", sync_port, profile["sync_port"])
     if args.model_info:
         yield from _check_model(args, profile, server.name)

@@ -17,7 +17,7 @@ from swift_omni_grpo.tools.doctor import vllm_rules as rules
 from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine
 from swift_omni_grpo.utils import versions
-from swift_omni_grpo.utils.host import resolve
+from swift_omni_grpo.utils.upstream import resolve
 
 _LEAST_BATCHED_TOKENS = 2048  # vLLM's smallest default for max_num_batched_tokens on a GPU or a CPU
 

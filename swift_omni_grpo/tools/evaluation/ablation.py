@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 TICKET = "omni_grpo_ticket"  # a request's key, which the template passes along, for its number in the batch
 _LISTS = {"images": "image", "videos": "image", "audios": "audio"}

@@ -17,7 +17,7 @@ from swift_omni_grpo.tools.data.reader import listing
 from swift_omni_grpo.tools.evaluation.answering import run
 from swift_omni_grpo.tools.evaluation.figures import figures
 from swift_omni_grpo.tools.evaluation.identity import have_digest
-from swift_omni_grpo.tools.evaluation.plan import Plan
+from swift_omni_grpo.tools.evaluation.plan import EvaluationPlan
 from swift_omni_grpo.tools.evaluation.rescoring import can_rescore, rescored, scoring_version
 from swift_omni_grpo.tools.evaluation.results import FORMAT, Results
 from swift_omni_grpo.tools.evaluation.saved import read_result
@@ -31,7 +31,7 @@ _SAVE_EVERY = 60  # seconds, or twenty times what a saving takes
 _MAY_CHANGE = ("--max_batch_size", "--external_plugins", "--device_map")
 
 
-def evaluate_plan(plan: Plan, output: Path, log: Path) -> dict[str, Any]:
+def evaluate_plan(plan: EvaluationPlan, output: Path, log: Path) -> dict[str, Any]:
     """Returns the result without its rows. A run that ends early still writes the rows that it has scored."""
     results, request = Results(plan.rewards), plan.request
     record = {"format": FORMAT, "complete": False, "checkpoint": plan.checkpoint, "dataset": request.source}
@@ -68,7 +68,7 @@ def _storable(flags: list[str]) -> list[str]:
     return as_flags(without_secrets(read_flags(flags)))
 
 
-def _earlier(record: dict[str, Any], plan: Plan, output: Path) -> dict[str, Any]:
+def _earlier(record: dict[str, Any], plan: EvaluationPlan, output: Path) -> dict[str, Any]:
     """The result to go on with, which must be of the same evaluation."""
     earlier = read_result(output)
 
@@ -94,7 +94,12 @@ def _earlier(record: dict[str, Any], plan: Plan, output: Path) -> dict[str, Any]
 
 
 def _evaluate(
-    plan: Plan, results: Results, record: dict[str, Any], earlier: Any, progress: Progress, save: Callable[[], None]
+    plan: EvaluationPlan,
+    results: Results,
+    record: dict[str, Any],
+    earlier: Any,
+    progress: Progress,
+    save: Callable[[], None],
 ) -> None:
     task = progress.add_task("Starting ms-swift", total=None)
     from swift_omni_grpo.tools.evaluation.model import SwiftModel, parse_arguments
@@ -129,9 +134,9 @@ def _evaluate(
         return
     progress.update(task, description="Loading the model")
     model = SwiftModel(args, plan.wishes.num_samples)
-    deaf = "The model did not hear the videos. Set USE_AUDIO_IN_VIDEO=true if it should."
-    if model.is_deaf_to_videos and any(row.values.get("videos") for row in rows) and deaf not in record["notes"]:
-        record["notes"].append(deaf)
+    unheard = "The model did not hear the videos. Set USE_AUDIO_IN_VIDEO=true if it should."
+    if model.drops_video_audio and any(row.values.get("videos") for row in rows) and unheard not in record["notes"]:
+        record["notes"].append(unheard)
     progress.reset(task, description="Answering", total=len(rows))
     due = time.monotonic() + _SAVE_EVERY
 

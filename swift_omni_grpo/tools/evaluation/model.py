@@ -20,7 +20,7 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.ablation import TICKET, Ablation, enable_ablation
 from swift_omni_grpo.tools.evaluation.results import Answer
-from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import suggestion
 
 _ENGINE_BATCH = 64  # answers at a time for an engine that does its own batching
@@ -53,7 +53,7 @@ class SwiftModel:
         is_plain = args.infer_backend == "transformers" and args.max_batch_size > 0
         self.batch_size = max((args.max_batch_size if is_plain else _ENGINE_BATCH) // num_samples, 1)
         self.num_samples, self._reach = num_samples, MediaReach(self._engine.template)
-        self.is_deaf_to_videos = not getattr(self._engine.template, "use_audio_in_video", True)
+        self.drops_video_audio = not getattr(self._engine.template, "use_audio_in_video", True)
 
     def answer(self, rows: Sequence[Row], hidden: str | None) -> list[Answer | Problem]:
         for row in rows:

@@ -16,8 +16,8 @@ from swift_omni_grpo.tools.evaluation.identity import media_items
 from swift_omni_grpo.tools.evaluation.results import CONVERTED
 from swift_omni_grpo.tools.evaluation.saved import read_result
 from swift_omni_grpo.utils.checkpoints import TRAINED_WITH
-from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.recipe import as_flags
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
 _NEW_TOKENS = 1024
 _BATCH = 8
@@ -43,7 +43,7 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Plan:
+class EvaluationPlan:
     checkpoint: str
     request: Request
     rows: list[Row]
@@ -55,7 +55,9 @@ class Plan:
     wishes: Wishes
 
 
-def make_plan(checkpoint: str, request: Request, flags: Sequence[str], wishes: Wishes, media_folder: Path) -> Plan:
+def make_plan(
+    checkpoint: str, request: Request, flags: Sequence[str], wishes: Wishes, media_folder: Path
+) -> EvaluationPlan:
     checkpoint = _locate(checkpoint)
     is_adapter = Path(checkpoint, "adapter_config.json").is_file()
     training = _training_arguments(Path(checkpoint, "args.json"))
@@ -96,10 +98,10 @@ def make_plan(checkpoint: str, request: Request, flags: Sequence[str], wishes: W
     # Of a flag given twice, the last counts.
     flags = [*as_flags(defaults), *others, "--external_plugins", str(PLUGIN_PATH), *plugins]
     rewards = list(dict.fromkeys(rewards or ["omni_auto"]))
-    return Plan(checkpoint, request, rows, bad_rows, rewards, flags, training, notes, wishes)
+    return EvaluationPlan(checkpoint, request, rows, bad_rows, rewards, flags, training, notes, wishes)
 
 
-def files_read(plan: Plan, output: Path) -> Iterator[Path | str]:
+def files_read(plan: EvaluationPlan, output: Path) -> Iterator[Path | str]:
     """Yield the rows' media, and what the flags name: the plugins, a system prompt's file, and the models' files."""
     for row in plan.rows:
         for column in MEDIA_COLUMNS:

@@ -20,7 +20,7 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.measures import ERROR_RATES, corpus_figure
 from swift_omni_grpo.tools.evaluation.results import Answered
-from swift_omni_grpo.utils.host import logger
+from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import suggestion
 
 

@@ -12,9 +12,9 @@ from swift_omni_grpo.server import from_recipe
 from swift_omni_grpo.server.from_recipe import DEVICES, listed, whole
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor.spelling import command_of
-from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.recipe import Recipe, as_flags
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 from swift_omni_grpo.utils.versions import INSTALL_MEGATRON
 
 ENTRY = Path(__file__).with_name("entry")
@@ -29,7 +29,7 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     doctor: Command
     trainer: Command
     settings: Settings
@@ -37,7 +37,7 @@ class Plan:
     address: tuple[str, int] | None = None  # on which that server listens
 
 
-def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> Plan:
+def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> LaunchPlan:
     """`plugins` are for the trainer alone, and load after the recipe's own."""
     environ = recipe.environ
     if "rlhf_type" not in recipe.values:
@@ -63,7 +63,7 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> Plan:
     trainer = [sys.executable, str(ENTRY / entry), *([program] if entry == "ranks.py" else []), *arguments]
     # A sample of the rows: decoding a large set whole could take hours before every run.
     doctor = Command([*_OURS, "doctor", *arguments, "--rows", "1000"], environ)
-    return Plan(doctor, Command(trainer, environ), settings, serve, address)
+    return LaunchPlan(doctor, Command(trainer, environ), settings, serve, address)
 
 
 def _settings(environ: dict[str, str]) -> Settings:

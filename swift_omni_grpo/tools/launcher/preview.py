@@ -37,11 +37,11 @@ class Preview:
         parts = [f"<pre>{html.escape(self.prompt)}</pre><p>{self.tokens} tokens</p>"]
         for frames in (*self.videos, *(image[None] for image in self.images)):
             count, height, width = frames.shape[:3]
-            parts += [f"<p>{count} of {width} x {height} pixels</p>", *map(_picture, frames)]
-        for sound in self.sounds:
+            parts += [f"<p>{count} of {width} x {height} pixels</p>", *map(_image, frames)]
+        for audio in self.sounds:
             assert self.rate is not None
-            soundfile.write(wave := io.BytesIO(), sound, self.rate, format="WAV")
-            parts.append(f"<p>{len(sound) / self.rate:.2f} s at {self.rate} Hz</p>")
+            soundfile.write(wave := io.BytesIO(), audio, self.rate, format="WAV")
+            parts.append(f"<p>{len(audio) / self.rate:.2f} s at {self.rate} Hz</p>")
             parts.append(f'<audio controls src="{data_uri("audio/wav", wave)}"></audio>')
         return "\n".join(parts)
 
@@ -64,6 +64,6 @@ def preview(recipe: Source, /, row: int = 0, **overrides: Any) -> Preview:
         return Preview(**pickle.loads(output.read_bytes()))
 
 
-def _picture(pixels: np.ndarray) -> str:
+def _image(pixels: np.ndarray) -> str:
     Image.fromarray(pixels).save(file := io.BytesIO(), format="PNG")
     return f'<img style="display:inline;margin:2px" src="{data_uri("image/png", file)}">'

@@ -12,9 +12,9 @@ from swift_omni_grpo.patches.rollout_server import bounded_handshake
 from swift_omni_grpo.patches.secrets import redacted_output
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import notes
-from swift_omni_grpo.utils.host import replace, resolve, wrap
 from swift_omni_grpo.utils.recipe import read_flags
 from swift_omni_grpo.utils.secrets import redact
+from swift_omni_grpo.utils.upstream import replace, resolve, wrap
 
 
 def run_rank(main: str) -> None:

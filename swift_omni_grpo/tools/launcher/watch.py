@@ -12,7 +12,7 @@ from pathlib import Path
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError, Preempted, RecoveryFailed
 from swift_omni_grpo.server.from_recipe import is_loopback
-from swift_omni_grpo.tools.launcher.plan import Command, Plan
+from swift_omni_grpo.tools.launcher.plan import Command, LaunchPlan
 from swift_omni_grpo.tools.launcher.progress import Progress, Result
 from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.checkpoints import how_to_resume
@@ -39,7 +39,7 @@ def examine(doctor: Command, logs: Path, say: Say) -> None:
         raise ConfigError("The doctor found errors, so nothing was started. --no-doctor, or doctor=False, skips it.")
 
 
-def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result:
+def carry_out(plan: LaunchPlan, logs: Path, say: Say, verbose: bool = False) -> Result:
     log, server_log = logs / "train.log", logs / "rollout.log"
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".notes-", dir=logs))
@@ -84,7 +84,7 @@ def carry_out(plan: Plan, logs: Path, say: Say, verbose: bool = False) -> Result
         raise TrainingFailed(f"The trainer ended with code {code}. The end of {log}:\n{log_tail(log)}")
 
 
-def _own_key(plan: Plan) -> dict[str, str]:
+def _own_key(plan: LaunchPlan) -> dict[str, str]:
     """Make up a key for a server off loopback that has none, if its trainer runs on this machine alone."""
     alone = plan.trainer.environ.get("NNODES", "1") == "1"
     if plan.address and alone and not (plan.settings.api_key or is_loopback(plan.address[0])):

@@ -12,7 +12,7 @@ def report(
         Path | None, typer.Option("--output", "-o", help="The page to write. By default, report.html in the run.")
     ] = None,
     groups: Annotated[int, typer.Option(min=0, help="How many sample groups to show, from across the run.")] = 6,
-    media: Annotated[bool, typer.Option(help="Put the samples' frames and sound in the page.")] = True,
+    media: Annotated[bool, typer.Option(help="Put the samples' frames and audio in the page.")] = True,
     fetch_urls: Annotated[bool, typer.Option("--fetch-urls", help="Download samples' media that are URLs.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that is no report.")] = False,
 ) -> None:

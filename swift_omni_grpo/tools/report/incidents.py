@@ -21,7 +21,7 @@ _KINDS = {
     "stall": ("Stall", "bad"),
     "skipped_step": ("Skipped step", "bad"),
     "reward_failure": ("Reward failed", "warn"),
-    "drift": ("Drift alarm", "warn"),
+    "drift": ("Train-inference mismatch", "warn"),
     "replaced": ("Group replaced", "warn"),
     "unanswered": ("Unanswered in evaluation", "warn"),
     "left_out": ("Left out of evaluation", "warn"),

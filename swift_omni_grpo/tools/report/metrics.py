@@ -11,7 +11,7 @@ from swift_omni_grpo.tools.report.stored_run import Points, Run
 from swift_omni_grpo.utils.wording import plural, shorten
 
 _COLOURS = 8
-_DRIFT, _STOCK_DRIFT = "omni/logprob_gap", "rollout_correction/log_ppl_abs_diff"
+_GAP, _STOCK_GAP = "omni/logprob_gap", "rollout_correction/log_ppl_abs_diff"
 _SECONDS = "omni/seconds/"
 _OTHERS = (
     ("completions/mean_length", "Completion length", "Tokens, on average."),
@@ -45,7 +45,7 @@ class Metrics:
         self.marks = [Mark(step, "plain", "Resumed") for step in run.resumes] + [
             Mark(one.step, one.tone, one.title) for one in incidents if one.step is not None and one.tone != "good"
         ]
-        self._drift = run.series(_DRIFT) or run.series(_STOCK_DRIFT)
+        self._gaps = run.series(_GAP) or run.series(_STOCK_GAP)
         self.phases = self._phases()
 
     def curves(self) -> list[Chart]:
@@ -57,8 +57,8 @@ class Metrics:
             for index, name in enumerate(run.names("rewards/", "/mean")[:_COLOURS])
             for prefix in ("", "eval_")
         ]
-        norm, drift = [Series("norm", 0, run.series("grad_norm"))], [Series("gap", 0, self._drift)]
-        gap = "Log-prob gap, vLLM to trainer." if self._drift else "Measured only with vLLM."
+        norm, gaps = [Series("norm", 0, run.series("grad_norm"))], [Series("gap", 0, self._gaps)]
+        gap = "Log-prob gap, vLLM to trainer." if self._gaps else "Measured only with vLLM."
         others = [lines(title, caption, [Series("mean", 0, run.series(key))]) for key, title, caption in _OTHERS]
         entropy = [Series("mean", 0, next(filter(None, map(run.series, _ENTROPIES)), []))]
         others.append(lines("Entropy", "Per token. Near 0, the policy has stopped exploring.", entropy))
@@ -66,7 +66,7 @@ class Metrics:
             lines("Reward", "The weighted sum, averaged over a step's completions.", total, marks),
             lines("Reward functions", "Each one, before its weight.", functions, marks),
             lines("Gradient norm", "Before clipping.", norm, marks, may_log=True),
-            lines("Drift", gap, drift, marks, may_log=True),
+            lines("Train-inference mismatch", gap, gaps, marks, may_log=True),
             *(chart for chart in others if chart.shapes),
         ]
 
@@ -81,10 +81,12 @@ class Metrics:
             slowest = max(self.phases, key=lambda phase: phase.seconds)
             total = duration(sum(phase.seconds for phase in self.phases))
             tiles.append(Tile("A step takes", total, f"{slowest.share:.0f}% in {slowest.series.name}"))
-        if self._drift:
-            alarms, worst = kinds.count("drift"), max((value for _, value in self._drift), key=_nan_first)
+        if self._gaps:
+            alarms, worst = kinds.count("drift"), max((value for _, value in self._gaps), key=_nan_first)
             tone = "warn" if alarms or not math.isfinite(worst) else ""
-            tiles.append(Tile("Largest drift", figure(worst), plural(alarms, "alarm") if alarms else "no alarm", tone))
+            tiles.append(
+                Tile("Largest mismatch", figure(worst), plural(alarms, "alarm") if alarms else "no alarm", tone)
+            )
         if norms := [value for _, value in run.series("grad_norm")]:
             finite, skipped = list(filter(math.isfinite, norms)), kinds.count("skipped_step")
             odd = len(norms) - len(finite)

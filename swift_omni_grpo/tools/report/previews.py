@@ -30,7 +30,7 @@ class Preview:
     basis: str  # how near this is to the model's input
     facts: list[str] = field(default_factory=list)
     frames: list[tuple[str, str]] = field(default_factory=list)  # data URI, label
-    sound: str = ""  # data URI
+    audio: str = ""  # data URI
     waveform: str = ""  # SVG path
     problem: str = ""
 
@@ -79,14 +79,14 @@ def _show(preview: Preview, clip: Clip | MediaError) -> None:
         for index in spread(count, _FRAMES):
             label = f"{index / clip.fps:.{2 if count < 10 * clip.fps else 0}f} s"
             preview.frames.append((_jpeg(clip.frames[index].transpose(1, 2, 0), _FRAME_SIDE), label))
-    if clip.made_up_sound:
-        preview.facts.append("no sound track")
-    elif clip.sound is not None:
+    if clip.made_up_audio:
+        preview.facts.append("no audio track")
+    elif clip.audio is not None:
         rate = preview.job.options["rate"]
-        sound = clip.sound[: _SECONDS * rate].clip(-1, 1)
-        cut = f" (the first {_SECONDS} s play)" if len(sound) < len(clip.sound) else ""
-        preview.facts.append(f"{duration(len(clip.sound) / rate)} of sound{cut}")
-        preview.sound, preview.waveform = _audio(sound, rate), _waveform(sound)
+        audio = clip.audio[: _SECONDS * rate].clip(-1, 1)
+        cut = f" (the first {_SECONDS} s play)" if len(audio) < len(clip.audio) else ""
+        preview.facts.append(f"{duration(len(clip.audio) / rate)} of audio{cut}")
+        preview.audio, preview.waveform = _audio(audio, rate), _waveform(audio)
 
 
 def _jpeg(pixels: np.ndarray, side: int) -> str:
@@ -96,15 +96,15 @@ def _jpeg(pixels: np.ndarray, side: int) -> str:
     return data_uri("image/jpeg", file)
 
 
-def _audio(sound: np.ndarray, rate: int) -> str:
+def _audio(audio: np.ndarray, rate: int) -> str:
     file, small = io.BytesIO(), rate in _MP3_RATES and "MP3" in soundfile.available_formats()
-    soundfile.write(file, sound, rate, format="MP3" if small else "WAV")
+    soundfile.write(file, audio, rate, format="MP3" if small else "WAV")
     return data_uri("audio/mpeg" if small else "audio/wav", file)
 
 
-def _waveform(sound: np.ndarray) -> str:
+def _waveform(audio: np.ndarray) -> str:
     """Upright bars in a box of 100 by 100, to the scale of full volume."""
-    peaks = [max(50 * float(np.abs(part).max(initial=0)), 1) for part in np.array_split(sound, _BARS)]
+    peaks = [max(50 * float(np.abs(part).max(initial=0)), 1) for part in np.array_split(audio, _BARS)]
     return "".join(f"M{100 * (i + 0.5) / _BARS:.1f},{50 - peak:.0f}v{2 * peak:.0f}" for i, peak in enumerate(peaks))
 
 

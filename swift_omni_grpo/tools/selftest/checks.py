@@ -30,7 +30,7 @@ def _require(holds: object, otherwise: str | None) -> None:
 def _gap(outcome: Outcome, dtype: str, steps: int = STEPS) -> str:
     logged = outcome.steps[:steps]
     _require(len(logged) == steps, outcome.failure or f"It made {len(logged)} steps of {steps}.")
-    _require(all("omni/logprob_gap" in step for step in logged), "A step logged no gap. Is the drift alarm off?")
+    _require(all("omni/logprob_gap" in step for step in logged), "A step logged no gap. Is the mismatch check off?")
     gaps = [step["omni/logprob_gap"] for step in logged]
     _require(all(gap <= _GAP[dtype] for gap in gaps), f"The gaps {gaps} are not all within {_GAP[dtype]:g}.")
     _require(logged[0]["grad_norm"] > 0, "No weight moved, so a stale one would not show.")
@@ -48,7 +48,7 @@ def _sleep(outcome: Outcome, dtype: str) -> str:
     return f"level 2, {gap}"
 
 
-def _receipts(outcome: Outcome, dtype: str) -> str:
+def _load_reports(outcome: Outcome, dtype: str) -> str:
     noticed = "vLLM skipped" in outcome.found.get("receipt", "")
     cause = outcome.found.get("receipt") or ("A skipped tensor went unnoticed." if outcome.steps else outcome.failure)
     _require(noticed, cause)
@@ -78,9 +78,9 @@ def _ranks(outcome: Outcome, dtype: str) -> str:
 CHECKS = (
     Check("colocate: on-policy", "colocate", _gap),
     Check("colocate: sleep and wake", "colocate", _sleep, "vLLM cannot sleep on a CPU"),
-    Check("colocate: receipts", "colocate", _receipts),
+    Check("colocate: load reports", "colocate", _load_reports),
     Check("server: on-policy over the link", "server", _before_the_kill),
-    Check("server: receipts", "server", _receipts),
+    Check("server: load reports", "server", _load_reports),
     Check("server: a killed engine is recovered", "server", _recovery),
     Check("savings: equal gradients", "savings", _gradients),
     Check("two ranks: on-policy", "ranks", _ranks),

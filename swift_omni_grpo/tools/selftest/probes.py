@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from swift_omni_grpo.backends.transformers.step import OmniGRPOTrainer
+from swift_omni_grpo.compute.optimizations import ALL
 from swift_omni_grpo.errors import SyncError
 from swift_omni_grpo.rewards import reward
 from swift_omni_grpo.tools.selftest.runs import FOUND, RUN
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 _TRAINER = "swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer"
 
@@ -31,7 +32,7 @@ def _note(**found: Any) -> None:
             print(json.dumps(found), file=file)
 
 
-def _try_receipts() -> None:
+def _try_load_reports() -> None:
     @wrap("swift_omni_grpo.weight_sync.sender:WeightSync.push")
     def _(push: Any, sync: Any) -> Any:
         if sync._backend.step == 0:  # vLLM's loader skips this name without a word. A full sync follows
@@ -39,7 +40,7 @@ def _try_receipts() -> None:
             try:
                 sync._target.send([("talker.weight", torch.ones(4, device=sync._backend.device))])
             except SyncError as error:
-                _note(receipt=str(error))
+                _note(load_report=str(error))
         return push(sync)
 
 
@@ -68,14 +69,15 @@ def _compare_ranks(trainer: OmniGRPOTrainer) -> None:
 
 
 def _learn_twice() -> None:
-    """The first step computes as stock ms-swift does, and the second has the savings."""
+    """The first step computes as stock ms-swift does, and the second has the optimizations."""
     kept: dict[str, Any] = {}
 
     @wrap(f"{_TRAINER}._rollout_samples")
     def _same_rollout(rollout: Any, trainer: OmniGRPOTrainer, rows: Any) -> Any:
         if not kept:
-            kept.update(samples=rollout(trainer, rows), savings=trainer.passes.allowed, model=trainer.model)
-        trainer.passes.allowed = kept["savings"] if trainer.state.global_step else type(kept["savings"])()
+            kept.update(samples=rollout(trainer, rows), optimizations=trainer.passes.allowed, model=trainer.model)
+        allowed = kept["optimizations"]
+        trainer.passes.allowed = allowed if trainer.state.global_step else allowed.without(ALL, "the self-test")
         return copy.deepcopy(kept["samples"])
 
     @wrap("accelerate.optimizer:AcceleratedOptimizer.step")
@@ -90,10 +92,10 @@ def _learn_twice() -> None:
 if "rollout" not in sys.argv[0] and os.environ[RUN] != "megatron":  # the server loads a recipe's plugins too
     match os.environ[RUN]:
         case "colocate":
-            _try_receipts()
+            _try_load_reports()
             _after_each_rollout(_note_sleep)
         case "server":
-            _try_receipts()
+            _try_load_reports()
             _after_each_rollout(_kill_the_engine)
         case "ranks":
             _after_each_rollout(_compare_ranks)

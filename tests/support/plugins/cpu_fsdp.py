@@ -5,7 +5,7 @@ import json
 from accelerate import DistributedType, PartialState
 from triggers import FAULTS, RANK
 
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 
 @wrap("accelerate.state:AcceleratorState.__init__")

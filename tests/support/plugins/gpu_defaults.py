@@ -8,7 +8,7 @@ import json
 from triggers import FAULTS
 from vllm.platforms.cpu import CpuPlatform
 
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 
 def keep_scheduling(config, update=CpuPlatform.check_and_update_config):

@@ -8,7 +8,7 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 from triggers import FAULTS, RANK
 
 from swift_omni_grpo.patches import cpu
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 clips = {"vision": 0, "audio": 0}  # that have gone through a tower, dummies included
 

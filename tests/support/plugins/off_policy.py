@@ -7,7 +7,7 @@ from dataclasses import replace
 from triggers import FAULTS, RANK, fires
 
 from swift_omni_grpo.errors import ParityError
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 TRAINER = "swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer"
 GAPS = json.loads(os.environ.get("TEST_GAPS", "{}"))

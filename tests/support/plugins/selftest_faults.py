@@ -3,10 +3,10 @@
 import os
 
 from swift_omni_grpo.tools.selftest.runs import RUN
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 if os.environ[RUN] == "savings":  # the kept prompt's gradient is lost
-    wrap("swift_omni_grpo.compute.kept_prompt:KeptPrompt._add")(lambda *_: None)
+    wrap("swift_omni_grpo.compute.prefix_cache:PrefixCache._add")(lambda *_: None)
 else:  # all syncs but the first go astray
 
     @wrap("swift_omni_grpo.weight_sync.sender:WeightSync._send")

@@ -3,7 +3,7 @@
 import json
 import os
 
-from swift_omni_grpo.utils.host import replace, wrap
+from swift_omni_grpo.utils.upstream import replace, wrap
 
 PLAN = json.loads(os.environ.get("TEST_SMALL_FAULTS", "{}"))
 run = {}

@@ -12,7 +12,7 @@ from triggers import FAULTS, RANK
 
 from swift_omni_grpo.compute.optimizations import ALL
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.utils.host import wrap
+from swift_omni_grpo.utils.upstream import wrap
 
 TRAINER = "swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer"
 seen = {"stock": {}, "ours": {}}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from swift_omni_grpo.errors import ConfigError, DataError, ParityError
-from swift_omni_grpo.guards.drift import DriftAlarm, Gaps
+from swift_omni_grpo.guards.mismatch import Gaps, MismatchAlarm
 from swift_omni_grpo.guards.sampler import Sampler
 from swift_omni_grpo.guards.tokens import Alignment, first_difference
 from swift_omni_grpo.media import settings as media_settings
@@ -53,16 +53,16 @@ def test_each_turn_is_found_among_the_trainers_tokens(turns, sampled, misplaced,
 
 def gaps(mean, twin=None, row="row"):
     """Of 10,000 tokens, each at even odds."""
-    twins = {"twin_count": 10_000, "twin_total": twin * 10_000} if twin else {}
+    twins = {"perturbed_count": 10_000, "perturbed_total": twin * 10_000} if twin else {}
     return Gaps(10_000, mean * 10_000, (mean, row), 5000, 2500, **twins)
 
 
 def rollout(alarm, mean, noise):
-    return alarm.observe(gaps(mean, noise if alarm.floor and alarm.floor.wants_twin else None))
+    return alarm.observe(gaps(mean, noise if alarm.floor and alarm.floor.wants_perturbed else None))
 
 
 def test_the_alarm_warns_then_stops_and_a_healthy_step_resets_it():
-    alarm = DriftAlarm(True, 0.1, patience=2)
+    alarm = MismatchAlarm(True, 0.1, patience=2)
     assert alarm.observe(gaps(0.05)) is None
     assert "most in the cat row" in alarm.observe(gaps(0.2, row="the cat row"))
     assert alarm.observe(gaps(0.05)) is None
@@ -72,7 +72,7 @@ def test_the_alarm_warns_then_stops_and_a_healthy_step_resets_it():
 
 
 def test_no_patience_means_warnings_only():
-    alarm = DriftAlarm(True, None, patience=0)
+    alarm = MismatchAlarm(True, None, patience=0)
     assert all(alarm.observe(gaps(gap)) for gap in [0.01] * 5 + [0.7])
 
 
@@ -80,22 +80,22 @@ def test_no_patience_means_warnings_only():
     ("in_fp32", "near", "far"), [(True, 0.01, 0.03), (True, 0.01, float("inf")), (False, 0.15, 0.7)]
 )
 def test_a_rollout_that_is_far_off_policy_stops_the_run_at_once(in_fp32, near, far):
-    assert "drifted" in DriftAlarm(in_fp32, None, patience=3).observe(gaps(near, near))
+    assert "does not match" in MismatchAlarm(in_fp32, None, patience=3).observe(gaps(near, near))
     with pytest.raises(ParityError, match="no update was made"):
-        DriftAlarm(in_fp32, None, patience=3).observe(gaps(far, near))
+        MismatchAlarm(in_fp32, None, patience=3).observe(gaps(far, near))
 
 
 def test_an_evaluation_does_not_start_the_count_again():
-    alarm = DriftAlarm(True, None, patience=3)
+    alarm = MismatchAlarm(True, None, patience=3)
     for _ in range(2):
         assert alarm.observe(gaps(0.01)) and alarm.observe_evaluation(gaps(1e-6)) is None
-    assert "drifted" in alarm.observe_evaluation(gaps(0.01))
+    assert "does not match" in alarm.observe_evaluation(gaps(0.01))
     with pytest.raises(ParityError, match="3 rollouts"):
         alarm.observe(gaps(0.01))
 
 
 def test_noise_that_jumps_stays_quiet_and_a_fault_as_large_stops_the_run():
-    alarm = DriftAlarm(False, None, patience=3)
+    alarm = MismatchAlarm(False, None, patience=3)
     assert not any(rollout(alarm, noise, noise) for noise in [0.002] * 10 + [0.02] * 10 + [0.002] * 40)
     assert rollout(alarm, 0.02, 0.002) is None and not alarm.wants_full_sync
     assert "this run's own noise" in rollout(alarm, 0.02, 0.002) and alarm.wants_full_sync
@@ -104,19 +104,19 @@ def test_noise_that_jumps_stays_quiet_and_a_fault_as_large_stops_the_run():
 
 
 def test_a_fault_that_creeps_in_does_not_become_the_floor_and_one_just_over_it_only_warns():
-    alarm = DriftAlarm(False, None, patience=3)
+    alarm = MismatchAlarm(False, None, patience=3)
     said = [rollout(alarm, 0.002 * 1.005**step, 0.002) for step in range(200)]
     assert not any(said[:100]) and all(said[170:])
 
 
 def test_a_first_rollout_that_agrees_to_the_bit_does_not_make_rounding_a_fault():
-    alarm = DriftAlarm(False, None, patience=3)
+    alarm = MismatchAlarm(False, None, patience=3)
     assert not any(rollout(alarm, gap, 0.008) for gap in [1e-5] + [0.0024] * 10)
     assert rollout(alarm, 0.008, 0.008) is None and rollout(alarm, 0.008, 0.008)
 
 
 def test_a_first_rollout_that_is_far_off_stops_the_run():
-    alarm = DriftAlarm(False, None, patience=3)
+    alarm = MismatchAlarm(False, None, patience=3)
     assert rollout(alarm, 0.2, 0.2) and rollout(alarm, 0.2, 0.2)
     with pytest.raises(ParityError):
         rollout(alarm, 0.2, 0.2)
@@ -124,22 +124,26 @@ def test_a_first_rollout_that_is_far_off_stops_the_run():
 
 def test_a_released_models_one_word_answers_are_under_the_ceiling():
     """All tokens are uncertain, and few differ. Figures as SmolVLM's in bf16."""
-    alarm, rollouts = DriftAlarm(False, None, patience=3), {"count": 32, "doubt": 21, "doubt_squares": 40}
-    assert not any(alarm.observe(Gaps(total=32 * 0.13, twin_count=32, twin_total=4, **rollouts)) for _ in range(5))
-    assert "drifted" in alarm.observe(Gaps(total=32 * 0.4, twin_count=32, twin_total=4, **rollouts))
+    alarm, rollouts = MismatchAlarm(False, None, patience=3), {"count": 32, "doubt": 21, "doubt_squares": 40}
+    assert not any(
+        alarm.observe(Gaps(total=32 * 0.13, perturbed_count=32, perturbed_total=4, **rollouts)) for _ in range(5)
+    )
+    assert "does not match" in alarm.observe(Gaps(total=32 * 0.4, perturbed_count=32, perturbed_total=4, **rollouts))
 
 
 def test_one_uncertain_token_decides_nothing_unless_it_is_far_off():
     """A policy that has nearly learnt its task: eight completions share the one token that is in doubt."""
-    alarm, one = DriftAlarm(False, None, patience=3), {"count": 24, "doubt": 4, "doubt_squares": 16}
+    alarm, one = MismatchAlarm(False, None, patience=3), {"count": 24, "doubt": 4, "doubt_squares": 16}
     for _ in range(3):
-        alarm.observe(Gaps(96, 4, doubt=40, doubt_squares=140, twin_count=96, twin_total=5))
-    assert not any(alarm.observe(Gaps(total=8 * gap, twin_count=24, twin_total=0.01, **one)) for gap in (0.2, 0.6, 0.4))
-    assert "drifted" in alarm.observe(Gaps(total=8 * 2.0, twin_count=24, twin_total=0.01, **one))
+        alarm.observe(Gaps(96, 4, doubt=40, doubt_squares=140, perturbed_count=96, perturbed_total=5))
+    assert not any(
+        alarm.observe(Gaps(total=8 * gap, perturbed_count=24, perturbed_total=0.01, **one)) for gap in (0.2, 0.6, 0.4)
+    )
+    assert "does not match" in alarm.observe(Gaps(total=8 * 2.0, perturbed_count=24, perturbed_total=0.01, **one))
 
 
 def test_a_limit_of_the_users_is_the_only_one():
-    alarm = DriftAlarm(False, 0.3, patience=3)
+    alarm = MismatchAlarm(False, 0.3, patience=3)
     assert not any(rollout(alarm, mean, 0.001) for mean in [0.001] * 5 + [0.25] * 5)
     assert "limit of 0.3;" in rollout(alarm, 0.31, 0.001)
 

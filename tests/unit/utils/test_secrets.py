@@ -11,7 +11,7 @@ from swift_omni_grpo.rewards.guard import GuardedBatch
 from swift_omni_grpo.server.from_recipe import local_server
 from swift_omni_grpo.tools.doctor.findings import Diagnosis, error
 from swift_omni_grpo.tools.launcher import watch
-from swift_omni_grpo.tools.launcher.plan import Command, Plan
+from swift_omni_grpo.tools.launcher.plan import Command, LaunchPlan
 from swift_omni_grpo.tools.launcher.train import train
 from swift_omni_grpo.utils import secrets
 from swift_omni_grpo.utils.recipe import Recipe, read_flags, read_recipe
@@ -120,4 +120,4 @@ def test_train_hands_keys_to_its_run_and_stores_none(tmp_path, monkeypatch):
 )
 def test_a_run_on_one_node_makes_up_the_key_that_its_server_needs(host, environ, given, made):
     command = Command([], environ)
-    assert bool(watch._own_key(Plan(command, command, Settings(api_key=given), command, (host, 1)))) == made
+    assert bool(watch._own_key(LaunchPlan(command, command, Settings(api_key=given), command, (host, 1)))) == made

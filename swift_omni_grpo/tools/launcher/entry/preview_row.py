@@ -15,9 +15,9 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.server.from_recipe import SHARED
 from swift_omni_grpo.tools.launcher.rank import describe
 from swift_omni_grpo.utils import notes
-from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import Recipe, as_flags
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
 _DATA = ("dataset", "columns", "custom_dataset_info")
 
@@ -45,7 +45,7 @@ def encode_row(recipe: Recipe, index: int) -> dict[str, Any]:
         "tokens": len(tokens),
         "images": [np.asarray(image) for image in inputs.images],
         "videos": [np.asarray(video).astype(np.uint8).transpose(0, 2, 3, 1) for video in inputs.videos],
-        "sounds": [np.asarray(sound) for sound in inputs.audios],
+        "sounds": [np.asarray(audio) for audio in inputs.audios],
         "rate": getattr(template, "sampling_rate", None),
     }
 

@@ -11,7 +11,7 @@ from swift_omni_grpo.tools.evaluation.answering import run
 from swift_omni_grpo.tools.evaluation.plan import Wishes, make_plan
 from swift_omni_grpo.tools.evaluation.results import Answer, Results
 from swift_omni_grpo.tools.evaluation.terminal import progress_alone
-from swift_omni_grpo.utils.host import PLUGIN_PATH
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 from tests.support.media import row, write_rows
 from tests.unit.test_cli import invoke
 

@@ -16,8 +16,8 @@ from swift_omni_grpo.server.command_line import server_command
 from swift_omni_grpo.tools.launcher import notebook_rewards, watch
 from swift_omni_grpo.tools.launcher.plan import plan
 from swift_omni_grpo.tools.launcher.train import write_recipe
-from swift_omni_grpo.utils.host import PLUGIN_PATH
 from swift_omni_grpo.utils.recipe import Recipe, read_flags
+from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 from tests.support.runs import ROOT
 
 DEVICES = "OMNI_GRPO_SERVER_DEVICES"

@@ -9,7 +9,7 @@ import pytest
 
 from swift_omni_grpo import Settings
 from swift_omni_grpo.errors import ConfigError, RecoveryFailed
-from swift_omni_grpo.tools.launcher.plan import Command, Plan
+from swift_omni_grpo.tools.launcher.plan import Command, LaunchPlan
 from swift_omni_grpo.tools.launcher.watch import TrainingFailed, carry_out, examine
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import is_alive
@@ -42,7 +42,7 @@ def run(command, tmp_path):
     def start(trainer, server=FOREVER, say=print, port=None, **settings):
         address = ("127.0.0.1", port or free_port())
         return carry_out(
-            Plan(command(""), command(trainer), Settings(**settings), command(server), address), tmp_path, say
+            LaunchPlan(command(""), command(trainer), Settings(**settings), command(server), address), tmp_path, say
         )
 
     return start

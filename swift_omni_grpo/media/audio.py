@@ -17,12 +17,12 @@ def default_track(container: Any) -> Any:
     return max(tracks, key=lambda track: bool(track.disposition & av.stream.Disposition.default), default=None)
 
 
-class SoundTrack:
+class AudioTrack:
     """Feed it packets in order. Times are the file's; with no `start`, the sound begins at its first sample."""
 
     def __init__(self, stream: Any, rate: int, start: float | None = None, end: float | None = None) -> None:
         if stream.codec_context is None:
-            raise Unreadable("FFmpeg has no decoder for its sound")
+            raise Unreadable("FFmpeg has no decoder for its audio")
         self._codec, self._rate, self._start, self._end = stream.codec_context, rate, start, end
         self._pieces: list[tuple[float, list[np.ndarray]]] = []  # unbroken stretches, with their start times
         self._converter: Any = None
@@ -49,7 +49,7 @@ class SoundTrack:
 
     def samples(self, at_least: float = 0.0) -> np.ndarray:
         if self.damaged_packets > self._packets / 2:
-            raise Unreadable(f"it is damaged: {self.damaged_packets} of {self._packets} sound packets do not decode")
+            raise Unreadable(f"it is damaged: {self.damaged_packets} of {self._packets} audio packets do not decode")
         for frame in self._codec.decode(None):
             self._add(frame)
         self._convert(None)

@@ -17,7 +17,7 @@ _CHANCE = 3.0  # what a few tokens' gaps may add to that, in their own size
 _LEAST_RATIO = 0.25  # of a healthy gap to a twin pass's distance. Miniatures have 0.3 to 0.9
 _FAR = 10  # times the limit
 _FLOOR_ROLLOUTS = 3
-_BETWEEN_TWINS = 25  # rollouts
+_BETWEEN_PERTURBED = 25  # rollouts
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Gaps:
     worst: tuple[float, str] = (-1.0, "")  # and where it is
     doubt: float = 0  # of 1 - p: an error in the logits reaches a log-prob in that proportion
     doubt_squares: float = 0
-    twin_count: int = 0  # the same between two of the trainer's own passes, which round differently
-    twin_total: float = 0
+    perturbed_count: int = 0  # the same between two of the trainer's own passes, which round differently
+    perturbed_total: float = 0
     trained: int = 0
     unchecked: int = 0
 
@@ -76,11 +76,11 @@ class NoiseFloor:
     def __init__(self) -> None:
         self._first: list[Gaps] = []
         self._vouched: deque[Gaps] = deque(maxlen=_FLOOR_ROLLOUTS)
-        self._until_twin = 0
+        self._until_perturbed = 0
 
     @property
-    def wants_twin(self) -> bool:
-        return self._until_twin <= 0
+    def wants_perturbed(self) -> bool:
+        return self._until_perturbed <= 0
 
     def limit_for(self, gaps: Gaps) -> float:
         if not self._first:
@@ -93,24 +93,24 @@ class NoiseFloor:
 
     def _expected(self, gaps: Gaps) -> tuple[float, Gaps]:
         """The mean gap, and the rollouts that say so."""
-        known = sum(self._first if gaps.twin_total else self._vouched, Gaps())
-        if gaps.twin_total:
+        known = sum(self._first if gaps.perturbed_total else self._vouched, Gaps())
+        if gaps.perturbed_total:
             # Both sides may agree to the bit at first, as they can before an unmerged adapter has moved from zero.
-            ratio = max(known.mean / (known.twin_total / known.twin_count), _LEAST_RATIO)
-            return ratio * gaps.twin_total / gaps.twin_count, known
+            ratio = max(known.mean / (known.perturbed_total / known.perturbed_count), _LEAST_RATIO)
+            return ratio * gaps.perturbed_total / gaps.perturbed_count, known
         return _by_doubt(known, gaps), known
 
     def passed(self, gaps: Gaps) -> None:
         has_fallen = self._first and gaps.mean < self._expected(gaps)[0] / 3  # the floor would hide a fault
-        self._until_twin = 0 if has_fallen else self._until_twin - 1
-        if gaps.twin_total:
+        self._until_perturbed = 0 if has_fallen else self._until_perturbed - 1
+        if gaps.perturbed_total:
             self._first = [*self._first, gaps][:_FLOOR_ROLLOUTS]
             self._vouched.append(gaps)
-        if gaps.twin_count:
-            self._until_twin = 0 if 0 < len(self._first) < _FLOOR_ROLLOUTS else _BETWEEN_TWINS
+        if gaps.perturbed_count:
+            self._until_perturbed = 0 if 0 < len(self._first) < _FLOOR_ROLLOUTS else _BETWEEN_PERTURBED
 
     def doubted(self) -> None:
-        self._until_twin = 0
+        self._until_perturbed = 0
 
 
 def _by_doubt(known: Gaps, gaps: Gaps) -> float:
@@ -118,7 +118,7 @@ def _by_doubt(known: Gaps, gaps: Gaps) -> float:
     return known.total * (gaps.doubt + 1) / (known.doubt + 1) / gaps.count
 
 
-class DriftAlarm:
+class MismatchAlarm:
     def __init__(self, in_fp32: bool, limit: float | None, patience: int) -> None:
         """Without a `limit` of the user's, half precision on either side is judged by the run's own floor."""
         self._fixed, self._patience = limit or FP32_LIMIT, patience
@@ -151,7 +151,7 @@ class DriftAlarm:
         self._in_a_row += 1
         if floor:
             floor.doubted()
-        if gaps.mean <= highest and not gaps.twin_count:
+        if gaps.mean <= highest and not gaps.perturbed_count:
             return None
         message = self._message(gaps, limit)
         far = max(2 * highest, min(_FAR * highest, 2 * LOOSE_LIMIT))
@@ -170,7 +170,7 @@ class DriftAlarm:
     def _message(self, gaps: Gaps, limit: float) -> str:
         origin = " that follows from this run's own noise" if limit < self.highest(gaps) else ""
         return (
-            f"The rollout has drifted from the policy: log-probs differ by {gaps.mean:.3g} a token, against a limit of "
+            f"The rollout does not match the policy: log-probs differ by {gaps.mean:.3g} a token, against a limit of "
             f"{limit:.3g}{origin}; most in {gaps.worst[1]}. Check that both sides have the same model, dtype and media "
             "files. If the gap is expected, set a higher OMNI_GRPO_DRIFT_LIMIT."
         )

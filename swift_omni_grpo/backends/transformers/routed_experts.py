@@ -12,11 +12,11 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.records import OmniSample
 
 
-def has_routes(samples: Sequence[OmniSample]) -> bool:
+def has_routed_experts(samples: Sequence[OmniSample]) -> bool:
     return any(turn.experts is not None for sample in samples for turn in sample.vllm_turns)
 
 
-class Routes:
+class RoutedExperts:
     """For one rollout. It counts the tokens that cannot have vLLM's experts."""
 
     def __init__(self, layers: Sequence[int]) -> None:
@@ -29,8 +29,8 @@ class Routes:
         """A prompt that is computed once has one routing. vLLM's may differ past the blocks that its cache shares."""
         if not (own := self._of(samples)):
             return None
-        for routes, row in zip(own, rows, strict=True):
-            prompt = routes[: row.prompt]
+        for routed_experts, row in zip(own, rows, strict=True):
+            prompt = routed_experts[: row.prompt]
             shared = self._prompts.setdefault((tuple(row.ids[: row.prompt]), row.media), prompt.clone())
             self.differing += int((shared.sort().values != prompt.sort().values).flatten(1).any(1).sum())
             prompt.copy_(shared)
@@ -40,13 +40,13 @@ class Routes:
         """In ms-swift's own layout, whichever side it pads: each sample is found by its scored tokens."""
         if not (own := self._of(samples)):
             return None
-        routes = own[0].new_full((labels.numel(), *own[0].shape[1:]), UNROUTED)
+        routed_experts = own[0].new_full((labels.numel(), *own[0].shape[1:]), UNROUTED)
         places = (labels.flatten() != UNSCORED).nonzero()[:, 0].tolist()
         for sample, values in zip(samples, own, strict=True):
             if scored := _scored(sample):
                 start, places = places[0] - scored[0], places[len(scored) :]
-                routes[start : start + len(values)] = values
-        return routes.unflatten(0, labels.shape).to(labels.device)
+                routed_experts[start : start + len(values)] = values
+        return routed_experts.unflatten(0, labels.shape).to(labels.device)
 
     def _of(self, samples: Sequence[OmniSample]) -> list[torch.Tensor]:
         """For each sample, (tokens, layers, top k). A token keeps the experts of the first turn that read it."""
@@ -60,13 +60,13 @@ class Routes:
         found = []
         for sample, turns in zip(samples, reported, strict=True):
             ids = list(sample.encoded["input_ids"])
-            routes = torch.full((len(ids), *shape), UNROUTED, dtype=torch.int16)
+            routed_experts = torch.full((len(ids), *shape), UNROUTED, dtype=torch.int16)
             for turn, experts in reversed(turns):
                 known = experts[: turn.agrees_until(ids)]
-                routes[: len(known)] = self._checked(torch.tensor(known, dtype=torch.int16))
-            read = routes[: max(_scored(sample), default=0), 0, 0]
+                routed_experts[: len(known)] = self._checked(torch.tensor(known, dtype=torch.int16))
+            read = routed_experts[: max(_scored(sample), default=0), 0, 0]
             self.tokens, self.differing = self.tokens + len(read), self.differing + int((read == UNROUTED).sum())
-            found.append(routes)
+            found.append(routed_experts)
         return found
 
     def _checked(self, experts: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from swift_omni_grpo.utils.overrides import temporarily
 States = tuple[torch.Tensor, ...]
 
 
-class KeptPrompt:
+class PrefixCache:
     def __init__(self, key: Hashable, *, trained: bool = False) -> None:
         self.key, self._trained = key, trained
         self._layers: dict[torch.nn.Module, States] = {}
