@@ -45,7 +45,7 @@ def test_the_page_gives_the_figures_and_names_the_faults(tmp_path):
     text = seen(run)
     for expected in (
         "Finished", "step 10 of 10", "Reward 1 from 0.1", "Evaluation reward 0.75", "A step takes 4.0 s 75% in rollout",
-        "Largest drift 1e-7", "1 step skipped", "Step 7: Skipped step", "Step 3: Server fault", "the engine is dead",
+        "Largest mismatch 1e-7", "1 step skipped", "Step 7: Skipped step", "Step 3: Server fault", "the engine is dead",
         "Recovered step 3", "seconds 93.6", "line 7, in <module>", "From the future step 9", "answer 4, 2",
         "a.mp4 step 1 it is empty",
     ):  # fmt: skip
@@ -96,7 +96,7 @@ def test_what_cannot_be_read_is_counted_and_the_rest_is_shown(tmp_path):
         file.write(b'\0\0\0\n{"reward": 0.5, "note": "\xe4\xb8')
     text = seen(run)
     for expected in (
-        "step 4 of 10", "Reward NaN", "Largest drift NaN", "1 not finite", "Step 4: Not finite", "norm: infinite",
+        "step 4 of 10", "Reward NaN", "Largest mismatch NaN", "1 not finite", "Step 4: Not finite", "norm: infinite",
         "1 line (not JSON)", "1 line (half-written", "events.jsonl: left out 1 line (in another format than 1",
         "args.json is missing or damaged", "group of step 1 is damaged",
     ):  # fmt: skip
