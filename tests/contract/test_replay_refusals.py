@@ -11,13 +11,13 @@ from tests.support.doctor import diagnose, pretend_installed, write_recipe
 
 
 def test_a_kernel_that_records_no_routing_is_named():
-    from swift_omni_grpo.backends.transformers.routed_experts import Routes
+    from swift_omni_grpo.backends.transformers.routed_experts import RoutedExperts
     from swift_omni_grpo.records import OmniSample, Turn
 
     def routes(experts):
         sample = OmniSample(messages=[], vllm_turns=(Turn([5], [6], [], np.array([[experts]])),))
         sample.encoded = {"input_ids": [5, 6], "labels": [-100, 6]}
-        return Routes([0]).padded([sample], torch.tensor([[-100, 6]]))
+        return RoutedExperts([0]).padded([sample], torch.tensor([[-100, 6]]))
 
     assert routes([3, 1])[0, 0].tolist() == [[3, 1]]
     with pytest.raises(ConfigError, match="one expert twice"):
