@@ -1,4 +1,4 @@
-# Qwen2.5-Omni on AVQA-R1-6K: questions on a picture and a sound.
+# Qwen2.5-Omni on AVQA-R1-6K: questions on an image and an audio clip.
 #   omni-grpo convert AVQA_FILE.json --media-root FOLDER -o avqa.jsonl
 #   omni-grpo train examples/qwen2_5_omni_avqa.yaml
 # Meant for: four 80 GB GPUs; one serves and three train.
@@ -29,7 +29,7 @@ vllm_server_port: 8000
 vllm_max_model_len: 4096
 
 num_generations: 8
-per_device_train_batch_size: 8  # with the accumulation, whole groups: a prompt is computed once
+per_device_train_batch_size: 8  # times the accumulation, a multiple of num_generations
 gradient_accumulation_steps: 2
 max_completion_length: 512
 temperature: 1.0

@@ -31,7 +31,7 @@ vllm_server_port: 8000
 vllm_max_model_len: 16384
 
 num_generations: 8
-per_device_train_batch_size: 8  # with the accumulation, whole groups: a prompt is computed once
+per_device_train_batch_size: 8  # times the accumulation, a multiple of num_generations
 gradient_accumulation_steps: 2
 max_completion_length: 256
 temperature: 1.0

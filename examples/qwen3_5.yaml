@@ -1,4 +1,4 @@
-# Qwen3.5 on questions about pictures or silent video, with vLLM on the trainer's own GPUs (colocate).
+# Qwen3.5 on questions about images or silent video, with vLLM on the trainer's own GPUs (colocate).
 #   omni-grpo train examples/qwen3_5.yaml --dataset rows.jsonl
 # A row: {"messages": [{"role": "user", "content": "<image>Which? A. ..."}], "images": ["a.jpg"], "solution": "B"}
 # Meant for: two 80 GB GPUs.

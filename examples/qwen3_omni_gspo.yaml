@@ -29,7 +29,7 @@ vllm_max_model_len: 4096
 sleep_level: 1
 
 num_generations: 8
-per_device_train_batch_size: 8  # with the accumulation, whole groups: a prompt is computed once
+per_device_train_batch_size: 8  # times the accumulation, a multiple of num_generations
 gradient_accumulation_steps: 1
 max_completion_length: 256
 temperature: 1.0

@@ -36,7 +36,7 @@ vllm_tensor_parallel_size: 4  # 8 does not divide the audio tower's 20 heads
 vllm_max_model_len: 8192
 
 num_generations: 8
-per_device_train_batch_size: 8  # with the accumulation, whole groups: a prompt is computed once
+per_device_train_batch_size: 8  # times the accumulation, a multiple of num_generations
 gradient_accumulation_steps: 2
 max_completion_length: 512
 temperature: 1.0
