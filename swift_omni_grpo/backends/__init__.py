@@ -1,1 +1,1 @@
-"""One folder for each trainer: which of its methods calls which feature. Each implements backend.Backend."""
+"""The adapters between ms-swift's trainers and the features. Each trainer's folder implements `backend.Backend`."""

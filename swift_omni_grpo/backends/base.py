@@ -1,11 +1,11 @@
-"""What both backends do alike: the watchdog, the step's timer, and the records of a run's end."""
+"""The code that both backends share: the watchdog, the step's timer, and the checkpoint that ends a run early."""
 
 import contextlib
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -26,13 +26,29 @@ from swift_omni_grpo.utils.secrets import redact
 from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import on_and_off
 
+if TYPE_CHECKING:
+    from swift.megatron.arguments import MegatronRLHFArguments
+    from swift.rlhf_trainers import GRPOConfig
+    from swift.template import Template
+
+    from swift_omni_grpo.rollout.client import GuardedClient
+
 _TIMED = ("decode", "sync", "rollout", "reward", "forward", "backward", "optimizer")
 
 
 class BaseBackend(Backend):
+    """The part of `Backend` that is the same under both trainers."""
+
     preemption: Preemption
 
-    def __init__(self, args: Any, template: Any, rank: int, world_size: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        args: "GRPOConfig | MegatronRLHFArguments",
+        template: "Template",
+        rank: int,
+        world_size: int,
+        device: torch.device,
+    ) -> None:
         self.args, self.template, self.rank, self.world_size, self.device = args, template, rank, world_size, device
         self.settings, self.watchdog = Settings.load(), Watchdog(rank)
         self.events = EventLog(Path(args.output_dir, "omni_grpo"), writes=rank == 0)
@@ -67,20 +83,24 @@ class BaseBackend(Backend):
             self.events.record(OPTIMIZATIONS, step=self.step, ruled_out_by=allowed.by_title())
 
     def begin_step(self) -> None:
+        """Tell the watchdog that a step is under way, and start the timer at the run's first step."""
         self.watchdog.enter("optimizer", self.step)  # what remains outside the other phases
         if self._first_step is None:
             self._first_step = self._timed_step = self.step
             self.watchdog.take_seconds()
 
     def take_times(self) -> tuple[int, dict[str, float]]:
-        """The steps since the last call, and the seconds that each took in each phase."""
+        """Return the number of steps since the last call, and the mean seconds per step of each phase."""
         seconds, steps = self.watchdog.take_seconds(), 0 if self._first_step is None else self.step - self._timed_step
         self._timed_step = self.step
         return steps, {f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED if steps}
 
     @contextlib.contextmanager
-    def watched(self, client: Any, *layers: torch.nn.Module) -> Iterator[None]:
-        """Collective: around a run. Any pass through `layers` is progress, such as a token of `generate`."""
+    def watched(self, client: "GuardedClient | None", *layers: torch.nn.Module) -> Iterator[None]:
+        """Run training under the watchdog and the SIGTERM handler, and record any error that ends it.
+
+        All ranks must enter it. Any forward pass through `layers` counts as progress, such as one token of `generate`.
+        """
         settings, several = self.settings, self.world_size > 1
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.preemption.handling(self.events.folder if self.rank == 0 else None))
@@ -98,7 +118,10 @@ class BaseBackend(Backend):
                 raise
 
     def _give_up(self, error: Exception) -> None:
-        """Record the error that ends the run, unless its guard has. If all ranks have one of ours, save first."""
+        """Record the error that ends the run, unless its guard already has.
+
+        If every rank has raised one of the plugin's own errors, a checkpoint is saved first.
+        """
         cause, is_recorded = redact(f"{type(error).__name__}: {error}"), self.events.last == "gave_up"
         checkpoint = None
         # Any other error may have come in the middle of an update, and a stuck device can save nothing.
@@ -111,7 +134,8 @@ class BaseBackend(Backend):
         if not is_recorded:
             self.events.record("gave_up", step=self.step, cause=cause, checkpoint=checkpoint)
 
-    def _orders(self, client: Any) -> Orders:
+    def _orders(self, client: "GuardedClient | None") -> Orders:
+        """Return the watchdog's deadlines and the folder for its stall report. All ranks must call it."""
         settings, name = self.settings, self.gather([time.strftime("stall-%Y%m%d-%H%M%S")])[0]
         waits = settings.watchdog_deadline + settings.sync_timeout
         return Orders(
@@ -130,8 +154,11 @@ class BaseBackend(Backend):
             servers=[server.http.url for server in getattr(client, "servers", [])],
         )
 
-    def served_in_fp32(self, client: Any) -> bool:
-        """Collective. A colocated engine has the trainer's dtype."""
+    def served_in_fp32(self, client: "GuardedClient | None") -> bool:
+        """Return whether every rollout server runs in fp32.
+
+        All ranks must call it. It is True without a server, because a colocated engine has the trainer's dtype.
+        """
         dtypes = self.gather([server.description["dtype"] for server in getattr(client, "servers", [])])
         return set(dtypes) <= {"torch.float32"}
 
@@ -151,7 +178,7 @@ class BaseBackend(Backend):
         return str(self.checkpoint_folder)
 
     def _save_resumable(self, save_total_limit: int | None) -> None:
-        """Collective: the trainer's own save, with the optimizer's state whatever the flags say."""
+        """Run the trainer's own save, with the optimizer's state whatever the flags say. All ranks must call it."""
         raise NotImplementedError
 
     def finish_checkpoint(self, folder: Path) -> None:
@@ -161,6 +188,7 @@ class BaseBackend(Backend):
         active_settings.make_portable(folder, self.template.max_pixels)
 
     def save_preempted(self) -> None:
+        """Save a checkpoint after SIGTERM, record the event, and log how to resume."""
         step, checkpoint = self.step, self.save()
         resume = how_to_resume(checkpoint) if checkpoint else "There was nothing to save."
         self.events.record("preempted", step=step, cause=f"SIGTERM came after step {step}.", checkpoint=checkpoint)

@@ -11,13 +11,16 @@ from datasets import Dataset, IterableDataset
 from swift.rl_core.advantage import compute_reward_metrics
 
 
-def as_table(rows: Any) -> Any:
+def as_table(rows: Dataset | IterableDataset | None) -> Any:
     """Return the validation rows with a length. A streamed set is read whole, once."""
     return Dataset.from_list(list(rows)) if isinstance(rows, IterableDataset) else rows
 
 
 def batches_of(rows: int, size: int, unit: int) -> list[list[int]]:
-    """Return all row numbers in batches of `size`. The first rows come again to fill the last to a `unit`."""
+    """Return all row numbers in batches of `size`.
+
+    The first rows are repeated to pad the total to a multiple of `unit`.
+    """
     numbers = [number % rows for number in range(math.ceil(rows / unit) * unit)]
     return [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
@@ -30,7 +33,7 @@ class EvaluationScores:
         self._scores: list[torch.Tensor] = []
 
     def add(self, scores: torch.Tensor) -> None:
-        """Take a batch's rewards on all ranks, as (completions, reward functions)."""
+        """Add one batch's rewards, gathered from all ranks, of shape (completions, reward functions)."""
         self._scores.append(scores)
 
     def metrics(self, names: list[str], weights: torch.Tensor, scale_rewards: str) -> dict[str, float]:

@@ -17,14 +17,14 @@ from swift_omni_grpo.utils.events import SIGTERM_FILE
 
 
 class Preemption:
-    """Says whether this rank has had SIGTERM. Unless it `saves`, the signal ends the process at once."""
+    """Records whether this rank has received SIGTERM. If `saves` is False, the signal ends the process at once."""
 
     def __init__(self, saves: bool) -> None:
         self.saves, self.requested = saves, False
 
     @contextlib.contextmanager
     def handling(self, trace_folder: Path | None) -> Iterator[None]:
-        """Take the signal during a run. One that ends the process leaves its stacks in `trace_folder`."""
+        """Handle SIGTERM during a run. If the signal ends the process, its stacks are left in `trace_folder`."""
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "requested", False)
             if self.saves and threading.current_thread() is threading.main_thread():
@@ -47,7 +47,7 @@ class Preemption:
 
 @contextlib.contextmanager
 def _tracing_sigterm(folder: Path) -> Iterator[None]:
-    """Let SIGTERM end the process at once, as ever, but leave a trace."""
+    """Let SIGTERM end the process at once, as by default, but first write all threads' stacks to `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         stack.callback((folder / SIGTERM_FILE).unlink, missing_ok=True)

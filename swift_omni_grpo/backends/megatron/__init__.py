@@ -1,4 +1,4 @@
-"""`megatron rlhf`'s GRPO trainer. Begin with step.py."""
+"""The backend for `megatron rlhf`'s GRPO trainer. Start reading at step.py."""
 
 # What the plugin overrides. Were one renamed, its guard would silently never run.
 OVERRIDDEN = (

@@ -4,7 +4,7 @@ import contextlib
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -20,10 +20,16 @@ from swift_omni_grpo.backends.preemption import Preemption
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 
+if TYPE_CHECKING:
+    from swift.megatron.arguments import MegatronRLHFArguments
+    from swift.template import Template
+
 
 class MegatronBackend(BaseBackend):
-    def __init__(self, trainer: MegatronGRPOTrainer, args: Any, template: Any) -> None:
-        """Made before the trainer's own set-up, which already meets the server."""
+    """Gives the features what they need from `MegatronGRPOTrainer`."""
+
+    def __init__(self, trainer: MegatronGRPOTrainer, args: "MegatronRLHFArguments", template: "Template") -> None:
+        """Create the backend before the trainer's own set-up, which already contacts the server."""
         super().__init__(args, template, dist.get_rank(), dist.get_world_size(), torch.device(get_device()))
         self._trainer, self.preemption = trainer, Preemption(self.settings.megatron_jit_checkpoint)
         self._metrics: dict[bool, defaultdict[str, list[float]]] = {True: defaultdict(list), False: defaultdict(list)}
@@ -55,11 +61,15 @@ class MegatronBackend(BaseBackend):
         return weights.sends_adapter(self._trainer) and self._trainer.base_sync_done
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        """Not through ms-swift's, which only a pipeline's last stage reads, and which all replicas must fill alike."""
+        """Keep metrics for the next log line, apart from ms-swift's own.
+
+        Only a pipeline's last stage reads ms-swift's, and all replicas must fill them alike.
+        """
         for name, value in metrics.items():
             self._metrics[self.training][name].append(value)
 
     def take_metrics(self) -> dict[str, float]:
+        """Return the mean of each metric logged in the current mode since the last call."""
         logged, self._metrics[self.training] = self._metrics[self.training], defaultdict(list)
         return {name: statistics.fmean(values) for name, values in logged.items()}
 
@@ -67,9 +77,8 @@ class MegatronBackend(BaseBackend):
         return self._trainer._preprocess_inputs(samples)
 
     def export_weights(self, send: Send, full: bool) -> float | None:
-        if (
-            self._trainer._pre_hook_enabled
-        ):  # --overlap_param_gather leaves the other replicas' updates to the next pass
+        # --overlap_param_gather leaves the other replicas' updates to the next pass.
+        if self._trainer._pre_hook_enabled:
             for model in self._trainer.wrapped_models:
                 model.start_param_sync(force_sync=True)
         return weights.export(self._trainer, send, full)
@@ -85,7 +94,7 @@ class MegatronBackend(BaseBackend):
 
     @contextlib.contextmanager
     def before_update(self, judge: Callable[[], None] | None) -> Iterator[None]:
-        """Around a step. `judge` runs when the gradient is whole and not yet clipped."""
+        """Wrap one training step, so that `judge` runs once the gradient is complete, before clipping."""
         optimizer, self._skipping = self._trainer.optimizer, False
 
         def step(stock: Callable[[], Any] = optimizer.step) -> Any:
@@ -99,7 +108,10 @@ class MegatronBackend(BaseBackend):
             yield
 
     def _judged(self, step: Callable[[], Any], judge: Callable[[], None]) -> Any:
-        """Returns what a step does: whether the schedule moves on, the norm, and the count of zeros."""
+        """Run the optimizer's `step`, unless `judge` skips it.
+
+        The result is that of Megatron's step: whether the schedule moves on, the gradient norm, and the count of zeros.
+        """
         optimizer = self._trainer.optimizer
         if optimizer.prepare_grads():  # fp16's loss scaler skips this one by itself
             return False, None, None

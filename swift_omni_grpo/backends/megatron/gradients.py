@@ -1,20 +1,25 @@
-"""Where Megatron keeps each parameter's gradient just before a step."""
+"""Reads each parameter's gradient from Megatron's buffers, just before the optimizer's step."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from megatron.core import mpu, tensor_parallel
 
 from swift_omni_grpo.guards.norms import Pair, Squares
 
+if TYPE_CHECKING:
+    from megatron.core.optimizer import MegatronOptimizer
+
 _LAYER = re.compile(r"(?<=decoder\.layers\.)\d+")
 _STAGE = 10**6  # more than any stage has parameters
 
 
-def shares(model: torch.nn.Module, optimizer: Any, device: torch.device) -> list[tuple[int, str, float]]:
-    """As `Backend.gradient_shares`, with places and layers counted over the whole pipeline."""
+def shares(
+    model: torch.nn.Module, optimizer: "MegatronOptimizer", device: torch.device
+) -> list[tuple[int, str, float]]:
+    """Return what `Backend.gradient_shares` does, with positions and layers numbered over the whole pipeline."""
     layers = next(module for name, module in model.named_modules() if name.endswith("decoder.layers"))
     first = mpu.get_pipeline_model_parallel_rank() * _STAGE
     return [
@@ -23,7 +28,7 @@ def shares(model: torch.nn.Module, optimizer: Any, device: torch.device) -> list
     ]
 
 
-def _gradients(model: torch.nn.Module, optimizer: Any) -> Iterator[Pair]:
+def _gradients(model: torch.nn.Module, optimizer: "MegatronOptimizer") -> Iterator[Pair]:
     parts = getattr(optimizer, "chained_optimizers", [optimizer])
     # The distributed optimizer leaves each replica a range of the summed gradient.
     ranges = {

@@ -1,10 +1,10 @@
-"""Puts tower reuse, barred tokens and the drift check's probe behind Megatron's passes."""
+"""Adds tower reuse, suppressed tokens and the mismatch check's logit probe to Megatron's passes."""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from mcore_bridge import unwrap_model
@@ -21,13 +21,20 @@ from swift_omni_grpo.patches.families.omni_template import one_interleaving
 from swift_omni_grpo.records import MicroBatch, OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 
+if TYPE_CHECKING:
+    from swift.template import Template
+
 
 @dataclass
 class PlannedBatch(MicroBatch):
+    """A micro-batch together with the media whose tower features it reuses."""
+
     media: list[Media] | None = None  # what the inputs' empty tensors stand for
 
 
 class Passes:
+    """Provides the contexts in which Megatron collates a rollout and runs its forward passes."""
+
     def __init__(self, trainer: MegatronGRPOTrainer, placeholders: Placeholders) -> None:
         self._backend, self._placeholders, args = trainer.backend, placeholders, trainer.args
         spec = spec_of(trainer.template)
@@ -45,13 +52,18 @@ class Passes:
             self._towers = dict(zip(map(id, models), towers, strict=True))
 
     def collating(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, ms-swift's micro-batches of one rollout are PlannedBatches."""
+        """Return a context in which ms-swift collates one rollout into `PlannedBatch`es."""
         self._backend.announce(self._allowed)
         collate = functools.partial(self._collate, grpo_trainer.collate_to_grpo_micro_batch, ClipPool())
         return temporarily(grpo_trainer, collate_to_grpo_micro_batch=collate)
 
     def _collate(
-        self, stock: Any, pool: ClipPool, samples: list[OmniSample], template: Any, **options: Any
+        self,
+        stock: Callable[..., Any],
+        pool: ClipPool,
+        samples: list[OmniSample],
+        template: "Template",
+        **options: object,
     ) -> tuple[dict[str, Any], PlannedBatch]:
         texts, media = [sample.without_media() for sample in samples], None
         if self._reuses and not any(sample.build_teacher_view() for sample in samples):  # which has media of its own
@@ -62,8 +74,8 @@ class Passes:
         return inputs, PlannedBatch(**vars(plain), samples=texts, awaits_policy=True, media=media)
 
     @contextlib.contextmanager
-    def running(self, model: Any, batch: PlannedBatch) -> Iterator[None]:
-        """Around one pass of `model` over `batch`."""
+    def running(self, model: torch.nn.Module, batch: PlannedBatch) -> Iterator[None]:
+        """Wrap one pass of `model` over `batch`, reusing tower features and suppressing media placeholders' logits."""
         with contextlib.ExitStack() as stack:
             if batch.media is not None and self._towers:
                 stack.enter_context(self._towers[id(unwrap_model(model))].reading(batch.media))
@@ -71,23 +83,31 @@ class Passes:
                 stack.enter_context(model.register_forward_hook(self._suppress))
             yield
 
-    def _suppress(self, _module: Any, _inputs: Any, logits: torch.Tensor) -> None:
+    def _suppress(self, _module: torch.nn.Module, _inputs: object, logits: torch.Tensor) -> None:
         self._placeholders.suppress_in_shard(logits, mpu.get_tensor_model_parallel_rank())
 
-    def probing(self, model: Any, batch: PlannedBatch, labels: torch.Tensor, places: torch.Tensor | None) -> Any:
-        """A context in which a pass leaves its whole logits at these places of the completion mask in `batch.probe`."""
+    def probing(
+        self, model: torch.nn.Module, batch: PlannedBatch, labels: torch.Tensor, places: torch.Tensor | None
+    ) -> Any:
+        """Return a context in which a pass leaves its full-vocabulary logits at `places` in `batch.probe`.
+
+        `places` holds (row, column) pairs of the completion mask, and `labels` is (rows, tokens).
+        """
         if places is None or not mpu.is_pipeline_last_stage():
             return contextlib.nullcontext()
         # However the rows are packed or padded, the mask and the labels list the completions' tokens in one order.
         rows, columns = (labels.roll(-1, -1) != -100).nonzero()[batch.ordinals(places)].T
 
-        def keep(_module: Any, _inputs: Any, logits: torch.Tensor) -> None:
+        def keep(_module: torch.nn.Module, _inputs: object, logits: torch.Tensor) -> None:
             batch.probe = places, tensor_parallel.gather_from_tensor_model_parallel_region(logits[rows, columns])
 
         return model.register_forward_hook(keep)
 
     def take_metrics(self, steps: int) -> dict[str, float]:
-        """Collective: rank 0's since the last call. The rank that logs may be of a stage without towers."""
+        """Return rank 0's metrics since the last call.
+
+        All ranks must call it, since the rank that logs may belong to a pipeline stage without towers.
+        """
         if not self._reuses:
             return {}
         clips = sum(towers.take_clips_run() for towers in self._towers.values())

@@ -1,8 +1,12 @@
-"""One GRPO step under Megatron, from top to bottom: sync, sample, score, check, passes, guard."""
+"""Overrides the methods of ms-swift's Megatron GRPO trainer that make up a step, in the order in which they run.
+
+That order is weight sync, sampling, rewards, and the forward passes with their checks.
+"""
 
 from collections import Counter
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core.transformer.transformer_block import TransformerBlock
@@ -13,12 +17,15 @@ from swift_omni_grpo.guards.perturbation import layers_of, rounding_differently
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 
+if TYPE_CHECKING:
+    from swift.infer_engine import RequestConfig
+
 
 class OmniMegatronTrainer(GuardedTrainer):
-    """ms-swift's Megatron GRPO trainer, with each phase handed through a guard."""
+    """ms-swift's Megatron GRPO trainer, with each phase of a step run under its guard."""
 
-    def train_step(self, data_iterator: Any) -> Any:
-        """All micro-batches, and the update. ms-swift first makes a rollout, if its last one is used up."""
+    def train_step(self, data_iterator: Iterator[Any]) -> Any:
+        """Run all micro-batches and the update. ms-swift first makes a rollout, if its last one is used up."""
         backend = self.backend
         backend.begin_step()
         backend.stop_if_preempted()
@@ -27,7 +34,7 @@ class OmniMegatronTrainer(GuardedTrainer):
             return super().train_step(data_iterator)
 
     def _generate_and_score_completions(self, rows: list[Any]) -> list[dict[str, Any]]:
-        """A rollout: from one replica's rows to its micro-batches, with the old-policy and reference passes."""
+        """Turn one replica's rows into its micro-batches, with their old-policy and reference log-probs."""
         self.media.expect(rows, first=0)
         with self.backend.phase("decode"), self.passes.collating():
             inputs = super()._generate_and_score_completions(rows)
@@ -39,7 +46,7 @@ class OmniMegatronTrainer(GuardedTrainer):
     def _generate_completions(self, samples: list[OmniSample]) -> list[OmniSample]:
         samples = self.groups.with_readable_media(samples)
         self.media.prefetch()
-        generate = super()._generate_completions  # which comes to the next three
+        generate = super()._generate_completions  # which calls the next three methods
         with self.backend.phase("rollout"), self._taking_turns_together():
             samples = self.groups.settle(generate(samples), generate)
         return self.groups.finish(samples)
@@ -51,11 +58,11 @@ class OmniMegatronTrainer(GuardedTrainer):
             self.rollouts.sync(full=self.parity.wants_full_sync)
             self._reset_vllm_cache()
 
-    def _colocate_rollout(self, samples: list[Any], request_config: Any) -> list[Any]:
+    def _colocate_rollout(self, samples: list[Any], request_config: "RequestConfig") -> list[Any]:
         with temporarily(self, engine=self._guarded_engine):
             return super()._colocate_rollout(samples, request_config)
 
-    def _server_rollout(self, samples: list[Any], request_config: Any) -> list[Any]:
+    def _server_rollout(self, samples: list[Any], request_config: "RequestConfig") -> list[Any]:
         stock = super()._server_rollout
 
         def rollout() -> list[Any]:
@@ -66,7 +73,9 @@ class OmniMegatronTrainer(GuardedTrainer):
 
     @property
     def _guarded_engine(self) -> Any:
-        def infer(infer_requests: list[Any], request_config: Any, **_: Any) -> list[Any]:
+        """A stand-in for ms-swift's engine or client, whose `infer` samples through `Rollouts`."""
+
+        def infer(infer_requests: list[Any], request_config: "RequestConfig", **_: object) -> list[Any]:
             return self.rollouts.generate(infer_requests, request_config, self.placeholders.ids)
 
         return SimpleNamespace(infer=infer)
@@ -74,7 +83,7 @@ class OmniMegatronTrainer(GuardedTrainer):
     # Score
 
     def _score_completions(self, samples: list[OmniSample]) -> torch.Tensor:
-        """This rank's scores. Every rank has as many samples."""
+        """Return this rank's rewards, as (completions, reward functions). All ranks have equally many samples."""
         backend, stock = self.backend, super()._score_completions
 
         def with_rewards(guarded: list[Any]) -> torch.Tensor:
@@ -87,18 +96,18 @@ class OmniMegatronTrainer(GuardedTrainer):
             self.evaluation.add(scores)
         return scores.split(len(samples))[backend.rank]
 
-    def _compute_advantages(self, samples: list[OmniSample], *args: Any, **kwargs: Any) -> torch.Tensor:
+    def _compute_advantages(self, samples: list[OmniSample], *args: object, **kwargs: object) -> torch.Tensor:
         advantages = super()._compute_advantages(samples, *args, **kwargs)
         self._report_on(samples)
         return advantages
 
     # Passes: the old policy's, the reference's, and the one that trains
 
-    def _maybe_compute_logps(self, inputs: dict[str, Any], **options: Any) -> dict[str, Any]:
+    def _maybe_compute_logps(self, inputs: dict[str, Any], **options: object) -> dict[str, Any]:
         batch, stock = inputs["grpo_batch"], self.compute_per_token_logps
         places = self.parity.places_to_probe(batch)
 
-        def one_pass(model: Any, *args: Any, **kwargs: Any) -> Any:
+        def one_pass(model: torch.nn.Module, *args: object, **kwargs: object) -> Any:
             with self.passes.running(model, batch), self.passes.probing(model, batch, inputs["labels"], places):
                 return stock(model, *args, **kwargs)
 
@@ -113,7 +122,7 @@ class OmniMegatronTrainer(GuardedTrainer):
         self.parity.scored(batch, batch.old_per_token_logps)
         return inputs
 
-    def forward_step(self, data_iterator: Any, model: Any) -> Any:
+    def forward_step(self, data_iterator: Iterator[Any], model: torch.nn.Module) -> Any:
         inputs = next(data_iterator)
         in_step = self.args.pipeline_model_parallel_size == 1  # a pipeline's stages take turns
         with self.backend.watchdog.phase("forward", together=in_step), self.passes.running(model, inputs["grpo_batch"]):
@@ -128,7 +137,7 @@ class OmniMegatronTrainer(GuardedTrainer):
     # Report
 
     def _report_on(self, samples: list[OmniSample]) -> None:
-        """From what ms-swift has just gathered and logged."""
+        """Log a rollout's warnings, metrics and sample group, from what ms-swift has just gathered and logged."""
         backend, logged = self.backend, self._metrics["train"]
         texts, cut = zip(*backend.gather([(self._completion_of(s), s.is_truncated) for s in samples]), strict=True)
         backend.log({"completions/clipped_ratio": sum(cut) / len(cut)})

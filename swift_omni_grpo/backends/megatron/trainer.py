@@ -1,9 +1,10 @@
-"""What surrounds the steps under Megatron: the features' set-up, rows, checkpoints, and the end of a run."""
+"""Overrides what surrounds a step under Megatron: set-up, data loaders, checkpoints, and the end of a run."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core import mpu
@@ -31,12 +32,20 @@ from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import given_flags
 
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+    from swift.infer_engine import RequestConfig
+    from swift.megatron.arguments import MegatronRLHFArguments
+    from swift.template import Template
+
 
 class GuardedTrainer(MegatronGRPOTrainer):
+    """ms-swift's Megatron GRPO trainer with the features set up. `OmniMegatronTrainer` in step.py adds the step."""
+
     sample_cls = OmniSample
     vllm_client: Any
 
-    def __init__(self, args: Any, template: Any, **kwargs: Any) -> None:
+    def __init__(self, args: "MegatronRLHFArguments", template: "Template", **kwargs: object) -> None:
         self.backend = MegatronBackend(self, args, template)
         self.media = MediaGate(self.backend)
         self._merging = contextlib.ExitStack()
@@ -54,7 +63,9 @@ class GuardedTrainer(MegatronGRPOTrainer):
             backend.together(lambda: self.vllm_client and self.vllm_client.attach())
         super()._init_rollout_engine()
 
-    def train(self, train_dataset: Any, val_dataset: Any) -> None:
+    def train(
+        self, train_dataset: "Dataset | IterableDataset", val_dataset: "Dataset | IterableDataset | None"
+    ) -> None:
         backend, self.train_dataset, val_dataset = self.backend, train_dataset, as_table(val_dataset)
         self._set_up_features(val_dataset)
         if self.truncation_strategy == "delete" and val_dataset is not None:
@@ -66,8 +77,8 @@ class GuardedTrainer(MegatronGRPOTrainer):
                 backend.save_preempted()
                 self.finalize_training()
 
-    def _set_up_features(self, val_dataset: Any) -> None:
-        """Megatron's trainer gets its rows only now."""
+    def _set_up_features(self, val_dataset: "Dataset | None") -> None:
+        """Create the features. This waits for `train`, because Megatron's trainer gets its rows only there."""
         backend, args = self.backend, self.args
         self.groups = Groups(backend, self.media)
         colocated = self.engine if self.vllm_mode == "colocate" else None
@@ -90,8 +101,10 @@ class GuardedTrainer(MegatronGRPOTrainer):
 
     # Rows
 
-    def _prepare_dataloader(self, train_dataset: Any, val_dataset: Any = None) -> tuple[Any, Any]:
-        """Every evaluation gets all validation rows, unless --eval_iters asks for another number of batches."""
+    def _prepare_dataloader(
+        self, train_dataset: "Dataset | IterableDataset", val_dataset: "Dataset | None" = None
+    ) -> tuple[Any, Any]:
+        """Return loaders with which an evaluation gets all validation rows, unless --eval_iters sets its batches."""
         loaders, args = super()._prepare_dataloader(train_dataset, val_dataset), self.args
         if val_dataset is None or given_flags().get("eval_iters", -1) >= 0:
             return loaders
@@ -103,18 +116,21 @@ class GuardedTrainer(MegatronGRPOTrainer):
         sampler = [part.tolist() for share in mine for part in share.split(micro)]
         return loaders[0], self._create_dataloader(val_dataset, sampler)
 
-    def evaluate(self, val_data_iterator: Any) -> Any:
+    def evaluate(self, val_data_iterator: Iterator[Any]) -> Any:
         if self._validation_rows:
             self.evaluation = EvaluationScores(self._validation_rows, self.num_generations_eval)
         return super().evaluate(val_data_iterator)
 
-    def _create_dataloader(self, dataset: Any, batch_sampler: Any) -> Any:
+    def _create_dataloader(self, dataset: "Dataset | IterableDataset", batch_sampler: Any) -> Any:
         if dataset is self.train_dataset:
             batch_sampler = self.media.watch(batch_sampler, self.get_num_iters_per_step(), repeats=1)
         return super()._create_dataloader(dataset, batch_sampler)
 
     def get_local_rollout_batch(self, batch: list[OmniSample]) -> list[OmniSample]:
-        """ms-swift forms groups in the order of the ranks, in which the stages of several pipelines alternate."""
+        """Return this rank's samples, reassigned so that a group's samples lie on consecutive ranks.
+
+        ms-swift forms groups in the order of the ranks, in which the stages of several pipelines alternate.
+        """
         backend, samples = self.backend, super().get_local_rollout_batch(batch)
         pipelines = self.args.data_parallel_size > 1 and self.args.pipeline_model_parallel_size > 1
         if not (pipelines and (len(samples) % backend.group_size or not backend.training)):
@@ -123,9 +139,12 @@ class GuardedTrainer(MegatronGRPOTrainer):
         return shares[backend.rank][2]
 
     def resample_encode_failed_inputs(self, inputs: list[Any], max_resample_rounds: int = 10) -> list[Any]:
-        """--truncation_strategy delete. These rows are not yet repeated, so groups stay whole."""
+        """Replace the rows that cannot be encoded, for --truncation_strategy delete.
 
-        def encode(row: dict[str, Any], template: Any = self.template) -> None:
+        The rows are not yet repeated, so groups stay whole.
+        """
+
+        def encode(row: dict[str, Any], template: "Template" = self.template) -> None:
             with contextlib.suppress(MediaError):  # quarantined next, by name
                 template.encode(row)
 
@@ -133,17 +152,20 @@ class GuardedTrainer(MegatronGRPOTrainer):
             return super().resample_encode_failed_inputs(inputs, max_resample_rounds)
 
     def _dynamic_sampling(self, samples: list[OmniSample], scores: torch.Tensor) -> Any:
-        """ms-swift would put training rows in the place of an evaluation's tied groups."""
+        """Resample only in training: ms-swift would replace an evaluation's zero-variance groups with training rows."""
         return super()._dynamic_sampling(samples, scores) if self.backend.training else (samples, scores)
 
     # Several turns
 
     def _taking_turns_together(self) -> contextlib.AbstractContextManager[None]:
-        """ms-swift lets each replica end its turns alone, while the others still wait for all ranks."""
+        """Return a context in which all ranks end a multi-turn rollout together.
+
+        ms-swift lets each replica end its turns alone, while the others still wait for all ranks.
+        """
         stock, together = rollout_mixin.run_multi_turn, {"gather_fn": self.backend.gather}
         return temporarily(rollout_mixin, run_multi_turn=lambda **options: keep_turns(stock, **options | together))
 
-    def _rollout_requests(self, requests: list[Any], request_config: Any) -> list[Any]:
+    def _rollout_requests(self, requests: list[Any], request_config: "RequestConfig") -> list[Any]:
         outputs = super()._rollout_requests(requests, request_config)
         self.rollouts.require_all(requests, outputs)
         return outputs
@@ -161,14 +183,20 @@ class GuardedTrainer(MegatronGRPOTrainer):
         super().on_log(logs, prefix)
 
     def merge_lora_adapters(self) -> None:
-        """ms-swift merges in place and subtracts again, which in bf16 does not give the base weights back."""
+        """Make exports read merged copies of the adapted layers, until `unmerge_lora_adapters`.
+
+        ms-swift merges in place and subtracts again, which in bf16 does not give the base weights back.
+        """
         self._merging.enter_context(merged_on_export(self.bridge, self.unwrapped_models))
 
     def unmerge_lora_adapters(self) -> None:
         self._merging.close()
 
     def _load_checkpoint(self) -> None:
-        """ms-swift also takes these flags to say what a checkpoint holds, and a pre-emption's holds both."""
+        """Load the optimizer's and the RNG's state even under --no_save_optim and --no_save_rng.
+
+        ms-swift also takes these flags to say what a checkpoint holds, but one saved on pre-emption holds both.
+        """
         # In fp32 Megatron's optimizer writes to views of the parameters, which autograd would refuse.
         with temporarily(self.args, no_save_optim=False, no_save_rng=False), torch.no_grad():
             super()._load_checkpoint()
@@ -186,7 +214,10 @@ class GuardedTrainer(MegatronGRPOTrainer):
 
 
 class _GradientCallback(MegatronCallback):
-    """After ms-swift's own, which count the step's samples: the guard may save."""
+    """Tells the gradient guard of a resume and of each step's end.
+
+    It runs after ms-swift's own callbacks, which count the step's samples, because the guard may save a checkpoint.
+    """
 
     def on_train_begin(self) -> None:
         if checkpoint := self.trainer.backend.resumed_from:

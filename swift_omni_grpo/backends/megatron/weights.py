@@ -1,8 +1,8 @@
-"""Takes the weights out of their TP, EP and PP shards through ms-swift's bridge, without writing to any."""
+"""Exports the weights from their TP, EP and PP shards through ms-swift's bridge, without modifying them."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 
@@ -14,13 +14,20 @@ from swift_omni_grpo.weight_sync.base_layers import as_base_layers
 from swift_omni_grpo.weight_sync.buckets import Named, bucket_bytes, split
 from swift_omni_grpo.weight_sync.merging import Rounding, adapted_layers, merged
 
+if TYPE_CHECKING:
+    import torch
+    from mcore_bridge import GPTBridge
+
 
 def sends_adapter(trainer: MegatronGRPOTrainer) -> bool:
     return trainer.rollout_enable_lora and trainer.args.tuner_type == "lora"
 
 
 def export(trainer: MegatronGRPOTrainer, send: Send, full: bool) -> float | None:
-    """Every rank gathers every tensor."""
+    """Pass the weights to `send`, and return the share of a merged adapter's update that rounding lost, if any.
+
+    Every rank gathers every tensor.
+    """
     if not sends_adapter(trainer):
         with merged_on_export(trainer.bridge, trainer.unwrapped_models, rounding := Rounding()):
             _send_model(trainer, send, left_out=() if full else _frozen_towers(trainer))
@@ -33,11 +40,14 @@ def export(trainer: MegatronGRPOTrainer, send: Send, full: bool) -> float | None
 
 
 @contextlib.contextmanager
-def merged_on_export(bridge: Any, models: list[Any], rounding: Rounding | None = None) -> Iterator[None]:
-    """The bridge reads merged copies of adapted layers: of one decoder layer at a time, and of the few others."""
+def merged_on_export(bridge: "GPTBridge", models: list[Any], rounding: Rounding | None = None) -> Iterator[None]:
+    """Make the bridge read merged copies of the layers that have adapters.
+
+    Decoder layers are copied one at a time, and the few other layers all at once.
+    """
     convert_layer = bridge._set_layer_state
 
-    def convert(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def convert(layer: "torch.nn.Module | None", *args: object, **kwargs: object) -> Any:
         with _all_merged(adapted_layers(layer, "") if layer else (), rounding):  # another stage's is None
             return convert_layer(layer, *args, **kwargs)
 
@@ -55,7 +65,7 @@ def _all_merged(layers: Iterable[tuple[str, Any]], rounding: Rounding | None) ->
 
 
 def _frozen_towers(trainer: MegatronGRPOTrainer) -> tuple[str, ...]:
-    """How their weights' names begin. A pipeline's first stage holds them."""
+    """Return the name prefixes of the frozen towers' weights, from the pipeline's first stage, which holds them."""
     towers = getattr(trainer.unwrapped_models[0], "visual", None)
     held = {name: getattr(towers, own, None) for name, own in trainer.bridge.module_mapping.items()}
     frozen = [f"{name}." for name, tower in held.items() if tower is not None and not is_trained(tower)]
@@ -74,8 +84,8 @@ def _send_model(trainer: MegatronGRPOTrainer, send: Send, left_out: tuple[str, .
 def _send_adapter(trainer: MegatronGRPOTrainer, send: Send) -> None:
     client, stock = trainer.vllm_client, trainer.bridge.export_weights
 
-    def copied(*args: Any, **kwargs: Any) -> Iterator[Named]:
-        """A colocated vLLM keeps the tensors that it is given, and scales lora_B in place."""
+    def copied(*args: object, **kwargs: object) -> Iterator[Named]:
+        """Yield copies of the adapter, since a colocated vLLM keeps its tensors and scales lora_B in place."""
         return ((name, tensor.clone()) for name, tensor in stock(*args, **kwargs))
 
     with (

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from swift.rlhf_trainers import GRPOTrainer
@@ -18,10 +18,16 @@ from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import given_flags
 
+if TYPE_CHECKING:
+    from swift.rlhf_trainers import GRPOConfig
+    from swift.template import Template
+
 
 class TransformersBackend(BaseBackend):
-    def __init__(self, trainer: GRPOTrainer, args: Any, template: Any) -> None:
-        """Made before the trainer's own set-up, which already builds data loaders and meets the server."""
+    """Gives the features what they need from `GRPOTrainer`, under DDP, DeepSpeed or FSDP."""
+
+    def __init__(self, trainer: GRPOTrainer, args: "GRPOConfig", template: "Template") -> None:
+        """Create the backend before the trainer's own set-up, which builds data loaders and contacts the server."""
         super().__init__(args, template, args.process_index, args.world_size, args.device)
         self._trainer, self.weights = trainer, Weights(trainer)
         self.preemption = Preemption(args.enable_jit_checkpoint or "enable_jit_checkpoint" not in given_flags())
@@ -80,7 +86,7 @@ class TransformersBackend(BaseBackend):
 
     @contextlib.contextmanager
     def before_update(self, judge: Callable[[], None]) -> Iterator[None]:
-        """Around a micro-step. If an update follows, `judge` runs when the gradient is whole and not yet clipped."""
+        """Wrap one micro-step. If an update follows, `judge` runs once the gradient is complete, before clipping."""
         trainer, engine, self._skipped_norm = self._trainer, self._trainer.model_wrapped, None
         if not trainer.is_deepspeed_enabled:
             yield
@@ -96,12 +102,18 @@ class TransformersBackend(BaseBackend):
             yield
 
     def drop_skipped_gradient(self) -> None:
-        """After clipping, whose norm is logged. Optimizers pass over a parameter with no gradient."""
+        """Clear the gradients of a skipped step, since optimizers ignore a parameter that has none.
+
+        Call it after clipping, which computes the norm that is logged.
+        """
         if self._skipped_norm is not None and not self._trainer.is_deepspeed_enabled:
             self._trainer.model.zero_grad(set_to_none=True)
 
     def _squares(self) -> tuple[Squares, bool]:
-        """Also whether fp16's loss scaler would answer an overflow with a lower scale, which is routine."""
+        """Return this rank's squared gradient norms, and whether fp16's loss scaler can still lower its scale.
+
+        If it can, an overflow is routine.
+        """
         trainer, accelerator, engine = self._trainer, self._trainer.accelerator, self._trainer.model_wrapped
         if trainer.is_deepspeed_enabled:
             return zero.squares(engine), zero.lowers_its_scale(engine) and zero.loss_scale(engine) > 1

@@ -1,10 +1,10 @@
-"""Puts the shared computation behind ms-swift's old-policy, reference and training passes."""
+"""Runs ms-swift's old-policy, reference and training passes with the optimizations of `compute/`."""
 
 import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import gather_object
@@ -31,10 +31,15 @@ from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.overrides import temporarily
 
+if TYPE_CHECKING:
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
 Scores = tuple[torch.Tensor, torch.Tensor | None]  # log-probs and entropies
 
 
 class Passes:
+    """Chooses each rollout's optimizations, and computes the log-probs of its micro-batches with them."""
+
     def __init__(self, trainer: GRPOTrainer, settings: Settings) -> None:
         self._trainer, self._spec = trainer, spec_of(trainer.template)
         self._sharded = is_deepspeed_zero3_enabled() or trainer.is_fsdp_enabled
@@ -51,19 +56,22 @@ class Passes:
 
     @functools.cached_property
     def _routers(self) -> Routers:
-        """Hooked in at the first rollout for which vLLM reports its experts."""
+        """The hooks on the policy's MoE routers, added at the first rollout for which vLLM reports routed experts."""
         core = self._core(self._trainer.model)
         routers = Routers(self._spec.language_model(core), replays=self._replays)
         self._runners[id(core)] = replace(self._runners[id(core)], routers=routers)
         return routers
 
     def as_reference(self) -> contextlib.AbstractContextManager[None]:
-        """While the policy's model stands for the reference, which follows its own routers."""
+        """Return a context in which the policy's model acts as the reference, which follows its own routers."""
         return temporarily(self, _as_reference=True)
 
     @functools.cached_property
     def _runners(self) -> dict[int, Runner]:
-        """By model. Made at the first planned pass, when DeepSpeed has wrapped the models and they are probed."""
+        """The `Runner` of each model, by the id of its core.
+
+        They are made at the first planned pass, once DeepSpeed has wrapped the models and they have been probed.
+        """
         trainer, spec = self._trainer, self._spec
         cores = [self._core(model) for model in (trainer.model, trainer.ref_model) if model is not None]
         head = Head(trainer.temperature, trainer.placeholders.ids)
@@ -78,7 +86,7 @@ class Passes:
                 reference.borrow_from(policy, same_weights)
         return {id(core): Runner(core, spec, head, own) for core, own in zip(cores, towers, strict=True)}
 
-    def _towers_of(self, core: Any) -> Towers:
+    def _towers_of(self, core: torch.nn.Module) -> Towers:
         spec, template, device = self._spec, self._trainer.template, self._trainer.args.device
         if spec.packs_media:
             return Towers(*spec.towers(core), sharded=self._sharded)
@@ -88,7 +96,7 @@ class Passes:
 
     @contextlib.contextmanager
     def without_dropout(self) -> Iterator[None]:
-        """Within it, the policy's passes have no gradients, no dropout and no NEFTune noise."""
+        """Run the policy's passes without gradients, dropout or NEFTune noise."""
         model = self._trainer.model
         modes = {module: module.training for module in model.modules()}
         try:
@@ -103,14 +111,15 @@ class Passes:
 
     @contextlib.contextmanager
     def perturbed(self) -> Iterator[None]:
+        """Run perturbed forward passes: without dropout, and with each layer's output moved by about its last bit."""
         with self.without_dropout(), rounding_differently(layers_of(self._spec.language_model(self._trainer.model))):
             yield
 
-    def _core(self, model: Any) -> Any:
+    def _core(self, model: torch.nn.Module) -> Any:
         return self._spec.core(self._trainer.accelerator.unwrap_model(model))
 
-    def _least_pass(self, model: Any) -> torch.Tensor:
-        """Run two tokens, only to keep the ranks in step. Return their logits."""
+    def _least_pass(self, model: torch.nn.Module) -> torch.Tensor:
+        """Run the model on two tokens, only to keep the ranks in step, and return their logits."""
         inputs = planning.least_inputs(self._trainer.template, self._trainer.args.device)
         towers = self._runners[id(self._core(model))].towers
         with towers.reading((), inputs["input_ids"]) if towers else contextlib.nullcontext():
@@ -121,12 +130,12 @@ class Passes:
             raise ConfigError(f"OMNI_GRPO_ROUTING_REPLAY does not work with {allowed.causes['logits']}. Unset it.")
 
     def _allowed_for(self, samples: list[OmniSample]) -> Optimizations:
-        """Collective: decide on this rollout's optimizations, and list them whenever they are new."""
+        """Return this rollout's optimizations, and log them whenever they are new. All ranks must call it."""
         trainer = self._trainer
         if self.allowed and not self._proven:
             self.allowed, self._proven = verification.probed(self.allowed, trainer, self._towers_of), True
         allowed = verification.for_rollout(self.allowed, trainer, samples)
-        # The sliced head saves what Liger's fused loss does, and takes packed rows. Liger's other kernels stay.
+        # Chunked log-probs save what Liger's fused loss does, and take packed rows. Liger's other kernels stay.
         trainer.use_liger_loss = trainer.args.use_liger_kernel and not allowed.logits
         if trainer.use_liger_loss:
             allowed = allowed.without(("towers", "old_pass"), "Liger's loss")
@@ -136,7 +145,7 @@ class Passes:
 
     @contextlib.contextmanager
     def collating(self, samples: list[OmniSample]) -> Iterator[None]:
-        """Within it, ms-swift's micro-batches of this scored rollout are PlannedBatches. All ranks must enter it."""
+        """Make ms-swift collate this scored rollout into `PlannedBatch`es. All ranks must enter it."""
         trainer, zero_variance = self._trainer, set()
         allowed, training = self._allowed_for(samples), trainer.model.training
         if allowed.zero_variance and training and trainer.reward_func_names:
@@ -168,15 +177,18 @@ class Passes:
     def end_micro_step(self) -> None:
         self._micro_steps = 0 if self._trainer.accelerator.sync_gradients else self._micro_steps + 1
 
-    def score(self, model: Any, batch: PlannedBatch, entropy: bool, places: torch.Tensor | None) -> Scores:
-        """A planned batch. The logits at these `places` of its completion mask are left in `batch.probe`."""
+    def score(self, model: torch.nn.Module, batch: PlannedBatch, entropy: bool, places: torch.Tensor | None) -> Scores:
+        """Return a planned batch's log-probs and entropies, each of shape (completions, tokens).
+
+        `places` holds (row, column) pairs of the completion mask. The logits there are left in `batch.probe`.
+        """
         runner, plan, mask = self._runners[id(self._core(model))], batch.plan, batch.computed_mask
         training = torch.is_grad_enabled()
         later = self._later_plans(batch) if training else []
         self._stock_tokens += batch.stock_tokens
         if training and self.allowed.prefix and self._sharded:
             self._join_first_passes(self._sharing.opens(plan, later))
-        # A tied row's ratio is then 1, and nothing overflows before its advantage of 0 multiplies it.
+        # A zero-variance row's ratio is then 1, and nothing overflows before its advantage of 0 multiplies it.
         logps = torch.zeros_like(mask, dtype=torch.float32)
         logps = logps if batch.old_per_token_logps is None else batch.old_per_token_logps
         if plan is None:
@@ -199,9 +211,9 @@ class Passes:
     def _shared(
         self, runner: Runner, plan: PassPlan, batch: PlannedBatch, later: list[PassPlan | None]
     ) -> contextlib.AbstractContextManager[PassPlan]:
-        if (
-            not torch.is_grad_enabled()
-        ):  # with LoRA one model is both the old policy, which comes first, and the reference
+        """Return a context that yields `plan`, set up to share a prefix KV cache with the other micro-batches."""
+        if not torch.is_grad_enabled():
+            # With LoRA one model is both the old policy, which comes first, and the reference.
             weights = id(runner), batch.old_per_token_logps is None
             return contextlib.nullcontext(self._sharing.without_gradients(plan, weights))
 
@@ -212,7 +224,7 @@ class Passes:
         return self._sharing.in_training(plan, later, first_pass)
 
     def _later_plans(self, batch: PlannedBatch) -> list[PassPlan | None]:
-        """Those that follow before the next update."""
+        """Return the plans of the micro-batches that follow `batch` before the next optimizer step."""
         trainer = self._trainer
         batches = [inputs["grpo_batch"] for inputs in trainer._buffered_inputs]
         start = next(index for index, other in enumerate(batches) if other is batch) + 1
@@ -220,14 +232,22 @@ class Passes:
         return [other.plan for other in batches[start : start + left]]
 
     def _join_first_passes(self, opens: bool) -> None:
-        """Sharded weights: a rank's pass over a prompt that it is to keep needs a pass of every other."""
+        """Run a two-token pass if another rank is about to fill its prefix KV cache and this one is not.
+
+        With sharded weights, each forward pass needs one on every other rank.
+        """
         if any(gather_object([opens])) and not opens:
             with torch.no_grad():
                 self._least_pass(self._trainer.model)
 
     @contextlib.contextmanager
-    def in_stocks_layout(self, model: Any, inputs: Any, batch: PlannedBatch, places: Any) -> Iterator[None]:
-        """Around ms-swift's own pass. The logits at these `places` of the completion mask are left in `batch.probe`."""
+    def in_stocks_layout(
+        self, model: torch.nn.Module, inputs: dict[str, Any], batch: PlannedBatch, places: torch.Tensor | None
+    ) -> Iterator[None]:
+        """Wrap ms-swift's own pass over a batch that has no plan, reusing the towers' features where allowed.
+
+        `places` holds (row, column) pairs of the completion mask. The logits there are left in `batch.probe`.
+        """
         self._stock_tokens, self._tokens = self._stock_tokens + batch.stock_tokens, self._tokens + batch.stock_tokens
         with contextlib.ExitStack() as stack:
             if batch.media is not None and (towers := self._runners[id(self._core(model))].towers):
@@ -237,14 +257,14 @@ class Passes:
                 if self._trainer.template.padding_free:  # the mask's rows are right-aligned pieces of one packed row
                     rows, columns = rows * 0, columns + batch.seq_lengths.cumsum(0)[rows] - batch.logits_to_keep
 
-                def keep(_module: Any, _inputs: Any, output: Any) -> None:
+                def keep(_module: torch.nn.Module, _inputs: object, output: "CausalLMOutputWithPast") -> None:
                     batch.probe = places, output.logits.detach()[rows, columns - batch.logits_to_keep - 1]
 
                 stack.enter_context(model.register_forward_hook(keep))
             yield
 
     def take_metrics(self, steps: int) -> dict[str, float]:
-        """This rank's, since the last call."""
+        """Return this rank's metrics for the `steps` steps since the last call, and reset the counts."""
         metrics = {"omni/token_ratio": self._stock_tokens / self._tokens} if self.allowed and self._tokens else {}
         if self.allowed.zero_variance:
             metrics["omni/tied_completions"] = self._zero_variance / steps

@@ -1,8 +1,8 @@
-"""Makes a plan of each of a rollout's micro-batches, in the place of ms-swift's collating."""
+"""Collates a rollout's micro-batches in ms-swift's place, and plans how each is computed."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from swift.utils import to_device
@@ -17,6 +17,10 @@ from swift_omni_grpo.media.probe import encode, probe_row
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import MicroBatch, OmniSample
 
+if TYPE_CHECKING:
+    from swift.rl_core.data import GRPOBatch
+    from swift.template import Template
+
 # In the place of old log-probs that the training pass will give. Left with None, ms-swift takes that pass's own.
 UNWANTED = torch.empty(0)
 _ONLY_FOR_POSITIONS = ("video_second_per_grid", "second_per_grid_ts")
@@ -24,15 +28,15 @@ _ONLY_FOR_POSITIONS = ("video_second_per_grid", "second_per_grid_ts")
 
 @dataclass
 class PlannedBatch(MicroBatch):
-    """With the way in which it is computed."""
+    """A micro-batch together with the plan by which it is computed."""
 
     plan: PassPlan | None = None  # None for ms-swift's own way, or where no row is computed
     media: list[Media] | None = None  # in ms-swift's own way: what the inputs' empty tensors stand for
     stock_tokens: int = 0
 
     @classmethod
-    def of(cls, batch: Any) -> "PlannedBatch":
-        """ms-swift cuts an oversized micro-batch into plain ones."""
+    def of(cls, batch: "GRPOBatch") -> "PlannedBatch":
+        """Return `batch` as a `PlannedBatch`, since ms-swift cuts an oversized micro-batch into plain ones."""
         return batch if isinstance(batch, cls) else cls(**vars(batch))
 
     @property
@@ -43,7 +47,7 @@ class PlannedBatch(MicroBatch):
 class Packer:
     """Lays encoded rows out as packed plans, with a template's positions and media inputs."""
 
-    def __init__(self, template: Any, device: Any) -> None:
+    def __init__(self, template: "Template", device: torch.device) -> None:
         self._template, self._device, self._spec = template, device, spec_of(template)
         self._ids = self._spec.media_token_ids(template.processor)
         self.pool = ClipPool() if self._spec.packs_media else RowPool(self._spec, self._ids)
@@ -52,6 +56,7 @@ class Packer:
         return Row.of(encoded["input_ids"], encoded["labels"], media, set(self._ids.values()))
 
     def lay_out(self, packing: Packing, leaders: list[dict[str, Any]]) -> PassPlan:
+        """Return the plan of a packing, given in `leaders` one encoded row for each distinct prompt."""
         inputs = self._template._data_collator_mm_data(list(map(dict, leaders))) if self._spec.packs_media else {}
         inputs = to_device({k: v for k, v in inputs.items() if k not in _ONLY_FOR_POSITIONS}, self._device)
         bidirectional = [self._ids[role] for role in self._spec.bidirectional]
@@ -67,7 +72,10 @@ class Packer:
 
 
 class Planner:
-    """For one rollout, of which the `tied` samples, by their ids, need no pass."""
+    """Collates and plans the micro-batches of one rollout.
+
+    `zero_variance` holds the `id()` of each sample that needs no pass, because its group's rewards are all equal.
+    """
 
     def __init__(
         self,
@@ -87,7 +95,10 @@ class Planner:
         )
         self._packer, self._pool = packer, packer.pool
 
-    def collate(self, samples: list[OmniSample], template: Any, **options: Any) -> tuple[dict[str, Any], PlannedBatch]:
+    def collate(
+        self, samples: list[OmniSample], template: "Template", **options: Any
+    ) -> tuple[dict[str, Any], PlannedBatch]:
+        """Return what ms-swift's `collate_to_grpo_micro_batch` does, with a plan attached to the batch."""
         for sample in samples:
             sample.routed_experts = None  # ms-swift would hand the last turn's to the model, as only Megatron's expects
         allowed, texts = self._allowed, [sample.without_media() for sample in samples]
@@ -120,7 +131,10 @@ class Planner:
             )
         return inputs, batch
 
-    def _packed(self, samples: list[OmniSample], media: list[Media], template: Any, device: Any) -> PassPlan | None:
+    def _packed(
+        self, samples: list[OmniSample], media: list[Media], template: "Template", device: torch.device
+    ) -> PassPlan | None:
+        """Return a plan that computes each distinct prompt once, or None if that would save too little."""
         rows = [self._packer.row(sample.encoded, own) for sample, own in zip(samples, media, strict=True)]
         stock_tokens = _stock_tokens([len(row.ids) for row in rows], template)
         if not (packing := Packing.if_worthwhile(rows, stock_tokens, device, self._group)):
@@ -133,32 +147,36 @@ class Planner:
 
 
 def zero_variance_rows(rewards: torch.Tensor, group: int) -> torch.Tensor:
-    """Of all ranks' completions, by rewards: those whose group scored alike. One is spared for the drift check."""
+    """Return a mask, of shape (completions,), of the completions whose group's rewards are all equal.
+
+    `rewards` is (completions, reward functions), over all ranks. If every group has zero variance, the first completion
+    is left out of the mask, so that the train-inference mismatch can still be measured.
+    """
     groups = rewards.nan_to_num(torch.inf).unflatten(0, (-1, group))
     zero_variance = (groups == groups[:, :1]).flatten(1).all(1).repeat_interleave(group)
     zero_variance[0] &= ~zero_variance.all()
     return zero_variance
 
 
-def least_inputs(template: Any, device: torch.device) -> dict[str, Any]:
-    """For a pass that only keeps the ranks in step."""
+def least_inputs(template: "Template", device: torch.device) -> dict[str, Any]:
+    """Return the inputs of a two-token pass, which only keeps the ranks in step."""
     ids = [template.tokenizer.eos_token_id] * 2
     return collated(template, device, [{"input_ids": ids, "labels": ids, "length": 2}])
 
 
-def collated(template: Any, device: torch.device, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def collated(template: "Template", device: torch.device, rows: list[dict[str, Any]]) -> dict[str, Any]:
     """Return a model's inputs for these encoded rows."""
     return to_device(_without_labels(template.data_collator(rows)), device)
 
 
-def probe_sample(template: Any) -> dict[str, Any]:
+def probe_sample(template: "Template") -> dict[str, Any]:
     """Return an encoded row with an answer, and one item of each kind of media that the model's spec covers."""
     row = probe_row(spec_of(template).kinds)
     row["messages"].append({"role": "assistant", "content": "It is noise."})
     return {name: value for name, value in encode(template, row, "train").items() if name != "_extra_kwargs"}
 
 
-def _stock_tokens(lengths: list[int], template: Any) -> int:
+def _stock_tokens(lengths: list[int], template: "Template") -> int:
     return sum(lengths) if template.padding_free else len(lengths) * max(lengths)
 
 

@@ -1,18 +1,27 @@
 """Puts a resumed run at the row where it stopped. transformers skips as many batches, but of another order."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift.rlhf_trainers import GRPOTrainer
 from transformers import TrainerCallback
 
+if TYPE_CHECKING:
+    from swift.rlhf_trainers import GRPOConfig
+    from torch.utils.data import DataLoader
+    from transformers import TrainerState
+
 
 class SamePlace(TrainerCallback):
+    """A callback that restores the sampler's epoch and the position within a rollout when a run resumes."""
+
     def __init__(self, trainer: GRPOTrainer) -> None:
         self._trainer = trainer
         self.sampler: Any = None  # a stream has none
 
-    def on_train_begin(self, args: Any, state: Any, *_: Any, train_dataloader: Any, **__: Any) -> None:
+    def on_train_begin(
+        self, args: "GRPOConfig", state: "TrainerState", *_: object, train_dataloader: "DataLoader", **__: object
+    ) -> None:
         if args.ignore_data_skip or not state.global_step:
             return
         accumulated = args.gradient_accumulation_steps

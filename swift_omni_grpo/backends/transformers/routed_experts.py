@@ -1,4 +1,4 @@
-"""Lays the experts that vLLM reported out as a micro-batch's tokens are."""
+"""Aligns the routed experts that vLLM reported with a micro-batch's tokens."""
 
 from collections.abc import Hashable, Sequence
 
@@ -17,16 +17,20 @@ def has_routed_experts(samples: Sequence[OmniSample]) -> bool:
 
 
 class RoutedExperts:
-    """For one rollout. It counts the tokens that cannot have vLLM's experts."""
+    """Lays out one rollout's routed experts, and counts the tokens that cannot be given vLLM's."""
 
     def __init__(self, layers: Sequence[int]) -> None:
-        """`layers` are those with experts."""
+        """Take the indices of the decoder layers that have experts."""
         self._layers = list(layers)
         self._prompts: dict[Hashable, torch.Tensor] = {}
         self.tokens = self.differing = 0
 
     def packed(self, samples: Sequence[OmniSample], rows: Sequence[Row], packing: Packing) -> torch.Tensor | None:
-        """A prompt that is computed once has one routing. vLLM's may differ past the blocks that its cache shares."""
+        """Return the routed experts of a packed row, or None if vLLM reported none.
+
+        A prompt that is computed once has one routing, that of its first completion. vLLM's may differ between
+        completions, past the blocks that its prefix cache shares.
+        """
         if not (own := self._of(samples)):
             return None
         for routed_experts, row in zip(own, rows, strict=True):
@@ -37,7 +41,10 @@ class RoutedExperts:
         return packing.pack(own)
 
     def padded(self, samples: Sequence[OmniSample], labels: torch.Tensor) -> torch.Tensor | None:
-        """In ms-swift's own layout, whichever side it pads: each sample is found by its scored tokens."""
+        """Return the routed experts in ms-swift's own layout, as (rows, tokens, layers, top k), or None.
+
+        `labels` is (rows, tokens). Each sample is found by its scored tokens, so either side may be padded.
+        """
         if not (own := self._of(samples)):
             return None
         routed_experts = own[0].new_full((labels.numel(), *own[0].shape[1:]), UNROUTED)
@@ -49,7 +56,10 @@ class RoutedExperts:
         return routed_experts.unflatten(0, labels.shape).to(labels.device)
 
     def _of(self, samples: Sequence[OmniSample]) -> list[torch.Tensor]:
-        """For each sample, (tokens, layers, top k). A token keeps the experts of the first turn that read it."""
+        """Return each sample's routed experts, as (tokens, layers, top k).
+
+        A token keeps the experts of the first turn that read it.
+        """
         reported = [
             [(turn, deserialize_ndarray(turn.experts)) for turn in sample.vllm_turns if turn.experts is not None]
             for sample in samples

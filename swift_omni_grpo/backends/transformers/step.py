@@ -1,10 +1,13 @@
-"""One GRPO step, from top to bottom: sync, sample, score, check, passes, guard. The mathematics is ms-swift's."""
+"""Overrides the methods of ms-swift's GRPO trainer that make up a step, in the order in which they run.
+
+That order is weight sync, sampling, rewards, and the forward passes with their checks. The mathematics is ms-swift's.
+"""
 
 import contextlib
 import functools
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from swift.rlhf_trainers.utils import profiling_context, profiling_decorator
@@ -17,12 +20,18 @@ from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.rows import media_of
 
+if TYPE_CHECKING:
+    from swift.infer_engine import RequestConfig
+    from swift.rl_core.data import GRPOBatch
+
 
 class OmniGRPOTrainer(GuardedTrainer):
-    """ms-swift's GRPO trainer, with each phase handed through a guard."""
+    """ms-swift's GRPO trainer, with each phase of a step run under its guard."""
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        """One micro-batch, forward and backward. ms-swift first makes a rollout, if its last one is used up."""
+    def training_step(
+        self, model: torch.nn.Module, inputs: list[Any], num_items_in_batch: torch.Tensor | int | None = None
+    ) -> torch.Tensor:
+        """Run one micro-batch forward and backward. ms-swift first makes a rollout, if its last one is used up."""
         self.backend.begin_step()
         self.backend.stop_if_preempted()
         self.backend.weights.note_trainable()
@@ -37,7 +46,7 @@ class OmniGRPOTrainer(GuardedTrainer):
 
     @profiling_decorator
     def _generate_and_score_completions(self, rows: list[Any]) -> list[dict[str, Any]]:
-        """A rollout: from rows to micro-batches with their advantages, through ms-swift's five stages."""
+        """Turn data set rows into micro-batches with their advantages, through ms-swift's five stages."""
         self.media.expect(rows, first=self.backend.rank * len(rows))
         samples = self._rollout_samples(rows)
         samples = self._score_completions(samples)
@@ -59,9 +68,9 @@ class OmniGRPOTrainer(GuardedTrainer):
         with self.backend.phase("decode"):
             samples = self.groups.with_readable_media(samples)
         self.media.prefetch()
-        bar = contextlib.nullcontext() if self.use_fast_infer else self.placeholders.suppressed_in(self.model)
-        with self.backend.phase("rollout"), bar:
-            samples = super()._generate_completions(samples)  # which comes to the next two
+        suppressed = contextlib.nullcontext() if self.use_fast_infer else self.placeholders.suppressed_in(self.model)
+        with self.backend.phase("rollout"), suppressed:
+            samples = super()._generate_completions(samples)  # which calls the next two methods
         return self.groups.finish(samples)
 
     def _move_model_to_vllm(self, skip_async_check: bool = False) -> None:
@@ -72,7 +81,9 @@ class OmniGRPOTrainer(GuardedTrainer):
         else:
             self.rollouts.sync(full=self.parity.wants_full_sync)
 
-    def _engine_infer(self, infer_requests: list[Any], request_config: Any = None, **options: Any) -> list[Any]:
+    def _engine_infer(
+        self, infer_requests: list[Any], request_config: "RequestConfig | None" = None, **options: object
+    ) -> list[Any]:
         if not self.use_fast_infer:
             return super()._engine_infer(infer_requests, request_config, **options)
         with profiling_context(self, "generate"), self._disable_sp_context():
@@ -92,7 +103,9 @@ class OmniGRPOTrainer(GuardedTrainer):
 
     # Passes: the old policy's, the reference's, and the one that trains
 
-    def _get_per_token_logps_and_entropies(self, model: Any, model_inputs: Any, grpo_batch: Any, **options: Any) -> Any:
+    def _get_per_token_logps_and_entropies(
+        self, model: torch.nn.Module, model_inputs: dict[str, Any], grpo_batch: "GRPOBatch", **options: object
+    ) -> Any:
         batch = PlannedBatch.of(grpo_batch)
         if batch.old_per_token_logps is UNWANTED:
             return None, None
@@ -102,7 +115,14 @@ class OmniGRPOTrainer(GuardedTrainer):
             self.backend.log({ENTROPY: -logps[batch.computed_mask].mean().item()})
         return self.placeholders.tidy(logps, batch.completion_mask), entropies
 
-    def _one_pass(self, model: Any, inputs: Any, batch: PlannedBatch, places: Any, **options: Any) -> Scores:
+    def _one_pass(
+        self,
+        model: torch.nn.Module,
+        inputs: dict[str, Any],
+        batch: PlannedBatch,
+        places: torch.Tensor | None,
+        **options: Any,
+    ) -> Scores:
         with self.backend.phase("forward"):
             if batch.is_planned:
                 return self.passes.score(model, batch, options.get("compute_entropy", False), places)
@@ -111,7 +131,7 @@ class OmniGRPOTrainer(GuardedTrainer):
                 return super()._get_per_token_logps_and_entropies(model, inputs, batch, **options)
 
     def _perturbed_passes(self, inputs: list[dict[str, Any]]) -> None:
-        """The policy's once more, rounding differently, from which the drift check learns the noise."""
+        """Run the policy again with perturbed rounding, which tells the mismatch check how large the noise is."""
         with self.passes.perturbed():
             for one in inputs:
                 batch, rows = one["grpo_batch"], one.get("_origin_data")
@@ -120,7 +140,10 @@ class OmniGRPOTrainer(GuardedTrainer):
                 ]
 
     def _passes_without_dropout(self, inputs: list[dict[str, Any]]) -> None:
-        """Score a rollout as vLLM does, for the drift check alone. The loss keeps ms-swift's old-policy pass."""
+        """Score a rollout without dropout, as vLLM does, only to measure the train-inference mismatch.
+
+        The loss keeps ms-swift's old-policy pass.
+        """
         with self.passes.without_dropout():
             for one in inputs:
                 batch, rows = one["grpo_batch"], one.get("_origin_data")
@@ -134,7 +157,7 @@ class OmniGRPOTrainer(GuardedTrainer):
     # Report
 
     def _report_on(self, samples: list[OmniSample]) -> None:
-        """From what ms-swift has just gathered and logged."""
+        """Log a rollout's warnings, metrics and sample group, from what ms-swift has just gathered and logged."""
         backend, logged, scores = self.backend, self._metrics["train"], self._rewards_per_func.tolist()
         if backend.training:
             cut = backend.gather([bool(sample.is_truncated) for sample in samples])

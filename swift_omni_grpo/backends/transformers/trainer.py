@@ -1,10 +1,10 @@
-"""What surrounds the steps: the features' set-up, failed rollouts, checkpoints, and the end of a run."""
+"""Overrides what surrounds a step: set-up, data loaders, failed rollouts, checkpoints, and the end of a run."""
 
 import functools
 import math
 from collections.abc import Mapping, Sized
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import gather_object
@@ -36,14 +36,21 @@ from swift_omni_grpo.rollout.stream import GroupedStream
 from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from swift.infer_engine import RequestConfig
+    from swift.rlhf_trainers import GRPOConfig
+
 
 class GuardedTrainer(GRPOTrainer):
+    """ms-swift's GRPO trainer with the features set up. `OmniGRPOTrainer` in step.py adds the step itself."""
+
     sample_cls = OmniSample
     vllm_client: Any
     eval_dataset: Any
     control: Any
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: Any) -> None:
         self.backend = backend = TransformersBackend(self, kwargs["args"], kwargs["template"])
         self.settings, self.events, self.watchdog = backend.settings, backend.events, backend.watchdog
         self.media, self._place = MediaGate(backend), SamePlace(self)
@@ -84,7 +91,7 @@ class GuardedTrainer(GRPOTrainer):
 
     # Rows
 
-    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+    def _get_train_sampler(self, *args: object, **kwargs: object) -> Any:
         sampler = self._place.sampler = super()._get_train_sampler(*args, **kwargs)
         return self.media.watch(sampler, sampler.batch_size * sampler.mini_repeat_count, sampler.repeat_count)
 
@@ -98,8 +105,8 @@ class GuardedTrainer(GRPOTrainer):
         # In this process: workers would take turns, and so part the batches of one rollout.
         return self.accelerator.prepare(DataLoader(stream, size, collate_fn=self.data_collator))
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """Return all rows in their order. The last batch is as small as it can be with a share for each rank."""
+    def get_eval_dataloader(self, eval_dataset: "Dataset | str | None" = None) -> Any:
+        """Return a loader of all rows in order. The last batch is the smallest that gives each rank an equal share."""
         rows = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset or self.eval_dataset
         group, ranks = self.num_generations_eval, self.args.world_size
         size, unit = self.args.per_device_eval_batch_size * ranks // group, ranks // math.gcd(ranks, group)
@@ -107,7 +114,7 @@ class GuardedTrainer(GRPOTrainer):
         mine = [batch.chunk(ranks)[self.args.process_index].tolist() for batch in batches]
         return DataLoader(rows, batch_sampler=mine, collate_fn=self.data_collator)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, dataloader: Any, *args: object, **kwargs: object) -> Any:
         if self.async_generate:
             self._wait_queue(self.train_queue)
         self.evaluation = EvaluationScores(len(dataloader.dataset), self.num_generations_eval)
@@ -131,7 +138,7 @@ class GuardedTrainer(GRPOTrainer):
         return samples
 
     def _infer_single_or_multi_turn(
-        self, samples: list[OmniSample], request_config: Any, is_global_inputs: bool = False
+        self, samples: list[OmniSample], request_config: "RequestConfig", is_global_inputs: bool = False
     ) -> list[OmniSample]:
         generate = functools.partial(super()._infer_single_or_multi_turn, request_config=request_config)
         samples = generate(samples, is_global_inputs=is_global_inputs)
@@ -139,7 +146,7 @@ class GuardedTrainer(GRPOTrainer):
             return samples
         return self.groups.settle(samples, generate)
 
-    def _colocate_multi_turn_infer(self, *args: Any, **kwargs: Any) -> list[OmniSample]:
+    def _colocate_multi_turn_infer(self, *args: object, **kwargs: object) -> list[OmniSample]:
         with temporarily(rollout_mixin, run_multi_turn=functools.partial(keep_turns, rollout_mixin.run_multi_turn)):
             return super()._colocate_multi_turn_infer(*args, **kwargs)
 
@@ -147,13 +154,15 @@ class GuardedTrainer(GRPOTrainer):
     def _turns_prevent_replacement(self) -> bool:
         return self.dynamic_num_samples or bool(self.multi_turn_scheduler and not self.enable_server_multi_turn)
 
-    def _rollout(self, samples: list[Any], request_config: Any, is_global_inputs: bool = False) -> list[Any]:
+    def _rollout(
+        self, samples: list[Any], request_config: "RequestConfig", is_global_inputs: bool = False
+    ) -> list[Any]:
         outputs = super()._rollout(samples, request_config, is_global_inputs)
         if self._turns_prevent_replacement:
             self.rollouts.require_all(self.samples2requests(samples), outputs)
         return outputs
 
-    def _server_rollout(self, samples: list[Any], request_config: Any, is_global_inputs: bool) -> list[Any]:
+    def _server_rollout(self, samples: list[Any], request_config: "RequestConfig", is_global_inputs: bool) -> list[Any]:
         rollout = functools.partial(super()._server_rollout, samples, request_config, is_global_inputs)
         return rollout() if is_global_inputs else self.rollouts.from_server(rollout)
 
@@ -165,7 +174,7 @@ class GuardedTrainer(GRPOTrainer):
 
     # The run
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: object, **kwargs: object) -> Any:
         backend = self.backend
         backend.resumed_from = resume_from_checkpoint if isinstance(resume_from_checkpoint, str) else None
         models = [self.model, *(one for one in self.reward_funcs if hasattr(one, "get_input_embeddings"))]
@@ -181,13 +190,13 @@ class GuardedTrainer(GRPOTrainer):
         for name, value in metrics.items():
             self._metrics["train" if self.model.training else "eval"][name].append(value)
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         steps, times = self.backend.take_times()
         if steps and self.model.training:
             self.record_metrics(self.passes.take_metrics(steps) | times)
         super().log(logs, *args, **kwargs)
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+    def _save_checkpoint(self, *args: object, **kwargs: object) -> Any:
         backend, folder = self.backend, self.backend.checkpoint_folder
         with self.watchdog.phase("save", folder):
             result = super()._save_checkpoint(*args, **kwargs)
@@ -200,15 +209,17 @@ class GuardedTrainer(GRPOTrainer):
 
 
 class _GradientCallback(TrainerCallback):
+    """Tells the gradient guard of a resume and of each step's end, and drops a skipped step's gradients."""
+
     def __init__(self, backend: TransformersBackend, guard: GradientGuard) -> None:
         self._backend, self._guard = backend, guard
 
-    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: "GRPOConfig", *_: object, **__: object) -> None:
         if isinstance(args.resume_from_checkpoint, str):
             self._guard.resume(Path(args.resume_from_checkpoint))
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self._backend.drop_skipped_gradient()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self._guard.step_ended()

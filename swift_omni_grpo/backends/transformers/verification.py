@@ -25,6 +25,7 @@ Failure = tuple[tuple[str, ...], str]  # what is ruled out, and by what
 
 
 def from_recipe(trainer: GRPOTrainer) -> Optimizations:
+    """Return the optimizations that the trainer's flags and model allow, and warn of a wasteful batch layout."""
     args, model, spec = trainer.args, trainer.model, spec_of(trainer.template)
     facts = Facts(
         multimodal=trainer.is_multimodal,
@@ -46,7 +47,10 @@ def from_recipe(trainer: GRPOTrainer) -> Optimizations:
 
 
 def probed(allowed: Optimizations, trainer: GRPOTrainer, towers_of: Callable[[Any], Towers]) -> Optimizations:
-    """Collective: return `allowed` less what the model fails on small inputs. DeepSpeed must have wrapped it."""
+    """Return `allowed` without the optimizations that the model fails on small inputs.
+
+    All ranks must call it, after DeepSpeed has wrapped the model.
+    """
     model, spec = trainer.model, spec_of(trainer.template)
     if spec.packs_media or not (allowed.logits or allowed.towers):
         return allowed
@@ -71,7 +75,7 @@ def probed(allowed: Optimizations, trainer: GRPOTrainer, towers_of: Callable[[An
 
 
 def for_rollout(allowed: Optimizations, trainer: GRPOTrainer, samples: list[OmniSample]) -> Optimizations:
-    """Collective: return `allowed` less what this rollout's samples rule out."""
+    """Return `allowed` without the optimizations that this rollout's samples rule out. All ranks must call it."""
     spec, causes = spec_of(trainer.template), []
     if any(sample.build_teacher_view() for sample in samples):
         causes.append("a teacher_prompt or teacher_images column")
@@ -86,6 +90,7 @@ def for_rollout(allowed: Optimizations, trainer: GRPOTrainer, samples: list[Omni
 
 
 def _on_text(trainer: GRPOTrainer, allowed: Optimizations) -> Iterator[Failure]:
+    """Yield the optimizations that a probe with text alone rules out."""
     model, spec, device = trainer.model, spec_of(trainer.template), trainer.args.device
     if proof.changes_its_logits(model, spec, least_inputs(trainer.template, device)):
         yield NEED_THE_HEAD, "a model that alters its head's logits"
@@ -94,7 +99,7 @@ def _on_text(trainer: GRPOTrainer, allowed: Optimizations) -> Iterator[Failure]:
 
 
 def _on_media(trainer: GRPOTrainer, towers: Towers) -> Iterator[Failure]:
-    """Compares the model's own pass over a row with media against each optimized pass."""
+    """Yield the optimizations whose pass over a row with media differs from the model's own."""
     model, template, device = trainer.model, trainer.template, trainer.args.device
     spec, sample = spec_of(template), probe_sample(template)
     packer, inputs = Packer(template, device), collated(template, device, [dict(sample)])

@@ -1,4 +1,4 @@
-"""Takes the weights out of ms-swift's own sync: only those that training changes, and without writing to any."""
+"""Exports the trainer's weights through ms-swift's own sync, without modifying them."""
 
 import contextlib
 from typing import Any
@@ -16,15 +16,21 @@ from swift_omni_grpo.weight_sync.merging import Rounding, keeping_4bit_weights, 
 
 
 class Weights:
+    """Selects the weights that a sync needs: all that vLLM serves, or only those that training changes."""
+
     def __init__(self, trainer: GRPOTrainer) -> None:
         self._trainer = trainer
         self._trained: set[str] = set()
 
     def note_trainable(self) -> None:
-        """Called on every step, because a callback such as LISA's may unfreeze a layer for a while."""
+        """Remember which parameters are trainable now.
+
+        It runs on every step, because a callback such as LISA's may unfreeze a layer for a while.
+        """
         self._trained |= {_plain(name) for name, p in self._trainer.model.named_parameters() if p.requires_grad}
 
     def export(self, send: Send, full: bool) -> float | None:
+        """Pass the weights to `send`, and return the share of a merged adapter's update that rounding lost, if any."""
         trainer, model, client = self._trainer, self._trainer.model, self._trainer.vllm_client
         stock_collect, adapter_of = trainer._collect_state_dict_for_vllm, rollout_mixin.get_peft_model_state_dict
         # A quantised base has no fp32 copy to merge into, so it keeps ms-swift's way.
@@ -37,8 +43,11 @@ class Weights:
                 wrapped = as_base_layers(state_dict.items(), trainer._get_vllm_param_names_for_mapping, spec_of(model))
                 send(wrapped if trainer.rollout_enable_lora else state_dict.items(), None)
 
-        def collect(names: list[str], names_without_lora: Any) -> dict[str, Any]:
-            """One gathered group. With adapters to merge it is sent from here, part by part, and nothing is left."""
+        def collect(names: list[str], names_without_lora: list[str] | None) -> dict[str, Any]:
+            """Return one gathered group of weights.
+
+            If it has adapters to merge, it is sent from here, part by part, and the result is empty.
+            """
             if not adapted or trainer.rollout_enable_lora or trainer._is_fsdp2:  # which merges out of place itself
                 return stock_collect(names, names_without_lora)
             with contextlib.closing(merged_parts(model, names, bucket_bytes(), rounding)) as parts:
@@ -46,8 +55,8 @@ class Weights:
                     load(stock_collect(part, names_without_lora))
             return {}
 
-        def copied(*args: Any) -> dict[str, Any]:
-            """A colocated vLLM keeps the tensors that it is given, and scales lora_B in place."""
+        def copied(*args: object) -> dict[str, Any]:
+            """Return a copy of the adapter, since a colocated vLLM keeps its tensors and scales lora_B in place."""
             return {name: tensor.detach().clone() for name, tensor in adapter_of(*args).items()}
 
         trainer.base_sync_done = trainer.base_sync_done and not full
@@ -79,7 +88,7 @@ class Weights:
         return {name for name in names if name in self._trained or name.startswith(prefixes)}
 
     def _groups_of(self, names: set[str]) -> dict[str, list[Any]]:
-        """ms-swift's parameter groups, narrowed, so that ZeRO-3 does not even gather the rest."""
+        """Return ms-swift's parameter groups narrowed to `names`, so that ZeRO-3 does not gather the rest."""
         whole = zip(self._trainer.parameter_groups, self._trainer.parameter_groups_no_lora, strict=True)
         narrowed = [([name for name in group if _plain(name) in names], no_lora) for group, no_lora in whole]
         kept = [pair for pair in narrowed if pair[0]]  # to ms-swift an empty group means everything
@@ -90,4 +99,4 @@ def _plain(name: str) -> str:
     return name.replace("_checkpoint_wrapped_module.", "")
 
 
-def _nothing(*_: Any, **__: Any) -> None: ...
+def _nothing(*_: object, **__: object) -> None: ...

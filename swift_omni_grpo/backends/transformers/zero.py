@@ -1,7 +1,7 @@
-"""Reaches sharded weights and gradients, and makes DeepSpeed's optimizers drop a step."""
+"""Reads DeepSpeed's sharded weights and gradients, and makes its optimizers skip a step."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -14,23 +14,28 @@ from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.upstream import resolve
 from swift_omni_grpo.utils.versions import INSTALL_TESTED
 
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
+
 
 def same_weights(first: torch.nn.Module, second: torch.nn.Module) -> bool:
-    """Under ZeRO-3 all ranks must call it, and all get the same answer."""
+    """Return whether two modules have equal weights. Under ZeRO-3 all ranks must call it, and get one answer."""
     if not is_deepspeed_zero3_enabled():
         return equal_weights(first, second)
     return equal_weights(first, second, lambda parameter: resolve("deepspeed:zero.GatheredParameters")([parameter]))
 
 
-def loss_scale(engine: Any) -> float:
+def loss_scale(engine: "DeepSpeedEngine") -> float:
     return float(engine._get_optimizer_loss_scale() or 1) if engine.fp16_enabled() else 1
 
 
-def lowers_its_scale(engine: Any) -> bool:
+def lowers_its_scale(engine: "DeepSpeedEngine") -> bool:
     return engine.fp16_enabled() and engine.dynamic_loss_scale()
 
 
-def squares(engine: Any) -> Squares:
+def squares(engine: "DeepSpeedEngine") -> Squares:
+    """Return this rank's share of the squared gradient norms, with the loss scale divided out."""
     optimizer, scale = engine.optimizer, loss_scale(engine)
     if _is_zero(optimizer):
         return Squares.of(_shards(optimizer), engine.device, scale=scale)
@@ -41,7 +46,7 @@ def squares(engine: Any) -> Squares:
     return Squares.of(whole, engine.device, scale=scale, copies=engine.world_size)
 
 
-def skip(engine: Any, step: Callable[[], None], norm: float) -> None:
+def skip(engine: "DeepSpeedEngine", step: Callable[[], None], norm: float) -> None:
     """Run the engine's `step` without an update, so that its counters and its schedule move on as usual."""
     optimizer = engine.optimizer
     optimizer.overflow = False  # left from the last step, it would hold the schedule back
@@ -50,14 +55,14 @@ def skip(engine: Any, step: Callable[[], None], norm: float) -> None:
     engine._global_grad_norm = norm  # which is what the trainer logs
 
 
-def _dropping(optimizer: Any) -> Callable[[], None]:
-    """ZeRO's own way out of an overflow, but with the loss scale left alone."""
+def _dropping(optimizer: "DeepSpeedOptimizer") -> Callable[[], None]:
+    """Return a `step` that discards the gradients as ZeRO does after an overflow, but keeps the loss scale."""
     step = optimizer.step
 
-    def overflow(*_: Any, **__: Any) -> None:
+    def overflow(*_: object, **__: object) -> None:
         optimizer.overflow = True  # from inside the step, which DeepSpeed 0.19.8 and later begin by clearing it
 
-    def refuse(*_: Any, **__: Any) -> None:
+    def refuse(*_: object, **__: object) -> None:
         raise HostError(f"This DeepSpeed was about to apply a step that must be skipped. {INSTALL_TESTED}")
 
     def drop() -> None:
@@ -74,11 +79,12 @@ def _dropping(optimizer: Any) -> Callable[[], None]:
     return drop
 
 
-def _is_zero(optimizer: Any) -> bool:
+def _is_zero(optimizer: "DeepSpeedOptimizer") -> bool:
     return hasattr(optimizer, "averaged_gradients")
 
 
-def _shards(optimizer: Any) -> Iterator[Pair]:
+def _shards(optimizer: "DeepSpeedOptimizer") -> Iterator[Pair]:
+    """Yield each parameter with this rank's shard of its gradient, or with that shard's norm if it is offloaded."""
     stage3 = hasattr(optimizer, "fp16_groups")
     offloaded = optimizer.offload_optimizer if stage3 else optimizer.cpu_offload
     for index, parameters in enumerate(optimizer.fp16_groups if stage3 else optimizer.params_in_partition):
