@@ -1,10 +1,9 @@
-"""The mends of the hosts' faults, and the list of them all. Importing one applies nothing."""
+"""The patches for faults in upstream libraries, and their registry. Importing a patch does not apply it."""
 
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
 
 from swift_omni_grpo.models import SPECS, ModelSpec
 
@@ -13,7 +12,10 @@ _outcomes: dict[str, bool] = {}
 
 @dataclass(frozen=True)
 class Patch:
-    """Calling it applies it, once. Its function gets the target, and returns False where the host is already right."""
+    """A fix for one upstream fault. Calling it applies it, once.
+
+    Its function receives the target, and returns False if the installed library does not have the fault.
+    """
 
     function: Callable[..., bool | None]  # its docstring begins with the fault
     target: str  # 'module:name'. With {spec.…}, one for each ModelSpec that lists the patch
@@ -27,6 +29,7 @@ class Patch:
 
     @property
     def targets(self) -> list[str]:
+        """Return the target filled in for each ModelSpec that lists this patch, or as it is if none does."""
         return list(dict.fromkeys(self.target.format(spec=spec) for spec in SPECS if self.applies_to(spec))) or [
             self.target
         ]
@@ -34,19 +37,22 @@ class Patch:
     def applies_to(self, spec: ModelSpec) -> bool:
         return self.name in spec.patches
 
-    def __call__(self, *args: Any) -> None:
+    def __call__(self, *args: object) -> None:
         if self.name not in _outcomes:
             _outcomes[self.name] = {self.function(target, *args) for target in self.targets} != {False}
 
 
 def patch(target: str, seen_in: str, until: str, thread: str = "") -> Callable[[Callable[..., bool | None]], Patch]:
+    """Return a decorator that makes a `Patch` of a function. The arguments are `Patch`'s fields."""
     return lambda function: Patch(function, target, seen_in, until, thread)
 
 
 def applied() -> list[str]:
+    """Return the names of the patches that have taken effect in this process."""
     return [name for name, outcome in _outcomes.items() if outcome]
 
 
 def every_patch() -> list[Patch]:
+    """Import every module of this package, and return all the patches in them."""
     modules = [import_module(found.name) for found in pkgutil.walk_packages(__path__, f"{__name__}.")]
     return list(dict.fromkeys(one for module in modules for one in vars(module).values() if isinstance(one, Patch)))

@@ -1,21 +1,28 @@
-"""Mends how ms-swift loads a data set, and when."""
+"""Fixes how and when ms-swift loads a data set."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.upstream import resolve, wrap
 
+if TYPE_CHECKING:
+    from swift.arguments import BaseArguments
+    from swift.dataset.loader import DatasetLoader
+    from swift.pipelines.base import SwiftPipeline
+
 
 @patch("swift.dataset.loader:DatasetLoader._load_dataset_path", "ms-swift 4.6", "solutions are read as text")
 def solutions_as_typed(target: str) -> None:
-    """pandas makes 7.0 of a CSV file's solution `007`, and a number is put where the templates need text."""
+    """pandas reads a CSV file's solution `007` as 7.0, and a number is put where the templates need text."""
     loader = resolve("swift.dataset.loader")
 
     @wrap(target)
-    def _load(original: Any, self: Any, dataset_path: str, *args: Any, **kwargs: Any) -> Any:
+    def _load(
+        original: Callable[..., Any], self: "DatasetLoader", dataset_path: str, *args: object, **kwargs: object
+    ) -> Any:
         if not dataset_path.endswith(".csv"):
             return original(self, dataset_path, *args, **kwargs)
         names = ["solution", *(old for old, new in (self.columns or {}).items() if new == "solution")]
@@ -24,7 +31,7 @@ def solutions_as_typed(target: str) -> None:
             return original(self, dataset_path, *args, **kwargs)
 
     @wrap("swift.dataset.preprocessor.core:history_to_messages")
-    def _messages(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _messages(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         messages = original(*args, **kwargs)
         return [m | {"content": str(m["content"])} if isinstance(m["content"], int | float) else m for m in messages]
 
@@ -35,11 +42,11 @@ def data_before_weights(target: str, load: Callable[[Any], Any]) -> None:
     early: list[tuple[Any, Any]] = []
 
     @wrap(target)  # the first call of a pipeline once its arguments are complete
-    def _first(original: Any, pipeline: Any) -> None:
+    def _first(original: Callable[..., None], pipeline: "SwiftPipeline") -> None:
         if loaded := load(pipeline.args):
             early[:] = [(pipeline.args, loaded)]
         original(pipeline)
 
     @wrap("swift.arguments:BaseArguments.load_dataset")
-    def _once(original: Any, args: Any) -> Any:
+    def _once(original: Callable[..., Any], args: "BaseArguments") -> Any:
         return early.pop()[1] if early and early[0][0] is args else original(args)

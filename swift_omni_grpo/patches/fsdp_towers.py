@@ -8,7 +8,7 @@ from swift_omni_grpo.utils.upstream import resolve
 
 @patch("swift.utils:is_deepspeed_enabled", "ms-swift 4.6", "its dummy passes cover FSDP")
 def towers_under_fsdp(target: str) -> None:
-    """A rank without some kind of media runs that tower on a dummy only under DeepSpeed, so FSDP's all-gathers part."""
+    """Without some kind of media, a rank runs that tower on a dummy only under DeepSpeed, so FSDP's ranks diverge."""
     stock = resolve(target)
     for name, module in list(sys.modules.items()):
         is_of_a_model = name.startswith(("swift.model.models.", "swift.template.templates."))

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from typing import Any
+from collections.abc import Callable
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.upstream import wrap
@@ -19,7 +19,7 @@ def loaders_outlive_sigterm(target: str) -> None:
         os._exit(0)
 
     @wrap(target)
-    def _(original: Any) -> None:
+    def _(original: Callable[..., None]) -> None:
         original()
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=obey_the_trainer, daemon=True).start()

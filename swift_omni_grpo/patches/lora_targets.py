@@ -1,11 +1,16 @@
 """Keeps LoRA where ms-swift's flags put it."""
 
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.upstream import resolve, wrap
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from transformers import PreTrainedModel
 
 
 @patch("peft.utils.transformers_weight_conversion:_resolve_string_target_modules", "peft 0.20", "it keeps the paths")
@@ -17,7 +22,13 @@ def scoped_lora_targets(target: str) -> bool:
     matches = resolve("peft.tuners.tuners_utils:check_target_module_exists")
 
     @wrap(target)
-    def _(original: Any, config: Any, model: Any, *args: Any, **kwargs: Any) -> set[str]:
+    def _(
+        original: Callable[..., set[str]],
+        config: "PeftConfig",
+        model: "PreTrainedModel",
+        *args: object,
+        **kwargs: object,
+    ) -> set[str]:
         paths = {path for path, _ in model.named_modules() if matches(config, path)}
         return paths | (original(config, model, *args, **kwargs) - {path.rpartition(".")[2] for path in paths})
 

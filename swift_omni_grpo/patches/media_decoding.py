@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import weakref
+from collections.abc import Callable
 from copy import copy, deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,12 +21,16 @@ from swift_omni_grpo.models import SPECS, spec_of
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.upstream import wrap
 
+if TYPE_CHECKING:
+    from swift.template import StdTemplateInputs, Template
+    from transformers import BatchFeature, SequenceFeatureExtractor
+
 _TEMPLATE = "swift.template:Template"
 _PARTS = (*pixels.PARTS.values(), "feature_extractor")
 
 
 class _Samples(np.ndarray):
-    """Decoded audio in the place of a row's file. A processor takes it as any array."""
+    """Decoded audio with its sampling rate, which replaces a row's file. A processor takes it as any other array."""
 
     rate: int
 
@@ -35,7 +40,7 @@ def media_engine(target: str) -> None:
     """Media are decoded in the caller's thread, once a sample, by frame count rather than by time."""
 
     @wrap(target)
-    def _decode(original: Any, template: Any, inputs: Any) -> None:
+    def _decode(original: Callable[..., None], template: "Template", inputs: "StdTemplateInputs") -> None:
         spec = spec_of(template)
         wants_files = spec.vision_utils and template.mode in ("vllm", "sglang", "lmdeploy")
         if spec.reads_media and not wants_files:
@@ -46,8 +51,8 @@ def media_engine(target: str) -> None:
                 items[index] = _for_template(result, job)
         original(template, inputs)
 
-    # The template goes on as ever, and its two readers find their work done.
-    def _frames(original: Any, video: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    # The template runs unchanged, and its video and audio readers return what is already decoded.
+    def _frames(original: Callable[..., Any], video: dict[str, Any], *args: object, **kwargs: object) -> Any:
         if not isinstance(clip := video["video"], Clip):
             return original(video, *args, **kwargs)
         frames, times = torch.from_numpy(clip.frames), np.asarray(clip.times).tolist()
@@ -57,7 +62,7 @@ def media_engine(target: str) -> None:
     for package in {spec.vision_utils for spec in SPECS if spec.vision_utils}:
         wrap(f"{package}:fetch_video")(_frames)
 
-    def _audio(original: Any, audio: Any, *args: Any, **kwargs: Any) -> Any:
+    def _audio(original: Callable[..., Any], audio: object, *args: object, **kwargs: object) -> Any:
         if not isinstance(audio, Clip | np.ndarray):
             return original(audio, *args, **kwargs)
         if isinstance(audio, Clip) and audio.made_up_audio:
@@ -69,6 +74,7 @@ def media_engine(target: str) -> None:
 
 
 def _for_template(clip: Clip, job: Job) -> Any:
+    """Return a decoded clip as a template takes it: a PIL image, an array of audio samples, or the clip itself."""
     if job.kind == "image":
         return Image.fromarray(np.asarray(clip.frames))
     if job.kind != "audio":
@@ -80,10 +86,16 @@ def _for_template(clip: Clip, job: Job) -> Any:
 
 @patch("transformers:SequenceFeatureExtractor._truncate", "transformers 5.12, 5.19", "ms-swift refuses such a row")
 def whole_audio(target: str) -> None:
-    """A feature extractor drops the audio beyond its window, and nothing says so."""
+    """A feature extractor silently drops the audio beyond its window."""
 
     @wrap(target)
-    def _truncate(original: Any, extractor: Any, features: Any, *args: Any, **kwargs: Any) -> Any:
+    def _truncate(
+        original: Callable[..., Any],
+        extractor: "SequenceFeatureExtractor",
+        features: "BatchFeature",
+        *args: object,
+        **kwargs: object,
+    ) -> Any:
         name = extractor.model_input_names[0]
         samples = features[name]
         kept = original(extractor, features, *args, **kwargs)
@@ -91,7 +103,7 @@ def whole_audio(target: str) -> None:
         return kept
 
     @wrap(f"{_TEMPLATE}._encode_truncated")
-    def _encode(original: Any, template: Any, inputs: Any) -> Any:
+    def _encode(original: Callable[..., dict[str, Any]], template: "Template", inputs: "StdTemplateInputs") -> Any:
         extractor = getattr(template.processor, "feature_extractor", None)
         untouched = deepcopy(inputs) if extractor and template.mode == "vllm" else None
         with audio_window.encoding_a_row():
@@ -104,7 +116,7 @@ def whole_audio(target: str) -> None:
         return encoded
 
 
-def _may_be_cut(audio: Any, extractor: Any) -> bool:
+def _may_be_cut(audio: np.ndarray | tuple[np.ndarray, int], extractor: "SequenceFeatureExtractor") -> bool:
     samples, rate = audio if isinstance(audio, tuple) else (audio, None)
     return len(samples) / (rate or extractor.sampling_rate) > getattr(extractor, "chunk_length", 0)
 
@@ -115,7 +127,7 @@ def one_processor_pass(target: str) -> None:
     memos: weakref.WeakKeyDictionary[Any, Memo[Any]] = weakref.WeakKeyDictionary()
 
     @wrap(target)
-    def _(original: Any, template: Any, inputs: Any) -> Any:
+    def _(original: Callable[..., Any], template: "Template", inputs: "StdTemplateInputs") -> Any:
         if not spec_of(template).reads_media:
             return original(template, inputs)
         memo = memos.setdefault(template.processor, Memo(_bytes_of))
@@ -125,9 +137,9 @@ def one_processor_pass(target: str) -> None:
 
 
 class _Remembering:
-    """A template's processor, or one `part` of it, that does not repeat a recent call."""
+    """A proxy for a template's processor, or for one `part` of it, that caches the results of recent calls."""
 
-    def __init__(self, template: Any, memo: Memo[Any], part: str = "") -> None:
+    def __init__(self, template: "Template", memo: Memo[Any], part: str = "") -> None:
         self._template, self._processor, self._memo, self._part = template, template.processor, memo, part
         self._called = getattr(self._processor, part) if part else self._processor
 
@@ -135,14 +147,14 @@ class _Remembering:
         found = getattr(self._called, name)
         return _Remembering(self._template, self._memo, name) if name in _PARTS else found
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         as_bytes, key = spec_of(self._template).packs_media, self._part + _digest([args, kwargs])
         outputs = self._memo.get(key, lambda: self._called(*args, **kwargs | (pixels.AS_BYTES if as_bytes else {})))
         if as_bytes and not getattr(self._template, "wants_bytes", False) and pixels.PARTS.keys() & outputs.keys():
             outputs = self._memo.get(f"{key} normalised", functools.partial(self._normalised, outputs))
         return type(outputs)(dict(outputs))  # the template pops from it
 
-    def _normalised(self, outputs: Any) -> Any:
+    def _normalised(self, outputs: "BatchFeature") -> Any:
         floats = {
             name: pixels.normalised(outputs[name], pixels.statistics(getattr(self._processor, part)))
             for name, part in pixels.PARTS.items()
@@ -151,11 +163,11 @@ class _Remembering:
         return type(outputs)(dict(outputs) | floats)
 
 
-def _bytes_of(outputs: Any) -> int:
+def _bytes_of(outputs: "BatchFeature") -> int:
     return sum(getattr(value, "nbytes", 0) for value in outputs.values())
 
 
-def _digest(arguments: Any) -> str:
+def _digest(arguments: object) -> str:
     leaves, structure = tree_flatten(arguments)
     digest = hashlib.sha256(str(structure).encode())
     for leaf in leaves:

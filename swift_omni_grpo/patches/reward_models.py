@@ -1,9 +1,15 @@
 """Lets a generative reward model generate."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.upstream import wrap
+
+if TYPE_CHECKING:
+    from swift.rewards.rm_plugin import DefaultRMPlugin
+    from swift.template import Template
+    from transformers import PreTrainedModel
 
 
 @patch("swift.rewards.rm_plugin:DefaultRMPlugin.__init__", "ms-swift 4.6", "it drops them", "modelscope/ms-swift#5539")
@@ -11,6 +17,8 @@ def reward_model_template(target: str) -> None:
     """A reward model gets the trainer's template settings, and so the data set's other columns as model arguments."""
 
     @wrap(target)
-    def _(original: Any, plugin: Any, model: Any, template: Any) -> None:
+    def _(
+        original: Callable[..., None], plugin: "DefaultRMPlugin", model: "PreTrainedModel", template: "Template"
+    ) -> None:
         template.remove_unused_columns, template.padding_free, template.sequence_parallel_size = True, False, 1
         original(plugin, model, template)

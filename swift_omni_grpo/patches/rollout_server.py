@@ -1,14 +1,17 @@
-"""Gives both ends of `swift rollout` their deadlines."""
+"""Patches `swift rollout`'s server and its client, so that both have deadlines."""
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from swift_omni_grpo.errors import ServerFault
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.deadline import within
 from swift_omni_grpo.utils.upstream import replace, wrap
+
+if TYPE_CHECKING:
+    from swift.rlhf_trainers.vllm_client import VLLMClient
 
 Method = Callable[..., None]
 
@@ -28,7 +31,7 @@ def bounded_handshake(target: str) -> None:
     settings = Settings.load()
 
     @wrap(f"{target}.check_server")
-    def _await_server(original: Any, client: Any, *args: Any, **kwargs: Any) -> None:
+    def _await_server(original: Callable[..., None], client: "VLLMClient", *args: object, **kwargs: object) -> None:
         if settings.api_key:
             for session in client.sessions:
                 session.headers["Authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
@@ -40,7 +43,7 @@ def bounded_handshake(target: str) -> None:
                 "with OMNI_GRPO_SERVER_DEVICES."
             ) from error
 
-    def bounded(original: Any, client: Any, *args: Any, **kwargs: Any) -> None:
+    def bounded(original: Callable[..., None], client: "VLLMClient", *args: object, **kwargs: object) -> None:
         if not threading.main_thread().is_alive():  # at exit, when Python may refuse a new thread
             return original(client, *args, **kwargs)
         try:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,9 @@ from swift_omni_grpo.utils.secrets import redact, remember, secrets_in, secrets_
 from swift_omni_grpo.utils.upstream import is_megatron, resolve, wrap
 
 if TYPE_CHECKING:
+    from types import TracebackType
+
+    from swift.arguments import BaseArguments
     from transformers import Trainer
 
 _ARGUMENTS = "swift.arguments.base_args.base_args"
@@ -29,7 +33,9 @@ def redacted_output(target: str) -> None:
     resolve("swift.cli.main").print = lambda text, **options: print(redact(text), **options)
 
     @wrap("sys:excepthook")
-    def _report(original: Any, kind: type[BaseException], error: BaseException, frames: Any) -> None:
+    def _report(
+        original: Callable[..., None], kind: type[BaseException], error: BaseException, frames: "TracebackType | None"
+    ) -> None:
         text = "".join(traceback.format_exception(kind, error, frames))
         if redact(text) == text:
             original(kind, error, frames)
@@ -37,7 +43,7 @@ def redacted_output(target: str) -> None:
             sys.stderr.write(redact(text))
 
     @wrap(target)
-    def _(original: Any, words: list[str]) -> None:
+    def _(original: Callable[..., None], words: list[str]) -> None:
         if words and words[0].endswith(SUFFIXES):
             read_recipe(Path(words[0]))  # which remembers its keys
         original(words)
@@ -50,13 +56,13 @@ def unstored_secrets(target: str) -> None:
     wrap("transformers:TrainingArguments.to_dict")(_stored_arguments)
 
     @wrap(f"{target}._init_model_kwargs")
-    def _remember(original: Any, args: Any) -> None:
+    def _remember(original: Callable[..., None], args: "BaseArguments") -> None:
         remember(vars(args))  # a model_kwargs that is not quite JSON is logged
         original(args)
         remember(vars(args))  # it may have named a file
 
     @wrap(f"{target}.save_args")
-    def _save_args(original: Any, args: Any, output_dir: str | None = None) -> None:
+    def _save_args(original: Callable[..., None], args: "BaseArguments", output_dir: str | None = None) -> None:
         if is_megatron(args):
             _patch_megatron()
         recipe = os.environ.pop(_RECIPE, "")
@@ -68,7 +74,7 @@ def unstored_secrets(target: str) -> None:
             _copy_recipe(Path(recipe), Path(output_dir or args.output_dir, Path(recipe).name))
 
     @wrap("swift.trainers.mixin:SwiftMixin._save")
-    def _save(original: Any, trainer: "Trainer", *args: Any, **kwargs: Any) -> None:
+    def _save(original: Callable[..., None], trainer: "Trainer", *args: object, **kwargs: object) -> None:
         values = vars(trainer.args)
         kept = without_secrets(values)
         changed = {name: kept.get(name) for name, value in values.items() if kept.get(name) is not value}
@@ -82,7 +88,7 @@ def _patch_megatron() -> None:
         wrap(f"swift.megatron.{module}:check_json_format")(_stored_arguments)
 
 
-def _stored_arguments(original: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+def _stored_arguments(original: Callable[..., dict[str, Any]], *args: object, **kwargs: object) -> dict[str, Any]:
     values = original(*args, **kwargs)
     stored = dict.fromkeys(values) | without_secrets(values)
     if isinstance(text := stored.get("training_args"), str):  # their repr

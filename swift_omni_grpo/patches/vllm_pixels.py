@@ -1,5 +1,6 @@
-"""Lets pictures travel to vLLM's workers as bytes."""
+"""Lets pixels travel to vLLM's workers as bytes, and normalises them there."""
 
+from collections.abc import Callable
 from typing import Any
 
 from swift_omni_grpo.media import pixels
@@ -12,7 +13,7 @@ def pixels_as_bytes(target: str) -> None:
     """Pixels are hashed, cached and copied from process to process as floats, at up to four times their size."""
 
     @wrap(target)
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         batch = original(*args, **kwargs)
         for name in pixels.PARTS:
             if (each := batch.pop(name + pixels.STATISTICS, None)) is not None:

@@ -1,8 +1,9 @@
-"""Mends what ms-swift asks of vLLM: the prompt, and the tokens that may be sampled."""
+"""Fixes ms-swift's requests to vLLM: the prompt's encoding, and the tokens that may be sampled."""
 
 import inspect
+from collections.abc import Callable
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches import patch
@@ -15,6 +16,13 @@ from swift_omni_grpo.rollout.engine_input import (
 )
 from swift_omni_grpo.utils.upstream import logger, resolve, wrap
 
+if TYPE_CHECKING:
+    from swift.infer_engine import AdapterRequest, VllmEngine
+    from swift.infer_engine.protocol import RequestConfig
+    from swift.template import StdTemplateInputs, Template
+    from vllm import SamplingParams
+    from vllm.config import ModelConfig
+
 _ENGINE = "swift.infer_engine.vllm_engine:VllmEngine"
 
 
@@ -25,13 +33,13 @@ def trainer_encoding(target: str) -> None:
         resolve(needed)
 
     @wrap(f"{_ENGINE}._prepare_engine")
-    def _start(original: Any, engine: Any) -> None:
+    def _start(original: Callable[..., None], engine: "VllmEngine") -> None:
         original(engine)
         if spec_of(engine).reads_media and not spec_of(engine).packs_media:
             _meet_processor(engine.template, engine.engine.model_config)
 
     @wrap("swift.template:Template._encode_truncated")
-    def _encode(original: Any, template: Any, inputs: Any) -> Any:
+    def _encode(original: Callable[..., dict[str, Any]], template: "Template", inputs: "StdTemplateInputs") -> Any:
         spec = spec_of(template)
         given = {kind for kind in ("image", "audio", "video") if getattr(inputs, f"{kind}s")}
         fits = spec.fits_vllm or (getattr(template, "fits_vllm", False) and given <= set(spec.kinds))
@@ -45,7 +53,14 @@ def trainer_encoding(target: str) -> None:
         return {**kept, PROMPT: engine_input(template, encoded)}
 
     @wrap(target)
-    def _add(original: Any, engine: Any, inputs: Any, params: Any, request_id: str, adapter_request: Any = None) -> Any:
+    def _add(
+        original: Callable[..., Any],
+        engine: "VllmEngine",
+        inputs: dict[str, Any],
+        params: "SamplingParams",
+        request_id: str,
+        adapter_request: "AdapterRequest | None" = None,
+    ) -> Any:
         if PROMPT not in inputs:
             return original(engine, inputs, params, request_id, adapter_request=adapter_request)
         prompt = inputs[PROMPT]
@@ -61,8 +76,8 @@ def trainer_encoding(target: str) -> None:
             raise
 
 
-def _meet_processor(template: Any, model_config: Any) -> None:
-    """Give the template vLLM's layout of media fields, and find out whether its own encoding fits that."""
+def _meet_processor(template: "Template", model_config: "ModelConfig") -> None:
+    """Attach vLLM's processor to the template, for its layout of media fields, and check that the encodings agree."""
     spec, registry = spec_of(template), resolve("vllm.multimodal:MULTIMODAL_REGISTRY")
     template.fits_vllm = False
     try:
@@ -83,7 +98,7 @@ def suppressed_tokens(target: str) -> None:
     """A sampled media placeholder crashes the trainer."""
 
     @wrap(target)
-    def _(original: Any, engine: Any, request_config: Any) -> Any:
+    def _(original: Callable[..., Any], engine: "VllmEngine", request_config: "RequestConfig") -> Any:
         params = original(engine, request_config)
         suppressed = getattr(engine, "suppressed_token_ids", None)
         if suppressed and engine.engine.vllm_config.speculative_config:  # with which vLLM refuses a logit bias

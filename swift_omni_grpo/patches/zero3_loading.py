@@ -1,19 +1,23 @@
-"""Mends how transformers loads a mixture of experts under ZeRO-3."""
+"""Fixes how transformers loads a mixture of experts under ZeRO-3."""
 
 import re
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.upstream import wrap
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _EXPERTS = re.compile(r".*\.experts\.")
 
 
 @patch("transformers.modeling_utils:_load_state_dict_into_zero3_model", "transformers 5.12, 5.19", "it loads by layer")
 def experts_by_layer(target: str) -> bool:
-    """Under ZeRO-3 every rank fuses all layers' experts in host memory at once: 58 GB for Qwen3-Omni.
+    """Under ZeRO-3 every rank fuses all layers' experts in CPU memory at once: 58 GB for Qwen3-Omni.
 
     The checkpoint itself is mapped from its files, which the ranks share.
     """
@@ -21,7 +25,12 @@ def experts_by_layer(target: str) -> bool:
         return False
 
     @wrap(target)
-    def _(original: Any, model: Any, state_dict: dict[str, Any], *args: Any) -> tuple[list[str], set[str]]:
+    def _(
+        original: Callable[..., tuple[list[str], set[str]]],
+        model: "PreTrainedModel",
+        state_dict: dict[str, Any],
+        *args: object,
+    ) -> tuple[list[str], set[str]]:
         parts: dict[str, dict[str, Any]] = defaultdict(dict, {"": {}})
         for name, tensor in state_dict.items():
             parts[found[0] if (found := _EXPERTS.match(name)) else ""][name] = tensor

@@ -1,10 +1,11 @@
-"""What vLLM and DeepSpeed need to train on a CPU. None of it is applied on a machine with an accelerator."""
+"""The patches that ms-swift, vLLM and DeepSpeed need to train on a CPU. None is applied with an accelerator."""
 
 import contextlib
 import importlib.util
 import os
 import uuid
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,6 +15,15 @@ from swift_omni_grpo.patches.cpu.bidirectional import cpu_bidirectional_images
 from swift_omni_grpo.patches.cpu.quantization import cpu_trainable_4bit
 from swift_omni_grpo.utils.upstream import is_megatron, logger, on_cpu, replace, resolve, wrap
 
+if TYPE_CHECKING:
+    from accelerate import PartialState
+    from deepspeed.comm.torch import TorchBackend
+    from swift.arguments import BaseArguments
+    from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+    from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
+    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
 _MEGATRON_ON_A_GPU = ("offload_model", "offload_optimizer", "optimizer_cpu_offload", "use_precision_aware_optimizer")
 _SHARED_MEMORY = "vllm.distributed.device_communicators.cpu_communicator:_CPUSHMDistributed._init_cpu_shm"
 _QUEUES = "vllm.distributed.device_communicators.shm_broadcast"
@@ -21,7 +31,8 @@ _PLAIN_MOE = "vllm.model_executor.layers.fused_moe.cpu_fused_moe"
 _MOE = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod"
 
 
-def adapt_arguments_to_cpu(args: Any) -> None:
+def adapt_arguments_to_cpu(args: "BaseArguments") -> None:
+    """On a CPU, apply the patches that these arguments need, and turn off the flags that need a GPU."""
     if not on_cpu():
         return
     if hasattr(args, "_check_device_count"):
@@ -46,6 +57,7 @@ def adapt_arguments_to_cpu(args: Any) -> None:
 
 
 def adapt_vllm_to_cpu() -> None:
+    """Apply the patches that vLLM's CPU backend needs. On another platform this does nothing."""
     if resolve("vllm.platforms:current_platform").is_cpu():
         cpu_plain_linear()
         cpu_one_adapter()
@@ -90,7 +102,15 @@ def cpu_plain_linear(target: str) -> None:
 def cpu_one_adapter(module: str) -> None:
     """vLLM copies an adapter's weights for each token, which takes longer than the model itself."""
 
-    def once(original: Any, inputs: Any, weights: Any, output: Any, slots: Any, *args: Any, **kwargs: Any) -> None:
+    def once(
+        original: Callable[..., None],
+        inputs: torch.Tensor,
+        weights: torch.Tensor,
+        output: torch.Tensor,
+        slots: torch.Tensor,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
         original(inputs, weights, output, slots[:1] if len(weights) == 1 else slots, *args, **kwargs)  # it broadcasts
 
     for owner in (module, "vllm.lora.punica_wrapper.punica_cpu"):
@@ -116,12 +136,20 @@ def cpu_plain_experts(name: str) -> bool:
 
 @patch(_PLAIN_MOE, "vLLM 0.23", "vLLM 0.32 is the oldest supported")
 def cpu_reported_experts(name: str) -> bool:
-    """vLLM routes past its recorder on a CPU, and reports expert 0 for every token."""
+    """On a CPU, vLLM's routing bypasses its recorder of routed experts, which reports expert 0 for every token."""
     if importlib.util.find_spec(name) is None:
         return False
 
     @wrap(f"{name}:CPUFusedMOE.forward_torch")
-    def _(original: Any, moe: Any, layer: Any, states: Any, weights: Any, experts: Any, *args: Any) -> Any:
+    def _(
+        original: Callable[..., Any],
+        moe: "CPUFusedMOE",
+        layer: Any,
+        states: torch.Tensor,
+        weights: torch.Tensor,
+        experts: torch.Tensor,
+        *args: object,
+    ) -> Any:
         if layer.router.capture_fn:
             layer.router.capture_fn(experts)
         return original(moe, layer, states, weights, experts, *args)
@@ -136,7 +164,7 @@ def cpu_repacked_experts(target: str) -> bool:
         return False
 
     @wrap(target)
-    def _(original: Any, method: Any, *args: Any, **kwargs: Any) -> None:
+    def _(original: Callable[..., None], method: "UnquantizedFusedMoEMethod", *args: object, **kwargs: object) -> None:
         method.moe_kernel = None
         original(method, *args, **kwargs)
 
@@ -145,7 +173,7 @@ def cpu_repacked_experts(target: str) -> bool:
 
 @patch("vllm.utils.torch_utils:async_tensor_h2d", "vLLM 0.23", "vLLM 0.32 is the oldest supported")
 def cpu_unpinned_memory(target: str) -> bool:
-    """vLLM pins memory by default, which needs CUDA; only its own worker processes know better."""
+    """vLLM pins memory by default, which needs CUDA, and turns that off only in its own worker processes."""
     function = resolve(target)
     if function.__defaults__ != (True,):
         return False
@@ -158,7 +186,7 @@ def cpu_shared_memory_name(target: str) -> None:
     """All colocated engines with tensor parallelism give their shared memory one name, which a killed run keeps."""
 
     @wrap(target)
-    def _(original: Any, shared: Any) -> Any:
+    def _(original: Callable[..., Any], shared: "_CPUSHMDistributed") -> Any:
         group, name = shared.communicator.device_group, [f"omni-grpo-{uuid.uuid4().hex}"]
         torch.distributed.broadcast_object_list(name, torch.distributed.get_global_rank(group, 0), group)
         (shared.group_name,) = name
@@ -170,22 +198,31 @@ def cpu_idle_queues(target: str) -> None:
     """After each message vLLM's processes poll for a second, on the cores that the trainer and the decoder need."""
 
     @wrap(target)
-    def _(original: Any, condition: Any, *args: Any, **kwargs: Any) -> None:
+    def _(original: Callable[..., None], condition: "SpinCondition", *args: object, **kwargs: object) -> None:
         original(condition, *args, **kwargs)
         condition.busy_loop_s = min(condition.busy_loop_s, 0.002)
 
 
 @patch("accelerate.state:PartialState._prepare_backend", "DeepSpeed 0.18", "accelerate runs it on gloo")
 def cpu_deepspeed(target: str) -> None:
-    """accelerate refuses DeepSpeed with --use_cpu and picks NCCL without it; gloo's all-gather minds autograd."""
+    """accelerate refuses DeepSpeed with --use_cpu and picks NCCL without it; gloo's all-gather fails under autograd."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
     @wrap(target)
-    def _backend(original: Any, state: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+    def _backend(
+        original: Callable[..., Any], state: "PartialState", cpu: bool = False, *args: object, **kwargs: object
+    ) -> Any:
         return original(state, True, *args, **kwargs)
 
     @wrap("deepspeed.comm.torch:TorchBackend.all_gather_into_tensor")
-    def _gather(original: Any, backend: Any, output_tensor: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def _gather(
+        original: Callable[..., Any],
+        backend: "TorchBackend",
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        *args: object,
+        **kwargs: object,
+    ) -> Any:
         work = original(backend, output_tensor.detach(), input_tensor.detach(), *args, **kwargs)
         if work is not None:
             work.wait()  # left asynchronous on gloo, gathered weights can be read before they have arrived

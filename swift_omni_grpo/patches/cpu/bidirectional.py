@@ -1,13 +1,18 @@
 """Gives vLLM's CPU attention what its GPU kernels have: the tokens of an image see each other in both directions."""
 
 import copy
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.upstream import wrap
+
+if TYPE_CHECKING:
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl, CPUAttentionMetadataBuilder
 
 _MODULE = "vllm.v1.attention.backends.cpu_attn"
 
@@ -21,7 +26,13 @@ def cpu_bidirectional_images(target: str) -> None:
     """
 
     @wrap(f"{_MODULE}:CPUAttentionMetadataBuilder.build")
-    def _build(original: Any, builder: Any, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
+    def _build(
+        original: Callable[..., Any],
+        builder: "CPUAttentionMetadataBuilder",
+        common_prefix_len: int,
+        common_attn_metadata: "CommonAttentionMetadata",
+        **options: object,
+    ) -> Any:
         def for_token(request: int, end: int, wider: int) -> Any:
             common, integers = copy.copy(common_attn_metadata), common_attn_metadata.seq_lens.new_tensor
             vars(common).update(num_reqs=1, num_actual_tokens=1, max_query_len=1)
@@ -36,7 +47,14 @@ def cpu_bidirectional_images(target: str) -> None:
         return metadata
 
     @wrap(target)
-    def _forward(original: Any, impl: Any, layer: Any, query: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def _forward(
+        original: Callable[..., torch.Tensor],
+        impl: "CPUAttentionBackendImpl",
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        *args: Any,
+        **kwargs: object,
+    ) -> torch.Tensor:
         output = original(impl, layer, query, *args, **kwargs)
         cache, metadata = args[2:4]
         for request, ranges in (getattr(metadata, "mm_prefix_range", None) or {}).items():
@@ -51,8 +69,11 @@ def cpu_bidirectional_images(target: str) -> None:
         return output
 
 
-def _widened(window: Any, tokens: int) -> Any:
-    """A window is its size, or its reach to the left and to the right. It is negative where there is none."""
+def _widened(window: int | tuple[int, int], tokens: int) -> Any:
+    """Return a sliding window widened to the left by `tokens`.
+
+    A window is a size, or a pair of its reach to the left and to the right. It is negative where there is none.
+    """
     if isinstance(window, tuple):
         return _widened(window[0], tokens), window[1]
     return window + tokens if window > 0 else window

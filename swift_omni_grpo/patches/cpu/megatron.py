@@ -1,11 +1,15 @@
-"""What Megatron needs to train on a CPU. It must come before Megatron is imported, so no plugin file can bring it."""
+"""The patches that Megatron needs to train on a CPU.
+
+They must be applied before Megatron is imported, so a plugin file would come too late.
+"""
 
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,11 +17,15 @@ from swift_omni_grpo.patches import patch
 from swift_omni_grpo.patches.cpu import plain_layers
 from swift_omni_grpo.utils.upstream import on_cpu, replace, resolve, wrap
 
+if TYPE_CHECKING:
+    from accelerate import PartialState
+
 _SHARES = ("output_split_sizes", "input_split_sizes")
 _FACTORIES = ("tensor", "as_tensor", "empty", "empty_like", "zeros", "ones", "full", "arange", "rand", "randn")
 
 
 def adapt_megatron_to_cpu() -> None:
+    """Apply this module's patches if the run is on a CPU."""
     if on_cpu():
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # its small fusions would take minutes to compile
         cpu_as_cuda()
@@ -25,15 +33,15 @@ def adapt_megatron_to_cpu() -> None:
         cpu_accelerate_state()
 
 
-def _here(device: Any) -> Any:
+def _here(device: object) -> Any:
     return "cpu" if isinstance(device, str | torch.device) and str(device).startswith("cuda") else device
 
 
 @patch("torch.cuda:current_device", "megatron-core 0.16", "it takes a device")
 def cpu_as_cuda(target: str) -> None:
-    """Megatron names CUDA for its tensors, streams and random state."""
+    """Megatron hard-codes CUDA for its tensors, streams and random state."""
 
-    def placed_here(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def placed_here(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         if "device" in kwargs:
             kwargs["device"] = _here(kwargs["device"])
         return original(*map(_here, args), **kwargs)
@@ -43,15 +51,17 @@ def cpu_as_cuda(target: str) -> None:
         wrap(f"torch:{name}")(placed_here)
 
     @wrap("torch:Tensor.type")
-    def _(original: Any, tensor: torch.Tensor, dtype: Any = None, **options: Any) -> Any:
-        """Its optimizers know a parameter's precision by this name."""
+    def _(
+        original: Callable[..., Any], tensor: torch.Tensor, dtype: torch.dtype | str | None = None, **options: object
+    ) -> Any:
+        """Report a CUDA type name, by which Megatron's optimizers recognise a parameter's precision."""
         if dtype is None:
             return original(tensor).replace("torch.", "torch.cuda.")
         return original(tensor, dtype.replace(".cuda.", ".") if isinstance(dtype, str) else dtype, **options)
 
     @wrap("torch.distributed:all_to_all_single")
-    def _exchange(original: Any, *args: Any, **kwargs: Any) -> Any:
-        """It turns the experts' shares into numbers only when it takes them off a GPU."""
+    def _exchange(original: Callable[..., Any], *args: object, **kwargs: Any) -> Any:
+        """Convert the split sizes to lists, which Megatron does only when it moves them off a GPU."""
         shares = {name: kwargs[name].tolist() for name in _SHARES if isinstance(kwargs.get(name), torch.Tensor)}
         return original(*args, **kwargs | shares)
 
@@ -94,18 +104,20 @@ def cpu_transformer_engine(target: str) -> None:
 
 @patch("accelerate.state:PartialState._prepare_backend", "accelerate 1.16", "it follows torch.distributed")
 def cpu_accelerate_state(target: str) -> None:
-    """Not told of the CPU, accelerate takes each rank for a run of its own, and gathers nothing."""
+    """Unless told to use the CPU, accelerate treats each rank as a separate run, and gathers nothing."""
 
     @wrap(target)
-    def _(original: Any, state: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+    def _(
+        original: Callable[..., Any], state: "PartialState", cpu: bool = False, *args: object, **kwargs: object
+    ) -> Any:
         return original(state, True, *args, **kwargs)
 
 
-def _nothing(*_: Any, **__: Any) -> None: ...
+def _nothing(*_: object, **__: object) -> None: ...
 
 
 class _Stream:
-    """A CPU does everything in order."""
+    """A CUDA stream that does nothing, since a CPU runs everything in order."""
 
     __init__ = wait_stream = wait_event = synchronize = _nothing
 

@@ -5,7 +5,7 @@ Megatron's own wrappers subclass them, so its sharding, checkpoints and LoRA run
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn import functional
@@ -14,10 +14,13 @@ from torch.optim.adam import adam
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.upstream import resolve
 
+if TYPE_CHECKING:
+    from torch.optim.optimizer import ParamsT
+
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def _parameter(values: torch.Tensor, **marks: Any) -> torch.nn.Parameter:
+def _parameter(values: torch.Tensor, **marks: object) -> torch.nn.Parameter:
     parameter = torch.nn.Parameter(values)
     vars(parameter).update(marks)
     return parameter
@@ -34,7 +37,9 @@ def _norm_weight(size: int, options: dict[str, Any]) -> torch.nn.Parameter:
 
 
 class RMSNorm(torch.nn.Module):
-    def __init__(self, hidden_size: int, eps: float, **options: Any) -> None:
+    """Transformer Engine's RMSNorm, computed in fp32."""
+
+    def __init__(self, hidden_size: int, eps: float, **options: object) -> None:
         super().__init__()
         self.eps, self.weight = eps, _norm_weight(hidden_size, options)
 
@@ -43,7 +48,7 @@ class RMSNorm(torch.nn.Module):
 
 
 class _Sharded(torch.nn.Module):
-    """A rank's share of a linear map: some of its outputs ("column"), some of its inputs ("row"), or all."""
+    """One rank's shard of a linear layer: some of its outputs ("column"), some of its inputs ("row"), or all of it."""
 
     fp8 = fp8_calibration = False
 
@@ -54,13 +59,13 @@ class _Sharded(torch.nn.Module):
         out_features: int,
         parallel_mode: str | None,
         tp_size: int,
-        tp_group: Any,
+        tp_group: "torch.distributed.ProcessGroup | None",
         sequence_parallel: bool,
         bias: bool,
         return_bias: bool,
         init_method: Callable[[torch.Tensor], Any],
         params_dtype: torch.dtype,
-        **_: Any,
+        **_: object,
     ) -> None:
         super().__init__()
         if return_bias:
@@ -73,7 +78,10 @@ class _Sharded(torch.nn.Module):
         self._initialise, self._dtype = init_method, params_dtype
 
     def _add_parameters(self, suffix: str, sharded: bool) -> None:
-        """The gradient's norm counts a parameter that is not marked as sharded on one rank only."""
+        """Register a weight and a bias, marked as sharded or not.
+
+        The gradient norm counts a parameter that is not marked as sharded on one rank only.
+        """
         marks = {"tensor_model_parallel": sharded, "partition_dim": int(self.parallel_mode == "row")}
         weight = torch.zeros(self.out_features, self.in_features, dtype=self._dtype)
         self._initialise(weight)
@@ -82,15 +90,17 @@ class _Sharded(torch.nn.Module):
         self.register_parameter(f"bias{suffix}", bias)
 
     def get_extra_state(self) -> torch.Tensor:
-        """Where FP8's scales would be. Checkpoints expect the entry."""
+        """Return an empty tensor in the place of FP8's scales, since checkpoints expect the entry."""
         return torch.empty(0, dtype=torch.uint8)
 
-    def set_extra_state(self, state: Any) -> None: ...
+    def set_extra_state(self, state: object) -> None: ...
 
     def init_fp8_metadata(self, num_gemms: int) -> None: ...
 
 
 class Linear(_Sharded):
+    """A linear layer with tensor and sequence parallelism."""
+
     weight: torch.Tensor
     bias: torch.Tensor | None
 
@@ -115,6 +125,8 @@ class Linear(_Sharded):
 
 
 class LayerNormLinear(Linear):
+    """An RMSNorm followed by a linear layer."""
+
     def __init__(self, *, eps: float, return_layernorm_output: bool, **options: Any) -> None:
         super().__init__(**options)
         self.eps, self.return_layernorm_output = eps, return_layernorm_output
@@ -127,7 +139,7 @@ class LayerNormLinear(Linear):
 
 
 class GroupedLinear(_Sharded):
-    """One linear map for each of this rank's experts. Megatron moves their tokens itself."""
+    """A linear layer for each of this rank's experts. Megatron moves their tokens between ranks itself."""
 
     def __init__(self, *, num_gemms: int, **options: Any) -> None:
         super().__init__(**options)
@@ -143,16 +155,16 @@ class GroupedLinear(_Sharded):
 
 
 class DotProductAttention(torch.nn.Module):
-    """Causal. Megatron pads on the right, so no other mask is needed."""
+    """Causal attention through torch's SDPA. Megatron pads on the right, so no other mask is needed."""
 
-    def __init__(self, *, attention_dropout: float, softmax_scale: float | None, **options: Any) -> None:
+    def __init__(self, *, attention_dropout: float, softmax_scale: float | None, **options: object) -> None:
         super().__init__()
         if "cp_group" in options or "window_size" in options:
             raise ConfigError("On a CPU, Megatron has neither context parallelism nor sliding windows. Use a GPU.")
         self.attention_dropout, self.softmax_scale = attention_dropout, softmax_scale
 
     def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **layout: Any
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, **layout: Any
     ) -> torch.Tensor:
         if layout.get("qkv_format") != "thd":
             return self._attend(query, key, value)
@@ -160,7 +172,7 @@ class DotProductAttention(torch.nn.Module):
         return torch.cat([self._attend(*(t[a:b, None] for t in (query, key, value)))[:, 0] for a, b in spans])
 
     def _attend(self, *tensors: torch.Tensor) -> torch.Tensor:
-        """Each is tokens x batch x heads x width."""
+        """Attend over a query, key and value of (tokens, batch, heads, dim), and return (tokens, batch, hidden)."""
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in tensors)
         dropout = self.attention_dropout if self.training else 0
         attended = functional.scaled_dot_product_attention(
@@ -170,14 +182,17 @@ class DotProductAttention(torch.nn.Module):
 
 
 class FusedAdam(torch.optim.Optimizer):
-    """It counts its steps in the groups. Megatron cannot resume torch's own, which counts them in each state."""
+    """Adam with its step count in the parameter groups.
 
-    def __init__(self, params: Any, *, adam_w_mode: bool, **defaults: Any) -> None:
+    Megatron cannot resume torch's own Adam, which keeps the count in each parameter's state.
+    """
+
+    def __init__(self, params: "ParamsT", *, adam_w_mode: bool, **defaults: object) -> None:
         super().__init__(params, defaults)
         self._decoupled = adam_w_mode
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             states = [self.state[parameter] for parameter in parameters]

@@ -1,10 +1,14 @@
-"""Mends how mcore-bridge adds a vision tower's deepstack features."""
+"""Fixes how mcore-bridge adds a vision tower's deepstack features."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.upstream import resolve, wrap
+
+if TYPE_CHECKING:
+    import torch
 
 
 @patch("mcore_bridge.model.mm_gpts.qwen3_vl:Qwen3VL_Vit._get_inputs_embeds", "mcore-bridge 1.6", "it reorders them")
@@ -12,7 +16,9 @@ def deepstack_by_position(target: str) -> None:
     """A padded micro-batch's deepstack features are listed row by row, but added position by position."""
 
     @wrap(target)
-    def _(original: Any, towers: Any, embeddings: Any, *args: Any) -> dict[str, Any]:
+    def _(
+        original: Callable[..., dict[str, Any]], towers: Any, embeddings: "torch.Tensor", *args: object
+    ) -> dict[str, Any]:
         config = towers.config
         if len(embeddings) == 1 or config.context_parallel_size > 1:  # which takes only one row
             return original(towers, embeddings, *args)

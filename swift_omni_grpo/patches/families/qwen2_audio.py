@@ -1,9 +1,13 @@
 """Fixes ms-swift's template for Qwen2-Audio, and its list of that model's parts."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.upstream import resolve, wrap
+
+if TYPE_CHECKING:
+    from swift.template import StdTemplateInputs, Template
 
 
 @patch("swift.template.templates.qwen:Qwen2AudioTemplate._encode", "ms-swift 4.6", "the template expands the tag")
@@ -11,7 +15,7 @@ def expanded_audio_tag(target: str) -> None:
     """Qwen2-Audio's tag is expanded inside the forward pass, so a padded batch's logits miss their tokens."""
 
     @wrap(target)
-    def _(original: Any, template: Any, inputs: Any) -> dict[str, Any]:
+    def _(original: Callable[..., dict[str, Any]], template: "Template", inputs: "StdTemplateInputs") -> dict[str, Any]:
         encoded = original(template, inputs)
         if not inputs.audios:
             return encoded

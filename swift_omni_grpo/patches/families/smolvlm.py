@@ -1,6 +1,7 @@
 """Registers SmolVLM with ms-swift, under a model type and a template of its own."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from swift.model import MODEL_MAPPING, Model, ModelGroup, ModelMeta, register_model
@@ -11,13 +12,16 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.upstream import resolve, wrap
 
+if TYPE_CHECKING:
+    from swift.template import StdTemplateInputs
+
 _NAME = "smolvlm"
 _RELEASED = [f"HuggingFaceTB/SmolVLM{size}-Instruct" for size in ("-256M", "-500M", "")]
 _END = "<end_of_utterance>"
 
 
 class SmolVLMTemplate(Template):
-    """Gives the tokens and pixels of SmolVLM's own chat template and processor."""
+    """A template that produces the same tokens and pixels as SmolVLM's own chat template and processor."""
 
     placeholder_tokens = ["<image>"]  # noqa: RUF012
 
@@ -31,13 +35,13 @@ class SmolVLMTemplate(Template):
         self.image_longest_edge = int(edge)
         one_tile_counted()
 
-    def replace_tag(self, media_type: str, index: int, inputs: Any) -> Any:
+    def replace_tag(self, media_type: str, index: int, inputs: "StdTemplateInputs") -> Any:
         if media_type != "image":
             raise ConfigError(f"The rows' {media_type}s would not reach SmolVLM, which takes only images.")
         inputs.mm_processor_kwargs["size"] = {"longest_edge": self.image_longest_edge}  # vLLM's processor reads it too
         return super().replace_tag(media_type, index, inputs)
 
-    def _swift_encode(self, inputs: Any) -> Any:
+    def _swift_encode(self, inputs: "StdTemplateInputs") -> Any:
         for message in inputs.messages:  # a space follows the colon, but not before an image
             if message["role"] == "user" and not message["content"].startswith("<image>"):
                 message["content"] = " " + message["content"]
@@ -45,7 +49,7 @@ class SmolVLMTemplate(Template):
                 message["content"] = " " + message["content"].removeprefix(" ")
         return super()._swift_encode(inputs)
 
-    def _encode(self, inputs: Any) -> dict[str, Any]:
+    def _encode(self, inputs: "StdTemplateInputs") -> dict[str, Any]:
         encoded = super()._encode(inputs)
         tags = [at for at, token in enumerate(encoded["input_ids"]) if token == self.config.image_token_id]
         if not inputs.images:  # ms-swift also encodes a row's text alone, for its log
@@ -89,7 +93,7 @@ def smolvlm_template(target: str) -> bool:
 def one_tile_counted(target: str) -> None:
     """An image that fits one tile is counted as none, and vLLM's own processor then fails on it."""
 
-    def count(original: Any, *args: Any, **kwargs: Any) -> tuple[int, int, int]:
+    def count(original: Callable[..., tuple[int, int, int]], *args: object, **kwargs: object) -> tuple[int, int, int]:
         tiles, rows, columns = original(*args, **kwargs)
         return max(tiles, 1), rows, columns
 

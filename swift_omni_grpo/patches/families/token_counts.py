@@ -1,10 +1,14 @@
 """Makes the Omni processors answer vLLM's multimodal profiling, directly and through every proxy."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models.token_counts import count_tokens
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.utils.upstream import resolve, wrap
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
 COUNT = "_get_num_multimodal_tokens"
 _PARTS = ("image_processor", "video_processor", "feature_extractor")
@@ -25,7 +29,7 @@ def tokenizer_proxy(processor: str) -> None:
     resolve(processor)._patch = True  # ms-swift's mark for "has a proxy already"
 
 
-def _forward_to_tokenizer(processor: Any, name: str) -> Any:
+def _forward_to_tokenizer(processor: "ProcessorMixin", name: str) -> Any:
     # Through vars(), because copy and pickle probe an instance before it has any state.
     tokenizer = vars(processor).get("tokenizer")
     if tokenizer is not None and not name.startswith("__") and hasattr(tokenizer, name):
@@ -38,21 +42,25 @@ def tokenizer_counts(target: str) -> None:
     """vLLM gets the bare tokenizer and copies it into its cached one, and neither can count media tokens."""
 
     @wrap(target)
-    def _(original: Any, processor: Any, *args: Any, **kwargs: Any) -> None:
+    def _(original: Callable[..., None], processor: "ProcessorMixin", *args: object, **kwargs: object) -> None:
         original(processor, *args, **kwargs)
         setattr(processor.tokenizer, COUNT, _Counter(processor))
 
 
 def install_proxy() -> None:
+    """Apply this module's three patches."""
     token_counts()
     tokenizer_counts()
     tokenizer_proxy()
 
 
 class _Counter:
-    """The processor's parts without its tokenizer, so that copying or pickling a tokenizer meets no cycle."""
+    """A callable that counts media tokens as the processor does.
 
-    def __init__(self, processor: Any) -> None:
+    It holds the processor's parts without its tokenizer, so that copying or pickling a tokenizer meets no cycle.
+    """
+
+    def __init__(self, processor: "ProcessorMixin") -> None:
         self._class = type(processor)
         self._parts = {name: getattr(processor, name) for name in _PARTS}
 

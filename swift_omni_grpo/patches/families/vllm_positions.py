@@ -1,4 +1,4 @@
-"""Mends the models inside vLLM's workers."""
+"""Fixes the M-RoPE positions and the order of media embeddings in the models inside vLLM's workers."""
 
 import functools
 import inspect
@@ -19,16 +19,23 @@ _MERGE = "vllm.model_executor.models.qwen2_5_omni_thinker:merge_interleaved_embe
 
 @patch(f"{_MODEL}.get_mrope_input_positions", "vLLM 0.23, 0.32", "the two agree", "vllm-project/vllm#47788")
 def reference_positions(target: str) -> None:
-    """M-RoPE positions are not transformers': for video with sound, and in 0.23 for any Qwen3-Omni picture.
+    """M-RoPE positions are not transformers': for video with audio, and in 0.23 for any Qwen3-Omni image.
 
-    Replaces the computation rather than adjusting it, so it cannot overshoot where vLLM is right.
+    The patch replaces the computation rather than adjusting it, so it cannot overshoot where vLLM is right.
     """
 
-    def rope_index(model: Any, ids: torch.Tensor, images: Any, videos: Any, with_audio: Any, *times: Any) -> Any:
+    def rope_index(
+        model: Any,
+        ids: torch.Tensor,
+        images: torch.Tensor | None,
+        videos: torch.Tensor | None,
+        with_audio: torch.Tensor | None,
+        *times: torch.Tensor | None,
+    ) -> Any:
         spec: Any = spec_by_class(model)
         source = position_source(f"{spec.modeling}PreTrainedModelForConditionalGeneration", model.config)
-        heard = with_audio is not None and bool(with_audio.any())
-        return source.get_rope_index(ids, images, videos, torch.ones_like(ids), heard, *times)
+        has_audio = with_audio is not None and bool(with_audio.any())
+        return source.get_rope_index(ids, images, videos, torch.ones_like(ids), has_audio, *times)
 
     fields = "image_grid_thw video_grid_thw use_audio_in_video audio_feature_lengths second_per_grid_ts"
     replace(target, _positions_by(rope_index, fields))
@@ -38,7 +45,13 @@ def reference_positions(target: str) -> None:
 def video_positions(target: str) -> None:
     """A Qwen2.5-VL video's M-RoPE positions, and those of the text after it, are not transformers'."""
 
-    def rope_index(model: Any, ids: torch.Tensor, images: Any, videos: Any, seconds: Any) -> Any:
+    def rope_index(
+        model: Any,
+        ids: torch.Tensor,
+        images: torch.Tensor | None,
+        videos: torch.Tensor | None,
+        seconds: torch.Tensor | None,
+    ) -> Any:
         kinds = (ids == model.config.image_token_id) + 2 * (ids == model.config.video_token_id)
         index = position_source("transformers:Qwen2_5_VLModel", model.config).get_rope_index
         typed = {"mm_token_type_ids": kinds} if "mm_token_type_ids" in inspect.signature(index).parameters else {}
@@ -48,16 +61,19 @@ def video_positions(target: str) -> None:
 
 
 def _positions_by(rope_index: Callable[..., Any], fields: str) -> Callable[..., Any]:
-    """vLLM's `get_mrope_input_positions`. `rope_index` gets the model, the ids, and each field over all media."""
+    """Return a replacement for vLLM's `get_mrope_input_positions`, which gives (3, tokens) positions and an offset.
+
+    `rope_index` receives the model, the (1, tokens) ids, and each of the space-separated `fields` over all media.
+    """
 
     @functools.lru_cache(maxsize=16)  # a group asks G times
-    def compute(model: Any, tokens: tuple[int, ...], media: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
+    def compute(model: torch.nn.Module, tokens: tuple[int, ...], media: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
         ids = torch.tensor([tokens])
         positions, _ = rope_index(model, ids, *(torch.tensor(values) if values else None for values in media))
         positions, offset = whole_positions(positions, torch.ones_like(ids))
         return positions[:, 0], int(offset)
 
-    def get_mrope_input_positions(model: Any, input_tokens: list[int], mm_features: list[Any]) -> Any:
+    def get_mrope_input_positions(model: torch.nn.Module, input_tokens: list[int], mm_features: list[Any]) -> Any:
         items = [feature.data for feature in sorted(mm_features, key=lambda feature: feature.mm_position.offset)]
 
         def column(name: str) -> tuple[Any, ...]:
@@ -72,10 +88,10 @@ def _positions_by(rope_index: Callable[..., Any], fields: str) -> Callable[..., 
 
 @patch(_MODEL, "vLLM 0.23, 0.32", "it always merges by modality", "vllm-project/vllm#46213")
 def interleaved_embeddings(model: str) -> None:
-    """vLLM guesses from the tokens whether picture and sound interleave, and then puts one in the other's place.
+    """vLLM guesses from the tokens whether video and audio interleave, and then puts one in the other's place.
 
-    0.23 guesses wrong for any two such prompts in a batch; 0.32 still does for a chunk that begins in the sound, as
-    the prefix cache makes them.
+    0.23 guesses wrong for any two such prompts in a batch. 0.32 still does for a chunk that begins in the audio, as the
+    prefix cache makes them.
     """
     by_modality = "num_video" not in inspect.signature(resolve(_MERGE)).parameters
     guess = f"{model.partition(':')[0]}:check_interleaved_audio_video"
@@ -85,14 +101,25 @@ def interleaved_embeddings(model: str) -> None:
         wrap(f"{model}.embed_input_ids")(_embed_in_prompt_order)
 
 
-def _mark_audio(original: Any, model: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
-    """One spare column marks an embedding as sound; unlike an attribute, it survives the encoder cache's slicing."""
+def _mark_audio(
+    original: Callable[..., tuple[torch.Tensor, ...]], model: torch.nn.Module, *args: object, **kwargs: object
+) -> tuple[torch.Tensor, ...]:
+    """Return the audio embeddings as (tokens, hidden + 1), where the spare column marks them as audio.
+
+    Unlike an attribute, a column survives the encoder cache's slicing.
+    """
     return tuple(torch.nn.functional.pad(embedding, (0, 1)) for embedding in original(model, *args, **kwargs))
 
 
 def _embed_in_prompt_order(
-    original: Any, model: Any, input_ids: torch.Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Any = None
+    original: Callable[..., torch.Tensor],
+    model: Any,
+    input_ids: torch.Tensor,
+    multimodal_embeddings: Any = None,
+    *,
+    is_multimodal: Any = None,
 ) -> torch.Tensor:
+    """Embed a batch, after reordering the marked audio embeddings and the visual ones to match its placeholders."""
     width = model.config.text_config.hidden_size
     audios = [embedding[:, :width] for embedding in multimodal_embeddings or () if embedding.shape[-1] == width + 1]
     if audios:
