@@ -1,1 +1,1 @@
-"""`swift rollout`: the HTTP process and its engine processes."""
+"""The rollout server (`swift rollout`): its HTTP process, its engine processes, its supervisor and vLLM's set-up."""

@@ -15,9 +15,10 @@ from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
 
 def server_command(arguments: Sequence[str]) -> tuple[list[str], str]:
-    """The command, with the plugin added and on loopback unless told otherwise, and the URL that reaches it.
+    """Return the server's command and the URL that reaches it.
 
-    The recipe's ENV block enters this process too, since it may hold the supervisor's settings.
+    The command loads the plugin, and listens on loopback unless told otherwise. The recipe's ENV block enters this
+    process too, since it may hold the supervisor's settings.
     """
     if not arguments:
         raise ConfigError("Give a recipe, or the flags of `swift rollout`, such as: omni-grpo serve --model MODEL")

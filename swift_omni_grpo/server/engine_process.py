@@ -1,4 +1,4 @@
-"""The HTTP process's hold on one engine process: calls in order, replies by id, and an end to a dead or stuck one."""
+"""Controls an engine process from the HTTP process."""
 
 import itertools
 import queue
@@ -6,7 +6,7 @@ import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -16,6 +16,9 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.processes import Downloads, descendants, is_alive, kill_all
 from swift_omni_grpo.utils.stacks import read_stacks
 from swift_omni_grpo.utils.upstream import logger
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 _IDLE_PING = 2.0
 _PHASES = dict.fromkeys(("open_link", "open_stock_link", "begin", "bucket", "commit"), "sync") | {"ping": "idle"}
@@ -30,7 +33,12 @@ class _Call:
 
 
 class EngineProcess:
-    def __init__(self, name: str, pid: int, connection: Any, settings: Settings) -> None:
+    """A handle that sends calls to one engine process in order, and matches its replies by id.
+
+    If the engine dies or stays silent past its deadline, the handle fails every open call and kills its processes.
+    """
+
+    def __init__(self, name: str, pid: int, connection: "Connection", settings: Settings) -> None:
         self.name = name
         self.ready = False
         self.failure: str | None = None
@@ -42,7 +50,7 @@ class EngineProcess:
         self._root = psutil.Process(pid)
         self._vital = {self._root: "the engine process"}
         self._final_stacks = ""
-        self._heard = time.monotonic()
+        self._last_message = time.monotonic()
         self._ids = itertools.count()
         self._calls: queue.Queue[_Call] = queue.Queue()
         self._open: list[Future[Any]] = []
@@ -53,9 +61,11 @@ class EngineProcess:
 
     @property
     def silence(self) -> float:
-        return time.monotonic() - self._heard
+        """Return the seconds since the last sign of life from the engine, or since the current call was sent."""
+        return time.monotonic() - self._last_message
 
     def submit(self, name: str, payload: dict[str, Any], deadline: float) -> "Future[Any]":
+        """Queue a call, and return the future of its result. `deadline` bounds the engine's silence, in seconds."""
         call = _Call(name, payload, deadline)
         with self._lock:
             if self.failure or not self.ready:
@@ -66,6 +76,7 @@ class EngineProcess:
         return call.future
 
     def stacks(self, *, doomed: bool = False) -> str:
+        """Return the stack traces of the engine's processes, or those that were taken when it failed."""
         return self._final_stacks or "".join(
             f"--- {self.name}: {role} (pid {process.pid})\n{read_stacks(process.pid, doomed=doomed)}\n"
             for process, role in self._vital.items()
@@ -94,7 +105,7 @@ class EngineProcess:
 
     def _exchange(self, call: _Call, phase: str | None = None) -> dict[str, Any]:
         call_id = next(self._ids)
-        self._heard, self.deadline, self.payload = time.monotonic(), call.deadline, call.payload
+        self._last_message, self.deadline, self.payload = time.monotonic(), call.deadline, call.payload
         self.progress = {"phase": phase or _PHASES.get(call.name, call.name)}
         self._connection.send({"type": "call", "method": "omni_call", "args": (call_id, call.name, call.payload)})
         while True:
@@ -102,7 +113,7 @@ class EngineProcess:
             if message["id"] != call_id:
                 logger.warning(f"{self.name} dropped a late reply to call {message['id']}.")
                 continue
-            self._heard = time.monotonic()
+            self._last_message = time.monotonic()
             if "progress" not in message:
                 self.version = message["version"]
                 return message
@@ -124,7 +135,10 @@ class EngineProcess:
                 call.future.set_result(reply["result"])
 
     def _survived(self, call: _Call) -> bool:
-        """A death reaches a call as any of several errors, so only the engine's state tells it from a refusal."""
+        """Return whether the engine still answers a ping after `call` failed.
+
+        A death reaches a call as any of several errors, so only the engine's state tells it from a refusal.
+        """
         reply = self._exchange(_Call("ping", {}, call.deadline), self.progress["phase"])
         return "error" not in reply and not self._death()
 
@@ -144,14 +158,14 @@ class EngineProcess:
                 time.sleep(0 if self.ready else 1)  # its own account of a failed start says more
                 self._end(death)
             elif not self.ready and downloads.advanced():
-                self._heard = time.monotonic()
+                self._last_message = time.monotonic()
             elif self.silence > self.deadline:
                 phase = self.progress["phase"]
                 setting = "RECOVERY" if not self.ready else "SYNC" if phase == "sync" else "STALL"
                 self._end(f"is stuck: it has not answered for {self.deadline:g} s (OMNI_GRPO_{setting}_TIMEOUT)")
 
     def _death(self) -> str | None:
-        """Names the innermost process that has died, since its death takes the others with it."""
+        """Describe the innermost process that has died, whose death takes the others with it, or return None."""
         dead = next((p for p in sorted(self._vital, key=lambda p: -p.create_time()) if not is_alive(p)), None)
         return f"is dead: {self._vital[dead]} (pid {dead.pid}) has exited" if dead else None
 

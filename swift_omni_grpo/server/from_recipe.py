@@ -1,4 +1,4 @@
-"""The server that a training recipe describes. Both sides come from one file, so their settings agree."""
+"""Derives the rollout server from a training recipe. Both sides come from one file, so their settings agree."""
 
 import ipaddress
 import shlex
@@ -29,6 +29,8 @@ _DEFAULT_LORA_RANK = 16
 
 @dataclass(frozen=True)
 class Server:
+    """The flags, GPUs and LoRA rank of a rollout server that a recipe describes."""
+
     values: dict[str, Any]  # the flags of `swift rollout`, by name
     gpus: list[str] | None  # empty on the CPU; None if the recipe does not say
     lora_rank: int | None  # of the trainer's adapter, if vLLM could serve all of it
@@ -38,13 +40,14 @@ class Server:
         return as_flags(self.values)
 
     def environ(self, shared: Mapping[str, str]) -> dict[str, str]:
+        """Return the server's environment: `shared` without torchrun's variables, plus its GPUs and LoRA rank."""
         kept = {name: value for name, value in shared.items() if name not in TORCHRUN}
         kept |= {unmerged.RANK: str(self.lora_rank)} if self.lora_rank else {}
         return kept if self.gpus is None else kept | {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
 
 
 def local_server(recipe: Recipe) -> Server | None:
-    """The recipe's server whose address is this machine's, if there is one."""
+    """Return the recipe's server whose address is on this machine, or None if there is none."""
     here = [(host, port) for host, port in addresses(recipe) if _is_local(host)]
     if len(here) > 1:
         raise ConfigError(
@@ -68,7 +71,7 @@ def local_server(recipe: Recipe) -> Server | None:
 
 
 def addresses(recipe: Recipe) -> list[tuple[str, int]]:
-    """Where the trainer will look for its servers."""
+    """Return the (host, port) of each server that the trainer will connect to."""
     values = recipe.values
     urls, hosts = listed(values.get("vllm_server_base_url")), listed(values.get("vllm_server_host"))
     if values.get("vllm_mode") != "server" or not (urls or hosts):
@@ -88,11 +91,13 @@ def is_loopback(host: str) -> bool:
     return host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
 
 
-def listed(value: Any) -> list[str]:
+def listed(value: object) -> list[str]:
+    """Return a recipe's value, whether one item or a list, as a list of strings without None."""
     return [str(item) for item in (value if isinstance(value, list) else [value]) if item is not None]
 
 
 def whole(values: Mapping[str, Any], name: str, default: int) -> int:
+    """Return a recipe's value as an integer, or raise ConfigError."""
     try:
         return int(values.get(name, default))
     except (TypeError, ValueError) as error:
@@ -126,6 +131,7 @@ def _own_flags(text: str) -> dict[str, Any]:
 
 
 def _gpus(text: str | None) -> list[str] | None:
+    """Parse a list of GPUs. Return [] for "cpu", and None if there is no text."""
     if not text:
         return None
     if text.strip().lower() == "cpu":

@@ -1,4 +1,4 @@
-"""A worker extension whose import patches the worker. Unlike an entry point's, its failure stops the engine."""
+"""A vLLM worker extension that patches the worker on import. Unlike an entry point's, its failure stops the engine."""
 
 from swift_omni_grpo.server.vllm_entry import patch_process
 
@@ -6,4 +6,4 @@ patch_process()
 
 
 class PatchedWorker:
-    pass
+    """An empty extension, which makes each vLLM worker import this module."""

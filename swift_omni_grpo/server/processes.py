@@ -5,7 +5,7 @@ import multiprocessing
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
@@ -21,16 +21,26 @@ from swift_omni_grpo.utils.secrets import remember
 from swift_omni_grpo.utils.stacks import answer_stack_requests
 from swift_omni_grpo.utils.upstream import logger, resolve, wrap
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+    from swift.arguments import RolloutArguments
+    from swift.infer_engine import GRPOVllmEngine
+    from swift.pipelines.infer.rollout import SwiftRolloutDeploy
+
 _ROLLOUT = "swift.pipelines.infer.rollout"
 Prepare = Callable[[Any], object]
 
 
 def take_over(prepare: Prepare) -> None:
-    """`prepare` sets the plugin up in each engine process, which starts bare."""
+    """Replace `swift rollout`'s route set-up, engine start and main loop with the plugin's.
+
+    `prepare` sets the plugin up in each engine process, which is spawned without it.
+    """
     guarded_server(_set_up, lambda deploy: _start_engines(deploy, prepare), _run)
 
 
-def _set_up(register_stock_routes: Any, deploy: Any) -> None:
+def _set_up(register_stock_routes: "Callable[[SwiftRolloutDeploy], None]", deploy: "SwiftRolloutDeploy") -> None:
     remedy = "End the process that holds the port, or give both sides another."
     deploy.listener, deploy.engines = listen(deploy.args.host, deploy.args.port, remedy), []
     Routes(deploy).register(register_stock_routes)
@@ -42,7 +52,7 @@ def _set_up(register_stock_routes: Any, deploy: Any) -> None:
         )
 
 
-def _start_engines(deploy: Any, prepare: Prepare) -> None:
+def _start_engines(deploy: "SwiftRolloutDeploy", prepare: Prepare) -> None:
     context = multiprocessing.get_context("spawn")
     for rank in range(deploy.num_connections):
         ours, theirs = context.Pipe()
@@ -53,7 +63,9 @@ def _start_engines(deploy: Any, prepare: Prepare) -> None:
         deploy.engines.append(EngineProcess(f"engine {rank}", process.pid, ours, Settings.load()))
 
 
-def _engine_main(prepare: Prepare, args: Any, rank: int, master_port: int, connection: Any) -> None:
+def _engine_main(
+    prepare: Prepare, args: "RolloutArguments", rank: int, master_port: int, connection: "Connection"
+) -> None:
     from swift_omni_grpo.server.service import EngineService
 
     die_with_parent()
@@ -63,14 +75,14 @@ def _engine_main(prepare: Prepare, args: Any, rank: int, master_port: int, conne
     prepare(args)
 
     @wrap(f"{_ROLLOUT}:get_rollout_engine_type")
-    def _(original: Any, args: Any, engine: Any) -> EngineService:
+    def _(original: Callable[..., Any], args: "RolloutArguments", engine: "GRPOVllmEngine") -> EngineService:
         return EngineService(engine, original(args, engine), connection)
 
     loop = resolve(f"{_ROLLOUT}:{'llm_worker_entry' if args.vllm_use_async_engine else 'llm_worker'}")
     loop(args, rank, master_port, connection)
 
 
-def _run(deploy: Any) -> None:
+def _run(deploy: "SwiftRolloutDeploy") -> None:
     """Serve from the first moment, so that /health can say "starting". A failed start ends the process."""
     engines = deploy.engines
     if not deploy.args.api_key:

@@ -1,4 +1,4 @@
-"""The plugin's routes under /omni/, and a truthful /health. docs/server.md describes them."""
+"""The server's HTTP routes under /omni/, and a /health that reflects the engines. docs/server.md describes them."""
 
 import asyncio
 import ipaddress
@@ -7,8 +7,9 @@ import secrets
 import uuid
 from base64 import b64decode
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import Depends, HTTPException, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
@@ -22,17 +23,24 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.rows import media_of
 from swift_omni_grpo.utils.versions import VERSION
 
+if TYPE_CHECKING:
+    from swift.pipelines.infer.rollout import SwiftRolloutDeploy
+
+    from swift_omni_grpo.server.engine_process import EngineProcess
+
 _CALLS = ("describe", "parameter_names", "close_links", "open_link", "begin", "bucket", "commit", "generate")
 _KEPT_CALLS = 4
 
 
 class Routes:
-    def __init__(self, deploy: Any) -> None:
+    """The handlers of the plugin's routes, and the check that admits a client by its key or its address."""
+
+    def __init__(self, deploy: "SwiftRolloutDeploy") -> None:
         self._deploy, self._settings = deploy, Settings.load()
         self._boot = uuid.uuid4().hex
         self._calls: OrderedDict[str, list[Future[Any]]] = OrderedDict()
 
-    def register(self, register_stock_routes: Any) -> None:
+    def register(self, register_stock_routes: "Callable[[SwiftRolloutDeploy], None]") -> None:
         deploy, app = self._deploy, self._deploy.app
         if self._settings.api_key and not deploy.args.api_key:
             deploy.args.api_key = self._settings.api_key.get_secret_value()
@@ -87,7 +95,10 @@ class Routes:
         return "".join(engine.stacks() for engine in self._deploy.engines)
 
     async def start_call(self, call_id: str, request: Request, wait: float = 0) -> Response:
-        """Repeating it starts nothing new, so a client may retry when it does not know whether it was heard."""
+        """Start a call, and poll it once.
+
+        A repeated id starts nothing new, so a client may retry when it does not know whether its request arrived.
+        """
         body = await request.json()
         if body.get("name") not in _CALLS:
             raise HTTPException(422, f"Unknown call {body.get('name')!r}; this server has {', '.join(_CALLS)}.")
@@ -135,7 +146,10 @@ class Routes:
 
 
 async def _wait(futures: "list[Future[Any]]", seconds: float) -> None:
-    """Until all are done or one has failed. Not asyncio.wrap_future: every poll would leave a callback behind."""
+    """Wait until all futures are done, one has failed, or `seconds` have passed.
+
+    It polls, because with asyncio.wrap_future every request would leave a callback behind.
+    """
     loop = asyncio.get_running_loop()
     start = loop.time()
     while (waited := loop.time() - start) < seconds:
@@ -144,7 +158,7 @@ async def _wait(futures: "list[Future[Any]]", seconds: float) -> None:
         await asyncio.sleep(min(0.001 + waited / 50, 0.02))
 
 
-def _engine_status(engine: Any) -> dict[str, Any]:
+def _engine_status(engine: "EngineProcess") -> dict[str, Any]:
     progress, requests = engine.progress, engine.payload.get("requests", [])
     unfinished = [i for i in progress.get("unfinished", range(len(requests))) if i < len(requests)]
     return {
@@ -166,7 +180,10 @@ def _is_loopback(client: str) -> bool:
 
 
 def _offered_key(request: Request) -> bytes:
-    """A bearer token, or a Basic password: the only credential that ms-swift's own client can be made to send."""
+    """Return the request's bearer token or Basic password.
+
+    A Basic password is the only credential that ms-swift's own client can be made to send.
+    """
     scheme, _, credential = request.headers.get("Authorization", "").partition(" ")
     if scheme != "Basic":
         return credential.encode()

@@ -1,4 +1,4 @@
-"""What an engine process does for each call. Calls run one at a time, so the weight version needs no lock."""
+"""Handles the calls that reach an engine process. They run one at a time, so the weight version needs no lock."""
 
 import asyncio
 import functools
@@ -6,7 +6,7 @@ import inspect
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi.encoders import jsonable_encoder
 from swift.infer_engine.protocol import RequestConfig
@@ -22,16 +22,24 @@ from swift_omni_grpo.server.supervisor import RESTARTED
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.rows import describe
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+    from swift.infer_engine import GRPOVllmEngine
+    from swift.rollout.multi_turn import RolloutScheduler
+
 _BEAT = 0.25
 _FOR_WORKERS = ("identify", "close_links", "open_stock_link", "open_link")  # passed on as they are
 
 
-async def _settled(value: Any) -> Any:
+async def _settled(value: object) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
 class EngineService:
-    def __init__(self, engine: Any, scheduler: Any, connection: Any) -> None:
+    """Serves generation and weight updates on one vLLM engine, and tracks which version of the weights it holds."""
+
+    def __init__(self, engine: "GRPOVllmEngine", scheduler: "RolloutScheduler", connection: "Connection") -> None:
         self.engine = engine.engine  # ms-swift's worker loop looks here on Ctrl-C
         self._engine, self._scheduler, self._connection = engine, scheduler, connection
         self._version: str | None = None
@@ -42,7 +50,10 @@ class EngineService:
         self._loop = None if engine.use_async_engine else asyncio.new_event_loop()
 
     def omni_call(self, call_id: int, name: str, payload: dict[str, Any]) -> Any:
-        """ms-swift's loop awaits this on the asynchronous engine, and just calls it on the other."""
+        """Run the call `name`, and return its reply.
+
+        On the asynchronous engine the result is a coroutine, which ms-swift's worker loop awaits.
+        """
         reply = self._reply(call_id, name, payload)
         return self._loop.run_until_complete(reply) if self._loop else reply
 
@@ -52,7 +63,7 @@ class EngineService:
             call = functools.partial(self._workers, name) if name in _FOR_WORKERS else getattr(self, f"do_{name}")
             outcome = {"result": await call(**payload)}
         except Exception as error:
-            # The host's own exceptions leave the engine in a state that nobody knows; ours say when they do.
+            # Upstream's exceptions leave the engine in a state that nobody knows; ours say when they do.
             unknown = not type(error).__module__.startswith("swift_omni_grpo") and name in ("bucket", "commit")
             stuck = isinstance(error, DeadlineExceeded | EngineDeadError)
             outcome = {"error": pack_error(error, fatal=unknown or stuck)}
@@ -74,12 +85,13 @@ class EngineService:
         return (await self._workers("stock", method="get_state_keys", args=[]))[0]
 
     async def do_begin(self, base: str | None, full: bool, load_reports: bool) -> None:
+        """Open a weight update, during which nothing is served. A partial one must start from version `base`."""
         if not full:
             self._require_version(base)
         self._version, self._unfit, self._updating = None, "a weight update is half applied", True
         await self._workers("begin", full=full, load_reports=load_reports)
 
-    async def do_bucket(self, **bucket: Any) -> list[int]:
+    async def do_bucket(self, **bucket: object) -> list[int]:
         try:
             return await self._workers("bucket", **bucket)
         except Exception:
@@ -87,6 +99,7 @@ class EngineService:
             raise
 
     async def do_commit(self, version: str, manifest: list[str]) -> int:
+        """Finish a weight update, reset the caches that the old weights filled, and return the number of workers."""
         updating, self._updating = self._updating, False
         if not updating:
             raise ServerFault("no weight update is open, or a part of it failed")
@@ -111,7 +124,7 @@ class EngineService:
         return {"version": self._version, "outputs": jsonable_encoder(outputs), "counts": dict(counts)}
 
     async def do_stock(self, method: str, kwargs: dict[str, Any]) -> Any:
-        """A command of ms-swift's own routes, which GKD and teacher clients use."""
+        """Run a command from one of ms-swift's own routes, which GKD and teacher clients use."""
         if method in ("infer", "async_infer"):
             if self._unfit:
                 raise ServerFault(f"it serves nothing, because {self._unfit}")
@@ -135,7 +148,7 @@ class EngineService:
         return result
 
     async def _generate(
-        self, requests: list[Any], config: Any, suppressed: list[int], deadlines: dict[str, float]
+        self, requests: list[Any], config: RequestConfig, suppressed: list[int], deadlines: dict[str, float]
     ) -> Any:
         self._engine.suppressed_token_ids = suppressed
         settings = Settings.load().model_copy(update=deadlines)
@@ -158,7 +171,8 @@ class EngineService:
             held = self._unfit or f"it holds {self._version or 'only its own checkpoint'}"
             raise ServerFault(f"it does not have the trainer's weights ({expected}): {held}")
 
-    async def _workers(self, name: str, **payload: Any) -> list[Any]:
+    async def _workers(self, name: str, **payload: object) -> list[Any]:
+        """Run a call on every vLLM worker, and return their results or raise the most telling error."""
         client = self.engine.engine_core
         if self._loop or len(client.core_engines) == 1:
             replies = await _settled(self.engine.collective_rpc("omni_call", args=(name, payload)))

@@ -8,8 +8,9 @@ import asyncio
 import functools
 import socket
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import HTTPException, Request
 from swift.infer_engine.protocol import InitCommunicatorRequest
@@ -20,6 +21,10 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.ports import listen
 from swift_omni_grpo.utils.upstream import on_cpu
 
+if TYPE_CHECKING:
+    from swift.arguments import RolloutArguments
+    from swift.pipelines.infer.rollout import SwiftRolloutDeploy
+
 SYNC_GRACE = 9.0  # on top of a sync deadline: the time that a worker has to abort its collective and say so
 _ENGINE_ROUTES = (
     "get_model_state_keys", "update_named_param", "update_adapter_flattened_param", "update_adapter_param",
@@ -28,19 +33,22 @@ _ENGINE_ROUTES = (
 )  # fmt: skip
 
 
-def sync_host(args: Any, requested: str, request: Request) -> str:
-    """Return the sync port's address: where the HTTP port admits trainers. Stock opens it on every interface."""
+def sync_host(args: "RolloutArguments", requested: str, request: Request) -> str:
+    """Return the address on which to open the sync port: one on which the HTTP port admits trainers.
+
+    Stock ms-swift opens it on every interface.
+    """
     if args.host not in ("0.0.0.0", "::"):
         return args.host
     return requested if args.api_key else request.scope["server"][0]
 
 
-def worker_count(args: Any) -> int:
+def worker_count(args: "RolloutArguments") -> int:
     return args.vllm_tensor_parallel_size * args.vllm_data_parallel_size
 
 
 class _Pipe:
-    """Stands where ms-swift's handlers expect the pipe to an engine process."""
+    """An adapter that gives an `EngineProcess` the pipe interface that ms-swift's handlers expect."""
 
     def __init__(self, engine: EngineProcess, settings: Settings) -> None:
         self._engine, self._settings = engine, settings
@@ -55,17 +63,17 @@ class _Pipe:
             self.recv()  # the client must not go on to a broadcast
 
     def recv(self) -> Any:
-        """Also raises the error of an earlier update, for which stock asks no reply."""
+        """Return the last command's result, or raise the error of an earlier one, for which ms-swift reads no reply."""
         sent, self._sent = self._sent, []
         return [future.result() for future in sent][-1]
 
 
-def adapt_stock_routes(deploy: Any, settings: Settings) -> None:
+def adapt_stock_routes(deploy: "SwiftRolloutDeploy", settings: Settings) -> None:
     """Replace the handlers on `deploy`, before ms-swift registers them."""
     one_at_a_time = threading.Lock()
 
-    def off_the_event_loop(handler: Any) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
+    def off_the_event_loop(handler: Callable[..., Any]) -> Any:
+        def run(*args: object, **kwargs: object) -> Any:
             if handler.__name__.startswith("update_") and on_cpu():
                 raise HTTPException(
                     409,
@@ -82,7 +90,7 @@ def adapt_stock_routes(deploy: Any, settings: Settings) -> None:
 
         return route
 
-    def submit(name: str, **payload: Any) -> "list[Future[Any]]":
+    def submit(name: str, **payload: object) -> "list[Future[Any]]":
         return [engine.submit(name, payload, settings.sync_timeout + SYNC_GRACE) for engine in deploy.engines]
 
     def get_world_size(request: Request) -> dict[str, int]:
@@ -113,7 +121,10 @@ def adapt_stock_routes(deploy: Any, settings: Settings) -> None:
 
 
 def _check_sync_port(host: str, port: int, request: Request) -> None:
-    """Once this request is answered, the client waits on the port with no way to hear from us. So look first."""
+    """Answer 409 if the sync port is taken or unreachable.
+
+    The check comes first because, once this request is answered, the client waits on the port and no error reaches it.
+    """
     remedy = "Open it, or choose another with --vllm_server_group_port."
     try:
         listener = listen(host, port, remedy)

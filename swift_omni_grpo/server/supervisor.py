@@ -18,7 +18,10 @@ _FORGIVEN_AFTER = 3600.0  # a server that ran this long starts the count again
 
 
 def supervise(command: Sequence[str], url: str, settings: Settings, say: Callable[[str], None]) -> None:
-    """Run until interrupted. Raises RecoveryFailed at the restart limit, or if the first start fails."""
+    """Run the server, and restart it whenever it fails, until interrupted.
+
+    Raises RecoveryFailed at the restart limit, or if the first start fails.
+    """
     environment = dict(os.environ)
     restarts = 0
     while True:

@@ -6,7 +6,10 @@ from swift_omni_grpo.utils.upstream import ACTIVE
 
 
 def register() -> None:
-    """The `vllm.general_plugins` entry point. It runs in every vLLM on the machine, so it waits to be asked."""
+    """Patch this vLLM process if the plugin started it, which an environment variable tells.
+
+    This is the `vllm.general_plugins` entry point, so it runs in every vLLM of the installation.
+    """
     if not os.environ.get(ACTIVE):
         return
     patch_process()
@@ -19,6 +22,7 @@ def register() -> None:
 
 
 def patch_process() -> None:
+    """Apply the patches that vLLM needs in this process, for the model that the environment names."""
     from swift_omni_grpo.models import spec_named
     from swift_omni_grpo.patches import cpu, vllm_pixels
     from swift_omni_grpo.patches.families import short_audio, token_counts, vllm_positions

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.models import ModelSpec, spec_of
@@ -12,11 +13,17 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.upstream import ACTIVE, resolve, wrap
 
+if TYPE_CHECKING:
+    from swift.infer_engine import GRPOVllmEngine, VllmEngine
+
 _STOCK_EXTENSION = "swift.pipelines.infer.rollout.WeightSyncWorkerExtension"
 
 
-def require_native_model(spec: ModelSpec, engine_kwargs: Any) -> None:
-    """Without a native class vLLM falls back to its Transformers backend, which takes images only."""
+def require_native_model(spec: ModelSpec, engine_kwargs: object) -> None:
+    """Raise HostError unless vLLM will serve the model with a native class.
+
+    Without one, vLLM falls back to its Transformers backend, which takes images only.
+    """
     if isinstance(engine_kwargs, dict) and engine_kwargs.get("model_impl") == "transformers":
         raise HostError(
             f"vLLM's Transformers backend takes no audio or video, so it cannot serve {spec.title}. "
@@ -32,6 +39,7 @@ def require_native_model(spec: ModelSpec, engine_kwargs: Any) -> None:
 
 
 def prepare_engines(spec: ModelSpec, settings: Settings) -> None:
+    """Patch the vLLM engines that this process will build, and make their workers patch themselves."""
     os.environ[ACTIVE] = next(iter(spec.model_types), "other")
     patch_process()
     _extend_workers()
@@ -42,10 +50,18 @@ def prepare_engines(spec: ModelSpec, settings: Settings) -> None:
 
 @functools.cache
 def _extend_workers() -> None:
-    """The way into vLLM's workers. `swift rollout` overwrites the setting that would do it."""
+    """Set the worker extension and the plugin's other engine options, just before an engine is built.
+
+    A flag cannot do it, since `swift rollout` overwrites `worker_extension_cls`.
+    """
 
     @wrap("swift.infer_engine.vllm_engine:VllmEngine._prepare_engine_kwargs")
-    def _(original: Any, engine: Any, max_model_len: int | None, engine_kwargs: dict[str, Any] | None) -> None:
+    def _(
+        original: Callable[..., None],
+        engine: "VllmEngine",
+        max_model_len: int | None,
+        engine_kwargs: dict[str, Any] | None,
+    ) -> None:
         engine_kwargs = dict(engine_kwargs or {})
         if engine_kwargs.get("worker_extension_cls") == _STOCK_EXTENSION:
             engine_kwargs["worker_extension_cls"] = "swift_omni_grpo.server.worker.RolloutWorker"
@@ -61,7 +77,8 @@ def _extend_workers() -> None:
         original(engine, max_model_len, engine_kwargs)
 
 
-def _for_trained_experts(engine: Any) -> dict[str, Any]:
+def _for_trained_experts(engine: "GRPOVllmEngine") -> dict[str, Any]:
+    """Return the engine options for a mixture of experts whose weights will be synced."""
     options: dict[str, Any] = {"enable_return_routed_experts": True} if Settings.load().routing_replay else {}
     # On all GPUs but Hopper, vLLM prefers FlashInfer's kernels, which reshape the experts so that no sync fits.
     if resolve("vllm.platforms:current_platform").is_cuda() and not (

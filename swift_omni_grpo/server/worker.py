@@ -1,4 +1,4 @@
-"""The worker extension of `swift rollout`: answers every call with a result or its error."""
+"""The vLLM worker extension of `swift rollout`, which answers every call with a result or an error."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ patch_process()
 
 
 class RolloutWorker(rollout.WeightSyncWorkerExtension):
-    """vLLM mixes this into its worker class, so it adds one name only."""
+    """A worker extension that passes calls to a `Receiver`. vLLM mixes it into its worker, so it adds one method."""
 
     def omni_call(self, name: str, payload: dict[str, Any]) -> dict[str, Any]:
         if "_omni_receiver" not in vars(self):
