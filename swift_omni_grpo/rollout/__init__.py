@@ -1,1 +1,1 @@
-"""The trainer-to-server protocol, free of any host: weights, receipts, deadlines, supervision."""
+"""The trainer's side of sampling: the server's client, generation with deadlines, group replacement and recovery."""

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from swift.infer_engine.protocol import RolloutOutput
@@ -29,11 +29,18 @@ from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.weight_sync import buckets
 from swift_omni_grpo.weight_sync.link import CollectiveStuck, Link, abort_communicator
 
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from swift.infer_engine.protocol import RequestConfig
+    from swift.rlhf_trainers.utils import FlattenedTensorMetadata
+    from swift.rlhf_trainers.vllm_client import VLLMClient
+    from swift.template import Template
+
 T = TypeVar("T")
 
 
 class Server:
-    """One server: its HTTP connection and its weight link."""
+    """The HTTP connection and the weight link to one rollout server."""
 
     def __init__(self, url: str, host: str, port: int, settings: Settings, alive: Callable[[], None]) -> None:
         self.http = Connection(url, settings, alive)
@@ -44,6 +51,7 @@ class Server:
         self.counts: Counter[str] = Counter()  # of its media engine
 
     def connect(self, device: torch.device) -> None:
+        """Read the server's status and description, and open a new weight link to its workers."""
         self.close()
         self.status = self.http.status(self._timeout)
         if self.status["status"] != "ok":
@@ -60,6 +68,7 @@ class Server:
         return self.http.call(name, self._timeout, **payload)
 
     def send(self, buffer: torch.Tensor, **bucket: Any) -> None:
+        """Broadcast one packed bucket of weights, and check that every worker's load report counts all its tensors."""
         if self._link is None:
             raise ServerFault(f"There is no weight link to {self.http.name}")
         load_reports = self.http.start("bucket", self._timeout, timeout=self._timeout, **bucket)
@@ -88,8 +97,15 @@ class Server:
 
 
 class GuardedClient:
+    """A client that syncs weights to all rollout servers and splits generation among them, with deadlines."""
+
     def __init__(
-        self, stock: Any, template: Any, device: torch.device, settings: Settings, alive: Callable[[], None]
+        self,
+        stock: "VLLMClient",
+        template: "Template",
+        device: torch.device,
+        settings: Settings,
+        alive: Callable[[], None],
     ) -> None:
         atexit.unregister(stock.close_communicator)  # it has no deadline
         while stock.pynccl_comms:
@@ -108,6 +124,7 @@ class GuardedClient:
         return [server.description["quantization"] for server in self.servers]
 
     def connect(self) -> None:
+        """Connect to every server, and check that its model type and media settings are the trainer's."""
         self.version = None
         for server in self.servers:
             server.connect(self._device)
@@ -118,7 +135,7 @@ class GuardedClient:
                 require_same(active_settings.current(self._template), server.description["media"], server.http.name)
 
     def attach(self) -> None:
-        """The first connection. An engine may have died since ms-swift's own handshake."""
+        """Connect for the first time, waiting for a restart if an engine has died since ms-swift's own handshake."""
         try:
             self.connect()
         except ServerFault as fault:
@@ -126,7 +143,7 @@ class GuardedClient:
             self.reconnect()
 
     def reconnect(self) -> None:
-        """Wait for every server to be healthy again, by its supervisor's hand or the user's."""
+        """Wait until every server is healthy again, restarted by its supervisor or by the user, and connect."""
         seconds = self._settings.recovery_timeout
         give_up = time.monotonic() + seconds
         while True:
@@ -145,29 +162,35 @@ class GuardedClient:
             time.sleep(1)
 
     def begin(self, full: bool) -> None:
+        """Open a weight update on every server."""
         base, self.version, self._manifest = self.version, None, []
         self._each(
             lambda server: server.call("begin", base=base, full=full, load_reports=self._settings.weight_receipts)
         )
 
     def send(self, tensors: list[buckets.Named], adapter: dict[str, Any] | None = None) -> None:
+        """Send named tensors in buckets, or in one if they are a LoRA adapter with the config `adapter`."""
         for part in [tensors] if adapter else buckets.split(tensors, buckets.bucket_bytes()):
             entries, buffer = buckets.pack(part, self._device)
             self._manifest.append(entries[0]["name"])
             self._send_bucket(buffer, index=len(self._manifest) - 1, entries=entries, adapter=adapter)
 
-    def _send_bucket(self, buffer: torch.Tensor, **bucket: Any) -> None:
+    def _send_bucket(self, buffer: torch.Tensor, **bucket: object) -> None:
         # In turn: NCCL may deadlock when one device serves several communicators at once.
         for server in self.servers:
             server.send(buffer, **bucket)
 
     def commit(self, step: int) -> None:
+        """Finish the weight update on every server, under a version named after `step`."""
         version = f"{self._run}-step-{step}"
         self._each(lambda server: server.call("commit", version=version, manifest=self._manifest))
         self.version = version
 
-    def generate(self, requests: Sequence[Any], config: Any, suppressed: list[int]) -> list[RolloutOutput]:
-        """Never raises a server fault: it comes back in the outputs, which is how the other ranks learn of it."""
+    def generate(self, requests: Sequence[Any], config: "RequestConfig", suppressed: list[int]) -> list[RolloutOutput]:
+        """Split the requests among the servers, and return their outputs in order.
+
+        A server fault is not raised. It comes back in the outputs, which is how the other ranks learn of it.
+        """
         shares = dict(zip(self.servers, chunk_list([asdict(r) for r in requests], len(self.servers)), strict=True))
 
         def ask(server: Server) -> list[RolloutOutput]:
@@ -192,6 +215,7 @@ class GuardedClient:
             return [output for outputs in self._each(ask) for output in outputs]
 
     def take_counts(self) -> Counter[str]:
+        """Return the counters of the servers' media engines, and reset them."""
         total = sum((server.counts for server in self.servers), Counter[str]())
         for server in self.servers:
             server.counts.clear()
@@ -215,15 +239,17 @@ class GuardedClient:
     def get_model_state_keys(self) -> list[str]:
         return self.servers[0].call("parameter_names")[0]
 
-    def update_adapter_param(self, peft_config: Any, lora_params: Any) -> None:
+    def update_adapter_param(self, peft_config: "PeftConfig", lora_params: dict[str, torch.Tensor]) -> None:
         self.adapter_sink(list(lora_params.items()), peft_config_to_dict(peft_config))
 
-    def update_adapter_flattened_param(self, peft_config: Any, metadatas: Any, flattened_tensor: torch.Tensor) -> None:
+    def update_adapter_flattened_param(
+        self, peft_config: "PeftConfig", metadatas: "list[FlattenedTensorMetadata]", flattened_tensor: torch.Tensor
+    ) -> None:
         bucket = FlattenedTensorBucket(metadata=metadatas, flattened_tensor=flattened_tensor)
         self.update_adapter_param(peft_config, bucket.reconstruct_tensors())
 
     def _part_of_connect_or_commit(self) -> None:
-        """The server does these itself, so that nothing can be served in between."""
+        """Do nothing: the server does these steps in a connect or commit, so that nothing is served in between."""
 
     process_weights_after_loading = reset_prefix_cache = _part_of_connect_or_commit
     reset_encoder_cache = reset_mm_cache = _part_of_connect_or_commit

@@ -1,4 +1,4 @@
-"""HTTP to one guarded server. A call is started, then polled, so no request is long and any may be repeated."""
+"""Calls one guarded server over HTTP. A call is started, then polled, so requests are short and can be repeated."""
 
 import time
 import uuid
@@ -18,6 +18,8 @@ _OVERDUE = 5.0  # the server ends a stuck engine itself; past this, it has faile
 
 
 class Connection:
+    """An HTTP session with one server. It retries until `patience` seconds pass, and calls `alive` at each try."""
+
     def __init__(self, url: str, settings: Settings, alive: Callable[[], None] = lambda: None) -> None:
         self.url, self._settings, self._alive = url.rstrip("/"), settings, alive
         self.name = f"the server at {urlsplit(url).netloc.rpartition('@')[2]}"
@@ -41,7 +43,7 @@ class Connection:
         """Run a call on the server, and return each engine's result."""
         return self.start(name, patience, wait=_LONG_POLL, **payload)()
 
-    def start(self, name: str, patience: float, wait: float = 0, **payload: Any) -> Callable[[], list[Any]]:
+    def start(self, name: str, patience: float, wait: float = 0, **payload: object) -> Callable[[], list[Any]]:
         """Start a call; the returned function waits for it. `patience` bounds a silence, not the call."""
         path = f"/omni/calls/{uuid.uuid4().hex}"
         body = {"name": name, "payload": payload, "deadlines": self._settings.deadlines()}
@@ -99,7 +101,7 @@ class Connection:
         return response
 
     def _is_healthy(self) -> bool:
-        """A server that is shutting down answers its open requests with 500."""
+        """Return whether /health is ok. A server that is shutting down also answers its open requests with 500."""
         try:
             return self._session.get(f"{self.url}/health", timeout=_OVERDUE).ok
         except requests.RequestException:

@@ -6,7 +6,7 @@ ways (docs/upstream.md). Here the template encodes once, as for training, and vL
 
 import hashlib
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,11 +15,18 @@ from swift_omni_grpo.media.probe import encode, probe_row
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.upstream import resolve
 
+if TYPE_CHECKING:
+    from swift.infer_engine import VllmEngine
+    from swift.template import Template
+
 PROMPT = "omni_prompt"
 
 
-def check_media_limits(engine: Any, inputs: dict[str, Any]) -> None:
-    """What vLLM's processor would have seen to."""
+def check_media_limits(engine: "VllmEngine", inputs: dict[str, Any]) -> None:
+    """Raise ValueError if a prompt has more media than vLLM admits, or vLLM would prune its video.
+
+    vLLM's processor would have checked the limits, but it is not run.
+    """
     for modality, ranges in inputs.get(PROMPT, {}).get("mm_placeholders", {}).items():
         config = engine.engine.model_config.get_multimodal_config()
         limit = config.get_limit_per_prompt(modality)
@@ -33,7 +40,7 @@ def check_media_limits(engine: Any, inputs: dict[str, Any]) -> None:
 
 
 def encoder_demand(inputs: dict[str, Any]) -> int:
-    """The most embeddings that vLLM must hold at once: a video and its sound are needed together."""
+    """Return the most embeddings that vLLM must hold at once. A video and its audio are needed together."""
     demand: dict[int, int] = {}
     for ranges in inputs.get(PROMPT, {}).get("mm_placeholders", {}).values():
         for span in ranges:
@@ -41,7 +48,8 @@ def encoder_demand(inputs: dict[str, Any]) -> int:
     return max(demand.values(), default=0)
 
 
-def engine_input(template: Any, encoded: dict[str, Any]) -> dict[str, Any]:
+def engine_input(template: "Template", encoded: dict[str, Any]) -> dict[str, Any]:
+    """Return vLLM's engine input for a prompt that the template has encoded: tokens, media tensors and placeholders."""
     token_ids, spec = encoded["input_ids"], spec_of(template)
     fields, ids = spec.vllm_fields(template, encoded), spec.media_token_ids(template.processor)
     if not fields and {ids[kind] for kind in spec.kinds}.isdisjoint(token_ids):
@@ -65,8 +73,8 @@ def engine_input(template: Any, encoded: dict[str, Any]) -> dict[str, Any]:
     return resolve("vllm.inputs:mm_input")(token_ids, items, hashes, placeholders)
 
 
-def difference_from_vllm(template: Any) -> str | None:
-    """Return how `engine_input` differs from what vLLM's own processor makes of a probe, but for the text."""
+def difference_from_vllm(template: "Template") -> str | None:
+    """Return how `engine_input` differs from vLLM's own processor on a probe's media, or None if they agree."""
     processor, kinds = template.vllm_processor, spec_of(template).kinds
     limits = {kind: min(processor.info.allowed_mm_limits.get(kind, 0), 2) for kind in kinds}
     for kind, count in limits.items():
@@ -89,7 +97,7 @@ def difference_from_vllm(template: Any) -> str | None:
 
 
 def _placeholders(token_ids: list[int], ids: dict[str, int]) -> dict[str, list[Any]]:
-    """One range for each run of placeholders. A video and its sound share a range, each with its own mask."""
+    """Return a range for each run of placeholders, by modality. A video and its audio share one, each with a mask."""
     span = resolve("vllm.multimodal.inputs:PlaceholderRange")
     tokens = torch.tensor(token_ids)
     masks = {modality: tokens == ids[modality] for modality in ("image", "video", "audio") if modality in ids}
@@ -119,7 +127,7 @@ def _joined(runs: list[Any], counts: list[int]) -> list[Any]:
 
 
 def _digest(fields: dict[str, torch.Tensor]) -> str:
-    """Of what the model gets. Identical sound in two videos is then simply a cache hit."""
+    """Return a hash of the tensors that the model gets, so that identical audio in two videos is a cache hit."""
     digest = hashlib.sha256()
     for name, tensor in sorted(fields.items()):
         digest.update(f"{name}{tensor.shape}".encode())
@@ -127,8 +135,8 @@ def _digest(fields: dict[str, torch.Tensor]) -> str:
     return digest.hexdigest()
 
 
-def sent_once(engine: Any, prompt: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the pixels that vLLM's engine process already holds."""
+def sent_once(engine: "VllmEngine", prompt: dict[str, Any]) -> dict[str, Any]:
+    """Return the prompt without the media tensors that vLLM's engine process has already cached."""
     cache = engine.engine.renderer.mm_processor_cache
     if cache is None or "mm_kwargs" not in prompt:
         return prompt

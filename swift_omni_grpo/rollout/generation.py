@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift.infer_engine.protocol import RolloutOutput
 
@@ -24,6 +24,13 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.deadline import in_background, within
 from swift_omni_grpo.utils.rows import RowFailure, prompt_key
 
+if TYPE_CHECKING:
+    from swift.infer_engine import GRPOVllmEngine
+    from swift.infer_engine.protocol import RequestConfig, RolloutInferRequest
+    from swift.rollout.multi_turn import RolloutScheduler
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.llm_engine import LLMEngine
+
 _POLL = 0.5
 _PROBE = 5.0
 
@@ -32,9 +39,11 @@ Report = Callable[[str, Callable[[], list[int]], int], None]
 
 
 class Generation:
-    """One batch. A request's slot in `results` holds its outputs once it has ended, well or badly."""
+    """The generation of one batch. A request's slot in `_results` holds its outputs once it has finished or failed."""
 
-    def __init__(self, engine: Any, requests: list[Any], config: Any, settings: Settings, report: Report) -> None:
+    def __init__(
+        self, engine: "GRPOVllmEngine", requests: list[Any], config: "RequestConfig", settings: Settings, report: Report
+    ) -> None:
         self._engine, self._requests, self._config = engine, requests, config
         self._settings, self._report = settings, report
         self._keys = [prompt_key(request if isinstance(request, dict) else vars(request)) for request in requests]
@@ -43,7 +52,7 @@ class Generation:
         self._progressed = time.monotonic()
 
     def run(self) -> list[RolloutOutput]:
-        """On vLLM's synchronous engine."""
+        """Generate on vLLM's synchronous engine, and return the outputs in the order of the requests."""
         engine, core = self._engine, self._engine.engine
         engine.template.set_mode("vllm")
         prompts = self._decode()
@@ -80,24 +89,24 @@ class Generation:
             raise
         return self._outputs()
 
-    async def run_async(self, scheduler: Any) -> list[RolloutOutput]:
-        """On vLLM's asynchronous engine, through ms-swift's multi-turn scheduler if there is one."""
+    async def run_async(self, scheduler: "RolloutScheduler") -> list[RolloutOutput]:
+        """Generate on vLLM's asynchronous engine, through ms-swift's multi-turn scheduler if there is one."""
         engine = self._engine
         add_request = engine._add_request
 
-        async def watched(inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        async def watched(inputs: dict[str, Any], *args: object, **kwargs: object) -> Any:
             async for output in add_request(inputs, *args, **kwargs):
                 self._tokens += 1
                 self._beat("generate", progressed=True)
                 yield output
 
-        def checked(config: Any, inputs: dict[str, Any]) -> None:
+        def checked(config: "RequestConfig", inputs: dict[str, Any]) -> None:
             if failure := self._admission(inputs):
                 raise _NotAdmitted(failure)
             self._beat("generate", progressed=True)
             type(engine).set_default_max_tokens(engine, config, inputs)
 
-        async def one(index: int, request: Any) -> None:
+        async def one(index: int, request: "RolloutInferRequest | dict[str, Any]") -> None:
             try:
                 self._results[index] = await with_turns(scheduler, request, self._config)
             except _NotAdmitted as refusal:
@@ -155,6 +164,7 @@ class Generation:
         return prompts
 
     def _admission(self, inputs: dict[str, Any]) -> RowFailure | None:
+        """Return why vLLM cannot take an encoded prompt, or None if it can."""
         core = self._engine.engine
         length, room = len(inputs["input_ids"]), core.model_config.max_model_len
         if length >= room + self._engine.max_tokens_offset:
@@ -164,7 +174,7 @@ class Generation:
             check_media_limits(self._engine, inputs)
         except ValueError as error:
             return RowFailure("unusable", str(error))
-        # vLLM checks each item alone; a video that fits, but not with its sound, would wait for ever.
+        # vLLM checks each item alone; a video that fits, but not with its audio, would wait for ever.
         if demand and demand > (budget := core.input_processor.mm_encoder_cache_size):
             return RowFailure(
                 "overlong",
@@ -183,7 +193,10 @@ class Generation:
         return params
 
     def _give_up_on_oldest(self) -> set[int]:
-        """vLLM admits in order, so the oldest prompt may be all that holds up the rest."""
+        """Fail the oldest unfinished prompt, and return the indices of its requests.
+
+        vLLM admits requests in order, so that prompt may be all that holds up the rest.
+        """
         unfinished = self._unfinished()
         seconds = self._settings.stall_timeout
         reason = f"vLLM answered, but gave it no token for {seconds:g} s (OMNI_GRPO_STALL_TIMEOUT)"
@@ -218,8 +231,8 @@ class _NotAdmitted(Exception):
     pass
 
 
-def ping(core: Any) -> Any:
-    """A call that every worker must answer."""
+def ping(core: "LLMEngine | AsyncLLM") -> Any:
+    """Make a call that every vLLM worker must answer. On the asynchronous engine the result is awaitable."""
     return core.collective_rpc("check_health")
 
 
@@ -231,8 +244,8 @@ def _refused(error: BaseException) -> RowFailure:
     return RowFailure("refused", str(error)) if isinstance(error, HostError) else RowFailure.unencodable(error)
 
 
-def _step(core: Any) -> list[Any]:
-    """One engine step; empty if a separate engine process has nothing to say for a moment."""
+def _step(core: "LLMEngine") -> list[Any]:
+    """Run one engine step and return its outputs, or [] if a separate engine process gives none within `_POLL`."""
     outputs = getattr(core.engine_core, "outputs_queue", None)
     if outputs is None:
         return core.step()

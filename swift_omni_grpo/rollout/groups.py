@@ -1,8 +1,8 @@
-"""Replaces a prompt that got no completion: its whole group, on all ranks together."""
+"""Replaces the whole group of a prompt that got no completion, on all ranks together."""
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift.utils import remove_response
 
@@ -14,28 +14,33 @@ from swift_omni_grpo.rollout.replacement import Replacements
 from swift_omni_grpo.utils.rows import RowFailure, describe, media_of, prompt_key
 from swift_omni_grpo.utils.upstream import logger
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 _ROUNDS = 100
 Generate = Callable[[list[OmniSample]], list[OmniSample]]
 
 
 class Groups:
+    """Finds a rollout's failed groups. In training it replaces them, and in an evaluation marks them unanswered."""
+
     def __init__(self, backend: Backend, media: MediaGate) -> None:
         self._backend, self._media = backend, media
         self.replacements = Replacements(backend.dataset, backend.args.seed, backend.settings.max_replaced)
         self._lost = 0
 
     def with_readable_media(self, samples: list[OmniSample]) -> list[OmniSample]:
-        """Before a rollout: replace the groups whose media cannot be read."""
+        """Return the samples before a rollout, with the groups whose media cannot be read replaced."""
         return self.settle(self._media.screen(samples), None)
 
     def finish(self, samples: list[OmniSample]) -> list[OmniSample]:
-        """After a rollout: count what it lost, and take back any answer to an evaluation row's stand-in."""
+        """Log how many groups a rollout lost, and discard any answer to an evaluation row's stand-in."""
         lost, self._lost = self._lost, 0
         self._backend.log({"omni/replaced_groups" if self._backend.training else "omni/failed_groups": lost})
         return [self._unanswered(sample) if sample.unanswered else sample for sample in samples]
 
     def settle(self, samples: list[OmniSample], generate: Generate | None) -> list[OmniSample]:
-        """Return samples of which none has failed. Finished groups are kept as they are."""
+        """Retry or replace failed samples until none is left, and return all samples. Finished groups are kept."""
         backend, samples = self._backend, list(samples)
         training, size = backend.training, backend.group_size
         open_groups = None
@@ -75,7 +80,7 @@ class Groups:
         )
 
     def _redo(self, samples: list[OmniSample], places: list[int], generate: Generate | None) -> None:
-        """Collective, also on a rank that has no places."""
+        """Screen the media of the samples at `places`, and generate them again. Collective, even with no places."""
         self._media.screen([samples[place] for place in places])
         if generate is None:
             return
@@ -88,7 +93,10 @@ class Groups:
             samples[place] = sample
 
     def drop_unencodable(self, rows: list[dict[str, Any]], strip_response: bool) -> list[dict[str, Any]]:
-        """--truncation_strategy delete. Stock replaces single rows, which mixes prompts inside a group."""
+        """Replace each group that cannot be encoded, for --truncation_strategy delete.
+
+        Stock ms-swift replaces single rows, which mixes prompts inside a group.
+        """
         rows, size = list(rows), self._backend.group_size
         problems: dict[str, str | None] = {}
         for _ in range(_ROUNDS):
@@ -109,8 +117,11 @@ class Groups:
                     rows[local] = deepcopy(dict(stand_ins[(first + local) // size]))
         raise DataError(f"No usable row was found in {_ROUNDS} draws. The last was {report} Raise --max_length.")
 
-    def without_unencodable(self, rows: Any) -> Any:
-        """--truncation_strategy delete, for the evaluation rows. Stock scores a training row in such a one's place."""
+    def without_unencodable(self, rows: "Dataset") -> Any:
+        """Return the evaluation rows that can be encoded, for --truncation_strategy delete.
+
+        Stock ms-swift scores a training row in the place of one that cannot.
+        """
         ranks, rank = self._backend.world_size, self._backend.rank
         prompts = ((at, OmniSample.from_row(rows[at]).as_row()) for at in range(rank, len(rows), ranks))
         problems = dict(
@@ -133,7 +144,7 @@ class Groups:
         return None
 
     def _gather(self, local: list[Any]) -> tuple[list[Any], int]:
-        """All ranks' items in order, and where this rank's begin."""
+        """Return all ranks' items in order, and the index at which this rank's begin."""
         ranks = self._backend.gather([local])
         return [item for rank in ranks for item in rank], sum(map(len, ranks[: self._backend.rank]))
 
@@ -162,7 +173,7 @@ class Groups:
             self._backend.events.record(event, step=step, kind=failure.kind, row=row, media=media, cause=failure.reason)
 
     def _unanswered(self, sample: OmniSample) -> OmniSample:
-        """An empty answer to an empty prompt, scored against the row's own columns."""
+        """Return a stand-in with an empty answer to a dummy prompt, which is scored against the row's own columns."""
         return OmniSample(
             messages=[{"role": "user", "content": "?"}, {"role": "assistant", "content": ""}],
             extra=sample.extra,

@@ -4,18 +4,23 @@ import itertools
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rollout.stream import endless
 from swift_omni_grpo.utils.rows import RowFailure, prompt_key
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
 
 WINDOW = 100
 _DRAWS = 1000
 
 
 class Replacements:
-    def __init__(self, dataset: Any, seed: int, budget: int) -> None:
+    """Draws replacement rows, and raises when more than `budget` of the last `WINDOW` prompts have failed."""
+
+    def __init__(self, dataset: "Dataset | IterableDataset", seed: int, budget: int) -> None:
         self.known: dict[str, RowFailure] = {}  # not asked for again, since a stuck one costs a whole deadline
         self._rows = _at_random(dataset, seed) if isinstance(dataset, Sized) else endless(dataset)
         self._budget = budget
@@ -38,6 +43,7 @@ class Replacements:
         return True
 
     def draw(self) -> Mapping[str, Any]:
+        """Return the next replacement row that is not known to fail."""
         for row in itertools.islice(self._rows, _DRAWS):
             if prompt_key(row) not in self.known:
                 return row
@@ -45,7 +51,7 @@ class Replacements:
         raise DataError(f"No row of the data set can be served. The last one failed because {last.reason}")
 
 
-def _at_random(dataset: Any, seed: int) -> Iterator[Mapping[str, Any]]:
+def _at_random(dataset: "Dataset", seed: int) -> Iterator[Mapping[str, Any]]:
     generator = random.Random(seed)
     while True:
         yield dataset[generator.randrange(len(dataset))]

@@ -1,11 +1,11 @@
-"""Everything between the trainer and vLLM: sync, generation, and what follows when either fails."""
+"""Runs weight syncs and generation between the trainer and vLLM, and recovers when either fails."""
 
 import random
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers.utils import is_torch_npu_available
 
@@ -21,14 +21,19 @@ from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.weight_sync.link import CollectiveStuck
 from swift_omni_grpo.weight_sync.sender import ColocatedEngine, WeightSync
 
+if TYPE_CHECKING:
+    from swift.infer_engine.protocol import RequestConfig
+
 
 class Rollouts:
+    """One rank's access to vLLM, whether that is colocated or on servers."""
+
     def __init__(self, backend: Backend, groups: Groups, engine: Any, client: GuardedClient | None) -> None:
-        """`engine` is a colocated one. In server mode one rank has a `client`, and the others only join collectives."""
+        """Take a colocated `engine`, or in server mode a `client` on one rank. Other ranks only join collectives."""
         self._backend, self._groups, self._engine, self._client = backend, groups, engine, client
         self._weights = WeightSync(backend, ColocatedEngine(engine, backend) if engine else client)
         self._recoveries = self._in_a_row = 0
-        self._error: OmniGRPOError | None = None  # the client's, which the other ranks have yet to hear of
+        self._error: OmniGRPOError | None = None  # the client's, which the other ranks have yet to learn of
         self._batches: Counter[tuple[int, bool]] = Counter()
         # vLLM-Ascend lays weights out for its device, and ms-swift has a reload of its own for that.
         self.leaves_sync_to_stock = bool(engine) and is_torch_npu_available()
@@ -38,6 +43,7 @@ class Rollouts:
             )
 
     def sync(self, *, full: bool = False) -> None:
+        """Send the weights to vLLM, and reconnect and try again after a server fault. Collective."""
         if full:
             self._weights.invalidate()
         while True:
@@ -48,8 +54,8 @@ class Rollouts:
                 with self._backend.phase("recovery"):
                     self._reconnect("sync", fault)
 
-    def generate(self, requests: list[Any], config: Any, suppressed: list[int]) -> list[Any]:
-        """Failures come back as outputs."""
+    def generate(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:
+        """Return the requests' outputs, with failures as `failed_output`s. A prompt known to fail is not sent."""
         known = [self._groups.replacements.known.get(prompt_key(vars(request))) for request in requests]
         asked = [request for request, failure in zip(requests, known, strict=True) if failure is None]
         outputs = (self._served if self._client else self._colocated)(asked, config, suppressed)
@@ -58,8 +64,8 @@ class Rollouts:
         answers = iter(outputs)
         return [failed_output(failure) if failure else next(answers) for failure in known]
 
-    def _served(self, requests: list[Any], config: Any, suppressed: list[int]) -> list[Any]:
-        """Ask the servers. An error waits for `from_server`, since the other ranks are waiting for outputs."""
+    def _served(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:
+        """Generate on the servers. An error is kept for `from_server` to raise, since other ranks await the outputs."""
         assert self._client is not None
         try:
             return self._client.generate(requests, config, suppressed)
@@ -67,7 +73,7 @@ class Rollouts:
             self._error = error
             return [failed_output(RowFailure("server", str(error))) for _ in requests]
 
-    def _colocated(self, requests: list[Any], config: Any, suppressed: list[int]) -> list[Any]:
+    def _colocated(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:
         backend, self._engine.suppressed_token_ids = self._backend, suppressed
         if config.seed is not None:  # ms-swift seeds the ranks that share an engine alike, but so too every rollout
             place = backend.step, backend.training  # counted from here, so that a resumed run draws the same seeds
@@ -84,7 +90,7 @@ class Rollouts:
             return [failed_output(RowFailure("server", str(fault))) for _ in requests]
 
     def from_server(self, stock_rollout: Callable[[], list[Any]]) -> list[Any]:
-        """Repeat a rollout, on all ranks, until the server sees it through."""
+        """Repeat a rollout, on all ranks, until it finishes without a server fault."""
         while True:
             outputs = stock_rollout()
             self._backend.raise_together(self._error)
@@ -99,7 +105,10 @@ class Rollouts:
             self.sync()
 
     def require_all(self, requests: list[Any], outputs: list[Any]) -> None:
-        """For multi-turn rollouts that cannot be cut into groups, where a failure must not reach the scheduler."""
+        """Raise on all ranks if any request got no completion.
+
+        This is for multi-turn rollouts that cannot be cut into groups, where a failure must not reach the scheduler.
+        """
         self._backend.stop_if_preempted()
         index, failure = next(((i, f) for i, f in enumerate(map(failure_of, outputs)) if f), (0, None))
         row = describe(vars(requests[index])) if failure and len(requests) == len(outputs) else "a row"
@@ -107,7 +116,7 @@ class Rollouts:
         self._backend.raise_together(error)
 
     def _reconnect(self, phase: str, fault: ServerFault) -> None:
-        """On all ranks: returns with the servers attached, or saves the run and raises."""
+        """Wait until the servers are connected again, or else save the run and raise. Collective."""
         backend, started = self._backend, time.monotonic()
         step = backend.step
         cause = f"In phase {phase} of step {step + 1}, {fault}"

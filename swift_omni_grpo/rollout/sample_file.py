@@ -1,4 +1,4 @@
-"""`samples.jsonl`: a bounded few groups from across a run, and always its latest."""
+"""Writes `samples.jsonl`, which holds a bounded number of groups from across a run, and always the latest."""
 
 import os
 import socket
@@ -17,7 +17,7 @@ _PARTS = 24
 
 
 class SampleFile:
-    """Each group takes the place of the one before it, unless that one was due to stay."""
+    """The writer of `samples.jsonl`. Each group overwrites the one before it, unless that one was due to be kept."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE
@@ -38,7 +38,7 @@ class SampleFile:
 
 
 def writer_is_alive(record: Mapping[str, Any]) -> bool | None:
-    """Whether the trainer that wrote `record` still runs. None where this machine cannot tell."""
+    """Return whether the trainer that wrote `record` still runs, or None if this machine cannot tell."""
     try:
         writer = record["writer"]
         if writer["machine"] != _machine():
@@ -52,6 +52,6 @@ def writer_is_alive(record: Mapping[str, Any]) -> bool | None:
 
 
 def _machine() -> str:
-    """Containers may share a host name without seeing each other's processes."""
+    """Return the host name and the PID namespace, since containers may share a name without sharing processes."""
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()} {namespace.stat().st_ino if namespace.exists() else ''}"

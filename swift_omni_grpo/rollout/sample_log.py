@@ -4,7 +4,7 @@ import base64
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.media import reading
@@ -16,6 +16,9 @@ from swift_omni_grpo.utils.rows import media_of
 from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import shorten
 
+if TYPE_CHECKING:
+    from swift.template import Template
+
 Completion = tuple[str, list[float], float]  # its text, its rewards and its advantage
 _TEXT = 6000  # characters
 _MESSAGES = 8
@@ -24,6 +27,8 @@ _INLINE = 128_000  # bytes of one piece of media that has no file
 
 
 class SampleLog:
+    """Records one group of each training rollout in `samples.jsonl`."""
+
     def __init__(self, backend: Backend, reward_names: list[str]) -> None:
         self._backend, self._names, self._file = backend, reward_names, SampleFile(backend.events.folder)
 
@@ -43,7 +48,9 @@ class SampleLog:
             )
 
 
-def _group(template: Any, sample: OmniSample, names: list[str], completions: Iterable[Completion]) -> dict[str, Any]:
+def _group(
+    template: "Template", sample: OmniSample, names: list[str], completions: Iterable[Completion]
+) -> dict[str, Any]:
     row, solution = sample.as_row(), sample.extra.get("solution")
     if isinstance(solution, list) and len(solution) == 1:  # in a column that allows alternatives
         solution = solution[0]
@@ -62,8 +69,12 @@ def _group(template: Any, sample: OmniSample, names: list[str], completions: Ite
     }
 
 
-def _media(template: Any, row: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The media engine's own jobs, from which the report gets the very frames and sound. Else just the files."""
+def _media(template: "Template", row: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield a record of each of the row's media.
+
+    With the media engine it is the decoding job, from which the report gets the very same frames and audio. Otherwise
+    it names only the files.
+    """
     if reading.reads_for(template):
         for job in reading.jobs_of_row(template, row):
             yield {"kind": job.kind, "sources": _stored(job.sources), "options": job.options}

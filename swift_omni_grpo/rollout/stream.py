@@ -3,14 +3,17 @@
 import itertools
 from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 
 from swift_omni_grpo.errors import DataError
 
+if TYPE_CHECKING:
+    import datasets
 
-def endless(stream: Any) -> Iterator[dict[str, Any]]:
+
+def endless(stream: "datasets.IterableDataset") -> Iterator[dict[str, Any]]:
     """Yield the rows of a streamed data set, epoch after epoch."""
     stream = deepcopy(stream)  # its epoch is shared with every other reader
     for epoch in itertools.count():
@@ -28,8 +31,11 @@ class GroupedStream(IterableDataset[dict[str, Any]]):
     Without it a group holds different prompts, whose rewards are then compared with each other.
     """
 
-    def __init__(self, stream: Any, prompts: int, group: int, repeats: int) -> None:
-        """A rollout has `prompts` rows, each `group` times, and comes `repeats` times: once for each micro-batch."""
+    def __init__(self, stream: "datasets.IterableDataset", prompts: int, group: int, repeats: int) -> None:
+        """Set the layout: a rollout is `prompts` rows, each `group` times, and is yielded `repeats` times.
+
+        That is once for each micro-batch.
+        """
         self._stream, self._prompts, self._group, self._repeats = stream, prompts, group, repeats
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

@@ -1,21 +1,35 @@
-"""Keeps each turn of a rollout under a scheduler, which reports only its last."""
+"""Records every turn of a multi-turn rollout, since a scheduler reports only the last."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.records import TURNS, Turn
 from swift_omni_grpo.utils.overrides import temporarily
 
+if TYPE_CHECKING:
+    from swift.infer_engine import GRPOVllmEngine
+    from swift.infer_engine.protocol import RequestConfig, RolloutInferRequest, RolloutOutput
+    from swift.rollout.multi_turn import RolloutScheduler
+
 _turns: ContextVar[list[Turn]] = ContextVar("turns")
 
 
-def keep_turns(run_multi_turn: Any, *, requests: list[Any], rollout_fn: Any, **options: Any) -> list[Any]:
-    """ms-swift's loop for a scheduler on the trainer's side. It keeps each row's newest request in `requests`."""
+def keep_turns(
+    run_multi_turn: "Callable[..., list[RolloutOutput]]",
+    *,
+    requests: list[Any],
+    rollout_fn: "Callable[..., list[RolloutOutput]]",
+    **options: Any,
+) -> list[Any]:
+    """Run ms-swift's multi-turn loop for a scheduler on the trainer's side, and attach each row's turns to its output.
+
+    That loop keeps each row's newest request in `requests`, which is how a turn is matched to its row.
+    """
     kept = [[Turn.of(output.response)] for output in options["first_turn_outputs"]]
 
-    def next_turn(asked: list[Any], config: Any) -> list[Any]:
+    def next_turn(asked: list[Any], config: "RequestConfig") -> list[Any]:
         outputs, rows = rollout_fn(asked, config), {id(request): row for row, request in enumerate(requests)}
         for request, output in zip(asked, outputs, strict=True):
             kept[rows[id(request)]].append(Turn.of(output.response))
@@ -28,22 +42,27 @@ def keep_turns(run_multi_turn: Any, *, requests: list[Any], rollout_fn: Any, **o
 
 
 @contextlib.contextmanager
-def listening_to(engine: Any) -> Iterator[None]:
-    """For a scheduler on the server's side, whose `run` may call the engine in any way."""
+def listening_to(engine: "GRPOVllmEngine") -> Iterator[None]:
+    """Record each response of the engine as a turn of the task that asked for it.
+
+    This is for a scheduler on the server's side, whose `run` may call the engine in any way.
+    """
     infer = engine.infer_async
 
-    async def heard(*args: Any, **kwargs: Any) -> Any:
+    async def recorded(*args: object, **kwargs: object) -> Any:
         response = await infer(*args, **kwargs)
         if hasattr(response, "choices"):  # a stream has none
             _turns.get([]).append(Turn.of(response))
         return response
 
-    with temporarily(engine, infer_async=heard):
+    with temporarily(engine, infer_async=recorded):
         yield
 
 
-async def with_turns(scheduler: Any, request: Any, config: Any) -> list[Any]:
-    """One request's outputs. It must have a task of its own."""
+async def with_turns(
+    scheduler: "RolloutScheduler", request: "RolloutInferRequest | dict[str, Any]", config: "RequestConfig"
+) -> list[Any]:
+    """Return one request's outputs, with their turns attached. Each call must run in an asyncio task of its own."""
     turns: list[Turn] = []
     _turns.set(turns)
     outputs = await scheduler.async_infer([request], config, use_tqdm=False)
@@ -53,5 +72,5 @@ async def with_turns(scheduler: Any, request: Any, config: Any) -> list[Any]:
     return outputs
 
 
-def _attach(output: Any, turns: list[Turn]) -> None:
+def _attach(output: "RolloutOutput", turns: list[Turn]) -> None:
     output.rollout_infos[TURNS] = list(map(vars, turns))
