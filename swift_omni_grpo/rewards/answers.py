@@ -43,7 +43,7 @@ NO_ANSWER = float("0")  # a 0 that `is` tells from a wrong answer's
 
 
 def _outside(text: str, tag: re.Pattern[str]) -> list[str]:
-    """The stretches of `text` outside the blocks of `tag`. None if a block never ends."""
+    """Return the stretches of `text` outside the blocks of `tag`, or [] if a block never ends."""
     first, *pieces = tag.split(text)
     kept, inside = [first], False
     for closes, following in zip(pieces[::2], pieces[1::2], strict=True):
@@ -56,7 +56,10 @@ def _outside(text: str, tag: re.Pattern[str]) -> list[str]:
 
 
 def answer_blocks(text: str) -> list[str]:
-    """Each different `<answer>` block outside the reasoning, or else the text after it. Empty while still reasoning."""
+    """Return each distinct `<answer>` block outside the reasoning, or else the text after the reasoning.
+
+    The list is empty if the reasoning never ends, or if there are more than `_MOST_BLOCKS` blocks.
+    """
     spoken = _outside(text.replace("\uff1c", "<"), _THINK_TAG)
     pieces = _ANSWER_TAG.split("\n".join(spoken))
     blocks = [body for closes, body in zip(pieces[1::2], pieces[2::2], strict=True) if not closes]
@@ -67,7 +70,7 @@ def answer_blocks(text: str) -> list[str]:
 
 
 def fold(text: str) -> str:
-    """Full-width and other variant forms as their plain ones."""
+    """Return `text` with full-width and other variant characters in their plain forms."""
     text = _FRACTION_SIGN.sub(r" \g<0>", _SUPERSCRIPT.sub(r"^{\g<0>}", text))  # or 10² would become 102
     # In slices, since Python's normalisation is quadratic in a run of combining marks.
     slices = (unicodedata.normalize("NFKC", text[at : at + 500]) for at in range(0, len(text), 500))
@@ -80,18 +83,18 @@ def fold_signs(text: str) -> str:
 
 
 def final_answers(text: str) -> list[str]:
-    """`answer_blocks`, folded, for rewards that expect a short answer. Of a very long block, only its end."""
+    """Return the folded `answer_blocks`, for rewards that expect a short answer. A very long one keeps only its end."""
     return [fold_signs(block[-LONGEST_ANSWER:])[-LONGEST_ANSWER:].strip() for block in answer_blocks(text)]
 
 
 def agreed(readings: Iterable[Reading]) -> Reading | None:
-    """What all the readings say. Saying it twice changes nothing, and saying two things is saying none."""
+    """Return the value that all readings share, or None. Repeating an answer is harmless, but giving two gives none."""
     different = set(readings)
     return different.pop() if len(different) == 1 else None
 
 
 def _boxes(answer: str) -> Iterator[tuple[int, str, int]]:
-    """Where each `\\boxed{}` starts, what it holds, and where it ends."""
+    """Yield the start, the content and the end of each `\\boxed{}`."""
     depth, opening = 0, (0, 0)
     for match in _BOX_OR_BRACE.finditer(answer):
         token = match.group()
@@ -104,11 +107,15 @@ def _boxes(answer: str) -> Iterator[tuple[int, str, int]]:
 
 
 def boxes(answer: str) -> list[str]:
+    """Return the distinct contents of the answer's `\\boxed{}` commands."""
     return list(dict.fromkeys(held for _, held, _ in _boxes(answer)))
 
 
 def statements(answer: str) -> list[str]:
-    """The parts that a box or "the answer is" marks, or else the whole. [""] if the text around them casts doubt."""
+    """Return the parts that a box or "the answer is" marks, or else the whole answer.
+
+    The result is [""] if the text around the marks casts doubt on them.
+    """
     answer = without_pleasantries(answer)
     marks = list(_boxes(answer))
     cues = _CUED.finditer(answer, marks[-1][2] if marks else 0)
@@ -126,7 +133,7 @@ def statements(answer: str) -> list[str]:
 
 
 def undecorated(text: str) -> str:
-    """Without Markdown, quotation marks and LaTeX's wrappers."""
+    """Return `text` without Markdown, quotation marks and LaTeX's wrappers."""
     return _DECORATION.sub("", _TIMES.sub("\u00d7", text)).strip()
 
 
@@ -135,7 +142,7 @@ def listed(solution: object) -> list[object]:
 
 
 def references(name: str, solution: object, read: Callable[[str], Reading | None], example: str) -> list[Reading]:
-    """The solution, or each of a list of them, as `read` understands it."""
+    """Return the solution, or each of a list of solutions, as parsed by `read`. An unreadable one raises DataError."""
 
     def gold(item: object) -> Reading:
         # NaN is how pandas spells an empty cell. A worked solution's box stands, whatever its text doubts.
@@ -149,4 +156,5 @@ def references(name: str, solution: object, read: Callable[[str], Reading | None
 
 
 def unusable(name: str, solution: object, example: str) -> DataError:
+    """Return the error for a solution that the reward `name` cannot read."""
     return DataError(f"{name} cannot score against the solution {solution!r:.200}. Give each row one, like {example}.")

@@ -31,6 +31,7 @@ def _key(name: object) -> str:
 
 
 def route(problem_type: object) -> Reward:
+    """Return the reward that a `problem_type` names, or raise DataError."""
     rewards = [name for name in names() if name != "omni_auto"]
     routes = {name.removeprefix("omni_"): name for name in rewards} | {name: name for name in rewards} | PROBLEM_TYPES
     name = {_key(spelling): name for spelling, name in routes.items()}.get(_key(problem_type))
@@ -49,6 +50,6 @@ def route(problem_type: object) -> Reward:
 
 @reward
 def omni_auto(completion: str, /, solution: object, problem_type: object, **columns: Any) -> float | None:
-    """The score of the reward that the row's `problem_type` names."""
+    """Return the score of the reward that the row's `problem_type` names."""
     row = {"solution": solution, "problem_type": problem_type, **columns}
     return route(problem_type).score([completion], {name: [value] for name, value in row.items()})[0]

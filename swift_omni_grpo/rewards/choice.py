@@ -1,4 +1,4 @@
-"""`omni_choice` and `omni_multi_choice`: one option of a question, or a set of them."""
+"""`omni_choice` and `omni_multi_choice`: score the choice of one of a question's options, or of a set of them."""
 
 import re
 
@@ -22,20 +22,23 @@ _SEPARATOR = re.compile(r"[,;、&\n]|(?<!\d)/|/(?!\d)|\band\b", re.I)
 
 
 def _named(options: Options, clause: str) -> set[str]:
-    """A letter that only stands about, as in "vitamin C", brings a "?": it is a rival, and never the answer."""
+    """Return the options that a clause names, by letter or by text.
+
+    A letter that is not framed as a choice, as in "vitamin C", adds "?": it counts as a rival, and never as the answer.
+    """
     letters = [match for match in _LETTER.finditer(clause) if match["frame"] is not None or match[2].isupper()]
     loose = {"?" for match in letters if match["frame"] is None}
     return {options.same_as(match[2].upper()) for match in letters} | loose | options.named_in(clause)
 
 
 def read_choice(text: str, options: Options | None = None) -> str | None:
-    """The one option that `text` commits to; None if it names none, or several."""
+    """Return the one option that `text` commits to, or None if it names none or several."""
     return (options or Options({})).only(text, _named)
 
 
 @reward
 def omni_choice(completion: str, solution: object, options: object = None, messages: object = None) -> float:
-    """1 if the completion commits to the solution's option (or, where that is none, to its text), else 0."""
+    """Return 1 if the completion commits to the solution's option (or to its text, if it is no option), else 0."""
     known = read_options(options, messages)
 
     def read_gold(text: str) -> object:
@@ -65,7 +68,7 @@ def _items(statement: str) -> set[str]:
 
 @reward
 def omni_multi_choice(completion: str, solution: object, options: object = None, messages: object = None) -> float:
-    """F1 between the set of options in the completion and in the solution; of labels, where that names no option."""
+    """Return the F1 between the completion's and the solution's sets of options, or of labels if it names no option."""
     known = read_options(options, messages)
 
     def read(text: str, lettered: bool) -> frozenset[str] | None:

@@ -1,4 +1,7 @@
-"""The words that keep a text from committing to an answer. A false alarm costs less than a wrong answer paid."""
+"""Detects the hedges and denials that keep a text from committing to an answer.
+
+The patterns lean towards doubt, since a false alarm costs less than rewarding a wrong answer.
+"""
 
 import re
 from collections.abc import Callable
@@ -35,11 +38,12 @@ CLAUSE_END = re.compile(r"[;。\n]|(?<!\d),|,(?!\d)|(?<=[.!])\s|(?=rather than|i
 
 
 def is_doubtful(text: str) -> bool:
+    """Return whether `text` holds a hedge, an alternative, a contrast or a denial."""
     return bool(_UNDECIDED.search(text) or DENIAL.search(text))
 
 
 def asserted(text: str, find: Callable[[str], set[Any]]) -> set[Any]:
-    """What `find` finds in `text`, if that is said plainly. Only other candidates may be denied: "B, not A"."""
+    """Return what `find` finds in `text`, if it is stated plainly. Only other candidates may be denied: "B, not A"."""
     if HEDGE.search(text) or _UNDECIDED.search(text := REASON.sub("", text)):
         return set()
     said, denied = set[Any](), set[Any]()
@@ -52,14 +56,14 @@ def asserted(text: str, find: Callable[[str], set[Any]]) -> set[Any]:
 
 
 def casts_doubt(lead: str, reach: int) -> bool:
-    """Whether the sentence that leads up to a mark hedges it, or denies it within `reach` characters."""
+    """Return whether the sentence before a marked answer hedges it, or denies it within `reach` characters."""
     sentence = re.split(r"[。\n]|[.!?]\s", lead.rstrip(": \n\\[$") + " ")[-1]
     clause = CLAUSE_END.split(sentence)[-1]
     return bool(HEDGE.search(sentence) or _SUPPOSED.search(clause, max(len(clause) - reach, 0)))
 
 
 def takes_back(rest: str, stated: str) -> bool:
-    """Whether what follows an answer withdraws it. It may explain the answer, and deny others."""
+    """Return whether the text after an answer withdraws it. That text may explain the answer, and deny others."""
     again = re.compile(rf"(?<!\w){re.escape(stated)}(?!\w)")
     return bool(HEDGE.search(rest)) or any(
         _TAKES_BACK.match(clause)

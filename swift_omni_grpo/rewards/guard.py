@@ -22,6 +22,8 @@ _GRACE = 1.0  # for coroutines to unwind once cancelled
 
 @dataclass(frozen=True)
 class Failure:
+    """A record of how one reward failed on one batch."""
+
     reward: int  # its position: two rewards may share a name
     kind: Literal["raised", "timeout", "misconfigured", "non_finite"]
     cause: str
@@ -34,7 +36,7 @@ def is_async(reward: BatchReward) -> bool:
 
 
 def required_columns(reward: BatchReward) -> list[str]:
-    """A batch function's parameters without a default, after the completions."""
+    """Return the columns that a batch reward needs: its parameters without a default, after the completions."""
     if registered := getattr(reward, "omni_reward", None):
         return list(registered.required_columns)
     # A decorator may supply arguments itself, so the function inside it says nothing certain.
@@ -43,7 +45,10 @@ def required_columns(reward: BatchReward) -> list[str]:
 
 
 class GuardedBatch:
-    """One batch's calls. With no `timeout` nothing is checked, but async rewards still share the loop."""
+    """Calls the rewards on one batch, and collects their failures.
+
+    With no `timeout` nothing is checked, but async rewards still share the event loop.
+    """
 
     def __init__(
         self, rewards: Sequence[BatchReward], timeout: float | None, alive: Callable[[], object] = object
@@ -52,8 +57,8 @@ class GuardedBatch:
         self._awaited: dict[int, Any] = {}
         self.failures: list[Failure] = []
 
-    def score(self, index: int, completions: Sequence[str], /, **columns: Any) -> Scores:
-        """Reward `index`'s scores. None is no score; every non-finite value comes back as infinity."""
+    def score(self, index: int, completions: Sequence[str], /, **columns: object) -> Scores:
+        """Return the scores of reward `index`. None is no score, and every non-finite value comes back as infinity."""
         call = functools.partial(self._rewards[index], completions, **columns)
         if is_async(self._rewards[index]):
             call = functools.partial(self._await, index, completions, columns)
@@ -70,7 +75,7 @@ class GuardedBatch:
             return _numbers(kept or [None] * len(completions), len(completions))
 
     def _await(self, index: int, completions: Sequence[str], columns: Mapping[str, Any]) -> Any:
-        """The first async reward to be asked runs them all, side by side."""
+        """Return an async reward's scores. The first such call runs all the async rewards concurrently."""
         if not self._awaited:
             self._awaited = {i: Overdue() for i, reward in enumerate(self._rewards) if is_async(reward)}
             everything = functools.partial(loop.run, self._await_all(completions, columns))
@@ -120,7 +125,10 @@ def _numbers(output: Any, count: int) -> Scores:
 
 
 def _rows_of(error: BaseException, completions: Sequence[str]) -> tuple[int, ...]:
-    """A batch function does not say which row it was at, but its innermost frame that holds a completion does."""
+    """Return the positions of the completions that a reward may have been scoring when it raised.
+
+    A batch function does not say which row it was at, but its innermost frame that holds a completion does.
+    """
     if (index := getattr(error, "omni_row_index", None)) is not None:
         return (index,)
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):

@@ -1,4 +1,4 @@
-"""A deadline for code that is not ours. It stays on the main thread, where its own signal timeouts work."""
+"""Puts a deadline on a user's reward code, which stays on the main thread so that its own signal timeouts work."""
 
 import concurrent.futures.thread
 import signal
@@ -16,7 +16,7 @@ _AGAIN = 0.5  # seconds between interruptions, for code that catches one or bloc
 
 
 class Overdue(BaseException):
-    """Not an Exception, so that a reward's own `except Exception` does not turn it into a score."""
+    """A reward ran past its deadline. It is no Exception, so that `except Exception` cannot turn it into a score."""
 
 
 def within(seconds: float, action: Callable[[], Result], alive: Callable[[], object] = object) -> Result:
@@ -30,13 +30,14 @@ def within(seconds: float, action: Callable[[], Result], alive: Callable[[], obj
 
 
 def release_stuck_workers() -> None:
-    """Python joins every thread pool's workers at exit, even daemons, and one of a reward's may never end."""
+    """Keep Python from joining thread pools' daemon workers at exit, since one that a reward started may never end."""
     workers: Any = concurrent.futures.thread._threads_queues
     for worker in [worker for worker in workers if worker.daemon]:
         del workers[worker]
 
 
 def _interrupted(deadline: float, action: Callable[[], Result], alive: Callable[[], object]) -> Result:
+    """Run `action` on the main thread, and interrupt it with a signal at the deadline."""
     done, armed, main = threading.Event(), False, threading.current_thread()
     raised: list[Overdue] = []
 
@@ -73,7 +74,7 @@ def _interrupted(deadline: float, action: Callable[[], Result], alive: Callable[
 
 
 def _abandoned(deadline: float, action: Callable[[], Result], alive: Callable[[], object]) -> Result:
-    """Signals reach only the main thread. Elsewhere the action gets a thread of its own, which can be left behind."""
+    """Run `action` on a thread of its own, and abandon that at the deadline. Signals reach only the main thread."""
     outcome = in_background(action, "reward")
     while not outcome.done():
         if (left := deadline - time.monotonic()) <= 0:

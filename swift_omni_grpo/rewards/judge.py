@@ -12,7 +12,7 @@ def _only_answer(text: str) -> str | None:
 
 @reward
 async def omni_judge(completion: str, solution: object, messages: object = None) -> float | None:
-    """The judge's grade over 5. None, which is no score, if the judge gives no verdict in time."""
+    """Return the judge's grade divided by 5, or None (no score) if the judge gives no verdict in time."""
     from swift_omni_grpo.rewards.judge_client import Judge
 
     judge = Judge.configured()

@@ -1,4 +1,4 @@
-"""The way to the judge: a bounded number of requests at once, each with a deadline and a few retries."""
+"""The HTTP client of `omni_judge`. It bounds concurrent requests, and gives each a deadline and a few retries."""
 
 import ast
 import asyncio
@@ -35,12 +35,16 @@ _REQUEST = f"Check {PREFIX}JUDGE_URL, {PREFIX}JUDGE_MODEL, {PREFIX}JUDGE_MAX_TOK
 
 
 class NoVerdict(Exception):
+    """The judge gave no grade. `may_pass` says that a retry may succeed, after at least `pause` seconds."""
+
     def __init__(self, cause: str, detail: str = "", *, may_pass: bool = False, pause: float = 0) -> None:
         super().__init__(f"{cause}: {redact(detail)!r:.300}" if detail else cause)
         self.cause, self.may_pass, self.pause = cause, may_pass, pause
 
 
 class Judge:
+    """A client that asks an OpenAI-compatible endpoint to grade answers."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings, self._url, self._instructions = settings, _endpoint(settings), _instructions(settings)
         self._place = self._url.netloc.decode()  # without any credentials that the URL holds
@@ -59,10 +63,11 @@ class Judge:
 
     @staticmethod
     def configured() -> "Judge":
-        """The judge of the present settings. A notebook may change them between runs."""
+        """Return the judge for the current settings, which a notebook may change between runs."""
         return _judge_of(Settings.load())
 
     async def grade(self, case: Case) -> float | None:
+        """Return the case's grade from 0 to 1, or None if the judge gives no verdict in time."""
         # A batch's rows all start together, so a deadline for each, queueing included, is one for the batch.
         deadline = _SHARE_OF_DEADLINE * self._settings.reward_timeout
         try:
@@ -111,7 +116,10 @@ class Judge:
         raise NoVerdict("its reply ends in no readable grade", redact(reply)[-200:])
 
     async def _require_service(self) -> None:
-        """Tell a refusal of one answer from a refusal of all, by a harmless request. Drop the defaults in its way."""
+        """Send a harmless request, to tell a refusal of one answer from a refusal of all, which raises.
+
+        Default fields that the judge refuses are dropped from later requests.
+        """
         defaults = self._defaults
         while (response := await self._send(_HARMLESS, defaults)).status_code in _ABOUT_CONTENT:
             if not defaults:
@@ -181,7 +189,7 @@ class Judge:
 
 
 def _pause(headers: httpx.Headers) -> float:
-    """The seconds that the server asks for."""
+    """Return the seconds that the server's Retry-After headers ask to wait, or 0."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         if (asked := headers.get(name, "")).replace(".", "", 1).isdecimal():
             return float(asked) * unit

@@ -1,4 +1,4 @@
-"""`omni_label` and `omni_yes_no`: one class out of several, or out of two."""
+"""`omni_label` and `omni_yes_no`: score the choice of one class out of several, or out of two."""
 
 import re
 
@@ -37,13 +37,13 @@ def _label(statement: str) -> tuple[str, ...]:
 
 
 def read_label(text: str) -> tuple[str, ...] | None:
-    """The words of the one label that `text` gives."""
+    """Return the words of the one label that `text` gives, or None."""
     return agreed(_label(part.replace("_", " ")) for answer in final_answers(text) for part in statements(answer))
 
 
 @reward
 def omni_label(completion: str, solution: object, options: object = None) -> float:
-    """1 if the completion gives the solution's label and no other, else 0."""
+    """Return 1 if the completion gives the solution's label and no other, else 0."""
     known = read_options(options)
     golds = references("omni_label", solution, lambda text: known.only(text) or read_label(text), "'happy'")
     said = known.only(completion) or (any(isinstance(gold, tuple) for gold in golds) and read_label(completion))
@@ -70,13 +70,14 @@ def _verdict(answer: str) -> bool | None:
 
 
 def gold_yes_no(solution: str) -> bool | None:
+    """Return a solution's yes or no as a bool, or None if it is neither. 1 and 0 count too."""
     stored = {"1": True, "1.0": True, "0": False, "0.0": False}
     return agreed(stored.get(answer, _verdict(answer)) for answer in final_answers(solution))
 
 
 @reward
 def omni_yes_no(completion: str, solution: object) -> float:
-    """1 if the completion says yes or no as the solution does, else 0. To say both is to say neither."""
+    """Return 1 if the completion says yes or no as the solution does, else 0. Saying both counts as no answer."""
     golds = references("omni_yes_no", solution, gold_yes_no, "'yes'")
     said = agreed(map(_verdict, final_answers(completion)))
     return NO_ANSWER if said is None else float(said in golds)

@@ -1,4 +1,4 @@
-"""`omni_format`: the completion is the expected blocks, in order, and nothing else."""
+"""`omni_format`: checks that the completion consists of the expected blocks, in order, and nothing else."""
 
 import re
 
@@ -11,6 +11,7 @@ _TEMPLATE_PREFIX = re.compile(r"\s*<think>\s*(?:</think>|(?=<think>))")
 
 
 def format_tags() -> list[str]:
+    """Return the tag names in OMNI_GRPO_FORMAT_TAGS, or raise ConfigError."""
     from swift_omni_grpo.settings import Settings
 
     setting = Settings.load().format_tags
@@ -25,7 +26,7 @@ def format_tags() -> list[str]:
 
 @reward
 def omni_format(completion: str) -> float:
-    """1 if the completion is each block of OMNI_GRPO_FORMAT_TAGS once, in order, and none is empty; else 0."""
+    """Return 1 if the completion is each block of OMNI_GRPO_FORMAT_TAGS once, in order, and none is empty; else 0."""
     tags = format_tags()
     if prefix := _TEMPLATE_PREFIX.match(completion):
         completion = completion[prefix.end() :]

@@ -14,7 +14,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def run(coroutine: Coroutine[Any, Any, Result]) -> Result:
-    """Like `asyncio.run`, also inside a running loop such as a notebook's, which waits meanwhile.
+    """Run a coroutine like `asyncio.run`, also inside a running loop such as a notebook's, which waits meanwhile.
 
     It runs on the caller's thread: on another, a reward could not use signals, and one that blocks could not be ended.
     """

@@ -51,6 +51,7 @@ def _serve(replies: int, seconds: float) -> None:
 
 
 def main(seconds: float) -> int:
+    """Answer requests in a forked child, and fork another when one is killed for using `seconds` of CPU time."""
     replies = os.dup(1)
     os.dup2(2, 1)  # whatever a library prints is no reply
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off

@@ -7,9 +7,10 @@ import torch
 
 
 def fill_within_groups(scores: torch.Tensor, groups: Sequence[Hashable]) -> torch.Tensor:
-    """Replace each NaN (completions by rewards) with its group's mean, which neither rewards nor punishes.
+    """Return `scores`, (completions, rewards), with each NaN replaced by its group's mean for that reward.
 
-    Where a whole group has no score from a reward, it stays so: that reward then adds the same to each member.
+    The mean neither rewards nor punishes. Where a whole group has no score from a reward, the NaNs stay: that reward
+    then adds the same to each member.
     """
     members: defaultdict[Hashable, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):

@@ -1,4 +1,4 @@
-"""`omni_number` and `omni_relative_error`: one quantity, exact or near."""
+"""`omni_number` and `omni_relative_error`: compare one quantity with the solution, exactly or by its distance."""
 
 import math
 import re
@@ -57,6 +57,7 @@ class Quantity(NamedTuple):
 
 
 def clock_seconds(clock: str) -> Fraction:
+    """Return the seconds in a time such as "1:30" or "1:02:03.5"."""
     return sum((Fraction(part) * 60**place for place, part in enumerate(reversed(clock.split(":")))), Fraction())
 
 

@@ -54,7 +54,7 @@ _MIXED = re.compile(r"(?<![\d.,/])(\d{1,9})(?: |(?i: and )|又)(\d{1,9})/(\d{1,9
 
 
 def improper(text: str) -> str:
-    """1 1/2 as 3/2."""
+    """Return `text` with mixed numbers as improper fractions, such as 1 1/2 as 3/2."""
     return _MIXED.sub(lambda m: f"{int(m[1]) * int(m[3]) + int(m[2])}/{m[3]}", text)
 
 
@@ -96,7 +96,10 @@ def _named_part(match: re.Match[str]) -> str:
 
 
 def as_digits(text: str) -> str:
-    """'twenty-one' and 二十一 as 21, 'a third' and 三分之一 as 1/3, 百分之五 as 5%, 负三 as -3."""
+    """Return `text` with spelt-out numbers as digits.
+
+    'twenty-one' and 二十一 become 21, 'a third' and 三分之一 1/3, 百分之五 5%, and 负三 -3.
+    """
     text = _CHINESE.sub(_chinese, _ENGLISH.sub(_english, text.replace("分之", "分之 ")))
     text = _NAMED_PARTS.sub(_named_part, _POINT.sub(lambda m: "." + m[1].replace(" ", ""), text))
     text = text.replace("分之 ", "分之")

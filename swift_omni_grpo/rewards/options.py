@@ -1,4 +1,4 @@
-"""A row's question and its options, and which of them an answer names by their text."""
+"""Reads a row's question and options, and finds which options an answer names by their text."""
 
 import functools
 import re
@@ -18,7 +18,10 @@ _SENTENCE_END = re.compile(r"(?<!\b[MD]r)(?<!\b[Mr]s)[.?!]\s|。")
 
 
 class Options:
-    """Each option's text by its letter."""
+    """A question's options, as a text for each letter.
+
+    In an answer, each option's text is masked by one private-use character, so that its words are not parsed as prose.
+    """
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self.texts = {key: text.strip() for key, text in texts.items()}
@@ -27,14 +30,15 @@ class Options:
         self._keys = {chr(0xE000 + index): key for index, key in enumerate(self._first.values())}
 
     def same_as(self, key: str) -> str:
-        """Options with one text are one option."""
+        """Return the first letter whose option has the same text as `key`'s, since such options count as one."""
         return self._first[text] if (text := self.texts.get(key)) else key
 
     def named_in(self, statement: str) -> set[str]:
+        """Return the letters of the options whose masks are in `statement`."""
         return {key for mask, key in self._keys.items() if mask in statement}
 
     def statements(self, answer: str) -> list[str]:
-        """The answer's statements, undecorated and masked."""
+        """Return the answer's statements, without decoration and with the options' texts masked."""
         answer = re.sub(f"[{MASKS}]", " ", answer)
         if boxes(answer) and _plain(answer) not in map(_plain, self._first):
             boxed, brace, rest = answer.rpartition("}")  # masking would remove the braces, so the boxes wait
@@ -43,7 +47,7 @@ class Options:
         return statements(self._masked(answer))
 
     def only(self, text: str, find: "Callable[[Options, str], set[str]]" = named_in) -> str | None:
-        """The one option that a completion asserts."""
+        """Return the one option that a completion asserts, or None."""
         parts = [part for answer in final_answers(text) for part in self.statements(answer)]
         return agreed(agreed(asserted(part, functools.partial(find, self))) for part in parts)
 
@@ -80,7 +84,7 @@ def _plain(text: str) -> str:
 
 
 def question(messages: Any) -> str:
-    """The text of the user's last turn. In training the completion follows it, and must not pass for the prompt."""
+    """Return the text of the user's last turn. In training the completion follows it, and is not part of the prompt."""
     turns = [turn.get("content") for turn in messages or () if isinstance(turn, Mapping) and turn.get("role") == "user"]
     content = turns[-1] if turns else None
     if isinstance(content, list):
@@ -89,7 +93,7 @@ def question(messages: Any) -> str:
 
 
 def read_options(options: object, messages: object = None) -> Options:
-    """From the column if the row has one, or else from the prompt."""
+    """Return a row's options, from its `options` column if it has one, or else from the prompt."""
     if isinstance(options, Mapping) and options:
         return Options({str(key).upper(): fold_signs(str(text)) for key, text in options.items() if text is not None})
     if isinstance(options, list | tuple) and options:

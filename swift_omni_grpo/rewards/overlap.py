@@ -1,4 +1,4 @@
-"""`omni_wer`, `omni_cer` and `omni_rouge`: how much of a reference text the completion reproduces."""
+"""`omni_wer`, `omni_cer` and `omni_rouge`: score how much of a reference text the completion reproduces."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Checks of a built-in reward that need no model: are its settings usable, and can it tell right from wrong?"""
+"""Checks a built-in reward without a model: whether its settings are usable, and whether it tells right from wrong."""
 
 import contextlib
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ def check_setup(name: str) -> None:
 
 
 def probe_answers(name: str, row: Mapping[str, Any]) -> tuple[str, str] | None:
-    """A right and a wrong completion for `row`; None unless `name` is a built-in accuracy reward.
+    """Return a right and a wrong completion for `row`, or None unless `name` is a built-in accuracy reward.
 
     An unusable row gets a pair too. Scoring it raises the error that training would.
     """

@@ -16,7 +16,7 @@ Outcome = float | None | Exception
 
 @dataclass(frozen=True)
 class Reward:
-    """A per-sample function: the completion first, then data set columns by name."""
+    """A named reward function of one sample, which takes the completion first, then data set columns by name."""
 
     name: str
     function: Callable[..., Any]
@@ -30,7 +30,7 @@ class Reward:
         return tuple(p.name for p in self._named() if p.default is p.empty)
 
     def score(self, completions: Sequence[str], columns: Mapping[str, Any]) -> list[float | None]:
-        """One score a completion. If rows raise, the others are still scored; see `_scores`."""
+        """Return a score for each completion. If rows raise, the others are still scored first; see `_scores`."""
         outcomes: list[Outcome] = []
         for text, row in self._rows(completions, columns):
             try:
@@ -40,6 +40,8 @@ class Reward:
         return _scores(outcomes)
 
     async def score_async(self, completions: Sequence[str], columns: Mapping[str, Any]) -> list[float | None]:
+        """Return what `score` does, for an async function. The completions are scored concurrently."""
+
         async def one(text: str, row: Mapping[str, Any]) -> Outcome:
             try:
                 return self._number(await self.function(text, **row))
@@ -66,7 +68,7 @@ class Reward:
             # Columns are lists; anything else, such as trainer_state, belongs to the whole batch.
             yield text, {k: columns[k][index] if isinstance(columns[k], list) else columns[k] for k in wanted}
 
-    def _number(self, value: Any) -> float | None:
+    def _number(self, value: object) -> float | None:
         if value is None:
             return None
         if not hasattr(value, "__float__"):
@@ -78,6 +80,7 @@ class Reward:
 
 
 def require_columns(name: str, needed: Iterable[str], rows: str, columns: Collection[str]) -> None:
+    """Raise ConfigError if `columns` lacks one that the reward `name` needs. `rows` names the data in the message."""
     for column in needed:
         if column not in columns:
             nearest = difflib.get_close_matches(column, columns, n=1)
@@ -89,7 +92,10 @@ def require_columns(name: str, needed: Iterable[str], rows: str, columns: Collec
 
 
 def _scores(outcomes: Sequence[Outcome]) -> list[float | None]:
-    """Raises the first row's exception, with its position as `omni_row_index` and the rest as `omni_scores`."""
+    """Return the scores, or raise the first exception among them.
+
+    The exception carries its row's position as `omni_row_index`, and all the scores as `omni_scores`.
+    """
     scores = [None if isinstance(outcome, Exception) else outcome for outcome in outcomes]
     for index, outcome in enumerate(outcomes):
         if isinstance(outcome, Exception):
@@ -134,11 +140,12 @@ def subscribe(subscriber: Callable[[Reward], None]) -> None:
 
 
 def names() -> list[str]:
-    """The built-in rewards, and every `@reward` function defined so far."""
+    """Return the names of the built-in rewards, and of every `@reward` function defined so far."""
     return sorted(_rewards)
 
 
 def lookup(name: str) -> Reward:
+    """Return the reward called `name`, or raise ConfigError with the nearest name."""
     if name in _rewards:
         return _rewards[name]
     hint = suggestion(name, _rewards, f"The rewards are {', '.join(names())}.")

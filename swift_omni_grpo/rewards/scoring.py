@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,10 +21,15 @@ from swift_omni_grpo.utils.rows import describe
 from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import some_of
 
+if TYPE_CHECKING:
+    from swift_omni_grpo.rewards.guard import BatchReward
+
 
 class Scoring:
+    """Scores a run's batches with guarded rewards, and counts each reward's consecutive failures."""
+
     def __init__(self, backend: Backend, rewards: list[Any], names: list[str]) -> None:
-        """`names` may end with one more than `rewards` has: a gym environment's own score."""
+        """Check the rewards' settings. `names` may have one extra at its end, for a gym environment's own score."""
         self._backend, self._rewards, self._names = backend, rewards, names
         self._in_a_row: Counter[int] = Counter()
         self._ever_finite: set[int] = set()
@@ -34,12 +39,12 @@ class Scoring:
                 check_setup(registered.name)
 
     def score(self, samples: list[OmniSample], stock: Callable[[list[Any]], torch.Tensor]) -> torch.Tensor:
-        """All ranks' scores, completions by rewards. `stock` is ms-swift's scoring, with the rewards it is given."""
+        """Return all ranks' scores, as (completions, rewards). `stock` is ms-swift's scoring, given the rewards."""
         backend, rewards, guarded = self._backend, self._rewards, self._backend.settings.reward_guard
         batch = GuardedBatch(rewards, backend.settings.reward_timeout if guarded else None, backend.tick)
         unread: dict[int, list[str]] = {}
 
-        def call(index: int, completions: list[str], /, **columns: Any) -> list[float | None]:
+        def call(index: int, completions: list[str], /, **columns: object) -> list[float | None]:
             given = batch.score(index, completions, **columns)
             unread[index] = [text[-200:] for text, score in zip(completions, given, strict=False) if score is NO_ANSWER]
             return given
@@ -66,7 +71,11 @@ class Scoring:
                 backend.warn("no_answer", self._answers.unread(name, share, texts))
 
     def _never_finite(self, scores: torch.Tensor, rows: int) -> list[Failure]:
-        """NaN may mark another task's rows: it passes from a reward that has worked, while some reward scores."""
+        """Return a failure for each reward that gave non-finite values which cannot be excused.
+
+        NaN may mark another task's rows, so it is accepted from a reward that has given a finite score in this run, as
+        long as some reward scores this batch.
+        """
         finite, broken = scores.isfinite().any(0).tolist(), scores.isinf().any(0).tolist()
         self._ever_finite |= {index for index, gave in enumerate(finite) if gave}
         return [
@@ -76,6 +85,7 @@ class Scoring:
         ]
 
     def check_columns(self, datasets: dict[str, Any], multi_turn: bool) -> None:
+        """Raise ConfigError if a data set lacks a column that a reward needs."""
         supplied = {"trajectory_inputs", "images", "videos", "audios"} if multi_turn else set()
         for rows, dataset in datasets.items() if self._backend.settings.reward_guard else ():
             if not isinstance(columns := getattr(dataset, "column_names", None), list):  # a stream has none
@@ -85,6 +95,7 @@ class Scoring:
                     require_columns(name, [c for c in dataset_columns(reward) if c not in supplied], rows, columns)
 
     def _settle(self, local: list[tuple[Failure, list[str]]]) -> None:
+        """Gather all ranks' failures and log them. Raise if a reward is misconfigured, or has failed too often."""
         backend, step = self._backend, self._backend.step
         failed: dict[int, tuple[Failure, list[str]]] = {}
         # One rank's passing fault must not hide another's permanent one.
@@ -114,7 +125,10 @@ class Scoring:
         return f" {how_to_resume(checkpoint)}" if checkpoint else ""
 
     def _without_gaps(self, scores: torch.Tensor, samples: list[OmniSample]) -> torch.Tensor:
-        """Every rank holds the same scores, so all take the same branches."""
+        """Return `scores`, (completions, rewards), with missing and non-finite ones filled in from their group.
+
+        Every rank holds the same scores, so all take the same branches.
+        """
         backend, broken = self._backend, scores.isinf().cpu()
         if broken.any():
             rows = self._backend.gather([describe(sample.as_row()) for sample in samples])
@@ -140,8 +154,8 @@ class Scoring:
         self._backend.events.record("reward_failure", step=step, reward=name, kind=kind, cause=cause, rows=rows, **more)
 
 
-def dataset_columns(reward: Any) -> list[str]:
-    """What the rows must bring for a reward, beside what the trainer gives it."""
+def dataset_columns(reward: "BatchReward") -> list[str]:
+    """Return the columns that the data set must have for a reward, beyond those that the trainer supplies."""
     supplied = {*OmniSample(messages=[]).to_reward_row(), "trainer_state"}
     return [column for column in required_columns(reward) if column not in supplied]
 

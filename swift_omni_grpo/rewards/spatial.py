@@ -1,4 +1,4 @@
-"""`omni_box_iou` and `omni_point`: where something is in an image."""
+"""`omni_box_iou` and `omni_point`: score an answer that locates something in an image."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""`omni_math`: the same expression as the solution, by math-verify."""
+"""`omni_math`: checks with math-verify that the answer is the same expression as the solution."""
 
 import atexit
 import json
@@ -35,7 +35,7 @@ _SYMBOLS = str.maketrans({"√": " sqrt", "π": " pi ", "\u00d7": r"\times ", "�
 
 
 class Verifier:
-    """math-verify in a process of its own: its timeouts are signals, which only a main thread receives."""
+    """Runs math-verify in a process of its own, since its timeouts are signals, which only a main thread receives."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -43,6 +43,7 @@ class Verifier:
         atexit.register(self.close)
 
     def equal(self, gold: str, answer: str) -> bool:
+        """Return whether two LaTeX expressions are equal. An answer that takes too long to evaluate is not."""
         with self._lock:
             try:
                 reply = self._ask(json.dumps([gold, answer]).encode() + b"\n")
@@ -85,7 +86,7 @@ _verifier = Verifier()
 
 
 def _expression(statement: str) -> str:
-    """The statement as LaTeX. Several results become a set, which equals no single one of them."""
+    """Return a statement as LaTeX. Several results become a set, which equals no single one of them."""
     if is_doubtful(_CONJUNCTION.sub(" ", re.sub(r"\\neq?\b|≠", "", statement))):
         return _DOUBTED + " ".join(words(undecorated(statement)))  # for a solution such as "no solution"
     statement = statement if re.search("sin|cos|tan|cot|sec|csc", statement) else _DEGREES.sub("", statement)
@@ -104,13 +105,14 @@ def _expression(statement: str) -> str:
 
 
 def read_expression(text: str) -> str | None:
+    """Return the one expression that `text` commits to, as LaTeX, or None."""
     answers = [_CONJUNCTION.sub(",", answer) if boxes(answer)[1:] else answer for answer in final_answers(text)]
     return agreed(", ".join(dict.fromkeys(map(_expression, statements(answer)))) for answer in answers)
 
 
 @reward
 def omni_math(completion: str, solution: object) -> float:
-    """1 if the completion's result is mathematically equal to the solution, else 0."""
+    """Return 1 if the completion's result is mathematically equal to the solution, else 0."""
     golds = references("omni_math", solution, read_expression, r"'\frac{1}{2}'")
     answer = read_expression(completion)
     if answer in golds:

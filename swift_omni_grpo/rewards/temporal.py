@@ -1,4 +1,4 @@
-"""`omni_temporal_iou` and `omni_temporal_iou_r1`: when something happens in a clip."""
+"""`omni_temporal_iou` and `omni_temporal_iou_r1`: score an answer that says when something happens in a clip."""
 
 import math
 import re
@@ -43,7 +43,7 @@ def _seconds(time: re.Match[str], bare_unit: float = 1) -> float:
 
 
 def _span(start: re.Match[str], end: re.Match[str]) -> tuple[float, float] | None:
-    """The span between two times, if the text between them joins them."""
+    """Return the span between two times in seconds, or None unless the text between them joins them."""
     between = start.string[start.end() : end.start()]
     joint = _FILLER.sub("", between)
     if not (between.isspace() or (joint and _JOINS.fullmatch(joint))):
@@ -53,7 +53,7 @@ def _span(start: re.Match[str], end: re.Match[str]) -> tuple[float, float] | Non
 
 
 def _merged(spans: list[tuple[float, float]]) -> Spans | None:
-    """The same moments, each once. None if there are none, or a span runs backwards."""
+    """Return the spans sorted, with overlaps merged. Return None if there are none, or one runs backwards."""
     if not spans or not all(start <= end < math.inf for start, end in spans):
         return None
     merged: list[tuple[float, float]] = []
@@ -82,7 +82,7 @@ def _start_first(fields: re.Match[str]) -> str:
 
 
 def read_spans(text: str) -> Spans | None:
-    """The spans that `text` gives, in seconds."""
+    """Return the (start, end) spans that `text` gives, in seconds, or None."""
 
     def read(answer: str) -> Spans | None:
         stated = undecorated(_OBJECT.sub(_start_first, "; ".join(statements(answer))))
@@ -92,7 +92,7 @@ def read_spans(text: str) -> Spans | None:
 
 
 def _stored(solution: Any) -> list[tuple[float, float]]:
-    """From text, from [start, end], from {"start": ..., "end": ...}, or from a list of any of these."""
+    """Return the spans in text, in [start, end], in {"start": ..., "end": ...}, or in a list of any of these."""
     items: list[Any] = listed(solution)
     if len(items) == 2 and all(isinstance(item, int | float) for item in items):
         return [(max(float(items[0]), 0.0), float(items[1]))]
@@ -104,6 +104,7 @@ def _stored(solution: Any) -> list[tuple[float, float]]:
 
 
 def gold_spans(solution: object) -> Spans | None:
+    """Return a solution's merged spans in seconds, or None if it has no valid ones."""
     return _merged(_stored(solution))
 
 
@@ -124,14 +125,14 @@ def _iou(answer: Spans, gold: Spans) -> float:
 
 @reward
 def omni_temporal_iou(completion: str, solution: object) -> float:
-    """The time that the completion's spans share with the solution's, over the time that either covers."""
+    """Return the time that the completion's spans share with the solution's, over the time that either covers."""
     answer, gold = _both("omni_temporal_iou", completion, solution)
     return _iou(answer, gold) if answer else NO_ANSWER
 
 
 @reward
 def omni_temporal_iou_r1(completion: str, solution: object, duration: Any) -> float:
-    """Time-R1's reward: IoU x (1 - |start error| / duration) x (1 - |end error| / duration)."""
+    """Return Time-R1's reward: IoU x (1 - |start error| / duration) x (1 - |end error| / duration)."""
     answer, gold = _both("omni_temporal_iou_r1", completion, solution)
     time = _TIME.fullmatch(str(duration).strip())
     if time is None or not (seconds := _seconds(time)):

@@ -1,4 +1,4 @@
-"""`omni_bleu` and `omni_chrf`: how near a translation is to its references, by sacreBLEU."""
+"""`omni_bleu` and `omni_chrf`: score a translation against its references, with sacreBLEU."""
 
 import regex
 
@@ -13,6 +13,7 @@ _WORD = regex.compile(r"[\w\p{S}]+")
 
 
 def read(text: str, longest: int) -> str | None:
+    """Return the final answer with spaces around unspaced scripts' characters, or None if overlong or ambiguous."""
     blocks = answer_blocks(text)
     if any(len(block) > longest for block in blocks):
         return None

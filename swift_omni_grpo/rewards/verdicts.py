@@ -1,4 +1,7 @@
-"""What `omni_judge` asks, and how it reads the reply. The answer under review is hostile: training seeks its gaps."""
+"""Builds `omni_judge`'s prompt, and parses the judge's reply.
+
+The answer under review is treated as hostile, since training seeks out any gap in the judge.
+"""
 
 import hashlib
 import json
@@ -26,16 +29,19 @@ _PLAIN = re.compile(
 
 @dataclass(frozen=True)
 class Case:
+    """One answer to grade, with its question and its reference."""
+
     question: str
     reference: str
     answer: str
 
     @property
     def marker(self) -> str:
-        """A label for the verdict that the answer cannot hold, since it is the answer's own hash."""
+        """Return the label that precedes the judge's grade. The answer cannot contain it, since it is its own hash."""
         return "GRADE-" + hashlib.sha256(self.answer.encode(errors="replace")).hexdigest()[:8]
 
     def messages(self, instructions: str) -> list[dict[str, str]]:
+        """Return the chat messages for the judge, with anything that resembles a special token escaped."""
         # The judge's tokenizer would read <|im_end|>, </s> or [INST] in the answer as the end of our turn.
         text = json.dumps(vars(self), ensure_ascii=False)
         material = re.sub(r"<(?![\s\d=])|\[(?=/?\w*[A-Z_]{3})", lambda mark: f"\\u{ord(mark[0]):04x}", text)
@@ -45,7 +51,7 @@ class Case:
         ]
 
     def score(self, reply: str) -> float | None:
-        """The grade in `reply`, from 0 to 1."""
+        """Return the grade in `reply`, scaled from 0 to 1, or None if it has no trustworthy one."""
         text = undecorated(fold("\n".join(answer_blocks(reply))[-2000:]))
         marked = list(re.finditer(rf"{self.marker}[\s:=]{{1,4}}{_GRADE}(?![\d/-]|\.\d| ?(?:/|out of))", text, re.I))
         verdict = marked[-1] if marked else _PLAIN.search(re.sub(r"</?score>", " ", text).strip().rpartition("\n")[2])
