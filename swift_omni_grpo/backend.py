@@ -1,4 +1,4 @@
-"""What features need from a trainer. backends/ has one implementation for each of ms-swift's trainers."""
+"""The interface that features use instead of a trainer. backends/ implements it for each of ms-swift's trainers."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ Send = Callable[[Iterable[tuple[str, torch.Tensor]], dict[str, Any] | None], Non
 
 
 class Backend(Protocol):
-    """All ranks must call a method that is marked collective."""
+    """The operations that features need from a trainer. All ranks must call a method that is marked collective."""
 
     args: Any  # ms-swift's flags. Features read only those that both its trainers have
     template: Any
@@ -29,72 +29,76 @@ class Backend(Protocol):
 
     @property
     def dataset(self) -> Any:
-        """The training rows."""
+        """Return the training data set."""
 
     @property
     def step(self) -> int:
-        """The optimizer steps that have finished."""
+        """Return the number of optimizer steps that have finished."""
 
     @property
     def training(self) -> bool:
-        """False during an evaluation."""
+        """Return True during training, and False during an evaluation."""
 
     @property
     def group_size(self) -> int: ...
 
     @property
     def whole_groups(self) -> bool:
-        """False where a scheduler has given any number of samples for a prompt."""
+        """Return whether each prompt has `group_size` samples. A multi-turn scheduler may give it any number."""
 
     @property
     def preempted(self) -> bool:
-        """Whether this rank has had SIGTERM, and is to save."""
+        """Return whether this rank has received SIGTERM, and is to save a checkpoint."""
 
     @property
     def syncs_adapter(self) -> bool:
-        """Whether vLLM holds the base weights, and takes LoRA as an adapter."""
+        """Return whether vLLM holds the base weights and receives LoRA as a separate adapter."""
 
     def gather(self, items: list[T]) -> list[T]:
-        """Collective: all ranks' items, in the order of the ranks."""
+        """Return all ranks' items, concatenated in rank order. Collective."""
 
     def log(self, metrics: Mapping[str, float]) -> None: ...
 
     def phase(self, name: str) -> AbstractContextManager[None]:
-        """Tells the watchdog and the step's timer what this rank is doing."""
+        """Return a context that tells the watchdog and the step's timer which phase this rank is in."""
 
     def tick(self) -> None:
-        """Progress within a phase."""
+        """Tell the watchdog that the current phase is making progress."""
 
     def stop_if_preempted(self) -> None:
-        """Collective: raises Preempted on all ranks once any has had the signal."""
+        """Raise Preempted on all ranks once any has received SIGTERM. Collective."""
 
     def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
-        """Collective: the samples as a rollout takes them, with their system prompt and ids."""
+        """Return the samples ready for a rollout, with their system prompt and ids. Collective."""
 
     def export_weights(self, send: Send, full: bool) -> float | None:
-        """Collective: hands over all weights, or those that training changes, and alters none.
+        """Pass all weights to `send` if `full`, or else those that training changes. No weight is altered. Collective.
 
         Returns the share of a LoRA update that merging it into half precision has rounded away.
         """
 
     def gradient_norm(self) -> float | None:
-        """Collective: before clipping. None where a loss scaler will skip this step by itself."""
+        """Return the gradient norm before clipping, or None if a loss scaler will skip this step itself. Collective."""
 
     def gradient_shares(self) -> list[tuple[int, str, float]]:
-        """For each parameter: its place in the model, its module, and this rank's share of its squared norm."""
+        """Return each parameter's place in the model, its module, and this rank's share of its squared grad norm."""
 
     def skip_step(self, norm: float) -> None:
-        """The step that is due moves the counters and the schedule, but no weight."""
+        """Make the pending optimizer step advance the counters and the schedule, but change no weight."""
 
     def save(self, *, keep_all: bool = False) -> str | None:
-        """Collective: a resumable checkpoint of the last finished step. With `keep_all`, no older one is deleted."""
+        """Save a resumable checkpoint of the last finished step, and return its path. Collective.
+
+        With `keep_all`, no older checkpoint is deleted.
+        """
 
     def raise_together(self, error: OmniGRPOError | None) -> None:
-        """Collective: raises on every rank if any has an error, so that none is left waiting."""
+        """Raise on every rank if any rank has an error, so that none is left waiting. Collective."""
         if first := next(filter(None, self.gather([error])), None):
             raise error or first
 
     def together(self, action: Callable[[], object]) -> None:
+        """Run `action`, and raise on every rank if it raised an OmniGRPOError on any. Collective."""
         try:
             action()
         except OmniGRPOError as error:
@@ -103,13 +107,16 @@ class Backend(Protocol):
             self.raise_together(None)
 
     def waiting(self) -> None:
-        """Called again and again while vLLM works. SIGTERM ends the wait as a fault would, which all ranks hear of."""
+        """Report progress while vLLM works, and raise ServerFault once this rank has received SIGTERM.
+
+        It is called repeatedly. SIGTERM ends the wait as a server fault would, because all ranks learn of those.
+        """
         self.tick()
         if self.preempted:
             raise ServerFault("the job is being pre-empted")
 
     def warn(self, kind: str, message: str | None) -> None:
-        """Of a weak learning signal."""
+        """Log and record a warning about a weak learning signal, if there is a message and such warnings are on."""
         if message and self.settings.signal_warnings:
             logger.warning(message)
             self.events.record("warning", step=self.step, kind=kind, message=message)

@@ -1,4 +1,4 @@
-"""`omni-grpo`. Heavy imports wait inside the commands, so that --help is quick."""
+"""The `omni-grpo` command line. Heavy imports happen inside the commands, so that --help is quick."""
 
 import contextlib
 import signal
@@ -24,7 +24,7 @@ _TAKES_SWIFT_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 @contextlib.contextmanager
 def _exit_on_error() -> Iterator[None]:
-    """Our errors end in their message, and a signal unwinds like Ctrl-C, so that children are stopped."""
+    """Exit with only the message of a plugin error, and treat SIGTERM like Ctrl-C, so that children are stopped."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:

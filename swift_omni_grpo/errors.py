@@ -6,7 +6,7 @@ class OmniGRPOError(Exception):
 
 
 class ConfigError(OmniGRPOError):
-    """A setting or recipe that cannot work."""
+    """A setting or a recipe cannot work."""
 
 
 class HostError(OmniGRPOError):
@@ -26,7 +26,7 @@ class SyncError(ParityError):
 
 
 class ServerFault(OmniGRPOError):
-    """The server, or the way to it, failed. A restart or a reconnection may mend it."""
+    """The server, or the connection to it, failed. A restart or a reconnection may fix it."""
 
 
 class DeadlineExceeded(ServerFault):
@@ -61,8 +61,8 @@ class RewardError(OmniGRPOError):
 
 
 class GradientError(OmniGRPOError):
-    """Step after step had to be skipped."""
+    """Too many consecutive optimizer steps had to be skipped."""
 
 
 class Preempted(OmniGRPOError):
-    """SIGTERM ended the run, as a scheduler sends it."""
+    """The run was ended by SIGTERM, which a job scheduler sends to pre-empt it."""

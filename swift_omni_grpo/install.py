@@ -1,4 +1,7 @@
-"""Turns the plugin on. Little is imported here: the hosts need their cache folders before they are."""
+"""Turns the plugin on.
+
+This module imports little, because the upstream libraries' cache folders must be set before they are imported.
+"""
 
 import functools
 import os
@@ -33,7 +36,10 @@ def install() -> None:
 
 
 def _shorten_our_errors(commands: Path) -> None:
-    """They name their own place and remedy, which pages of frames would bury. A user's program keeps its frames."""
+    """Print the plugin's errors without a traceback, in ms-swift's commands and in the plugin's own tools.
+
+    Their messages name the place and the remedy, which pages of frames would bury. A user's program keeps its frames.
+    """
     program, usual = Path(getattr(sys.modules["__main__"], "__file__", None) or "").resolve(), sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:

@@ -1,9 +1,9 @@
-"""What one phase of a step hands to the next: ms-swift's records, with what its own drop."""
+"""The records that one phase of a step hands to the next: ms-swift's own, extended with the data that they drop."""
 
 import base64
 import copy
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from swift.infer_engine.protocol import RolloutOutput, serialize_ndarray
@@ -11,6 +11,9 @@ from swift.rl_core.data import GRPOBatch, GRPOSample
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.utils.rows import RowFailure
+
+if TYPE_CHECKING:
+    from swift.infer_engine.protocol import ChatCompletionResponse
 
 TURNS = "omni_turns"  # in a scheduler's rollout_infos, on the way to the trainer
 _KEY = "omni_failure"
@@ -20,7 +23,7 @@ _TEXT = ("input_ids", "labels", "loss_scale", "length")
 
 @dataclass(frozen=True)
 class Turn:
-    """One answer of vLLM's, as vLLM saw it."""
+    """One turn of a rollout, with the prompt tokens that vLLM saw and the tokens that it sampled."""
 
     prompt: list[int]
     sampled: list[int]
@@ -28,32 +31,36 @@ class Turn:
     experts: Any  # if vLLM reports them: an array of (tokens, layers, top k), as ms-swift puts one into JSON
 
     @classmethod
-    def of(cls, response: Any) -> "Turn":
+    def of(cls, response: "ChatCompletionResponse") -> "Turn":
+        """Return the turn in a response's first choice."""
         choice = response.choices[0]
         logps = [token["logprob"] for token in (choice.logprobs or {}).get("content", ())]
         experts = serialize_ndarray(choice.routed_experts)
         return cls(response.prompt_token_ids or [], choice.token_ids or [], logps, experts)
 
     def agrees_until(self, ids: list[int]) -> int:
-        """How many of these tokens are its prompt's and then its own."""
+        """Return how many leading tokens of `ids` match this turn's prompt followed by its sampled tokens."""
         seen = self.prompt + self.sampled
         if ids[: len(seen)] == seen:
             return len(seen)
         return next((at for at, (a, b) in enumerate(zip(ids, seen, strict=False)) if a != b), len(ids))
 
-    def __deepcopy__(self, _memo: Any) -> "Turn":
+    def __deepcopy__(self, _memo: dict[int, object]) -> "Turn":
         return self
 
 
 @dataclass
 class OmniSample(GRPOSample):
+    """A GRPO sample that also carries vLLM's view of each turn, or the reason why its rollout failed."""
+
     # A data set's column of the same name as a field would be taken for it.
     vllm_turns: tuple[Turn, ...] = ()
     by_scheduler: bool = False  # a scheduler may have cut or replaced what was sampled
     rollout_failure: RowFailure | None = None
     unanswered: bool = False  # stands in for an evaluation row that cannot be served
 
-    def apply_rollout_output(self, *, rollout_output: Any) -> None:
+    def apply_rollout_output(self, *, rollout_output: RolloutOutput) -> None:
+        """Store a rollout's completion and turns in this sample, or else its failure."""
         self.rollout_failure = failure_of(rollout_output)
         if self.rollout_failure is None:
             recorded = [Turn(**turn) for turn in rollout_output.rollout_infos.pop(TURNS, ())]
@@ -62,7 +69,10 @@ class OmniSample(GRPOSample):
             self.by_scheduler = rollout_output.messages is not None
 
     def to_infer_request(self, include_extra: bool = False) -> Any:
-        """ms-swift 4.6 passes only strings on, although its templates take frame lists and data sets' records."""
+        """Return the request for vLLM, with all of the sample's media.
+
+        ms-swift 4.6 passes only strings on, although its templates also take frame lists and data sets' records.
+        """
         no_media: dict[str, Any] = {kind: [] for kind in _KINDS}
         request = GRPOSample.to_infer_request(replace(self, **no_media), include_extra)
         for kind in _KINDS:
@@ -71,13 +81,13 @@ class OmniSample(GRPOSample):
         return request
 
     def without_media(self) -> "OmniSample":
-        """A copy, of whose encoding only the text is left."""
+        """Return a shallow copy whose encoding holds only the text fields."""
         text = copy.copy(self)
         text.encoded = {name: self.encoded[name] for name in _TEXT if name in self.encoded}
         return text
 
     def as_row(self) -> dict[str, Any]:
-        """The prompt, without the completion."""
+        """Return the prompt as a data set row, without the completion."""
         row = self.to_template_dict()
         messages = row.get("messages", [])
         return {**row, "messages": messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages}
@@ -85,27 +95,29 @@ class OmniSample(GRPOSample):
 
 @dataclass
 class MicroBatch(GRPOBatch):
+    """ms-swift's micro-batch, with its samples and what the train-inference mismatch check needs."""
+
     samples: list[OmniSample] = field(default_factory=list)  # encoded, without their pixels
-    awaits_policy: bool = False  # the next pass is the policy's first, which the drift check compares with vLLM
+    awaits_policy: bool = False  # the next pass is the policy's first, which is compared with vLLM's log-probs
     policy_logps: torch.Tensor | None = None  # of that pass
-    perturbed_logps: torch.Tensor | None = None  # of one that rounds differently, when the drift check wants it
+    perturbed_logps: torch.Tensor | None = None  # of a perturbed forward pass, if the mismatch check asks
     probe: tuple[torch.Tensor, torch.Tensor] | None = None  # a few (row, column) places, and that pass's logits there
-    computed_rows: torch.Tensor | None = None  # where a tied group's are left out
+    computed_rows: torch.Tensor | None = None  # (rows,), where zero-variance groups are left out
 
     def ordinals(self, places: torch.Tensor) -> torch.Tensor:
-        """How many computed tokens come before each (row, column) place."""
+        """Return how many computed tokens precede each (row, column) place, as (n,) for `places` of shape (n, 2)."""
         mask = self.computed_mask
         return (mask.flatten().cumsum(0) - 1).view_as(mask)[places[:, 0], places[:, 1]]
 
     @property
     def computed_mask(self) -> torch.Tensor:
-        """The completion tokens whose log-probs are real."""
+        """Return `completion_mask`, (rows, tokens), without the rows whose log-probs were not computed."""
         rows = self.computed_rows
         return self.completion_mask if rows is None else self.completion_mask & rows[:, None]
 
 
 def reward_row(row: dict[str, Any], answer: str, finish_reason: str | None, token_ids: list[int]) -> dict[str, Any]:
-    """The columns that training would give a reward with this answer."""
+    """Return the columns that training would pass to a reward for this row and answer."""
     sample = GRPOSample.from_row({"messages": []} | row)
     sample.messages = [*(sample.messages or ()), {"role": "assistant", "content": answer}]
     sample.finish_reason, sample.response_token_ids = finish_reason, [token_ids]
@@ -113,7 +125,7 @@ def reward_row(row: dict[str, Any], answer: str, finish_reason: str | None, toke
 
 
 def failed_output(failure: RowFailure) -> RolloutOutput:
-    """A failure in the form that ms-swift passes between ranks: an empty completion that says why."""
+    """Return an empty completion that carries `failure`, so that ms-swift can pass it between ranks."""
     choice = {"index": 0, "message": {"role": "assistant", "content": ""}, "finish_reason": "length"}
     usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
     response = {"model": "", "choices": [choice], "usage": usage}
@@ -122,13 +134,14 @@ def failed_output(failure: RowFailure) -> RolloutOutput:
     )
 
 
-def failure_of(output: Any) -> RowFailure | None:
+def failure_of(output: RolloutOutput) -> RowFailure | None:
+    """Return the failure that `failed_output` put into an output, or None for a real completion."""
     fields = (output.rollout_infos or {}).get(_KEY)
     return RowFailure(**fields) if fields else None
 
 
-def _as_text(item: Any) -> Any:
-    """So that it can travel as JSON."""
+def _as_text(item: object) -> Any:
+    """Return a media item as a string, or a list of frames as strings, so that it can travel as JSON."""
     if isinstance(item, list | tuple):
         return [_as_text(frame) for frame in item]
     content = (item.get("bytes") or item.get("path")) if isinstance(item, dict) else item

@@ -19,7 +19,7 @@ _MAY_HOLD_A_KEY = re.compile(r"[@?]|key|token\b|secret|passw|auth", re.I)
 
 
 class Settings(BaseSettings):
-    """Every setting, with its default. docs/settings.md describes each."""
+    """All of the plugin's settings, with their defaults. docs/settings.md describes each."""
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, frozen=True, allow_inf_nan=False)
 
@@ -93,7 +93,7 @@ class Settings(BaseSettings):
 
     @classmethod
     def load(cls) -> "Settings":
-        """Read the environment, refusing names and values that mean nothing."""
+        """Read the settings from the environment. An unknown name or an invalid value raises ConfigError."""
         return cls._parse(tuple((name, os.environ[name]) for name in os.environ if name.upper().startswith(PREFIX)))
 
     @classmethod
@@ -112,15 +112,18 @@ class Settings(BaseSettings):
 
     @property
     def watchdog_deadline(self) -> float:
-        """By default later than a stall, so that the rollout's own deadline, which can recover, acts first."""
+        """Return the watchdog's timeout in seconds.
+
+        By default it exceeds the stall timeout, so that the rollout's own deadline, which can recover, acts first.
+        """
         return self.watchdog_timeout or max(1.5 * self.stall_timeout, self.stall_timeout + 15)
 
     def deadlines(self) -> dict[str, float]:
-        """The deadlines set on this side. A trainer sends them with each call, and they beat the server's."""
+        """Return the timeouts that were set explicitly. A trainer sends them in each call to override the server's."""
         return self.model_dump(include={"stall_timeout", "sync_timeout", "decode_timeout"}, exclude_unset=True)
 
     def changed(self) -> dict[str, str]:
-        """The settings that differ from their defaults, with secrets masked."""
+        """Return the settings that differ from their defaults, with secrets masked."""
         values = self.model_dump(exclude_defaults=True)
         for name, value in values.items():
             if not type(self).model_fields[name].repr and _MAY_HOLD_A_KEY.search(value):

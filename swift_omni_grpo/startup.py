@@ -2,8 +2,9 @@
 
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from swift.arguments import RLHFArguments, RolloutArguments
 from swift.rewards import ORM, orms
@@ -34,9 +35,16 @@ from swift_omni_grpo.utils.portability import stored_plugins
 from swift_omni_grpo.utils.upstream import is_megatron, logger, on_cpu, replace, resolve, wrap
 from swift_omni_grpo.weight_sync.unmerged import serve_unmerged
 
+if TYPE_CHECKING:
+    from swift.arguments import BaseArguments
+    from swift.megatron.arguments import MegatronRLHFArguments
+    from swift.template import Template
+    from transformers import ProcessorMixin
+
 
 @functools.cache
 def hook_into_swift() -> None:
+    """Register the trainer and the rewards with ms-swift, and apply the patches that need no arguments."""
     if Settings.load().processor_proxy:
         token_counts.install_proxy()
     rewards.subscribe(_publish)
@@ -49,20 +57,23 @@ def hook_into_swift() -> None:
 
 
 def _publish(reward: rewards.Reward) -> None:
-    """Makes it nameable in --reward_funcs."""
+    """Register a reward with ms-swift, so that --reward_funcs can name it."""
 
-    def call(self: Any, completions: list[str], **columns: Any) -> list[float | None]:
+    def call(self: ORM, completions: list[str], **columns: object) -> list[float | None]:
         return reward.score(completions, columns)
 
-    async def call_async(self: Any, completions: list[str], **columns: Any) -> list[float | None]:
+    async def call_async(self: ORM, completions: list[str], **columns: object) -> list[float | None]:
         return await reward.score_async(completions, columns)
 
     members = {"__call__": call_async if reward.is_async else call, "omni_reward": reward}
     orms[reward.name] = type(reward.name, (ORM,), members)  # ms-swift names a reward's metrics after its class
 
 
-def _on_arguments(original: Any, args: Any) -> None:
-    """The first moment, in every command, at which the model and --model_kwargs are known. No weight is loaded yet."""
+def _on_arguments(original: Callable[..., None], args: "BaseArguments") -> None:
+    """Configure the plugin once ms-swift has processed the model's arguments.
+
+    In every command, this is the first moment at which the model and --model_kwargs are known. No weight is loaded yet.
+    """
     if getattr(args, "ckpt_dir", None) and args.load_args:  # before it looks up the model type
         for plugin in stored_plugins(Path(args.ckpt_dir), args.external_plugins):
             import_external_file(str(plugin))
@@ -75,16 +86,16 @@ def _on_arguments(original: Any, args: Any) -> None:
             at_startup.check_arguments(args)
 
 
-def _on_template(original: Any, template: Any, processor: Any) -> None:
-    """The same moment in a program that calls `get_template` and has no arguments."""
+def _on_template(original: Callable[..., None], template: "Template", processor: "ProcessorMixin") -> None:
+    """Apply the media patches once a template has its processor, for a program that only calls `get_template`."""
     original(template, processor)
     if processor is not None and spec_of(template).reads_media:
         _read_media()
         _equal_inputs(spec_of(template))
 
 
-def configure(args: Any) -> list[str]:
-    """Apply what these arguments call for. Returns notes for the start-up block."""
+def configure(args: "BaseArguments") -> list[str]:
+    """Apply the patches that these arguments call for, and return notes for the start-up log."""
     hook_into_swift()  # a server's engine process begins here
     settings, spec, serves = Settings.load(), spec_of(args), isinstance(args, RolloutArguments)
     colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
@@ -130,8 +141,12 @@ def configure(args: Any) -> list[str]:
     return notes
 
 
-def _take_over_megatron(args: Any) -> list[str]:
-    """Its pipeline has no registry of trainers. Unlike `swift rlhf`, it meets the server after plugins have loaded."""
+def _take_over_megatron(args: "MegatronRLHFArguments") -> list[str]:
+    """Put the plugin's Megatron trainer in the place of ms-swift's, and return notes for the start-up log.
+
+    Megatron's pipeline has no registry of trainers. Unlike `swift rlhf`, it connects to the server after plugins have
+    loaded, so its handshake can be patched.
+    """
     if args.use_ray:
         return ["With --use_ray, ms-swift has another trainer, which gets no guard and no tower reuse."]
     for name in megatron.OVERRIDDEN:
@@ -146,7 +161,7 @@ def _take_over_megatron(args: Any) -> list[str]:
     return []
 
 
-def _configure_media(args: Any) -> list[str]:
+def _configure_media(args: "BaseArguments") -> list[str]:
     notes: list[str] = []
     if getattr(args.model_meta, "is_multimodal", False) and Settings.load().remember_media:
         notes = active_settings.restore(args)
