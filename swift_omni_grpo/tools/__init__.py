@@ -1,1 +1,1 @@
-"""What `omni-grpo` does, one folder for each command. A command.py imports nothing heavy, so --help is quick."""
+"""The commands of `omni-grpo`, one folder for each. A command.py imports nothing heavy, so that --help is quick."""

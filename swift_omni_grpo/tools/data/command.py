@@ -1,4 +1,4 @@
-"""`omni-grpo convert`, and the options of the importer that `eval` shares."""
+"""Defines the command line of `omni-grpo convert`, and the importer's options that `eval` shares."""
 
 from enum import Enum
 from pathlib import Path
@@ -72,6 +72,6 @@ def convert(
 
 
 def _beside(source: Path, split: str | None) -> Path:
-    """For a Hub id or a pattern, in the working folder."""
+    """Return the default output path: beside the source, or in the working folder for a Hub id or a pattern."""
     name = ".".join(filter(None, [source.absolute().stem.strip("*-_") or "rows", split, "swift.jsonl"]))
     return source.absolute().parent / name if source.exists() else Path(name)

@@ -37,7 +37,7 @@ _TAKEN = {
 
 @dataclass
 class Tally:
-    """Counts all, and keeps the first."""
+    """Counts problems of one kind, and keeps the first five."""
 
     count: int = 0
     first: list[Problem] = field(default_factory=list)
@@ -51,10 +51,13 @@ class Tally:
 
 
 class Conversion:
-    """One reading of a source, and what was noticed in its rows."""
+    """Reads a source as ms-swift rows, and collects what it notices in them for the warnings."""
 
     def __init__(self, request: Request, media_folder: Path, flags: Sequence[str] = ()) -> None:
-        """Embedded media and cut audio go to `media_folder`. The commands that a refusal offers end in `flags`."""
+        """Open the source.
+
+        Embedded media and cut audio go to `media_folder`. The commands that a refusal offers end in `flags`.
+        """
         self._request, self._flags = request, flags
         self._source = source = open_source(request.source, request.split, request.subset, request.columns)
         self.layout = Layout(source, request)
@@ -74,7 +77,7 @@ class Conversion:
 
     @property
     def rewards(self) -> str:
-        """For --reward_funcs, once the rows have been read."""
+        """Return the names to give --reward_funcs. Call it once the rows have been read."""
         published = self.layout.format
         if published:
             return published.rewards if self._kinds <= {published.problem_kind} else "omni_auto omni_format"
@@ -93,11 +96,11 @@ class Conversion:
 
     @property
     def unused(self) -> list[str]:
-        """The columns that went into no prompt and no solution, once the rows have been read."""
+        """Return the columns that went into no prompt and no solution. Call it once the rows have been read."""
         return [column for column, kept in self._others.items() if kept]
 
     def warnings(self) -> Iterator[str]:
-        """Once the rows have been read."""
+        """Yield the warnings for the user. Call it once the rows have been read."""
         if self.missing.count:
             yield (
                 f"the media of {self.missing.count} of these rows are missing:\n{self.missing}\nRelative paths start "
@@ -116,7 +119,7 @@ class Conversion:
             yield 'the prompt names no language. Name it, as in --instruction "Translate the speech into German."'
 
     def as_swift_reads(self) -> Iterator[Row | Problem]:
-        """Converted, unless they are ms-swift rows already."""
+        """Return the rows as ms-swift would get them: converted, unless they are ms-swift rows already."""
         if not self.layout.is_for_swift:
             return self.converted(for_training=False)
         return self._each(
@@ -256,7 +259,10 @@ def source_files(request: Request) -> Iterator[Path]:
 
 
 def digest(rows: Iterable[Row]) -> str:
-    """Tells whether a source still has the same rows. Of a file only the name counts: it may be extracted elsewhere."""
+    """Return a checksum of the rows, which tells whether a source has changed.
+
+    Only a media file's base name counts, since it may be extracted elsewhere.
+    """
     found = hashlib.sha256()
     for row in rows:
         media = [os.path.basename(name) for name in media_of(row.values)]
@@ -268,7 +274,7 @@ def digest(rows: Iterable[Row]) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """Empty for records and embedded files."""
+    """Return a cell as text, without its records and embedded files."""
     items = value if isinstance(value, list) else [value]
     return ", ".join(str(item) for item in items if item is not None and not isinstance(item, dict | list | bytes))
 

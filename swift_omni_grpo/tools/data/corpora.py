@@ -1,4 +1,4 @@
-"""Folders that are data sets: Kaldi's, and those with a folder for each label."""
+"""Reads folders that are data sets: Kaldi's, and those with a folder for each label."""
 
 import contextlib
 import os
@@ -17,7 +17,10 @@ _UNPACKED = re.compile(r"flac(?: -\S+)* (\S+) ?\|")  # LibriSpeech's recipe. FFm
 
 
 def kaldi_rows(folder: Path) -> Iterator[Row | Problem]:
-    """A row for each line of `text`. The other files are joined on disk, so their size and order do not matter."""
+    """Yield a row for each line of a Kaldi folder's `text`.
+
+    The other files are joined on disk, so their size and order do not matter.
+    """
     if not (folder / "text").is_file():
         raise DataError(f"{folder} has Kaldi's wav.scp, but no file named text with the transcripts.")
     with contextlib.closing(sqlite3.connect("")) as index:

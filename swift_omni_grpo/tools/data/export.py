@@ -21,10 +21,10 @@ from swift_omni_grpo.utils.files import require_free
 
 
 class Export:
-    """The files that one `convert` command writes."""
+    """Writes the files of one `convert` command."""
 
     def __init__(self, request: Request, output: Path, share: float | None, *, skip_bad: bool, overwrite: bool) -> None:
-        """`share` is the part of the rows to hold out."""
+        """Check that the outputs can be written, and open the source. `share` is the part of the rows to hold out."""
         if share is not None and not 0 < share < 1:
             raise ConfigError(f"--hold-out is {share:g}. Give a share between 0 and 1, such as 0.1.")
         self._request, self._output, self._share, self._skip_bad = request, output, share, skip_bad

@@ -1,4 +1,4 @@
-"""Finds a row's media, and writes those that are no files yet: embedded ones, and spans of longer sounds."""
+"""Finds a row's media, and writes those that are no files yet: embedded ones, and spans of longer audio."""
 
 import functools
 import hashlib
@@ -32,8 +32,10 @@ class UnfitSpan(ValueError):
 
 
 class MediaFiles:
+    """Resolves rows' media to files, and writes those that are embedded or cut."""
+
     def __init__(self, root: Path, folder: Path) -> None:
-        """Relative paths start at `root`. New files go to `folder`, named by their content."""
+        """Resolve relative paths from `root`, and write new files to `folder`, named by their content."""
         self.root, self._folder = root, folder.absolute()
         self.written = 0
         self._folder_at = functools.lru_cache(maxsize=256)(self._absolute)
@@ -57,7 +59,7 @@ class MediaFiles:
         return sorted(found.values()) or ([path] if kind == "video" and name and frames_in(path) else [])
 
     def locate(self, kind: str, item: Any) -> str:
-        """The path or URL of a name, of bytes, or of a record as `datasets` stores one."""
+        """Return the path or URL of an item, which is a name, bytes, or a record as `datasets` stores one."""
         if isinstance(item, dict) and item.get("array") is not None:
             return self._store_audio(_mono(item["array"]), item["sampling_rate"])
         name, content = (item.get("path"), item.get("bytes")) if isinstance(item, dict) else (item, None)
@@ -95,7 +97,7 @@ class MediaFiles:
         return within(path, len(frames) / fps, start, end, warn)
 
     def cut(self, audio: str, start: float, end: float | None, warn: Callable[[str], None]) -> str:
-        """A file that holds the span alone, so that every model and tool hears the same."""
+        """Return a file that holds the span alone, so that every model and tool gets the same audio."""
         length = length_of(audio)
         start, end = within(audio, length, start, end, warn)
         if start == 0 and end >= length - _ROUNDING:
@@ -182,7 +184,10 @@ def within(
 
 
 def is_cut(video: str, start: float, end: float) -> bool:
-    """Time-R1's rows give the window whether or not the file has been cut to it. The file's length tells which."""
+    """Return whether a video has already been cut to the window from `start` to `end`, judging by its length.
+
+    Time-R1's rows give the window whether or not the file has been cut to it.
+    """
     if not os.path.isfile(video):
         return bool(_CUT_NAME.search(video))
     length, span = length_of(video), end - start

@@ -1,4 +1,4 @@
-"""The published formats: the fields of each one's rows, and the task that a row poses."""
+"""Defines the published formats: the fields of each one's rows, and the task that a row poses."""
 
 import re
 from dataclasses import replace
@@ -117,7 +117,7 @@ class R1Omni(Format):
     title = "R1-Omni"
     problem_kind = LABEL
     rewards = "omni_label omni_format"
-    variables = ("USE_AUDIO_IN_VIDEO=true",)  # its <audio> tag means the video's own sound
+    variables = ("USE_AUDIO_IN_VIDEO=true",)  # its <audio> tag means the video's audio track
 
     video: Text
     conversations: list[Turn]
@@ -231,7 +231,7 @@ class TvgBench(Format):
 
     @classmethod
     def fits(cls, values: dict[str, Any]) -> bool:
-        """Many a set of questions has these four fields."""
+        """Return whether a row is TVGBench's. Many sets have its four fields, so the answer must be a time span."""
         return super().fits(values) and bool(_TIMES.fullmatch(str(values["answer"]))) and "options" not in values
 
     def task(self) -> Task:

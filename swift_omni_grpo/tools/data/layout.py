@@ -23,7 +23,7 @@ _SWIFT_READS = {*ROLES["question"][:5], "input"}
 
 
 class Layout:
-    """A published format, or else a task and the roles of its columns."""
+    """How a source's rows are read: as a published format, or else as a task with a role for each column."""
 
     def __init__(self, source: Source, request: Request) -> None:
         self._source, self._request = source, request

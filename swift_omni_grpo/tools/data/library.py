@@ -17,6 +17,8 @@ _BATCH = 64  # rows of a Parquet file at a time. Each may hold a clip
 
 @dataclass
 class Stream:
+    """One split of a data set that the `datasets` library streams."""
+
     name: str
     dataset: Any
     files: list[Path]  # of every split
@@ -24,8 +26,8 @@ class Stream:
     classes: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, title: str, path: str, split: str | None, **options: Any) -> "Stream":
-        """`path` and `options` are `load_dataset`'s."""
+    def open(cls, title: str, path: str, split: str | None, **options: object) -> "Stream":
+        """Open a split for streaming. `path` and `options` are those of `load_dataset`."""
         datasets.disable_progress_bars()
         try:
             builder = datasets.load_dataset_builder(path, **options)
@@ -45,7 +47,7 @@ class Stream:
                 stream.kinds[column] = kind
             elif isinstance(feature, datasets.ClassLabel):
                 stream.classes[column] = feature.names
-        stream.dataset.info.features = None  # even to pass a sound on undecoded, it would want torchcodec
+        stream.dataset.info.features = None  # even to pass audio on undecoded, it would want torchcodec
         return stream
 
     def rows(self) -> Iterator[Row]:

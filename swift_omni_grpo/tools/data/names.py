@@ -1,4 +1,4 @@
-"""The names that data sets usually give their columns, by what the column is for. Earlier ones are preferred."""
+"""Lists the names that data sets usually give their columns, by role. Earlier ones are preferred."""
 
 import functools
 import json
@@ -93,7 +93,7 @@ def read_task(text: str | None) -> str | None:
 
 
 def read_columns(text: str | None) -> dict[str, str]:
-    """--columns: `old=new,old=new`, or a JSON object as in ms-swift."""
+    """Parse --columns, which is `old=new,old=new` or, as in ms-swift, a JSON object."""
     try:
         pairs = (
             json.loads(text).items()

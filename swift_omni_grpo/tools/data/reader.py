@@ -19,6 +19,8 @@ _LONGEST_TOKEN = 16  # an error this near the end of what has been read may be a
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a source, with its place there."""
+
     line: int  # in a source without lines, its number
     values: dict[str, Any]
     index: int = 0  # among the source's rows, which may share a line
@@ -26,12 +28,14 @@ class Row:
 
 @dataclass(frozen=True)
 class Problem:
+    """Why the row on one line cannot be used."""
+
     line: int
     cause: str
 
 
 def listing(problems: Sequence[Problem], most: int = 5, total: int | None = None) -> str:
-    """`total` counts them, where only the first have been kept."""
+    """Return the first `most` problems, one a line. `total` counts all, where only the first have been kept."""
     lines, more = (
         [f"  line {problem.line}: {problem.cause}" for problem in problems[:most]],
         (total or len(problems)) - most,
@@ -41,7 +45,7 @@ def listing(problems: Sequence[Problem], most: int = 5, total: int | None = None
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[TextIO]:
-    """Bytes that are not UTF-8 come through, so that `decoded` can name their line."""
+    """Open a text file so that bytes that are not UTF-8 come through, and `decoded` can name their line."""
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             yield file
@@ -68,7 +72,7 @@ def json_rows(path: Path) -> Iterator[Row]:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """A JSON file's rows: at least one."""
+    """Return a JSON file's rows, or raise DataError if it has none."""
     if rows := list(json_rows(path)):
         return rows
     raise DataError(f"{path} holds no rows.")
@@ -118,7 +122,7 @@ class _Reader:
         return row
 
     def _read_on(self) -> bool:
-        """As much again as is left, so that a long row costs no more than its length."""
+        """Read at least as much again as is left, so that a long row takes linear time. Return False at the end."""
         left = self.text[self.at :]
         if more := self.file.read(max(_CHUNK, len(left))):
             self.text, self.at = decoded(left + more, self.path, self.line), 0

@@ -24,7 +24,7 @@ _TASK_OF = {"transcript": "transcription", "translation": "translation", "label"
 
 @dataclass(frozen=True)
 class Reading:
-    """A value for --task, and further roles for --columns."""
+    """One way to read a source: a value for --task, and further roles for --columns."""
 
     task: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Survey:
-    """Looks at a source's rows, all of them where the answers decide."""
+    """Finds the readings that fit a source's rows. It reads all of them where the answers decide."""
 
     rows: Callable[[], Iterator[Values]]
     files: MediaFiles

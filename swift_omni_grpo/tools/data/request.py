@@ -1,4 +1,4 @@
-"""What the user asked to convert, and the command line that asks for it."""
+"""Holds what the user asked to convert, and builds the command line that asks for it."""
 
 import json
 import re

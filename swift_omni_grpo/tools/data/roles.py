@@ -23,7 +23,7 @@ class Roles:
     """The columns of each role. Those that the user has `given` come before those with a usual name."""
 
     def __init__(self, sample: Sequence[Values], given: Mapping[str, str], declared: Mapping[str, str]) -> None:
-        """`declared` holds the kind of each column that the source itself marks as media."""
+        """Assign the roles. `declared` holds the kind of each column that the source itself marks as media."""
         self.sample, self.given, self.declared = sample, given, declared
         self.present = dict.fromkeys(name for values in sample for name in values)
         self.columns: dict[str, list[str]] = {}

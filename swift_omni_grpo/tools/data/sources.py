@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.data import corpora
@@ -31,6 +30,8 @@ _UNREAD = {
 
 @dataclass(frozen=True)
 class Source:
+    """An opened source of rows, whatever its file format."""
+
     name: str
     root: Path  # where its relative paths start
     rows: Callable[[], Iterator[Row | Problem]]  # from the first, at each call
@@ -125,7 +126,7 @@ def _shards(name: str, paths: list[Path]) -> Source:
 
 
 def _streamed(
-    title: str, path: str, root: Path, split: str | None, subset: str | None = None, **options: Any
+    title: str, path: str, root: Path, split: str | None, subset: str | None = None, **options: object
 ) -> Source:
     from swift_omni_grpo.tools.data.library import Stream  # its import takes seconds
 

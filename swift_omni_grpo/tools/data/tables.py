@@ -1,4 +1,7 @@
-"""CSV, TSV and .xlsx as spreadsheets save them. A cell stays the text that was typed, so `007` and `NA` survive."""
+"""Reads CSV, TSV and .xlsx as spreadsheets save them.
+
+A cell stays the text that was typed, so `007` and `NA` survive.
+"""
 
 import csv
 import itertools
@@ -22,7 +25,10 @@ Lines = Iterator[tuple[int, str]]
 
 
 def table_rows(path: Path, mapped: Collection[str] = ()) -> Iterator[Row | Problem]:
-    """`mapped` are the user's names for columns, which help to tell the header from a title."""
+    """Yield the rows of a CSV or TSV file.
+
+    `mapped` are the user's names for columns, which help to tell the header from a title.
+    """
     csv.field_size_limit(2**31 - 1)
     lines = text_lines(path)
     top = list(itertools.islice(lines, _TITLE_LINES))

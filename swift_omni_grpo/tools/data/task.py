@@ -1,4 +1,4 @@
-"""What a row asks, whatever its source calls that."""
+"""Defines `Task`, which is what a row asks, whatever its source calls that."""
 
 import re
 from dataclasses import dataclass, field
@@ -42,6 +42,8 @@ ANSWERS = {
 
 @dataclass(frozen=True)
 class Task:
+    """The question, the media and the solution of one row."""
+
     question: str
     instruction: str
     solution: str
@@ -50,19 +52,19 @@ class Task:
     options: list[str] = field(default_factory=list)
     duration: float | None = None
     window: tuple[float, float] | None = None  # of the source video, which the file may have been cut from already
-    span: tuple[float, float | None] | None = None  # of its sound or video, which is not cut yet
+    span: tuple[float, float | None] | None = None  # of its audio or video, which is not cut yet
     lists_options: bool = True  # False if the question's own text lists them
 
 
 def question_in(text: str) -> str:
-    """Without media tags: ms-swift needs exactly one for each file, and the converter writes those."""
+    """Return a question without media tags: ms-swift needs exactly one per file, and the converter writes those."""
     if question := _MEDIA_TAG.sub("", text).strip():
         return question
     raise ValueError("its question is empty")
 
 
 def answer_in(text: str) -> str:
-    """As it is spelt: the rewards' own reader would also normalise it."""
+    """Return the one answer in `text` as it is spelt. The rewards' own reader would also normalise it."""
     if "<" not in text and (answer := text.strip()):
         return answer
     final = text.rpartition("</think>")[2]
@@ -73,7 +75,10 @@ def answer_in(text: str) -> str:
 
 
 def lettered(options: list[str]) -> list[str]:
-    """As "A. text". Labels count only if all options have one: "A. A. Milne" is a name, and "A:min" a chord."""
+    """Return the options as "A.
+
+    text". Existing labels count only if all options have one: "A. A. Milne" is a name, and "A:min" a chord.
+    """
     if len(options) > len(ascii_uppercase):
         raise ValueError(f"it has {len(options)} options, more than there are letters")
     matches = map(_LABELLED.fullmatch, options)
@@ -84,7 +89,10 @@ def lettered(options: list[str]) -> list[str]:
 
 
 def choice_task(question: str, options: list[str], right: int, media: dict[Kind, Any]) -> Task:
-    """An option that is itself a letter, as a note's name is, moves to that letter: else "D" would name two."""
+    """Return the multiple-choice task whose solution is the option at index `right`.
+
+    An option that is itself a letter, as a note's name is, moves to that letter: else "D" would name two.
+    """
     texts = [(option[3:], index == right) for index, option in enumerate(lettered(options)) if option[3:].strip()]
     if not any(is_right for _, is_right in texts):
         raise ValueError("its right option is empty")

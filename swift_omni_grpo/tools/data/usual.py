@@ -32,10 +32,10 @@ _REQUESTS = {
 
 
 class Usual:
-    """A task and the roles of its columns. Without a `name`, each row's `problem_type` says what it is."""
+    """Poses one task from columns with known roles. Without a `name`, each row's `problem_type` says which task."""
 
     def __init__(self, roles: Roles, name: str | None, labels: Sequence[str] = ()) -> None:
-        """`labels` are listed in the prompt of a label task."""
+        """Choose the columns for the task `name`. `labels` are listed in the prompt of a label task."""
         self.name, self._labels = name, labels
         self.target = roles.first_of(TASKS[name or "choice"])
         self._take(roles)

@@ -27,7 +27,10 @@ def write_rows(output: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 def _lines(rows: Iterable[dict[str, Any]], folder: Path) -> Iterator[str]:
-    """ms-swift cannot load a file in which a column first appears late, so such a row moves to the top."""
+    """Yield the rows as JSON lines.
+
+    ms-swift cannot load a file in which a column first appears late, so such a row moves to the top.
+    """
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="\n", dir=folder) as spool:
         encode = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode
         seen: set[str] = set()

@@ -1,1 +1,1 @@
-"""A miniature model, a task it can learn, and the run that trains it."""
+"""The demo commands, each of which trains a small model on a simple task, on the CPU."""

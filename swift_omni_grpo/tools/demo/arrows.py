@@ -26,7 +26,7 @@ def write_arrows(folder: Path, name: str, count: int) -> Path:
 
 
 def _arrow(turns: int, draw: random.Random) -> Image.Image:
-    """Each has its own colours, size, place and tilt."""
+    """Draw an arrow that is `turns` quarter turns clockwise from right, with random colours, size, place and tilt."""
     light, dark = (tuple(draw.randint(*span) for _ in range(3)) for span in ((200, 255), (0, 150)))
     angle, size = turns * math.pi / 2 + draw.uniform(-0.15, 0.15), draw.uniform(50, 90)
     centre = complex(draw.uniform(100, 156), draw.uniform(100, 156))

@@ -1,4 +1,4 @@
-"""`omni-grpo demo`, `demo-speech` and `demo-vision`."""
+"""Defines the command lines of `omni-grpo demo`, `demo-speech` and `demo-vision`."""
 
 from enum import Enum
 from pathlib import Path

@@ -1,13 +1,16 @@
 """Writes a random-weight checkpoint of the real Omni classes, small enough to train on two cores."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from swift_omni_grpo.models.omni import OmniSpec
+
+if TYPE_CHECKING:
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 WIDTH = 128
 END = "<|im_end|>"
@@ -24,12 +27,12 @@ def build_miniature(
     favoured: tuple[str, ...] = (*"ABCD", END),
     audio_window: int = 2,
     text_config: dict[str, int] | None = None,
-    whisper: Any = None,
+    whisper: "WhisperEncoder | None" = None,
 ) -> None:
     """Save model and processor in `folder`.
 
     The model prefers the `favoured` tokens, all alike and whatever the prompt: it knows that an answer is a letter,
-    but not which. `audio_window` is the seconds that Qwen2.5-Omni pads every sound to; the released models use 300.
+    but not which. `audio_window` is the seconds that Qwen2.5-Omni pads all audio to; the released models use 300.
     A `whisper` encoder becomes Qwen2.5-Omni's audio tower, which has the same layers.
     """
     tokenizer = _tokenizer(family)
@@ -48,7 +51,7 @@ def build_miniature(
         torch.manual_seed(0)
         model = getattr(transformers, f"{stem}ForConditionalGeneration")(config)
         _favour(model.thinker, tokenizer.convert_tokens_to_ids(list(favoured)))
-        _sharpen_hearing(model.thinker.audio_tower)
+        _rescale_convolutions(model.thinker.audio_tower)
         if whisper is not None:
             _take_over(model.thinker.audio_tower, whisper)
     model.save_pretrained(folder)
@@ -80,7 +83,7 @@ def _tokenizer(family: str) -> Any:
     return tokenizer
 
 
-def _thinker_config(tokenizer: Any, is_qwen3: bool) -> dict[str, Any]:
+def _thinker_config(tokenizer: "transformers.PreTrainedTokenizerBase", is_qwen3: bool) -> dict[str, Any]:
     ids = {role: tokenizer.convert_tokens_to_ids(getattr(tokenizer, f"{role}_token")) for role in OmniSpec.media_roles}
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]}
     text = {
@@ -116,8 +119,8 @@ def _thinker_config(tokenizer: Any, is_qwen3: bool) -> dict[str, Any]:
     return thinker
 
 
-def _favour(thinker: Any, token_ids: list[int]) -> None:
-    """The head has no bias, so one residual channel is held constant and serves as one."""
+def _favour(thinker: "transformers.PreTrainedModel", token_ids: list[int]) -> None:
+    """Bias the model towards `token_ids`. The head has no bias, so one residual channel is held constant as one."""
     thinker.model.embed_tokens.weight[:, 0] = 0.5
     for name, weight in thinker.model.named_parameters():
         if "o_proj" in name or "down_proj" in name:
@@ -126,15 +129,15 @@ def _favour(thinker: Any, token_ids: list[int]) -> None:
     thinker.lm_head.weight[token_ids, 0] = 0
 
 
-def _sharpen_hearing(audio_tower: Any) -> None:
-    """At transformers' initial scale, the convolutions map all sounds to nearly one point."""
+def _rescale_convolutions(audio_tower: torch.nn.Module) -> None:
+    """Draw larger convolution weights: at transformers' initial scale, they map all audio to nearly one point."""
     for name, weight in audio_tower.named_parameters():
         if name.startswith("conv") and name.endswith("weight"):
             weight.normal_(std=3 * weight[0].numel() ** -0.5)
 
 
-def _take_over(audio_tower: Any, whisper: Any) -> None:
-    """The tower computes Whisper's positions itself. Its last projection stays new."""
+def _take_over(audio_tower: torch.nn.Module, whisper: "WhisperEncoder") -> None:
+    """Copy Whisper's weights into the audio tower, which keeps its own positions and its new last projection."""
     weights = {name: weight for name, weight in whisper.state_dict().items() if name != "embed_positions.weight"}
     weights |= {f"ln_post.{part}": weights.pop(f"layer_norm.{part}") for part in ("weight", "bias")}
     audio_tower.load_state_dict(audio_tower.state_dict() | weights)

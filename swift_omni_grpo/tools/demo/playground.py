@@ -1,4 +1,4 @@
-"""A recipe to try things on, for notebooks."""
+"""Makes a miniature model and a recipe for it, to try things on in a notebook."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The demo's recipes: ordinary ms-swift files, left in its folder for the user to edit and run."""
+"""Builds the demo's recipes, which are ordinary ms-swift files left in its folder for the user to edit and run."""
 
 import os
 from pathlib import Path
@@ -83,7 +83,7 @@ def trainer(model: Path, family: str, dataset: Path, output: Path, master_port: 
 
 
 def for_megatron(recipe: dict[str, Any]) -> dict[str, Any]:
-    """A trainer's recipe under the keys of `megatron rlhf`."""
+    """Return a `swift rlhf` recipe under the keys of `megatron rlhf`."""
     dropped = ("gradient_checkpointing", "use_cpu", "report_to")
     renamed = {
         "per_device_train_batch_size": "global_batch_size",
@@ -117,7 +117,7 @@ def on_this_cpu(master_port: int) -> dict[str, Any]:
 
 
 def attached(port: int, sync_port: int) -> dict[str, Any]:
-    """What a trainer's recipe needs to use a server."""
+    """Return the keys with which a trainer's recipe uses a server on this machine."""
     return {
         "use_vllm": True,
         "vllm_mode": "server",
@@ -128,7 +128,7 @@ def attached(port: int, sync_port: int) -> dict[str, Any]:
 
 
 def with_server(recipe: dict[str, Any], port: int, sync_port: int) -> dict[str, Any]:
-    """A trainer's recipe that also describes its server, for `omni-grpo train` to start."""
+    """Return a trainer's recipe that also describes its server, for `omni-grpo train` to start."""
     return recipe | VLLM | attached(port, sync_port) | {"ENV": recipe["ENV"] | {DEVICES: "cpu"}}
 
 
@@ -138,7 +138,7 @@ def write(path: Path, recipe: dict[str, Any], usage: str = "") -> Path:
 
 
 def clean_environment() -> dict[str, str]:
-    """The shell's variables beat a recipe's, so those that would change the demo are left out."""
+    """Return this process's variables without those that would change the demo, since they beat a recipe's."""
     theirs = {*MEDIA, *LOCAL, *TORCHRUN, DEVICES, FLAGS}
     kept = {name: value for name, value in os.environ.items() if name not in theirs}
     return kept | {"no_proxy": "127.0.0.1"}

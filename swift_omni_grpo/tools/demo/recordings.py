@@ -1,4 +1,4 @@
-"""Labelled recordings for the speech demo: the user's own, or digits that espeak-ng speaks."""
+"""Provides labelled recordings for the speech demo: the user's own, or digits that espeak-ng speaks."""
 
 import io
 import json
@@ -21,7 +21,7 @@ WINDOW = 10  # the seconds of audio that the model takes
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff", ".webm")
 _ACCENTS = ("en-us", "en-gb", "en-gb-scotland", "en-gb-x-rp", "en-029", "en-gb-x-gbclan")
-# No held-out voice is heard in training.
+# No held-out voice occurs in training.
 _VOICES = {
     "train": ("m1", "m2", "m3", "m5", "m6", "m7", "f1", "f2", "f4", "klatt", "klatt2", "croak"),
     "test": ("m4", "f3", "f5", "klatt3"),
@@ -32,7 +32,7 @@ _LAYOUT = "Give a folder with a folder of recordings for each label, or with two
 
 
 def speak_digits(folder: Path) -> Path:
-    """Each take has its own accent, speed, pitch and noise."""
+    """Write spoken digits to `folder`, each take with its own accent, speed, pitch and noise, and return the folder."""
     if shutil.which("espeak-ng") is None:
         raise HostError("espeak-ng is not installed. Install it, or give your own recordings with --recordings.")
     draw = np.random.default_rng(0)
@@ -50,7 +50,7 @@ def speak_digits(folder: Path) -> Path:
 
 
 def split(folder: Path) -> tuple[Recordings, Recordings]:
-    """For training, and held out. Without a test folder, a fifth of each label's recordings are held out."""
+    """Return the training and the held-out recordings. Without a test folder, a fifth of each label's are held out."""
     if not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder. {_LAYOUT}")
     parts = {child.name.lower(): child for child in folder.iterdir()}
@@ -69,7 +69,7 @@ def split(folder: Path) -> tuple[Recordings, Recordings]:
 
 
 def _labelled(folder: Path) -> Recordings:
-    """By label, and shuffled within each. Hidden files, such as macOS's ._ twins, are no recordings."""
+    """Return the recordings by label, shuffled within each. Hidden files, such as macOS's ._ files, are left out."""
     found: Recordings = []
     for label in sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))):
         files = sorted(
@@ -91,7 +91,10 @@ def _fits(file: Path) -> bool:
 
 
 def write_rows(path: Path, recordings: Recordings, *, answered: bool = False) -> Path:
-    """With the answer as the assistant's turn for `swift sft`, or as the solution for GRPO."""
+    """Write a data set of the recordings, with each label as the solution for GRPO.
+
+    If `answered`, the label is also the assistant's turn, for `swift sft`.
+    """
     with path.open("w") as file:
         for audio, label in recordings:
             messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": label}][: 1 + answered]

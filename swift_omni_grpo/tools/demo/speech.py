@@ -1,4 +1,4 @@
-"""The speech demo: Whisper's released encoder in a small Qwen2.5-Omni, warmed up by `swift sft`, improved by GRPO."""
+"""Runs the speech demo: a small Qwen2.5-Omni with Whisper's released encoder gets a brief `swift sft`, then GRPO."""
 
 import sys
 from pathlib import Path

@@ -36,6 +36,7 @@ def run_demo(folder: Path, family: str, *, overwrite: bool) -> None:
 
 
 def prepare(folder: Path, inputs: list[Path], *, overwrite: bool) -> None:
+    """Check that vLLM is installed and the settings are valid, and make `folder` ready for a demo."""
     if importlib.util.find_spec("vllm") is None:
         raise HostError("The demo needs vLLM's CPU build. `make demo` installs it; docs/get-started.md has the steps.")
     Settings.load()
@@ -66,6 +67,8 @@ def _claim(folder: Path, inputs: list[Path], overwrite: bool) -> None:
 
 
 class Demo:
+    """Builds a miniature model in `folder`, and scores it before and after training it."""
+
     reward = "omni_choice"
 
     def __init__(self, folder: Path, family: str) -> None:
@@ -103,7 +106,10 @@ class Demo:
         )
 
     def _train_and_score(self, recipe: Path, model: Path, **about: str) -> tuple[float, dict[str, float]]:
-        """Held-out accuracy before, and after under each condition. They also go to result.json."""
+        """Train, and return the held-out accuracy before, and after under each condition.
+
+        Both go to result.json too.
+        """
         with self._start_scoring("before", model) as scoring:
             with environment(recipes.clean_environment()):
                 # The recipe's own output_dir is for the user's runs, which no later demo removes.

@@ -1,4 +1,4 @@
-"""The demo's task: colour by pitch. Either modality alone leaves two of the four answers open."""
+"""Makes the demo's task: clips of a colour and a pitch. Either modality alone leaves two of the four answers open."""
 
 import json
 from pathlib import Path
@@ -48,7 +48,10 @@ def tone(pitch: float, seconds: float, rate: int = 16000) -> np.ndarray:
 
 
 def write_clip(path: Path, frames: np.ndarray, fps: int, audio: np.ndarray | None, rate: int = 16000) -> None:
-    """`frames` is uint8 (time, height, width, RGB); `sound` is mono float32. PyAV needs no ffmpeg program."""
+    """Write a video file with PyAV, which needs no ffmpeg program.
+
+    `frames` is uint8 (time, height, width, RGB), and `audio` is mono float32 (samples,).
+    """
     with av.open(str(path), "w") as container:
         video = container.add_stream("libx264", rate=fps, options={"preset": "ultrafast"})
         video.height, video.width = frames.shape[1:3]

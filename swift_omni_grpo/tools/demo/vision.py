@@ -1,4 +1,4 @@
-"""The vision demo: a released model learns which way arrows point, through the commands that users run."""
+"""Runs the vision demo: a released model learns which way arrows point, through the commands that users run."""
 
 import json
 import shlex
@@ -32,14 +32,14 @@ def run_vision_demo(folder: Path, recipe: Path, *, overwrite: bool) -> None:
     def say(line: str) -> None:
         print(f"[{(time.monotonic() - started) / 60:4.1f} min] {line}", flush=True)
 
-    def run(*words: Any) -> None:
+    def run(*words: object) -> None:
         command = [sys.executable, "-m", "swift_omni_grpo", *map(str, words)]
         say(f"omni-grpo {shlex.join(command[3:])}")
         with Child(command, env=env) as child:
             if child.process.wait():
                 raise OmniGRPOError(f"`omni-grpo {words[0]}` failed. Its message is above.")
 
-    def score(model: Any, result: Path) -> None:
+    def score(model: str | Path | None, result: Path) -> None:
         flags: dict[str, Any] = {key: values[key] for key in ("reward_funcs", "torch_dtype", "use_hf") if key in values}
         flags |= {"max_new_tokens": values["max_completion_length"], "device_map": "cpu", "output": result}
         run("eval", model, "--dataset", data / "held_out.jsonl", *as_flags(flags))

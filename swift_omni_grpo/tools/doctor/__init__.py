@@ -1,1 +1,1 @@
-"""`omni-grpo doctor`: what can be known about a recipe before any weight loads."""
+"""The `omni-grpo doctor` command, which checks all that can be known about a recipe before any weight loads."""

@@ -1,9 +1,8 @@
-"""The doctor's child. It appends one JSON line to a file for each finding and each step of progress."""
+"""Runs the doctor's checks in a child process, and appends a JSON line to a file for each finding and progress step."""
 
 import json
 import sys
 from dataclasses import asdict
-from typing import Any
 
 from swift_omni_grpo.tools.doctor.examination import examine
 from swift_omni_grpo.utils.recipe import Recipe
@@ -12,7 +11,7 @@ from swift_omni_grpo.utils.recipe import Recipe
 def main(replies: str, rows: str, path: str, *flags: str) -> None:
     with open(replies, "a") as file:
 
-        def reply(**content: Any) -> None:
+        def reply(**content: object) -> None:
             print(json.dumps(content), file=file, flush=True)
 
         def progress(stage: str, done: int = 0, total: int | None = None) -> None:

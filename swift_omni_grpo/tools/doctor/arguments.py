@@ -1,4 +1,4 @@
-"""Lets ms-swift settle a run's arguments, but start nothing, and carry on past a mistake."""
+"""Runs ms-swift's validation of a run's arguments without starting anything, and carries on past a mistake."""
 
 import functools
 import inspect
@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from copy import copy
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift.arguments import rlhf_args, sft_args
 from swift.model import MODEL_MAPPING
@@ -24,6 +24,9 @@ from swift_omni_grpo.utils.deadline import within
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.wording import suggestion
 
+if TYPE_CHECKING:
+    from swift_omni_grpo.tools.doctor.flags import Arguments
+
 _HUB_TIMEOUT = 120
 # These connect to a server, join a process group, claim a device, fetch weights or write to output_dir.
 _LEFT_OUT = (
@@ -33,7 +36,7 @@ _LEFT_OUT = (
 
 
 def import_plugins(values: dict[str, Any]) -> Iterator[Finding]:
-    """Imports them, and takes them out of `values`."""
+    """Import the plugins that `values` lists, yield their errors, and remove them from `values`."""
     for name in [*values["external_plugins"], *values["custom_register_path"]]:
         path = Path(name).expanduser().absolute()
         if not path.is_file():
@@ -49,7 +52,10 @@ def import_plugins(values: dict[str, Any]) -> Iterator[Finding]:
 
 
 def settle(command: Command, values: dict[str, Any]) -> Generator[Finding, None, Any]:
-    """Returns the arguments. Their `model_info` is None if the model's config could not be had."""
+    """Yield ms-swift's objections to `values`, and return the arguments as it completes them.
+
+    Their `model_info` is None if the model's config could not be read.
+    """
     findings: list[Finding] = []
     args: Any = object.__new__(_dry(arguments_class(command)))
     vars(args).update(values, model_info=None, model_meta=None, model_dir=None, skip_megatron_init=True)
@@ -81,8 +87,8 @@ def settle(command: Command, values: dict[str, Any]) -> Generator[Finding, None,
     return args
 
 
-def _names(args: Any) -> Iterator[Finding]:
-    """An unknown name is reported and dropped, so that ms-swift finds the right one by itself."""
+def _names(args: "Arguments") -> Iterator[Finding]:
+    """Report and drop an unknown model_type, template or tuner_type, so that ms-swift finds the right one itself."""
     known = {"model_type": list(MODEL_MAPPING), "template": list(TEMPLATE_MAPPING)}
     known["tuner_type"] = sorted(args.supported_tuners | {"lora_llm"})
     for key, names in known.items():
@@ -93,6 +99,7 @@ def _names(args: Any) -> Iterator[Finding]:
 
 @functools.cache
 def _dry(base: type) -> type:
+    """Return a subclass of an argument class that starts nothing, and whose steps record their errors as findings."""
     steps = {
         name: _tolerant(step)
         for name in dir(base)
@@ -105,7 +112,9 @@ def _dry(base: type) -> type:
 
 
 def _tolerant(step: Callable[..., Any]) -> Callable[..., Any]:
-    def run(args: Any, *others: Any) -> Any:
+    """Wrap one of ms-swift's validation steps, so that an exception becomes a finding in `args.findings`."""
+
+    def run(args: "Arguments", *others: object) -> Any:
         try:
             return step(args, *others)
         except Exception as problem:
@@ -123,14 +132,17 @@ def _follows_from_no_model(problem: Exception) -> bool:
 
 
 def _explained(problem: Exception) -> str:
-    """Some of ms-swift's checks are bare assertions, whose line is all there is to show."""
+    """Return an exception's message, or its line of code if it is one of ms-swift's bare assertions."""
     if str(problem):
         return cause(problem)
     return f"`{traceback.extract_tb(problem.__traceback__)[-1].line}` fails."
 
 
-def _find_model(args: Any, original: Callable[[Any], Any]) -> Any:
-    """For a hub id, ms-swift fetches the small files and no weights."""
+def _find_model(args: "Arguments", original: Callable[[Any], Any]) -> Any:
+    """Read the model's config into `args`, or record why that fails, and return the dtype.
+
+    For a hub id, ms-swift fetches the small files and no weights.
+    """
     path = Path(args.model).expanduser()
     is_id = not path.exists() and args.model.count("/") == 1 and not args.model.startswith((".", "/", "~"))
     is_id = is_id and not Path(path.parts[0]).is_dir()
@@ -151,7 +163,7 @@ def _find_model(args: Any, original: Callable[[Any], Any]) -> Any:
     return args.torch_dtype
 
 
-def _read_model(args: Any, original: Callable[[Any], Any]) -> Any:
+def _read_model(args: "Arguments", original: Callable[[Any], Any]) -> Any:
     """Run ms-swift's step on a copy without our placeholders: it tells by `hasattr` whether it has met the model."""
     bare = copy(args)
     del bare.model_info, bare.model_meta, bare.model_dir

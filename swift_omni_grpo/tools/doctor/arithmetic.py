@@ -1,4 +1,4 @@
-"""Processes against GPUs, and rows against the batch that those processes make."""
+"""Checks the number of processes against the GPUs, and the number of rows against the batch that they make."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,12 +11,14 @@ from swift_omni_grpo.utils.wording import plural
 
 @dataclass(frozen=True)
 class Processes:
+    """The number of trainer processes, on one node and on all nodes."""
+
     per_node: int
     total: int
 
     @classmethod
     def of(cls, environ: Mapping[str, str], gpus: int) -> "Processes":
-        """As `swift` would start them, or as another launcher has."""
+        """Return the processes that `swift` would start, or that another launcher has started."""
         if "NPROC_PER_NODE" not in environ and "NNODES" not in environ:
             return cls(_number(environ, "LOCAL_WORLD_SIZE"), _number(environ, "WORLD_SIZE"))
         automatic = environ.get("NPROC_PER_NODE") in ("gpu", "auto")
@@ -32,7 +34,7 @@ def _number(environ: Mapping[str, str], name: str) -> int:
 
 
 def check_visible(named: list[str], found: int) -> Iterator[Finding]:
-    """`named` is CUDA_VISIBLE_DEVICES, and `found` how many of them torch sees."""
+    """Check that torch, which has `found` GPUs, sees all those `named` in CUDA_VISIBLE_DEVICES."""
     if not found:
         yield warning(
             "no-gpu",
@@ -48,7 +50,10 @@ def check_visible(named: list[str], found: int) -> Iterator[Finding]:
 
 
 def check_trainer(processes: int, gpus: int, one_each_for: str | None) -> Iterator[Finding]:
-    """Given spare GPUs, ms-swift splits each process's model over them. `one_each_for` is a key that forbids that."""
+    """Check that a node's processes can share its GPUs.
+
+    Given spare GPUs, ms-swift splits each process's model over them. `one_each_for` is a key that forbids that.
+    """
     problem = f"The trainer has {plural(processes, 'process')} a node (NPROC_PER_NODE) and {plural(gpus, 'GPU')}"
     remedy = f"Set NPROC_PER_NODE to {gpus}, or give it {plural(processes, 'GPU')} in CUDA_VISIBLE_DEVICES."
     if gpus % processes:
@@ -58,6 +63,7 @@ def check_trainer(processes: int, gpus: int, one_each_for: str | None) -> Iterat
 
 
 def check_share(server: list[str], left: int, processes: int) -> Iterator[Finding]:
+    """Check that the GPUs `left` beside the recipe's own server are enough for the trainer's processes."""
     if processes > left:
         yield error(
             "process-count",
@@ -79,6 +85,8 @@ def check_server(tensor_parallel: int, data_parallel: int, gpus: int) -> Iterato
 
 @dataclass(frozen=True)
 class Batch:
+    """The number of rows that one batch takes, and the arithmetic behind it in words."""
+
     rows: int
     arithmetic: str
 

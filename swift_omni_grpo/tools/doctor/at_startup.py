@@ -1,8 +1,8 @@
-"""The cheap checks, in a run's own processes. Only what is sure to fail stops it."""
+"""Runs the doctor's cheap checks inside a run's own processes. Only what is sure to fail stops the run."""
 
 import os
 from collections.abc import Iterable, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift.arguments import RLHFArguments, RolloutArguments
 
@@ -17,9 +17,12 @@ from swift_omni_grpo.tools.doctor.output_folder import check_output_folder
 from swift_omni_grpo.tools.doctor.vllm_rules import check_adapter, check_takes_weights
 from swift_omni_grpo.utils.upstream import is_megatron, logger
 
+if TYPE_CHECKING:
+    from swift_omni_grpo.tools.doctor.flags import Arguments, TrainerArguments
 
-def check_arguments(args: Any) -> None:
-    """As soon as the model is known."""
+
+def check_arguments(args: "Arguments") -> None:
+    """Check a trainer's or a server's arguments as soon as the model is known, and raise ConfigError on errors."""
     serves = isinstance(args, RolloutArguments)
     if not (serves or hasattr(args, "rlhf_type")):
         return
@@ -38,8 +41,8 @@ def check_arguments(args: Any) -> None:
     _conclude(findings)
 
 
-def _check_data(args: Any) -> Any:
-    """Returns the training and evaluation sets, if it has loaded them."""
+def _check_data(args: "TrainerArguments") -> Any:
+    """Check the rewards' names and the row count, and return the training and evaluation sets if it loaded them."""
     if getattr(args, "rlhf_type", None) not in ("grpo", "ppo") or not Settings.load().startup_checks:
         return None
     _conclude(rewards.check_names(args) if args.rlhf_type == "grpo" else ())
@@ -50,7 +53,7 @@ def _check_data(args: Any) -> Any:
     return loaded
 
 
-def _batch(args: Any) -> Batch:
+def _batch(args: "TrainerArguments") -> Batch:
     sizes, ranks = args.training_args, args.global_world_size
     if args.rlhf_type == "ppo":
         return Batch.of_ppo(sizes.per_device_train_batch_size, sizes.gradient_accumulation_steps, ranks)

@@ -1,10 +1,10 @@
-"""A checkpoint's tensor names and shapes, from its headers alone, against the model that its config builds."""
+"""Checks a checkpoint's tensor names and shapes, from its headers alone, against the model that its config builds."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -15,6 +15,9 @@ from swift_omni_grpo.models.spec import class_name
 from swift_omni_grpo.tools.doctor.findings import Finding, error, note
 from swift_omni_grpo.utils.upstream import resolve
 from swift_omni_grpo.utils.wording import plural
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _INDEX = "model.safetensors.index.json"
 Shapes = dict[str, list[int] | None]
@@ -82,7 +85,7 @@ def _stored(folder: Path, from_hub: bool) -> Shapes:
 
 
 def skeleton(folder: Path) -> Any:
-    """The model on the meta device, which holds no numbers."""
+    """Return the model on the meta device, without weights, or None if transformers has no class for it."""
     architecture = class_name(json.loads((folder / "config.json").read_bytes()))
     if not hasattr(transformers, architecture):
         return None
@@ -92,8 +95,11 @@ def skeleton(folder: Path) -> Any:
         return getattr(transformers, architecture)._from_config(config, attn_implementation="eager")
 
 
-def _renamer(model: Any, wanted: dict[str, Any]) -> Callable[[str], tuple[str, str | None]]:
-    """transformers' own renaming. Its second result is set for a tensor that is merged with others, or reshaped."""
+def _renamer(model: "PreTrainedModel", wanted: dict[str, Any]) -> Callable[[str], tuple[str, str | None]]:
+    """Return a function that maps a checkpoint's tensor name to the model's, by transformers' own rules.
+
+    That function's second result is set for a tensor that is merged with others, or reshaped.
+    """
     loading = resolve("transformers.core_model_loading")
     rules = resolve("transformers.conversion_mapping:get_model_conversion_mapping")(model)
     merges = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]

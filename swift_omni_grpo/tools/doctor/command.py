@@ -1,4 +1,4 @@
-"""`omni-grpo doctor`."""
+"""Defines the command line of `omni-grpo doctor`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift.dataset import DATASET_MAPPING, load_dataset, loader
 from swift.dataset.dataset_syntax import DatasetSyntax
@@ -17,6 +17,9 @@ from swift_omni_grpo.tools.data.reader import Row, read_rows
 from swift_omni_grpo.tools.doctor.arithmetic import Batch, check_rows
 from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause, error, note
 from swift_omni_grpo.utils.overrides import temporarily
+
+if TYPE_CHECKING:
+    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
 
 _INDEX = "omni_grpo_index"
 _JSON = (".json", ".jsonl")
@@ -32,12 +35,14 @@ _ALTERED = Fault(
 
 @dataclass(frozen=True)
 class Placed:
+    """A loaded row, with the place that a finding names for it, such as its file and line."""
+
     place: str
     values: dict[str, Any]
 
 
-def load(args: Any, recipe: Path, batch: Batch | None) -> Generator[Finding, None, list[Placed]]:
-    """The rows that a run would train and evaluate on, as far as they are on this machine."""
+def load(args: "TrainerArguments", recipe: Path, batch: Batch | None) -> Generator[Finding, None, list[Placed]]:
+    """Yield the data sets' faults, and return the training and validation rows that are on this machine."""
     if not args.dataset and not args.cached_dataset:
         yield error("dataset", "The recipe names no data set.", "Add `dataset: [FILE]`, or pass --dataset FILE.")
     if args.streaming or args.cached_dataset:
@@ -66,7 +71,10 @@ def load(args: Any, recipe: Path, batch: Batch | None) -> Generator[Finding, Non
     return [placed[key] for key in sorted(placed)]
 
 
-def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]]) -> Generator[Finding, None, bool]:
+def _check_entry(
+    args: "TrainerArguments", entry: str, recipe: Path, lines: dict[str, list[int]]
+) -> Generator[Finding, None, bool]:
+    """Yield the faults of one data set, note its rows' line numbers in `lines`, and return whether it is usable."""
     try:
         name = DatasetSyntax.parse(entry).dataset
     except (ValueError, AttributeError):
@@ -106,8 +114,8 @@ def _check_entry(args: Any, entry: str, recipe: Path, lines: dict[str, list[int]
     return bool(len(loaded))
 
 
-def _to_convert(args: Any, file: str) -> Finding | None:
-    """A source that poses a task, but from which ms-swift would make no prompt with its media and its solution."""
+def _to_convert(args: "TrainerArguments", file: str) -> Finding | None:
+    """Return an error if `file` poses a task, but ms-swift would not read its prompts with media and solutions."""
     if getattr(args, "rlhf_type", None) != "grpo":
         return None
     try:
@@ -121,7 +129,10 @@ def _to_convert(args: Any, file: str) -> Finding | None:
 
 
 def _not_json(rows: list[Row]) -> str:
-    """Python writes and reads NaN, and the loader's error does not say where it met one."""
+    """Return a sentence that names the first line with NaN or Infinity, or "".
+
+    Python writes and reads those, and the loader's error does not say where it met one.
+    """
     for row in rows:
         try:
             json.dumps(row.values, allow_nan=False)
@@ -144,24 +155,27 @@ def _absent(name: str, recipe: Path, *, known: bool) -> Finding:
     return error("dataset", f"The data set {name} does not exist.", remedy)
 
 
-def _load_whole(args: Any, name: str, *, strict: bool) -> Any:
+def _load_whole(args: "TrainerArguments", name: str, *, strict: bool) -> Any:
     options = args.get_dataset_kwargs() | {"strict": strict, "remove_unused_columns": False, "interleave_prob": None}
     with _numbered():
         return load_dataset([name], **options)[0] or []
 
 
 def _numbered() -> Any:
-    """While it is entered, each row of a file carries its position through ms-swift's preprocessing."""
+    """Return a context in which each row of a file carries its position through ms-swift's preprocessing."""
     original = loader.hf_load_dataset
 
-    def read(*args: Any, **kwargs: Any) -> Any:
+    def read(*args: object, **kwargs: object) -> Any:
         rows = original(*args, **kwargs)
         return rows.add_column(_INDEX, list(range(len(rows))))
 
     return temporarily(loader, hf_load_dataset=read)
 
 
-def _compare(args: Any, name: str, file: str, written: list[Row], loaded: dict[int, Any]) -> Iterator[Finding]:
+def _compare(
+    args: "TrainerArguments", name: str, file: str, written: list[Row], loaded: dict[int, Any]
+) -> Iterator[Finding]:
+    """Yield findings for the rows that ms-swift's loader drops, and for the values that it alters."""
     tally = Tally()
     if dropped := [row for index, row in enumerate(written) if index not in loaded]:
         reason = "It found no messages there."
@@ -181,8 +195,11 @@ def _compare(args: Any, name: str, file: str, written: list[Row], loaded: dict[i
     yield from tally.findings(len(written))
 
 
-def _is_plain(value: Any) -> bool:
-    """Records are left out: the loader reshapes messages and images on purpose."""
+def _is_plain(value: object) -> bool:
+    """Return whether a value holds no dict.
+
+    Dicts are not compared: the loader reshapes messages and images on purpose.
+    """
     return all(map(_is_plain, value)) if isinstance(value, list) else not isinstance(value, dict)
 
 

@@ -44,7 +44,10 @@ def doctor(recipe: str | Path, *flags: str, rows: int | None = None) -> Diagnosi
 
 
 def _in_child(recipe: Recipe, rows: int | None) -> Iterator[Finding]:
-    """ms-swift reads variables as it is imported, and its plugins patch the process for good."""
+    """Yield the findings of the checks that need ms-swift, which run in a child process.
+
+    ms-swift reads variables as it is imported, and its plugins patch the process for good.
+    """
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     hidden = not (console.is_terminal or console.is_jupyter)
@@ -81,14 +84,14 @@ def _in_child(recipe: Recipe, rows: int | None) -> Iterator[Finding]:
 
 
 def _follow(path: Path, child: Child) -> Iterator[dict]:
-    """The child's replies, until it ends or falls silent."""
-    heard, pending = time.monotonic(), ""
+    """Yield the child's replies, until it ends or sends none for `_SILENCE` seconds."""
+    last_reply, pending = time.monotonic(), ""
     with path.open() as file:
-        while time.monotonic() - heard < _SILENCE:
+        while time.monotonic() - last_reply < _SILENCE:
             ended = child.process.poll() is not None
             *lines, pending = (pending + file.read()).split("\n")
             yield from map(json.loads, lines)
             if ended:
                 return
-            heard = time.monotonic() if lines else heard
+            last_reply = time.monotonic() if lines else last_reply
             time.sleep(0.1)

@@ -1,4 +1,4 @@
-"""The installed packages and CUDA. Only metadata is read, so these checks work where an import would fail."""
+"""Checks the installed packages and CUDA. Only metadata is read, so these checks work where an import would fail."""
 
 import ctypes
 import os
@@ -44,6 +44,7 @@ def check_packages() -> Iterator[Finding]:
 
 
 def check_requirements() -> Iterator[Finding]:
+    """Warn of each package of the training stack whose version conflicts with what another one requires."""
     present = {name: found.metadata for name in _STACK for found in list(metadata.distributions(name=name))[:1]}
     for name, about in present.items():
         for needed in (Requirement(line) for line in about.get_all("Requires-Dist") or () if "extra ==" not in line):
@@ -62,7 +63,7 @@ def check_requirements() -> Iterator[Finding]:
 
 
 def driver_cuda() -> Version | None:
-    """The newest CUDA that NVIDIA's driver runs. Asking does not touch a GPU."""
+    """Return the newest CUDA version that NVIDIA's driver runs, or None. Asking does not touch a GPU."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -74,7 +75,7 @@ def driver_cuda() -> Version | None:
 
 
 def toolkit_cuda() -> Version | None:
-    """That of the compiler which torch would pick for an extension."""
+    """Return the CUDA version of the compiler that torch would pick for an extension, or None."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     compiler = shutil.which(Path(home, "bin", "nvcc") if home else "nvcc")
     if compiler is None:
@@ -85,7 +86,10 @@ def toolkit_cuda() -> Version | None:
 
 
 def check_cuda(built_for: str | None, driver: Version | None, toolkit: Version | None) -> Iterator[Finding]:
-    """`built_for` is torch's CUDA. Releases with one major number work together."""
+    """Check the CUDA that torch was `built_for` against the driver's and the toolkit's.
+
+    Releases with the same major number work together.
+    """
     if built_for is None:
         if driver:
             yield error(

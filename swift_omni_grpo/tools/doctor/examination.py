@@ -1,11 +1,11 @@
-"""The order of the doctor's checks. One that cannot run says so, and the others go on."""
+"""Runs the doctor's checks in order. A check that cannot run says so, and the others go on."""
 
 import os
 import runpy
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift.model import get_model_processor
 
@@ -27,9 +27,15 @@ from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.recipe import Recipe
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
+if TYPE_CHECKING:
+    from swift_omni_grpo.tools.doctor.flags import Arguments
+
 
 def examine(recipe: Recipe, most_rows: int | None, progress: row_checks.Progress) -> Iterator[Finding]:
-    """In a process that has the recipe's variables, and may be patched."""
+    """Yield the findings of all checks that need ms-swift.
+
+    Call it in a process that has the recipe's variables, and that may be patched.
+    """
     command = command_of(recipe)
     recipe = replace(recipe, values=as_meant(recipe))
 
@@ -89,7 +95,7 @@ def examine(recipe: Recipe, most_rows: int | None, progress: row_checks.Progress
 
 
 def _settings() -> Iterator[Finding]:
-    """Each on its own, to name them all. A bad one is then unset."""
+    """Check each OMNI_GRPO_* variable on its own, so that all bad ones are named, and unset those."""
     for name in [name for name in os.environ if name.upper().startswith(PREFIX)]:
         try:
             with environment({name: os.environ[name]}):
@@ -111,14 +117,14 @@ def _plugins(values: dict[str, Any]) -> Iterator[Finding]:
     runpy.run_path(str(PLUGIN_PATH))
 
 
-def _checkpoint(args: Any) -> Iterable[Finding]:
+def _checkpoint(args: "Arguments") -> Iterable[Finding]:
     if getattr(args, "mcore_model", None) or args.task_type != "causal_lm":  # other weights, or a new head
         return ()
     quantized = "quantization_config" in vllm_support.config_of(args)  # --quant_method loads plain weights
     return check_checkpoint(Path(args.model_dir), from_hub=args.from_hub, quantized=quantized)
 
 
-def _template(args: Any) -> Generator[Finding, None, Any]:
+def _template(args: "Arguments") -> Generator[Finding, None, Any]:
     try:
         # Not args.get_template() alone: with unsloth, it loads the weights.
         processor = get_model_processor(**args.get_model_kwargs(), load_model=False)[1]
@@ -132,7 +138,7 @@ def _template(args: Any) -> Generator[Finding, None, Any]:
     return None
 
 
-def _engine(args: Any, one: Engine, trains: bool) -> Iterator[Finding]:
+def _engine(args: "Arguments", one: Engine, trains: bool) -> Iterator[Finding]:
     yield from vllm_support.check_native(args, one)
     if versions.installed("vllm"):
         yield from vllm_support.check_engine(args, one)

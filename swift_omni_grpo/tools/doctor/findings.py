@@ -1,4 +1,4 @@
-"""What the doctor found, and how it is shown."""
+"""Defines the doctor's findings, and how they are shown."""
 
 import json
 import textwrap
@@ -20,7 +20,10 @@ _TOLERATED = 0.01
 
 @dataclass(frozen=True)
 class Finding:
-    """An error stops a run, a warning lets one go on that is probably not the one meant, and a note informs."""
+    """One thing that the doctor found, with its remedy.
+
+    An error stops a run, a warning lets a run go on that is probably not the one meant, and a note informs.
+    """
 
     level: Literal["error", "warning", "note"]
     code: str
@@ -38,7 +41,7 @@ error, warning, note = partial(Finding, "error"), partial(Finding, "warning"), p
 
 
 def cause(problem: BaseException) -> str:
-    """Another library's exception as one short sentence."""
+    """Return another library's exception as one short sentence."""
     text = textwrap.shorten(redact(str(problem)), 400, placeholder=" ...")
     if not text or isinstance(problem, LookupError | AttributeError | TypeError):  # their text alone says little
         text = f"{type(problem).__name__} {text}".strip()
@@ -47,7 +50,10 @@ def cause(problem: BaseException) -> str:
 
 @dataclass(frozen=True)
 class Fault:
-    """Without a level, a run survives it: it is a warning in a few rows, and an error in more than 1% of them."""
+    """A kind of fault in single rows.
+
+    Without a `level`, a run survives it: it is a warning in a few rows, and an error in more than 1% of them.
+    """
 
     code: str
     summary: str
@@ -77,6 +83,8 @@ class Tally:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The doctor's result for a recipe: its findings, the memory estimate, and the optimizations that it would use."""
+
     recipe: str
     findings: list[Finding]
     memory: str | None = None
@@ -92,7 +100,7 @@ class Diagnosis:
         return all(finding.level != "error" for finding in self.findings)
 
     def render(self) -> str:
-        """For a terminal, the gravest first."""
+        """Return the diagnosis as text for a terminal, with the gravest findings first."""
         lines = ["memory: " + textwrap.indent(self.memory, "    ").lstrip()] if self.memory else []
         lines += ["optimizations:", textwrap.indent(self.optimizations, "    ")] if self.optimizations else []
         for finding in sorted(self.findings, key=lambda finding: LEVELS.index(finding.level)):

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Generator, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import fields
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from swift.arguments import RLHFArguments, RolloutArguments
 from swift.utils.utils import _patch_get_type_hints
@@ -16,6 +16,12 @@ from swift_omni_grpo.tools.doctor.megatron import megatron_arguments
 from swift_omni_grpo.tools.doctor.spelling import Command
 from swift_omni_grpo.utils.recipe import as_flags
 from swift_omni_grpo.utils.wording import suggestion
+
+if TYPE_CHECKING:
+    from swift.megatron.arguments import MegatronRLHFArguments
+
+    TrainerArguments: TypeAlias = RLHFArguments | MegatronRLHFArguments
+    Arguments: TypeAlias = TrainerArguments | RolloutArguments
 
 
 def arguments_class(command: Command) -> Any:
@@ -35,7 +41,10 @@ def _parser(command: Command) -> Any:
 
 
 def parse(command: Command, values: Mapping[str, Any]) -> Generator[Finding, None, dict[str, Any]]:
-    """Returns every argument of the command, typed. A key that was refused keeps its default."""
+    """Yield a finding for each bad key, and return all the command's typed arguments.
+
+    A refused key keeps its default.
+    """
     parser, accepted = _parser(command), {}
     names = [field.name for field in fields(arguments_class(command)) if field.init]
     for key, value in values.items():
@@ -60,12 +69,12 @@ def parse(command: Command, values: Mapping[str, Any]) -> Generator[Finding, Non
     return {name: deepcopy(parsed[name]) for name in names}  # the parser keeps its default lists
 
 
-def _empty(key: str, parsed: Any) -> Iterator[Finding]:
+def _empty(key: str, parsed: object) -> Iterator[Finding]:
     if parsed is not None:
         yield error("bad-value", f"{key} has no value, which ms-swift reads as the word 'None'.", _remedy(None))
 
 
-def _remedy(value: Any) -> str:
+def _remedy(value: object) -> str:
     if value is None:
         return "Give it a value, or remove the key for its default."
     if isinstance(value, bool):

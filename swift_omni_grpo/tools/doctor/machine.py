@@ -1,10 +1,10 @@
-"""A recipe against the machine: its packages, its GPUs, and the batch that its processes make."""
+"""Checks a recipe against the machine: its packages, its GPUs, and the batch that its processes make."""
 
 import os
 from collections.abc import Generator, Iterator
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from swift.arguments import RLHFArguments
@@ -21,6 +21,11 @@ from swift_omni_grpo.tools.doctor.vllm_support import config_of, spec_by_name
 from swift_omni_grpo.utils.versions import INSTALL_MEGATRON
 from swift_omni_grpo.utils.wording import plural
 
+if TYPE_CHECKING:
+    from swift.megatron.arguments import MegatronRLHFArguments
+
+    from swift_omni_grpo.tools.doctor.flags import Arguments, TrainerArguments
+
 _QUANTIZERS = {"bnb": "bitsandbytes", "hqq": "hqq", "quanto": "optimum-quanto"}
 _COUNTS = (
     "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "vllm_tensor_parallel_size",
@@ -29,7 +34,8 @@ _COUNTS = (
 )  # fmt: skip
 
 
-def check_needs(args: Any, command: Command) -> Iterator[Finding]:
+def check_needs(args: "Arguments", command: Command) -> Iterator[Finding]:
+    """Check that the packages which the recipe needs are installed, and that torch's CUDA fits the machine."""
     modules = _megatrons_needs(args) if command == "megatron rlhf" else {}
     if args.attn_impl == "flash_attention_2" or (args.attn_impl == "flash_attn" and not modules):
         modules["flash_attn"] = f"attn_impl {args.attn_impl}", "Install it."
@@ -49,8 +55,8 @@ def check_needs(args: Any, command: Command) -> Iterator[Finding]:
         yield from environment.check_cuda(torch.version.cuda, environment.driver_cuda(), environment.toolkit_cuda())
 
 
-def _megatrons_needs(args: Any) -> dict[str, tuple[str, str]]:
-    """By module: what needs it, and the remedy."""
+def _megatrons_needs(args: "MegatronRLHFArguments") -> dict[str, tuple[str, str]]:
+    """Return the modules that Megatron needs, each with what needs it and how to install it."""
     needs = dict.fromkeys(("megatron", "mcore_bridge"), ("`megatron rlhf`", INSTALL_MEGATRON))
     if not on_cpu(args):
         needs["transformer_engine"] = "Megatron on a GPU", "Run: pip install 'transformer-engine[pytorch]'"
@@ -60,14 +66,14 @@ def _megatrons_needs(args: Any) -> dict[str, tuple[str, str]]:
     return needs
 
 
-def on_cpu(args: Any) -> bool:
-    """By the recipe's wish."""
+def on_cpu(args: "Arguments") -> bool:
+    """Return whether the recipe or its variables ask to run on the CPU."""
     wishes = (os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"), os.environ.get("DS_ACCELERATOR") == "cpu")
     return getattr(args, "use_cpu", False) or any(wishes)
 
 
-def check_devices(args: Any, command: Command, taken: list[str]) -> Generator[Finding, None, Processes]:
-    """`taken` are the GPUs of the recipe's own server."""
+def check_devices(args: "Arguments", command: Command, taken: list[str]) -> Generator[Finding, None, Processes]:
+    """Check the processes against the GPUs, and return them. `taken` are the GPUs of the recipe's own server."""
     found = 0 if on_cpu(args) else get_device_count()
     named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
     if not on_cpu(args):
@@ -94,8 +100,10 @@ def check_devices(args: Any, command: Command, taken: list[str]) -> Generator[Fi
     return processes
 
 
-def check_batch(args: Any, command: Command, processes: Processes) -> Generator[Finding, None, Batch | None]:
-    """Returns the rows that one batch takes, where an incomplete batch is dropped."""
+def check_batch(
+    args: "TrainerArguments", command: Command, processes: Processes
+) -> Generator[Finding, None, Batch | None]:
+    """Check the batch sizes, and return the rows that one batch takes, where an incomplete batch is dropped."""
     if args.use_ray:
         yield note("skipped", "Ray places the processes, so the batch arithmetic was not checked.")
         return None
@@ -131,7 +139,7 @@ def check_batch(args: Any, command: Command, processes: Processes) -> Generator[
     return Batch.of_groups(sizes.generation_batch_size, args.num_generations)
 
 
-def _check_layout(args: Any, ranks: int) -> Iterator[Finding]:
+def _check_layout(args: RLHFArguments, ranks: int) -> Iterator[Finding]:
     shares = spec_by_name(args).reads_media or not getattr(args.model_meta, "is_multimodal", True)
     if Settings.load().shared_prefix and shares:
         text = advice(args.per_device_train_batch_size, args.gradient_accumulation_steps, args.num_generations, ranks)

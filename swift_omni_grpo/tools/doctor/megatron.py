@@ -1,6 +1,6 @@
-"""`megatron rlhf`'s argument class, without Megatron.
+"""Imports `megatron rlhf`'s argument class without importing Megatron.
 
-Importing it starts Megatron and needs its CUDA libraries. Its flags and most of its validation need neither, in the
+A plain import starts Megatron and needs its CUDA libraries. The flags and most of their validation need neither, in the
 mode that ms-swift has for Ray's driver (`skip_megatron_init`), so those imports meet empty stand-ins.
 """
 

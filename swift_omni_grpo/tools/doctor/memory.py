@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -21,6 +21,13 @@ from swift_omni_grpo.tools.doctor.vllm_support import config_of
 from swift_omni_grpo.utils.upstream import is_megatron
 from swift_omni_grpo.utils.wording import plural
 
+if TYPE_CHECKING:
+    from swift.arguments import RLHFArguments
+    from swift.megatron.arguments import MegatronRLHFArguments
+    from transformers import PreTrainedModel
+
+    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
+
 _LIBRARIES = 1.25e9  # Python, torch and ms-swift
 _CUDA = 1.5e9  # its context, kernels and NCCL's buffers
 _USUAL_PROMPT = 2048
@@ -28,14 +35,19 @@ _USUAL_PROMPT = 2048
 
 @dataclass
 class Estimate:
-    """Bytes, by what takes them."""
+    """One rank's device and host memory, in bytes, by what takes it."""
 
     device: dict[str, float] = field(default_factory=dict)
     host: dict[str, float] = field(default_factory=lambda: {"libraries": _LIBRARIES})
 
 
-def check_memory(args: Any, processes: Processes, engines: list[Engine], lengths: list[int]) -> Iterator[Finding]:
-    """Estimate for the longest prompt that would be trained on. `lengths` are those of the rows that were read."""
+def check_memory(
+    args: "TrainerArguments", processes: Processes, engines: list[Engine], lengths: list[int]
+) -> Iterator[Finding]:
+    """Estimate a rank's memory for the longest prompt that would be trained on, and warn if it does not fit.
+
+    `lengths` are the prompt lengths of the rows that were read.
+    """
     model = skeleton(Path(args.model_dir)) if args.model_dir and args.model_info else None
     if model is None:
         yield note(MEMORY, "Not estimated: that takes a config.json whose class transformers 5 has.")
@@ -62,8 +74,11 @@ def check_memory(args: Any, processes: Processes, engines: list[Engine], lengths
             )
 
 
-def _longest_prompt(args: Any, engines: list[Engine], lengths: list[int]) -> tuple[int, str]:
-    """Return its tokens, and where that figure comes from. A run replaces the rows that are over a limit."""
+def _longest_prompt(args: "TrainerArguments", engines: list[Engine], lengths: list[int]) -> tuple[int, str]:
+    """Return the longest prompt's token count, and where that figure comes from.
+
+    Rows that are over a limit do not count, since a run replaces them.
+    """
     limits = [engine.max_model_len for engine in engines] + [args.max_length] * (args.truncation_strategy == "delete")
     limit = min(filter(None, limits), default=math.inf)
     if fitting := [length for length in lengths if length <= limit]:
@@ -74,7 +89,8 @@ def _longest_prompt(args: Any, engines: list[Engine], lengths: list[int]) -> tup
     return _USUAL_PROMPT, "a guess, since no row was measured"
 
 
-def estimate(args: Any, model: Any, ranks: int, prompt: int) -> Estimate:
+def estimate(args: "TrainerArguments", model: "PreTrainedModel", ranks: int, prompt: int) -> Estimate:
+    """Return the memory of one of `ranks` ranks, for prompts of `prompt` tokens."""
     spec, size = spec_of(args), (args.torch_dtype or torch.bfloat16).itemsize
     core = spec.core(model)
     towers = spec.towers(model) if spec.reads_media else ()
@@ -100,7 +116,7 @@ def estimate(args: Any, model: Any, ranks: int, prompt: int) -> Estimate:
 
 
 def _under_transformers(
-    args: Any, core: Any, weights: dict[str, float], trained: int, size: int, ranks: int
+    args: "RLHFArguments", core: torch.nn.Module, weights: dict[str, float], trained: int, size: int, ranks: int
 ) -> Estimate:
     zero = (args.deepspeed if isinstance(args.deepspeed, dict) else {}).get("zero_optimization", {})
     stage = 3 if getattr(args, "fsdp", None) else zero.get("stage", 0)
@@ -117,8 +133,10 @@ def _under_transformers(
     return found
 
 
-def _under_megatron(args: Any, core: Any, weights: dict[str, float], trained: int, size: int, ranks: int) -> Estimate:
-    """Gradients are fp32, and the optimizer's three fp32 copies are spread over all ranks."""
+def _under_megatron(
+    args: "MegatronRLHFArguments", core: torch.nn.Module, weights: dict[str, float], trained: int, size: int, ranks: int
+) -> Estimate:
+    """Estimate for Megatron, whose gradients are fp32 and whose optimizer spreads three fp32 copies over all ranks."""
     stages, experts = (
         args.pipeline_model_parallel_size,
         sum(w.numel() for n, w in core.named_parameters() if ".experts." in n),
@@ -131,7 +149,7 @@ def _under_megatron(args: Any, core: Any, weights: dict[str, float], trained: in
     return found
 
 
-def _activations(args: Any, prompt: int, size: int) -> float:
+def _activations(args: "TrainerArguments", prompt: int, size: int) -> float:
     text, megatron = config_parts(config_of(args))["text"], is_megatron(args)
     width, layers = text["hidden_size"], text["num_hidden_layers"]
     inner = (
@@ -147,16 +165,16 @@ def _activations(args: Any, prompt: int, size: int) -> float:
     layer = 12 * width + 4 * inner  # what a layer keeps for its backward pass, a token
     recomputes = args.recompute_granularity == "full" if megatron else args.gradient_checkpointing
     kept = layers * width + 2 * layer if recomputes else (layers + 1) * layer
-    logits = 0 if shares else 2 * text["vocab_size"]  # the sliced head never holds them
+    logits = 0 if shares else 2 * text["vocab_size"]  # chunked log-probs never hold them
     return tokens * (kept + logits) * size / (args.tensor_model_parallel_size if megatron else 1)
 
 
-def _count(module: Any) -> int:
+def _count(module: torch.nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _lora(decoder: Any, rank: int) -> int:
-    """On every linear layer, as by default."""
+def _lora(decoder: torch.nn.Module, rank: int) -> int:
+    """Return the parameter count of a LoRA adapter on every linear layer, which is the default."""
     return rank * sum(
         one.in_features + one.out_features for one in decoder.modules() if isinstance(one, torch.nn.Linear)
     )

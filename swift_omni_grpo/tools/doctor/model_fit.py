@@ -1,8 +1,8 @@
-"""What a recipe asks for, against what its model can do."""
+"""Checks what a recipe asks for against what its model can do."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
@@ -10,10 +10,13 @@ from swift_omni_grpo.tools.doctor.vllm_support import spec_by_name
 from swift_omni_grpo.utils.upstream import is_megatron
 from swift_omni_grpo.utils.versions import installed
 
+if TYPE_CHECKING:
+    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
+
 _OTHER_FORM = re.compile(r"0\.(29|30|31)\.")
 
 
-def check_routing_replay(args: Any) -> Iterator[Finding]:
+def check_routing_replay(args: "TrainerArguments") -> Iterator[Finding]:
     settings = Settings.load()
     if not settings.routing_replay or args.rlhf_type != "grpo":
         return
@@ -36,7 +39,8 @@ def check_routing_replay(args: Any) -> Iterator[Finding]:
         yield error("routing-replay", f"OMNI_GRPO_ROUTING_REPLAY does not work with {cause}.", "Unset it.")
 
 
-def check_thinking(args: Any) -> Iterator[Finding]:
+def check_thinking(args: "TrainerArguments") -> Iterator[Finding]:
+    """Warn if the recipe asks for <think> from a checkpoint that was trained without thinking."""
     spec = spec_by_name(args)
     pays = "omni_format" in args.reward_funcs and "think" in Settings.load().format_tags
     if (

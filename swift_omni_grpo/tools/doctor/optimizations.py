@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from swift_omni_grpo.compute.optimizations import Facts, Optimizations, has_teacher
 from swift_omni_grpo.compute.towers import has_dropout
@@ -12,8 +12,11 @@ from swift_omni_grpo.tools.doctor.findings import OPTIMIZATIONS, Finding, note
 from swift_omni_grpo.utils.upstream import is_megatron
 from swift_omni_grpo.utils.wording import on_and_off
 
+if TYPE_CHECKING:
+    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
 
-def list_optimizations(args: Any) -> Iterator[Finding]:
+
+def list_optimizations(args: "TrainerArguments") -> Iterator[Finding]:
     if not (args.model_dir and args.model_info):
         return
     spec = spec_of(args)

@@ -1,16 +1,19 @@
-"""Keeps a run out of a folder that holds another."""
+"""Keeps a run out of an output folder that holds another run."""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from swift_omni_grpo.tools.doctor.findings import Finding, error
 from swift_omni_grpo.utils.checkpoints import arguments_of, checkpoints_in, resumed_from
 
+if TYPE_CHECKING:
+    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
+
 _REMEDY = "Go on with that run by `omni-grpo train --resume`, choose another output_dir, or set add_version: true."
 
 
-def check_output_folder(args: Any) -> Iterator[Finding]:
+def check_output_folder(args: "TrainerArguments") -> Iterator[Finding]:
     """Refuse a run that would replace another's checkpoints, or add its steps to the log of a run on other data."""
     if getattr(args, "add_version", True) or not args.output_dir:
         return

@@ -1,7 +1,7 @@
-"""Megatron's tensor, expert and pipeline parallelism against the model, the processes and the batch."""
+"""Checks Megatron's tensor, expert and pipeline parallelism against the model, the processes and the batch."""
 
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.tools.doctor.arithmetic import Batch
@@ -9,17 +9,20 @@ from swift_omni_grpo.tools.doctor.findings import Finding, cause, error
 from swift_omni_grpo.tools.doctor.vllm_rules import check_heads
 from swift_omni_grpo.utils.wording import plural
 
+if TYPE_CHECKING:
+    from swift.megatron.arguments import MegatronRLHFArguments
+
 _RESIZE = "Change global_batch_size, micro_batch_size or num_generations."
 
 
-def check_model_split(args: Any, config: Mapping[str, Any]) -> Iterator[Finding]:
+def check_model_split(args: "MegatronRLHFArguments", config: Mapping[str, Any]) -> Iterator[Finding]:
     parts = config_parts(config)
     yield from check_heads(config, "tensor_model_parallel_size", args.tensor_model_parallel_size)
     yield from _check_experts(args, parts["text"])
     yield from _check_stages(args, parts["text"], len(parts["vision"].get("deepstack_visual_indexes") or ()))
 
 
-def _check_experts(args: Any, text: Mapping[str, Any]) -> Iterator[Finding]:
+def _check_experts(args: "MegatronRLHFArguments", text: Mapping[str, Any]) -> Iterator[Finding]:
     if not (experts := text.get("num_experts") or text.get("num_local_experts")):
         return
     if experts % args.expert_model_parallel_size:
@@ -36,8 +39,11 @@ def _check_experts(args: Any, text: Mapping[str, Any]) -> Iterator[Finding]:
         yield error("tensor-parallel", problem, "Set sequence_parallel: true.")
 
 
-def _check_stages(args: Any, text: Mapping[str, Any], deepstack: int) -> Iterator[Finding]:
-    """The first stage adds a vision tower's `deepstack` features, one to each of its first layers."""
+def _check_stages(args: "MegatronRLHFArguments", text: Mapping[str, Any], deepstack: int) -> Iterator[Finding]:
+    """Check that the pipeline's stages can split the layers.
+
+    The first stage needs at least `deepstack` layers, since it adds one of the vision tower's features to each.
+    """
     stages, layers = args.pipeline_model_parallel_size, text.get("num_hidden_layers")
     if stages == 1:
         return
@@ -67,8 +73,8 @@ def _check_stages(args: Any, text: Mapping[str, Any], deepstack: int) -> Iterato
         )
 
 
-def check_batch(args: Any, processes: int) -> Generator[Finding, None, Batch | None]:
-    """Returns the rows without which no step can run."""
+def check_batch(args: "MegatronRLHFArguments", processes: int) -> Generator[Finding, None, Batch | None]:
+    """Check that the processes and batch sizes fit the parallelism, and return the fewest rows that a step needs."""
     stages = args.pipeline_model_parallel_size
     replica = args.tensor_model_parallel_size * stages * args.context_parallel_size
     experts = args.expert_model_parallel_size * args.expert_tensor_parallel_size * stages
@@ -95,7 +101,9 @@ def check_batch(args: Any, processes: int) -> Generator[Finding, None, Batch | N
     return Batch(args.micro_batch_size * replicas, f"micro_batch_size {args.micro_batch_size} x {replicas} replicas")
 
 
-def _check_rollout(args: Any, what: str, size: int, group: int, replicas: int, processes: int) -> Iterator[Finding]:
+def _check_rollout(
+    args: "MegatronRLHFArguments", what: str, size: int, group: int, replicas: int, processes: int
+) -> Iterator[Finding]:
     if size % processes or size % group:
         text = f"{what} has {size} completions, which must fill groups of {group} and split over {processes} ranks."
         yield error("batch", text, _RESIZE)

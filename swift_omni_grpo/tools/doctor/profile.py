@@ -1,9 +1,13 @@
-"""`/omni/profile`: what the doctor asks a server. The HTTP process answers alone, so a run on it is not disturbed."""
+"""Adds `/omni/profile`, the route by which the doctor asks a server about itself.
+
+The HTTP process answers alone, so a run on that server is not disturbed.
+"""
 
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 from fastapi import Depends
@@ -14,16 +18,21 @@ from swift_omni_grpo.tools.doctor.vllm_support import config_of, engine_of
 from swift_omni_grpo.utils.processes import descendants
 from swift_omni_grpo.utils.upstream import wrap
 
+if TYPE_CHECKING:
+    from swift.pipelines.infer.rollout import SwiftRolloutDeploy
+
+    from swift_omni_grpo.tools.doctor.flags import Arguments
+
 FORMAT = 1
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts", "vocab_size")
 
 
 @functools.cache
 def add_profile_route() -> None:
-    """It must follow `guarded_server`, whose key check it uses."""
+    """Add the route to `swift rollout`. Call it after `guarded_server`, whose check of the API key it uses."""
 
     @wrap("swift.pipelines.infer.rollout:SwiftRolloutDeploy._register_rl_rollout_app")
-    def _(original: Any, deploy: Any) -> None:
+    def _(original: Callable[..., None], deploy: "SwiftRolloutDeploy") -> None:
         original(deploy)
         media = functools.cache(lambda: active_settings.current(deploy.args.get_template()))
 
@@ -39,14 +48,14 @@ def add_profile_route() -> None:
             }
 
 
-def model_of(args: Any) -> dict[str, Any]:
-    """What must be equal for one side's weights to fit the other."""
+def model_of(args: "Arguments") -> dict[str, Any]:
+    """Return the model's type and sizes, which must be equal for the trainer's weights to fit the server."""
     text = config_parts(config_of(args))["text"]
     return {"model_type": args.model_type} | {name: text.get(name) for name in _SIZES}
 
 
 def holder_of(port: int) -> str:
-    """Who listens on it: nobody, the server or another. Binding it to find out could foil a sync."""
+    """Return who listens on `port`: "nobody", "server" or "other". Binding it to find out could foil a sync."""
     listeners: list[Any] = [c for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN]
     holders = {listener.pid for listener in listeners if listener.laddr.port == port}
     if not holders:

@@ -1,4 +1,7 @@
-"""Measures a row's prompt. Its media are decoded as in a run, but an Omni processor's costly pass is only counted."""
+"""Measures a row's prompt.
+
+Its media are decoded as in a run. For an Omni model, the tokens are then counted without the processor's costly pass.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,26 +19,28 @@ KINDS = ("image", "audio", "video")
 
 @dataclass(frozen=True)
 class Size:
+    """The size of a prompt, by each measure that vLLM limits."""
+
     tokens: int
-    demand: int = 0  # the most embeddings needed at once: a video's and its sound's together
+    demand: int = 0  # the most embeddings needed at once: a video's and its audio's together
     items: dict[str, int] = field(default_factory=dict)  # as vLLM counts them
 
 
 def inputs_of(row: dict[str, Any]) -> Any:
-    """The row as a prompt: a closing reference answer is taken off."""
+    """Return a row as the template's inputs, without a closing reference answer."""
     inputs = StdTemplateInputs.from_dict({k: v for k, v in row.items() if v is not None})
     remove_response(inputs.messages)
     return inputs
 
 
-def tags_of(inputs: Any) -> dict[str, tuple[int, int]]:
-    """For each kind of media, the tags in the text and the items given."""
+def tags_of(inputs: StdTemplateInputs) -> dict[str, tuple[int, int]]:
+    """Return, for each kind of media, the number of tags in the text and the number of items given."""
     text = "".join([inputs.system or "", *(m["content"] for m in inputs.messages if isinstance(m["content"], str))])
     return {kind: (text.count(f"<{kind}>"), len(getattr(inputs, f"{kind}s"))) for kind in KINDS}
 
 
 @encoding_a_row()
-def measure(template: Any, inputs: Any) -> Size:
+def measure(template: Template, inputs: StdTemplateInputs) -> Size:
     """Return a prompt's size, or raise MediaError or OverlongAudio. `template` must have no max_length."""
     spec = spec_of(template)
     if not (reading.reads_for(template) and spec.packs_media and spec.has_audio):
@@ -57,15 +62,15 @@ def measure(template: Any, inputs: Any) -> Size:
         audio_lengths=[len(samples) for samples, _ in audios] or None,
         do_resize=False,
     )
-    heard = {
+    audio_tokens = {
         kind: [tokens for tokens, (_, of) in zip(counts.num_audio_tokens or (), audios, strict=True) if of == kind]
         for kind in ("audio", "video")
     }
     videos = counts.num_video_tokens
     spans = [
         *counts.num_image_tokens,
-        *heard["audio"],
-        *map(sum, zip(videos, heard["video"] or [0] * len(videos), strict=True)),
+        *audio_tokens["audio"],
+        *map(sum, zip(videos, audio_tokens["video"] or [0] * len(videos), strict=True)),
     ]
     return Size(
         text + sum(spans) - len(spans),

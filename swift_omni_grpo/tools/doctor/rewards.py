@@ -1,9 +1,9 @@
-"""The rewards: they exist, find their columns, and tell a right answer from a wrong one."""
+"""Checks that the rewards exist, find their columns, and tell a right answer from a wrong one."""
 
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift.dataset import RowPreprocessor
 from swift.rewards import orms
@@ -19,6 +19,9 @@ from swift_omni_grpo.tools.doctor.datasets import Placed
 from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause, error, warning
 from swift_omni_grpo.utils.wording import plural, suggestion
 
+if TYPE_CHECKING:
+    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
+
 _TRIED = 8  # rows, for a reward of which nothing is known: it may be slow, or cost money
 _WRONG = "<answer>-987654321</answer>"
 _READS_OPTIONS = ("omni_choice", "omni_multi_choice", "omni_label")
@@ -30,7 +33,7 @@ _INDEX = Fault(
 _ADDED_LATER = {"infer_requests", "trainer_state", "trajectory_inputs"}  # by the trainer, beside a row's columns
 
 
-def check_names(args: Any) -> Iterator[Finding]:
+def check_names(args: "TrainerArguments") -> Iterator[Finding]:
     for name in args.reward_funcs:
         if isinstance(name, str) and name not in orms:
             remedy = suggestion(name, orms, "Load the file that defines it with external_plugins.")
@@ -39,7 +42,7 @@ def check_names(args: Any) -> Iterator[Finding]:
             yield error("unknown-reward", f"There is no reward named {name!r}.", remedy)
 
 
-def check_rewards(args: Any) -> Iterator[Finding]:
+def check_rewards(args: "TrainerArguments") -> Iterator[Finding]:
     if args.rlhf_type != "grpo":
         return
     yield from check_names(args)
@@ -58,7 +61,10 @@ def check_rewards(args: Any) -> Iterator[Finding]:
         yield error("reward-weights", text, "Give one weight for each.")
 
 
-def check_scores(args: Any, rows: list[Placed], progress: Callable[[str, int, int | None], None]) -> Iterator[Finding]:
+def check_scores(
+    args: "TrainerArguments", rows: list[Placed], progress: Callable[[str, int, int | None], None]
+) -> Iterator[Finding]:
+    """Check that each reward finds its columns in `rows`, and scores a solution above a wrong answer."""
     tally = Tally()
     for name in [name for name in args.reward_funcs if name in orms] if args.rlhf_type == "grpo" else ():
         columns = reward_row(rows[0].values, "", "stop", [0])
@@ -81,7 +87,7 @@ def check_scores(args: Any, rows: list[Placed], progress: Callable[[str, int, in
 
 
 def _probe(name: str, row: Placed, tally: Tally) -> None:
-    """A built-in accuracy reward, whose right and wrong answers are known."""
+    """Try a built-in accuracy reward on one row, with answers that are known to be right and wrong."""
     remedy = "Such a row teaches nothing. Fix its solution, or choose the reward that fits it."
     fault = Fault("reward-blind", f"{name} does not score the gold answer above a wrong one", remedy)
     try:
@@ -104,8 +110,11 @@ def _is_an_index(name: str, row: dict[str, Any]) -> bool:
     return bool(options.texts) and any(options.only(number) is None for number in numbers)
 
 
-def _try_unknown(name: str, reward: Any, rows: list[Placed]) -> Iterator[Finding]:
-    """Any other reward that reads `solution`. The form of answer that it wants can only be guessed, so this warns."""
+def _try_unknown(name: str, reward: Callable[..., Any], rows: list[Placed]) -> Iterator[Finding]:
+    """Try any other reward that reads `solution`.
+
+    The form of answer that it wants can only be guessed, so this gives warnings and no errors.
+    """
     for row in rows:
         gold = str(row.values["solution"])
         tagged = gold if "<answer>" in gold else f"<answer>{gold}</answer>"

@@ -1,4 +1,4 @@
-"""Each row: its media open, its tags match them, and its prompt fits."""
+"""Checks that each row's media open, that its tags match them, and that its prompt fits."""
 
 import json
 import mimetypes
@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.errors import ConfigError, HostError, MediaError, OverlongAudio
 from swift_omni_grpo.media.gate import plan
@@ -19,6 +19,11 @@ from swift_omni_grpo.tools.doctor.prompt_size import Size, inputs_of, measure, t
 from swift_omni_grpo.tools.doctor.vllm_rules import Engine
 from swift_omni_grpo.tools.doctor.vllm_support import encoder_budget
 from swift_omni_grpo.utils.wording import plural
+
+if TYPE_CHECKING:
+    from swift.template import Template
+
+    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
 
 Progress = Callable[[str, int, int | None], None]  # the stage, how much is done, and of how much
 Faults = list[tuple[Fault, str]]
@@ -57,7 +62,7 @@ _TOO_MANY = Fault(
 
 
 def check_rows(
-    args: Any, template: Any, engines: list[Engine], rows: list[Placed], progress: Progress
+    args: "TrainerArguments", template: "Template", engines: list[Engine], rows: list[Placed], progress: Progress
 ) -> Generator[Finding, None, list[int]]:
     """Yield the rows' faults, and return the prompt lengths of those that could be encoded."""
     template = copy(template)
@@ -80,7 +85,7 @@ def check_rows(
     return [size.tokens for size in sizes.values()]
 
 
-def _open(template: Any, reach: MediaReach, row: dict[str, Any]) -> tuple[Size | None, Faults]:
+def _open(template: "Template", reach: MediaReach, row: dict[str, Any]) -> tuple[Size | None, Faults]:
     faults: Faults = []
     try:
         if not any(m.get("role") == "user" and m.get("content") is not None for m in row.get("messages") or ()):
@@ -107,14 +112,14 @@ def _open(template: Any, reach: MediaReach, row: dict[str, Any]) -> tuple[Size |
         return None, [*faults, (_UNENCODABLE, cause(problem))]
 
 
-def _is_media(value: Any) -> bool:
+def _is_media(value: object) -> bool:
     if isinstance(value, list | dict):
         return any(map(_is_media, value.values() if isinstance(value, dict) else value))
     kind = mimetypes.guess_type(value)[0] if isinstance(value, str) and "\n" not in value else None
     return bool(kind and kind.startswith(("image/", "audio/", "video/")))
 
 
-def _lengths(args: Any, engines: list[Engine], size: Size) -> Iterator[tuple[Fault, str]]:
+def _lengths(args: "TrainerArguments", engines: list[Engine], size: Size) -> Iterator[tuple[Fault, str]]:
     tokens = plural(size.tokens, "token")
     limits = {("vllm_max_model_len", e.max_model_len) for e in engines if e.max_model_len}
     for key, limit in limits or {("the model's context", args.max_model_len or args.model_info.max_model_len)}:
@@ -137,7 +142,7 @@ def _lengths(args: Any, engines: list[Engine], size: Size) -> Iterator[tuple[Fau
                 yield _TOO_MANY, f"{plural(size.items[kind], kind)}, and it admits {most}"
 
 
-def _check_budget(args: Any, engine: Engine, sizes: dict[str, Size], rows: int) -> Iterator[Finding]:
+def _check_budget(args: "TrainerArguments", engine: Engine, sizes: dict[str, Size], rows: int) -> Iterator[Finding]:
     fitting = {place: size for place, size in sizes.items() if size.tokens < (engine.max_model_len or float("inf"))}
     largest = max((size.demand for size in fitting.values()), default=0)
     budget, tally = encoder_budget(args, engine, largest), Tally()

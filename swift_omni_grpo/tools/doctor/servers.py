@@ -1,11 +1,11 @@
-"""The engines that a run would use: a colocated one, the recipe's own server, or servers that are up."""
+"""Finds and checks the vLLM engines that a run would use: a colocated one, the recipe's server, or running servers."""
 
 import os
 import socket
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, OmniGRPOError, ServerFault
@@ -23,6 +23,11 @@ from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.ports import listen, url_of
 from swift_omni_grpo.utils.recipe import Recipe
 
+if TYPE_CHECKING:
+    from swift.template import Template
+
+    from swift_omni_grpo.tools.doctor.flags import Arguments, TrainerArguments
+
 _FIRST_SYNC_PORT = 51216  # ms-swift's default
 _PATIENCE = 10
 _PROFILE_PATIENCE = 120  # at the first question, the server loads its tokenizer
@@ -34,8 +39,10 @@ class _Asker(Connection):
         return self._request("GET", "/omni/profile", _PROFILE_PATIENCE, **options).json()  # type: ignore[arg-type]
 
 
-def find(recipe: Recipe, args: Any, template: Any) -> Generator[Finding, None, tuple[list[Engine], list[str]]]:
-    """Returns the engines, and the GPUs that the recipe's own server takes."""
+def find(
+    recipe: Recipe, args: "Arguments", template: "Template | None"
+) -> Generator[Finding, None, tuple[list[Engine], list[str]]]:
+    """Yield the servers' faults, and return the engines and the GPUs that the recipe's own server takes."""
     if not hasattr(args, "rlhf_type"):
         yield from _check_free("port", args.host if "host" in recipe.values else "127.0.0.1", args.port)
         return [engine_of(args)], []
@@ -83,7 +90,7 @@ def _own(
 
 
 def _described_engine(recipe: Recipe) -> Generator[Finding, None, list[Engine]]:
-    """It is judged wherever it will start, and whatever its devices."""
+    """Return the engine of the recipe's own server, whichever node will start it and whatever its devices."""
     here = replace(recipe, values=recipe.values | {"vllm_server_base_url": "http://127.0.0.1"})
     with environment(os.environ | {from_recipe.DEVICES: "cpu"}):
         server = from_recipe.local_server(here)
@@ -99,7 +106,10 @@ def _check_free(key: str, host: str, port: int) -> Iterator[Finding]:
         yield error("port", str(problem))
 
 
-def _running(url: str, sync_port: int, args: Any, template: Any) -> Generator[Finding, None, list[Engine]]:
+def _running(
+    url: str, sync_port: int, args: "TrainerArguments", template: "Template | None"
+) -> Generator[Finding, None, list[Engine]]:
+    """Check the server at `url`, and return its engine if it answers."""
     server = _Asker(url, Settings.load())
     name, skipped = server.name.capitalize(), "Its ports, model, media settings and limits were not checked."
     try:
@@ -133,7 +143,10 @@ def _running(url: str, sync_port: int, args: Any, template: Any) -> Generator[Fi
 
 
 def _check_sync_port(host: str, port: int, holder: str) -> Iterator[Finding]:
-    """The server opens this port only for a trainer. Until then, a refusal shows that packets get through."""
+    """Check that the port for weight sync is free and can be reached.
+
+    The server opens this port only for a trainer. Until then, a refusal shows that packets get through.
+    """
     if holder == "other":
         text = f"Another program on {host} holds the port for weights, {port} (vllm_server_group_port)."
         yield error("port", text, "End the process that holds it, or choose another port.")
@@ -147,7 +160,7 @@ def _check_sync_port(host: str, port: int, holder: str) -> Iterator[Finding]:
             yield warning("port", text, "Open it in the firewall, or the first sync hangs.")
 
 
-def _check_model(args: Any, profile: dict[str, Any], name: str) -> Iterator[Finding]:
+def _check_model(args: "TrainerArguments", profile: dict[str, Any], name: str) -> Iterator[Finding]:
     ours, theirs, remedy = model_of(args), profile["model"], "Start the server with the trainer's model."
     if differences := [f"{key} {theirs.get(key)}, not {ours[key]}" for key in ours if ours[key] != theirs.get(key)]:
         yield error("server-model", f"The model of {name} has {'; '.join(differences)}.", remedy)

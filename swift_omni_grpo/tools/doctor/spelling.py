@@ -1,4 +1,4 @@
-"""Mistakes that show in a recipe's text. They are found even where ms-swift cannot be imported."""
+"""Finds the mistakes that show in a recipe's text, even where ms-swift cannot be imported."""
 
 import difflib
 import json
@@ -54,7 +54,7 @@ _NARROWED = ("CUDA_VISIBLE_DEVICES", "no_proxy")  # by `omni-grpo train`, beside
 
 
 def command_of(recipe: Recipe) -> Command:
-    """A recipe does not name its command, so its keys must tell."""
+    """Return the command that a recipe is for. A recipe does not name it, so its keys must tell."""
     keys = set(recipe.values)
     if len(keys & _ONLY_MEGATRON) > ("per_device_train_batch_size" in keys):
         return "megatron rlhf"
@@ -62,7 +62,7 @@ def command_of(recipe: Recipe) -> Command:
 
 
 def as_meant(recipe: Recipe) -> dict[str, Any]:
-    """The values in today's spelling, so that one old key hides no other finding."""
+    """Return the recipe's values in ms-swift 4's spelling, so that one old key hides no other finding."""
     names = _renamed(recipe)
     values = {names.get(key, key): value for key, value in recipe.values.items() if not _is_variable(key)}
     if "model_type" in values:

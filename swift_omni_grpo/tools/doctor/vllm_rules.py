@@ -1,19 +1,22 @@
-"""What a vLLM engine is asked for, against what the model and the trainer's LoRA allow."""
+"""Checks a vLLM engine's settings against what the model and the trainer's LoRA allow."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.tools.doctor.findings import Finding, error, note, warning
 from swift_omni_grpo.weight_sync.formats import unfit_format
+
+if TYPE_CHECKING:
+    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
 
 MERGE = "Set vllm_enable_lora: false; the adapter is then merged into the weights that vLLM gets."
 
 
 @dataclass(frozen=True)
 class Engine:
-    """Colocated, described by the recipe, or reported by a running server."""
+    """The settings of a vLLM engine: a colocated one, one that the recipe describes, or a running server's."""
 
     tensor_parallel: int
     max_model_len: int | None
@@ -25,7 +28,7 @@ class Engine:
 
 
 def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[str, ...] = ()) -> Iterator[Finding]:
-    """`key` splits the language model and `towers` over `size` devices."""
+    """Check that the heads of the language model and of `towers` split over `size` devices, as `key` asks."""
     parts = config_parts(config)
     heads = {
         "attention heads": parts["text"].get("num_attention_heads"),
@@ -50,7 +53,7 @@ def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[st
 
 
 def check_prefix_cache(config: Mapping[str, Any], engine: Engine, group: int) -> Iterator[Finding]:
-    """By that cache alone do a group's requests share their prompt."""
+    """Report a prefix cache that is off, since only through it do a group's requests share their prompt in vLLM."""
     wanted = engine.options.get("enable_prefix_caching") if engine.prefix_cache is None else engine.prefix_cache
     cost = f"so it prefills each prompt {group} times, once for each completion, and holds {group} copies of it."
     if group > 1 and wanted is False:
@@ -63,7 +66,8 @@ def check_prefix_cache(config: Mapping[str, Any], engine: Engine, group: int) ->
         )
 
 
-def check_takes_weights(args: Any, engine: Engine) -> Iterator[Finding]:
+def check_takes_weights(args: "TrainerArguments", engine: Engine) -> Iterator[Finding]:
+    """Check that the engine's quantization and MoE backend allow a weight sync."""
     if args.model_info and (problem := unfit_format(engine.quantization, args.model_info, args)):
         cause, _, remedy = problem.partition(". ")
         yield error("quantization", f"{cause}.", remedy)
@@ -75,8 +79,8 @@ def check_takes_weights(args: Any, engine: Engine) -> Iterator[Finding]:
         )
 
 
-def check_adapter(args: Any, most_rank: int, multimodal: bool) -> Iterator[Finding]:
-    """The trainer's LoRA, for an engine that gets it as an adapter."""
+def check_adapter(args: "TrainerArguments", most_rank: int, multimodal: bool) -> Iterator[Finding]:
+    """Check that an engine which gets the trainer's LoRA as an unmerged adapter can serve it."""
     if args.lora_rank > most_rank:
         yield error(
             "lora",

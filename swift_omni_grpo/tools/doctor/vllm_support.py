@@ -1,10 +1,10 @@
-"""Asks the installed vLLM what it can serve. It is imported only where its version does not answer that."""
+"""Asks the installed vLLM what it can serve. vLLM is imported only where its version does not answer that."""
 
 import json
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from packaging.version import Version
 from swift.model.model_meta import get_matched_model_meta
@@ -19,11 +19,14 @@ from swift_omni_grpo.tools.doctor.vllm_rules import Engine
 from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.upstream import resolve
 
+if TYPE_CHECKING:
+    from swift_omni_grpo.tools.doctor.flags import Arguments
+
 _LEAST_BATCHED_TOKENS = 2048  # vLLM's smallest default for max_num_batched_tokens on a GPU or a CPU
 
 
-def engine_of(args: Any) -> Engine:
-    """The engine that a server's arguments, or a trainer's in colocate mode, ask for."""
+def engine_of(args: "Arguments") -> Engine:
+    """Return the engine that a server's arguments, or a trainer's in colocate mode, ask for."""
     if hasattr(args, "rlhf_type"):
         rank, quantization = args.lora_rank if args.tuner_type == "lora" else None, None
     else:
@@ -41,21 +44,22 @@ def engine_of(args: Any) -> Engine:
     )
 
 
-def config_of(args: Any) -> dict[str, Any]:
-    """The model's config.json; empty if it could not be had."""
+def config_of(args: "Arguments") -> dict[str, Any]:
+    """Return the model's config.json, or an empty dict if there is none."""
     path = Path(args.model_dir or "", "config.json")
     return json.loads(path.read_bytes()) if args.model_dir and path.is_file() else {}
 
 
-def spec_by_name(args: Any) -> ModelSpec:
-    """Known even where the hub cannot be reached."""
+def spec_by_name(args: "Arguments") -> ModelSpec:
+    """Return the model's spec, from its name alone if the hub could not be reached."""
     if args.model_meta:
         return spec_of(args)
     meta = get_matched_model_meta(args.model or "")
     return spec_named(args.model_type or getattr(meta, "model_type", ""))
 
 
-def check_native(args: Any, engine: Engine) -> Iterator[Finding]:
+def check_native(args: "Arguments", engine: Engine) -> Iterator[Finding]:
+    """Check that vLLM is installed and has a native class for the model."""
     version, spec = versions.installed("vllm"), spec_by_name(args)
     if version is None:
         yield error("missing-package", "The recipe uses vLLM, which is not installed.", versions.INSTALL_TESTED)
@@ -81,8 +85,8 @@ def check_native(args: Any, engine: Engine) -> Iterator[Finding]:
             )
 
 
-def check_engine(args: Any, engine: Engine) -> Iterator[Finding]:
-    """What would stop the engine as it loads."""
+def check_engine(args: "Arguments", engine: Engine) -> Iterator[Finding]:
+    """Yield what would stop the engine as it loads: heads that cannot be split, or a LoRA that it cannot serve."""
     spec = spec_by_name(args)
     source = _source(spec)
     whole = {
@@ -104,7 +108,7 @@ def check_engine(args: Any, engine: Engine) -> Iterator[Finding]:
 
 
 def _source(spec: ModelSpec) -> str:
-    """Of vLLM's model file. Importing it would take a quarter of a minute."""
+    """Return the source code of vLLM's file for this model, or "". Importing it would take a quarter of a minute."""
     vllm = find_spec("vllm")
     if vllm is None or vllm.origin is None:
         return ""
@@ -112,8 +116,8 @@ def _source(spec: ModelSpec) -> str:
     return path.read_text(encoding="utf-8") if path.is_file() else ""
 
 
-def encoder_budget(args: Any, engine: Engine, demand: int) -> int | None:
-    """The embeddings that vLLM's encoder cache holds, or None if it surely holds `demand`."""
+def encoder_budget(args: "Arguments", engine: Engine, demand: int) -> int | None:
+    """Return how many embeddings vLLM's encoder cache holds, or None if it surely holds `demand`."""
     if demand <= (engine.options.get("max_num_batched_tokens") or _LEAST_BATCHED_TOKENS):
         return None
     sizing = ("max_num_batched_tokens", "mm_processor_kwargs", "hf_overrides", "enable_chunked_prefill")

@@ -1,1 +1,1 @@
-"""`omni-grpo eval`, and `compare` and `filter`, which read its results."""
+"""The `omni-grpo eval` command, and `compare` and `filter`, which read its results."""

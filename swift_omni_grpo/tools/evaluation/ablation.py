@@ -6,8 +6,9 @@ keyed on content (the processor memo, vLLM's caches) sees other content.
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,13 +16,19 @@ from PIL import Image
 
 from swift_omni_grpo.utils.upstream import wrap
 
+if TYPE_CHECKING:
+    from swift.template import StdTemplateInputs, Template
+
 TICKET = "omni_grpo_ticket"  # a request's key, which the template passes along, for its number in the batch
 _LISTS = {"images": "image", "videos": "image", "audios": "audio"}
 
 
 @dataclass
 class Ablation:
-    """Set on a template for one batch, as `omni_ablation`."""
+    """The modality to hide in one batch, and those found in each request.
+
+    It is set on the template as `omni_ablation`.
+    """
 
     hidden: str | None
     found: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
@@ -30,22 +37,22 @@ class Ablation:
 
 @functools.cache
 def enable_ablation() -> None:
-    """The base template's `_encode` calls the readers; a model's template then calls its processor."""
+    """Patch the base template to blank media after they are read, and before a model's template calls its processor."""
 
     @wrap("swift.template:Template._preprocess_inputs")
-    def _images(original: Any, template: Any, inputs: Any) -> None:
+    def _images(original: Callable[..., Any], template: "Template", inputs: "StdTemplateInputs") -> None:
         original(template, inputs)
         _visit(template, inputs, "images")  # some templates process these before that call
 
     @wrap("swift.template:Template._encode")
-    def _all(original: Any, template: Any, inputs: Any) -> Any:
+    def _all(original: Callable[..., Any], template: "Template", inputs: "StdTemplateInputs") -> Any:
         encoded = original(template, inputs)
         for name in _LISTS:
             _visit(template, inputs, name, last_chance=True)
         return encoded
 
 
-def _visit(template: Any, inputs: Any, name: str, last_chance: bool = False) -> None:
+def _visit(template: "Template", inputs: "StdTemplateInputs", name: str, last_chance: bool = False) -> None:
     ablation, ticket = getattr(template, "omni_ablation", None), inputs.extra_kwargs.get(TICKET)
     if ablation is None or ticket is None:
         return
@@ -61,14 +68,14 @@ def _visit(template: Any, inputs: Any, name: str, last_chance: bool = False) -> 
             items[index] = _blank(item)
 
 
-def _decoded_parts(item: Any) -> list[Any]:
-    """Media come bare, as a list of frames, or in a tuple with their rate or metadata."""
+def _decoded_parts(item: object) -> list[Any]:
+    """Return an item's decoded arrays, which come bare, as a list of frames, or in a tuple with a rate or metadata."""
     if isinstance(item, list | tuple):
         return [part for inner in item for part in _decoded_parts(inner)]
     return [item] if isinstance(item, Image.Image | np.ndarray | torch.Tensor) else []
 
 
-def _blank(item: Any) -> Any:
+def _blank(item: object) -> Any:
     if isinstance(item, list | tuple):
         return type(item)(map(_blank, item))
     if isinstance(item, Image.Image):

@@ -11,6 +11,8 @@ _HOPELESS = 32  # bad rows before the first good one, as with a wrong media root
 
 
 class Model(Protocol):
+    """What an evaluation needs from a model: answers to a batch of rows, with one modality hidden or none."""
+
     batch_size: int
     num_samples: int
 
@@ -21,7 +23,7 @@ Score = Callable[[Sequence[Answered]], list[Problem]]  # fills in each answer's 
 
 
 def run(model: Model, score: Score, rows: Sequence[Row], results: Results, advance: Callable[[int], None]) -> None:
-    """Adds to `results` as it goes, so that an interruption keeps what is done."""
+    """Answer and score the rows, adding to `results` after each batch so that an interruption keeps what is done."""
     for start in range(0, len(rows), model.batch_size):
         batch = rows[start : start + model.batch_size]
         answered, problems = _answer(model, batch)
@@ -37,7 +39,10 @@ def run(model: Model, score: Score, rows: Sequence[Row], results: Results, advan
 
 
 def _answer(model: Model, batch: Sequence[Row]) -> tuple[list[Answered], list[Problem]]:
-    """All conditions in a row, while the batch's media are in memory. A row that fails in one counts in none."""
+    """Answer a batch under each condition in turn, while its media are in memory.
+
+    A row that fails under one condition counts under none.
+    """
     answers: list[dict[str, list[Answer]]] = [{} for _ in batch]
     problems: dict[int, Problem] = {}
     for condition, modality in {WHOLE: None, **HIDES}.items():

@@ -1,4 +1,4 @@
-"""`omni-grpo eval`, `compare` and `filter`."""
+"""Defines the command lines of `omni-grpo eval`, `compare` and `filter`."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""An evaluation from start to end: the plan in, the result file out."""
+"""Runs an evaluation from start to end: it takes the plan, and writes the result file."""
 
 import json
 import random
@@ -69,7 +69,7 @@ def _storable(flags: list[str]) -> list[str]:
 
 
 def _earlier(record: dict[str, Any], plan: EvaluationPlan, output: Path) -> dict[str, Any]:
-    """The result to go on with, which must be of the same evaluation."""
+    """Return the stored result to resume from, or raise ConfigError if it is of another evaluation."""
     earlier = read_result(output)
 
     def about(one: dict[str, Any], rewards: list[str]) -> dict[str, Any]:

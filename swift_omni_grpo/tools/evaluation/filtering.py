@@ -17,7 +17,10 @@ KEPT = "kept"
 
 
 def verdicts(record: Record, reward: str | None, without: Sequence[str]) -> dict[int, str]:
-    """For each row that was answered, by its index: KEPT, or why not. `without` are conditions that must do worse."""
+    """Return, for each answered row by its index, KEPT or the reason to drop it.
+
+    `without` are the conditions under which a row must score worse to be kept.
+    """
     reward = reward or next(iter(record["scores"]))
     if reward not in record["scores"]:
         raise DataError(f"The result has no reward {reward}. {suggestion(reward, record['scores'], '')}".strip())
@@ -40,7 +43,7 @@ def _verdict(row: Record, reward: str, without: Sequence[str]) -> str:
 
 
 def kept_rows(record: Record, found: dict[int, str], media_folder: Path) -> Iterator[dict[str, Any]]:
-    """The source is read again, as the evaluation read it."""
+    """Return the rows to keep, by reading the source again as the evaluation read it."""
     if KEPT not in found.values():
         raise DataError(f"No row is left: {summary(record, found)}. Nothing was written.")
     rows = [

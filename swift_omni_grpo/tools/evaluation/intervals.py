@@ -15,6 +15,8 @@ _UNSEEN = 0.02  # the weight, in clips, of an extreme clip that the sample may h
 
 
 class Estimate(TypedDict):
+    """A figure with its 95% interval."""
+
     value: float | None  # None where no row counts
     interval: list[float] | None  # None for fewer than two clips
 

@@ -1,11 +1,11 @@
-"""One model, loaded as `swift infer` loads it, that answers rows with or without a modality."""
+"""Loads one model as `swift infer` does, and answers rows with or without a modality."""
 
 import contextlib
 import dataclasses
 import io
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from swift.arguments import InferArguments
@@ -23,11 +23,14 @@ from swift_omni_grpo.tools.evaluation.results import Answer
 from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import suggestion
 
+if TYPE_CHECKING:
+    from swift.infer_engine.protocol import ChatCompletionResponse
+
 _ENGINE_BATCH = 64  # answers at a time for an engine that does its own batching
 
 
 def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
-    """`swift infer`'s arguments, and notes for the user. This loads the plugins, but no weights."""
+    """Return `swift infer`'s arguments, and notes for the user. This loads the plugins, but no weights."""
     try:
         with contextlib.redirect_stderr(io.StringIO()) as said:
             args, unknown = parse_args(InferArguments, flags)
@@ -44,7 +47,9 @@ def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
 
 
 class SwiftModel:
-    def __init__(self, args: Any, num_samples: int) -> None:
+    """Answers rows through the engine of `swift infer`."""
+
+    def __init__(self, args: InferArguments, num_samples: int) -> None:
         enable_ablation()
         self._pipeline = SwiftInfer(args)
         self._engine = self._pipeline.infer_engine
@@ -73,7 +78,7 @@ class SwiftModel:
         ]
 
 
-def _answer(response: Any, ablation: Ablation, ticket: int) -> Answer:
+def _answer(response: "ChatCompletionResponse", ablation: Ablation, ticket: int) -> Answer:
     choice, found, unreachable = response.choices[0], ablation.found[ticket], ablation.unreachable[ticket]
     text, tokens = choice.message.content, response.usage.prompt_tokens
     return Answer(text, tokens, choice.finish_reason, list(choice.token_ids or ()), found - unreachable, unreachable)

@@ -1,4 +1,4 @@
-"""What to evaluate: the user's flags, and for those not given, what the checkpoint was trained with."""
+"""Decides what to evaluate: from the user's flags, and for those not given, from the checkpoint's training."""
 
 import argparse
 import json
@@ -44,6 +44,8 @@ class Wishes:
 
 @dataclass(frozen=True)
 class EvaluationPlan:
+    """The checkpoint, the rows, the rewards and the flags of one evaluation."""
+
     checkpoint: str
     request: Request
     rows: list[Row]
@@ -116,7 +118,7 @@ def files_read(plan: EvaluationPlan, output: Path) -> Iterator[Path | str]:
 
 
 def _locate(checkpoint: str) -> str:
-    """A folder's full path, or a hub's model id as it is."""
+    """Return a checkpoint folder's full path, or a hub's model id as it is."""
     if checkpoint.startswith("-"):
         raise ConfigError(f"Give the checkpoint first, before {checkpoint}.")
     folder = Path(checkpoint).expanduser()
@@ -139,7 +141,7 @@ def _training_arguments(path: Path) -> dict[str, Any]:
 
 
 def _split(flags: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Click has no options with several values, which these are in ms-swift."""
+    """Parse --reward_funcs and --external_plugins out of `flags`: they take several values, which Click cannot do."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--reward_funcs", "--reward-funcs", nargs="+", action="extend")
     parser.add_argument("--external_plugins", "--external-plugins", nargs="*", action="extend")
@@ -150,7 +152,10 @@ def _split(flags: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _plugins(given: list[str] | None, remembered: list[str]) -> tuple[list[str], list[str]]:
-    """As in `swift infer`, the checkpoint's are loaded unless the user names some. Returns them, and notes."""
+    """Return the plugin files to load, and notes for the user.
+
+    As in `swift infer`, the checkpoint's are loaded unless the user names some.
+    """
     files = [os.path.expanduser(name) for name in (remembered if given is None else given)]
     if given is None:  # the copy of ours that it was trained with may be gone, or of another release
         files = [name for name in files if Path(name).name != PLUGIN_PATH.name]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from datasets import Dataset
 from swift.dataset import AutoPreprocessor, RowPreprocessor
@@ -11,13 +11,19 @@ from swift.infer_engine import InferRequest
 
 from swift_omni_grpo.tools.data.reader import Problem, Row
 
+if TYPE_CHECKING:
+    from swift.arguments import InferArguments
 
-def standardise(rows: Sequence[Row], args: Any) -> tuple[list[Row], list[Problem]]:
-    """Columns renamed, messages built, and a closing reference answer taken off."""
+
+def standardise(rows: Sequence[Row], args: "InferArguments") -> tuple[list[Row], list[Problem]]:
+    """Return the rows as training sees them, and the problems of those that it cannot use.
+
+    Columns are renamed, messages are built, and a closing reference answer is taken off.
+    """
 
     @functools.cache
     def layout(names: tuple[str, ...]) -> tuple[Any, dict[str, str]]:
-        """The preprocessor for such rows, and the old name of each column under its new one."""
+        """Return the preprocessor for such rows, and the old name of each column under its new one."""
         header = RowPreprocessor.safe_rename_columns(Dataset.from_dict({name: [name] for name in names}), args.columns)
         preprocessor = AutoPreprocessor()._get_preprocessor(header)
         # ms-swift keeps `solution` under this name, since the column itself may become the response.

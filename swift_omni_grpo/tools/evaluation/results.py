@@ -1,4 +1,4 @@
-"""An evaluation's answers and scores, and the record that is made of them."""
+"""Holds an evaluation's answers and scores, and makes its stored record of them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -29,6 +29,8 @@ def stored_columns(values: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass
 class Answer:
+    """One completion for a row, with its scores."""
+
     completion: str
     prompt_tokens: int
     finish_reason: str | None
@@ -40,6 +42,8 @@ class Answer:
 
 @dataclass
 class Answered:
+    """A row with its answers under each condition."""
+
     row: Row
     answers: dict[str, list[Answer]]  # each sample's, only under the conditions that change this row
 
@@ -60,7 +64,7 @@ class Answered:
         return fmean(scores) if scores else None
 
     def record(self, conditions: Sequence[str]) -> dict[str, Any]:
-        """With several samples, a condition has the first one's text and the mean of their scores."""
+        """Return the row's record. Of several samples, a condition has the first one's text and their mean scores."""
         row, values = self.row, self.row.values
         record = {"line": row.line, "index": row.index, "id": values.get("id"), "solution": values.get("solution")}
         record |= {"columns": stored_columns(values), **self._identity}
@@ -73,13 +77,15 @@ class Answered:
 
 @dataclass
 class Results:
+    """The answered rows of an evaluation so far, and the rows that failed."""
+
     rewards: Sequence[str]
     rows: list[Answered] = field(default_factory=list)
     bad_rows: list[Problem] = field(default_factory=list)
     reward_failures: list[Problem] = field(default_factory=list)
 
     def restore(self, earlier: dict[str, Any], rows: list[Row]) -> list[Row]:
-        """Takes over an earlier result's answers. Returns the rows that are left, its bad ones too."""
+        """Take over an earlier result's answers, and return the rows that are left, its bad ones too."""
         done = {row["index"]: row for row in earlier["rows"]}
         unreachable = {HIDES[name] for name, reason in earlier["left_out"].items() if UNREACHABLE in reason}
         self.rows = [Answered.restored(row, done[row.index], unreachable) for row in rows if row.index in done]
@@ -88,7 +94,7 @@ class Results:
         return [row for row in rows if row.index not in done]
 
     def left_out(self) -> dict[str, str]:
-        """The conditions that do not apply, each with the reason."""
+        """Return the conditions that do not apply, each with the reason."""
         reasons = {}
         for condition, modality in HIDES.items():
             if any(modality in row.under(WHOLE)[0].unreachable for row in self.rows):

@@ -25,8 +25,13 @@ from swift_omni_grpo.utils.wording import suggestion
 
 
 class Scorer:
+    """Scores answers with the named rewards."""
+
     def __init__(self, names: Sequence[str], rows: Sequence[Row], arguments: Mapping[str, Any]) -> None:
-        """`arguments` are for rewards that read flags, such as `cosine`. Training's defaults fill the gaps."""
+        """Build the rewards, and check that the rows have their columns.
+
+        `arguments` are for rewards that read flags, such as `cosine`. Training's defaults fill the gaps.
+        """
         self._settings = Settings.load()
         self._columns = dict.fromkeys(name for row in rows for name in row.values)
         fields = dataclasses.fields(RLHFArguments)
@@ -37,7 +42,7 @@ class Scorer:
             require_columns(name, dataset_columns(reward), "rows", self._columns)
 
     def __call__(self, rows: Sequence[Answered]) -> list[Problem]:
-        """Fills in each answer's scores. Returns the rows on which a reward failed."""
+        """Fill in each answer's scores, and return the rows on which a reward failed."""
         return [problem for name in self._rewards for problem in self._score(name, rows)] if rows else []
 
     def _score(self, name: str, rows: Sequence[Answered]) -> list[Problem]:

@@ -1,4 +1,4 @@
-"""What `omni-grpo eval` shows, and what it keeps off the terminal."""
+"""Prints the results of `omni-grpo eval` and `compare`, and keeps other output off the terminal."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE
 
 @contextlib.contextmanager
 def progress_alone(log: Path) -> Iterator[Progress]:
-    """A progress bar on stderr. All else that this process and its children print meanwhile goes to `log`."""
+    """Yield a progress bar on stderr, while all else that this process and its children print goes to `log`."""
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
         sink = log.open("a", encoding="utf-8", errors="replace", buffering=1)
@@ -41,7 +41,7 @@ def progress_alone(log: Path) -> Iterator[Progress]:
 
 
 def show(record: Mapping[str, Any]) -> None:
-    """The means, with the interval of the rows as they are."""
+    """Print each figure under each condition, with the 95% interval for the unaltered rows."""
     console, conditions = _console(), list(record["conditions"])
 
     def cells(name: str, figures: Mapping[str, Any], missing: Mapping[str, Any]) -> list[str]:
@@ -99,7 +99,7 @@ def show_comparison(record: Mapping[str, Any], most: int = 10) -> None:
 
 
 def _console() -> Console:
-    """Wide, so that no figure is broken over two lines."""
+    """Return a console so wide that no figure is broken over two lines."""
     return Console(highlight=False, markup=False, emoji=False, width=200)
 
 

@@ -1,1 +1,1 @@
-"""`omni-grpo train` and `serve`: one recipe in, the doctor, the server and the trainer as child processes."""
+"""The `omni-grpo train` and `serve` commands, which run a recipe's doctor, server and trainer as child processes."""

@@ -1,4 +1,4 @@
-"""`omni-grpo train` and `omni-grpo serve`."""
+"""Defines the command lines of `omni-grpo train` and `omni-grpo serve`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +22,7 @@ def train(
 
 
 def serve(context: typer.Context) -> None:
-    """Run `swift rollout` with the plugin, and restart it on failure. Takes a recipe, a trainer's too, and flags."""
+    """Run `swift rollout` with the plugin and restart it on failure. Takes a server or training recipe, and flags."""
     from swift_omni_grpo.server.command_line import server_command
     from swift_omni_grpo.server.supervisor import supervise
     from swift_omni_grpo.settings import Settings

@@ -1,4 +1,4 @@
-"""Carries rewards that were defined in this process, as in a notebook's cell, to the trainer's."""
+"""Passes rewards that were defined in this process, such as in a notebook's cell, to the trainer's process."""
 
 import sys
 from pathlib import Path
@@ -24,7 +24,10 @@ for name, function in {rewards!r}.items():
 
 
 def write_plugin(names: list[str], folder: Path) -> list[Path]:
-    """A plugin file with the newest definition of each named reward, if any needs one."""
+    """Write a plugin file with the newest definition of each named reward that the trainer cannot load itself.
+
+    The result holds that file's path, or is empty if no reward needs it.
+    """
     functions = {name: registry.lookup(name).function for name in names if name in registry.names()}
     rewards = {}
     for name, function in functions.items():

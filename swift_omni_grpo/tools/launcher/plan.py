@@ -24,12 +24,16 @@ _OURS = [sys.executable, "-m", "swift_omni_grpo"]
 
 @dataclass(frozen=True)
 class Command:
+    """A child process's command line and environment."""
+
     words: list[str]
     environ: dict[str, str]
 
 
 @dataclass(frozen=True)
 class LaunchPlan:
+    """The commands that `omni-grpo train` runs on this machine."""
+
     doctor: Command
     trainer: Command
     settings: Settings
@@ -38,7 +42,10 @@ class LaunchPlan:
 
 
 def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> LaunchPlan:
-    """`plugins` are for the trainer alone, and load after the recipe's own."""
+    """Return the commands that run `recipe` here.
+
+    `plugins` are for the trainer alone, and load after the recipe's own.
+    """
     environ = recipe.environ
     if "rlhf_type" not in recipe.values:
         raise ConfigError(f"{recipe.path} is no training recipe: it lacks `rlhf_type: grpo`.")
@@ -90,7 +97,10 @@ def _with_our_plugin(recipe: Recipe) -> list[str]:
 
 
 def _server_of_this_node(recipe: Recipe, program: str) -> from_recipe.Server | None:
-    """Every node has a loopback address, but only one rank talks to the server: the first, or Megatron's last."""
+    """Return the server that this node must start, if any.
+
+    Every node has a loopback address, but only one rank talks to the server: the first, or under Megatron the last.
+    """
     talks = whole(recipe.environ, "NNODES", 1) - 1 if program == "megatron" else 0
     on_loopback = all(from_recipe.is_loopback(host) for host, _ in from_recipe.addresses(recipe))
     if on_loopback and whole(recipe.environ, "NODE_RANK", 0) != talks:
@@ -99,6 +109,7 @@ def _server_of_this_node(recipe: Recipe, program: str) -> from_recipe.Server | N
 
 
 def _trainers_share(taken: list[str], environ: dict[str, str]) -> dict[str, str]:
+    """Return the variables that give the trainer the GPUs that the server has not `taken`."""
     if not taken:
         return {}
     visible = environ.get("CUDA_VISIBLE_DEVICES")
@@ -132,6 +143,6 @@ def _all_gpus() -> list[str]:
 
 
 def _no_proxy(recipe: Recipe, environ: dict[str, str]) -> dict[str, str]:
-    """A proxy that is set for downloads cannot reach a server on this machine."""
+    """Return `no_proxy` with the servers' hosts added, since a proxy for downloads cannot reach a local server."""
     hosts = [environ.get("no_proxy") or environ.get("NO_PROXY"), *(host for host, _ in from_recipe.addresses(recipe))]
     return {"no_proxy": ",".join(dict.fromkeys(filter(None, hosts)))}

@@ -1,4 +1,4 @@
-"""`preview()`: the frames, the sound and the prompt that the model gets for one row."""
+"""Implements `preview()`, which shows the frames, the audio and the prompt that the model gets for one row."""
 
 import html
 import io
@@ -24,13 +24,16 @@ from swift_omni_grpo.utils.recipe import Recipe
 
 @dataclass(frozen=True)
 class Preview:
-    """Shows itself in a notebook. Pictures are uint8 (height, width, RGB), and a video is a stack of them."""
+    """One row as the model gets it, which displays itself in a notebook.
+
+    Images are uint8 (height, width, RGB), and videos are uint8 (frames, height, width, RGB).
+    """
 
     prompt: str  # a run of media tokens reads as [id * count]
     tokens: int
     images: list[np.ndarray] = field(repr=False)
     videos: list[np.ndarray] = field(repr=False)
-    sounds: list[np.ndarray] = field(repr=False)  # mono; a video's own sound is one of them
+    sounds: list[np.ndarray] = field(repr=False)  # mono; a video's audio track is one of them
     rate: int | None
 
     def _repr_html_(self) -> str:
@@ -47,7 +50,10 @@ class Preview:
 
 
 def preview(recipe: Source, /, row: int = 0, **overrides: Any) -> Preview:
-    """Encode a row of the recipe's data set as its trainer would. Loads no weights; takes what `train()` takes."""
+    """Encode a row of the recipe's data set as its trainer would, without loading weights.
+
+    The recipe and the overrides are those that `train()` takes.
+    """
     values, environ = with_overrides(recipe, overrides)
     if missing := [key for key in ("model", "dataset") if not values.get(key)]:
         raise ConfigError(f"A preview needs the recipe's {' and '.join(missing)}. Add {missing[0]}=... to the call.")

@@ -18,7 +18,7 @@ _SHOWN = {"reward": "reward", "eval_reward": "eval reward", "kl": "KL", "grad_no
 
 @dataclass(frozen=True)
 class Result:
-    """What a finished run left. `metrics` has a dict for each logged step, with its number under "step"."""
+    """The output of a finished run. `metrics` has a dict for each logged step, with its number under "step"."""
 
     output_dir: Path
     checkpoint: Path | None
@@ -26,7 +26,7 @@ class Result:
     metrics: list[dict[str, Any]] = field(repr=False)
 
     def curve(self, name: str) -> tuple[list[int], list[float]]:
-        """Steps and values, as `plot(*result.curve("reward"))` takes them."""
+        """Return a metric's steps and values, as `plot(*result.curve("reward"))` takes them."""
         rows = [row for row in self.metrics if name in row]
         if not rows:
             known = sorted({key for row in self.metrics for key in row})
@@ -35,7 +35,7 @@ class Result:
 
 
 class Tail:
-    """The whole lines that a file has gained."""
+    """Reads the complete lines that a file has gained since the last read."""
 
     def __init__(self, path: Path, start: int = 0) -> None:
         self._path, self._position = path, start
@@ -52,6 +52,8 @@ class Tail:
 
 
 class Progress:
+    """Prints a trainer's new steps and warnings at each call of `show`, and collects its `Result`."""
+
     def __init__(self, log: Path, told: notes.Notes, say: Callable[[str], None], verbose: bool) -> None:
         self._log, self._notes, self._say, self._verbose = log, told, say, verbose
         self._output = Tail(log)

@@ -1,11 +1,15 @@
-"""A trainer under `omni-grpo train`, which is in the process before ms-swift is: plugins come after the handshake."""
+"""Runs one rank of a trainer under `omni-grpo train`.
+
+This code is in the process before ms-swift is, because ms-swift loads plugins only after its handshake with the server.
+"""
 
 import json
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
@@ -15,6 +19,9 @@ from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.recipe import read_flags
 from swift_omni_grpo.utils.secrets import redact
 from swift_omni_grpo.utils.upstream import replace, resolve, wrap
+
+if TYPE_CHECKING:
+    from transformers import HfArgumentParser
 
 
 def run_rank(main: str) -> None:
@@ -34,7 +41,7 @@ def run_rank(main: str) -> None:
         raise
 
 
-def _take_server_key(model_kwargs: Any) -> None:
+def _take_server_key(model_kwargs: object) -> None:
     """Set the server's key now: ms-swift turns model_kwargs into variables only after the first handshake."""
     for name, value in resolve("swift.utils:json_parse_to_dict")(model_kwargs).items():
         if name.upper() == "OMNI_GRPO_API_KEY":
@@ -42,7 +49,9 @@ def _take_server_key(model_kwargs: Any) -> None:
 
 
 def _report_arguments() -> None:
-    def refuse(parser: Any, message: str) -> NoReturn:
+    """Make ms-swift's parser raise ConfigError, and tell the launcher the output folder that it settles on."""
+
+    def refuse(parser: "HfArgumentParser", message: str) -> NoReturn:
         raise ConfigError(f"ms-swift refused the recipe: {message}")
 
     replace("transformers:HfArgumentParser.error", refuse)  # in place of pages of usage
@@ -50,7 +59,7 @@ def _report_arguments() -> None:
         replace("swift.arguments:RLHFArguments._external_vllm_warning", lambda args: None)
 
     @wrap("swift.pipelines.base:SwiftPipeline._parse_args")
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         parsed = original(*args, **kwargs)
         if folder := getattr(parsed, "output_dir", None):
             files = {name: Path(folder, name) for name in notes.FOLLOWED}  # an earlier run may have begun them
@@ -60,6 +69,7 @@ def _report_arguments() -> None:
 
 
 def describe(error: Exception) -> str:
+    """Return an error as the launcher shows it: without secrets, and with its place unless it is the plugin's own."""
     if isinstance(error, OmniGRPOError):
         return redact(str(error))
     place = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,4 +1,4 @@
-"""`train --resume`: where a run that is started again goes on."""
+"""Finds the checkpoint from which `omni-grpo train --resume` continues."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -15,13 +15,15 @@ _LENGTHS = ("max_steps", "num_train_epochs", "train_iters")
 
 @dataclass(frozen=True)
 class Resumption:
+    """The flags with which a run starts again, its checkpoint if it has one, and whether it has already finished."""
+
     flags: list[str]
     checkpoint: Path | None = None
     is_finished: bool = False
 
 
 def find_resumption(values: Mapping[str, Any], is_megatron: bool, say: Callable[[str], None]) -> Resumption:
-    """`values` are the recipe's, with its flags."""
+    """Find the newest complete checkpoint in the output_dir of `values`, the recipe with its flags applied."""
     if not values.get("output_dir"):
         raise ConfigError("--resume looks for checkpoints in output_dir, and the recipe has none. Add it.")
     folder = Path(str(values["output_dir"])).expanduser().absolute()
@@ -49,7 +51,10 @@ def find_resumption(values: Mapping[str, Any], is_megatron: bool, say: Callable[
 
 
 def _require_same_run(values: Mapping[str, Any], trained: Mapping[str, Any], checkpoint: Path) -> None:
-    """By names alone: a requeued job may find its files mounted elsewhere."""
+    """Raise ConfigError if the checkpoint is of another data set, tuner or model.
+
+    Only the last part of each path is compared, since a requeued job may find its files mounted elsewhere.
+    """
     for key in ("dataset", "tuner_type", *["model"] * (trained.get("tuner_type") != "lora_llm")):
         ours, theirs = ([Path(name).name for name in listed(one.get(key))] for one in (values, trained))
         if ours and ours != theirs:

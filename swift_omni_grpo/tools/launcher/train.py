@@ -1,4 +1,4 @@
-"""`train()`, which the command, the demo and notebooks all call."""
+"""Implements `train()`, which the command, the demos and notebooks all call."""
 
 import functools
 import json
@@ -66,7 +66,7 @@ def train(
 
 
 def with_overrides(recipe: Source, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The recipe as plain data, and this process's variables without those that `overrides` decide."""
+    """Return the overridden recipe as plain data, and this process's variables without those that `overrides` set."""
     values = dict(recipe) if isinstance(recipe, Mapping) else read_recipe(Path(recipe).expanduser())
     blocks = [source.get("ENV") or {} for source in (values, overrides)]
     if not all(isinstance(block, Mapping) for block in blocks):
@@ -78,26 +78,29 @@ def with_overrides(recipe: Source, overrides: Mapping[str, Any]) -> tuple[dict[s
 
 
 def write_recipe(values: dict[str, Any], folder: Path) -> Path:
-    """Store a recipe without its keys, which `left_out` gives."""
+    """Write a recipe without its secrets to `folder`, and return its path. `left_out` returns the secrets."""
     store_recipe(values, path := folder / "recipe.yaml")
     return path
 
 
 def left_out(values: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
-    """Return the flags and the variables that a stored recipe lacks, because they hold keys."""
+    """Return the flags and the variables that a stored recipe lacks, because they hold secrets."""
     stored = without_secrets(values)
     flags = as_flags({name: value for name, value in values.items() if name != "ENV" and stored.get(name) != value})
     return flags, {name: str(value) for name, value in values["ENV"].items() if name not in stored["ENV"]}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if callable(value):
         raise ConfigError(f"A recipe cannot hold {value!r}. Mark a reward with @reward, and give its name.")
     return str(value)
 
 
 def _log_folder(given: str | Path | None, output_dir: str) -> Path:
-    """By default a new one, since runs and nodes may share an output_dir."""
+    """Create and return the folder for the logs.
+
+    By default it is a new one, since runs and nodes may share an output_dir.
+    """
     folder = Path(given or Path(output_dir, "logs")).expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)

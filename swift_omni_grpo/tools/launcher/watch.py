@@ -30,6 +30,7 @@ class TrainingFailed(OmniGRPOError):
 
 
 def examine(doctor: Command, logs: Path, say: Say) -> None:
+    """Run the doctor's command, show its output, and raise ConfigError if it found errors."""
     log = None if sys.stdout.isatty() else logs / "doctor.log"  # a terminal gets its progress bar
     with Child(doctor.words, env=doctor.environ, log=log) as child:
         code = child.process.wait()
@@ -40,6 +41,7 @@ def examine(doctor: Command, logs: Path, say: Say) -> None:
 
 
 def carry_out(plan: LaunchPlan, logs: Path, say: Say, verbose: bool = False) -> Result:
+    """Start the server and the trainer, show their progress, and return the result or raise the cause of failure."""
     log, server_log = logs / "train.log", logs / "rollout.log"
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".notes-", dir=logs))
@@ -94,7 +96,10 @@ def _own_key(plan: LaunchPlan) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _passing_sigterm_to(trainer: Child) -> Iterator[threading.Event]:
-    """Kubernetes signals this process alone, and Slurm all. Either way the trainer gets it, and time to save."""
+    """Forward SIGTERM to the trainer, and yield an event that is set when the signal comes.
+
+    Kubernetes signals this process alone, and Slurm all processes. Either way the trainer gets it, and time to save.
+    """
     signalled = threading.Event()
 
     def pass_on(*_: object) -> None:

@@ -1,1 +1,1 @@
-"""`omni-grpo report`: one HTML page on a run. Nothing here imports ms-swift."""
+"""The `omni-grpo report` command, which writes one HTML page on a run. Nothing here imports ms-swift."""

@@ -1,4 +1,4 @@
-"""The geometry of the charts, in percent of their width and height. However long the run, their size is bounded."""
+"""Computes the charts' geometry, in percent of their width and height. However long the run, their size is bounded."""
 
 import itertools
 import math
@@ -33,6 +33,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Mark:
+    """An event that is marked on a chart at its step."""
+
     step: int
     tone: str
     title: str
@@ -40,6 +42,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Shape:
+    """One series as it is drawn: the SVG paths of its line and its area, and its dots."""
+
     series: Series
     line: str = ""
     area: str = ""
@@ -132,7 +136,10 @@ class Plotter:
 
 
 def _axis(values: list[float], log: bool) -> tuple[Place, list[tuple[float, str]]]:
-    """The place of each value, from the top, and the ticks. A log scale is a linear one of whole exponents."""
+    """Return a function that gives a value's place from the top, and the ticks.
+
+    A log scale is a linear one of whole exponents.
+    """
     ends = [math.log10(value) for value in values] if log else [0, *values]
     low, high = min(ends), max(ends)
     ticks = _ticks(low, high if high - low > 1e-30 else low + 1, integer=log)
@@ -145,7 +152,7 @@ def _axis(values: list[float], log: bool) -> tuple[Place, list[tuple[float, str]
 
 
 def _ticks(low: float, high: float, *, integer: bool) -> list[float]:
-    """Round numbers, of which the outer two enclose the range."""
+    """Return round numbers, of which the outer two enclose the range."""
     return list(map(float, MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=integer).tick_values(low, high)))
 
 

@@ -1,4 +1,4 @@
-"""`omni-grpo report`."""
+"""Defines the command line of `omni-grpo report`."""
 
 from pathlib import Path
 from typing import Annotated

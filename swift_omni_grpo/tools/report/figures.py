@@ -1,4 +1,4 @@
-"""Numbers as a reader wants them."""
+"""Formats numbers and durations for a reader."""
 
 import math
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ def figure(value: float | None) -> str:
 
 
 def spelt(value: object) -> str:
-    """Any value of a record, in a line or two."""
+    """Return any value of a record as a line or two of text."""
     if isinstance(value, list):
         return shorten(", ".join(map(spelt, value)), 400)
     if isinstance(value, dict):
@@ -34,6 +34,6 @@ def duration(seconds: float) -> str:
 
 
 def mean(values: Iterable[float]) -> float | None:
-    """Of the finite ones."""
+    """Return the mean of the finite values, or None if there are none."""
     finite = list(filter(math.isfinite, values))
     return sum(finite) / len(finite) if finite else None

@@ -1,4 +1,4 @@
-"""The sample groups to show: the plugin's own, else those of ms-swift's completions.jsonl."""
+"""Chooses the sample groups to show: the plugin's own, or else those of ms-swift's completions.jsonl."""
 
 import base64
 import mimetypes
@@ -49,6 +49,7 @@ class Group:
 
 
 def groups_of(run: Run, most: int) -> list[Group]:
+    """Return at most `most` sample groups, spread over the run. A damaged one gets a note in `run.notes`."""
     chosen = [run.samples[index] for index in spread(len(run.samples), most)] or list(_logged(run, most))
     groups = []
     for record in chosen:
@@ -92,7 +93,7 @@ def _preview(item: Record, run: Run) -> Preview:
 
 
 def _stored_settings(run: Run) -> Record | None:
-    """Of a run whose media the engine read."""
+    """Return the media settings in one of the run's checkpoints, if the plugin's media engine read its media."""
     path = next(run.folder.glob(f"checkpoint-*/{stored_media.FILE}"), None)
     try:
         stored = stored_media.load(path.parent) if path else None
@@ -103,7 +104,7 @@ def _stored_settings(run: Run) -> Record | None:
 
 
 def _logged(run: Run, most: int) -> Iterator[Record]:
-    """Each line is a table of one batch, whose first rows are a group."""
+    """Yield sample groups from completions.jsonl, where each line is a table of one batch that begins with a group."""
     steps = set()
     for table in _tables(run.folder / "completions.jsonl", most):
         texts, step = listed(table.get("completion")), whole(_cell(table, "step", 0))
@@ -129,7 +130,7 @@ def _logged(run: Run, most: int) -> Iterator[Record]:
 
 
 def _tables(path: Path, most: int) -> Iterator[Record]:
-    """Lines from across a file that may hold gigabytes."""
+    """Yield at most `most` parsed lines from across a file, which may hold gigabytes."""
     if not (os.access(path, os.R_OK) and path.is_file()):
         return
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""The run's state, and its events in words."""
+"""Works out a run's status, and puts its events into words."""
 
 import time
 from dataclasses import dataclass
@@ -67,7 +67,10 @@ def incident(record: Record) -> Incident:
 
 
 def step_of(record: Record) -> int | None:
-    """A record counts the steps finished before it; the log numbers the step itself."""
+    """Return an event's step as the training log numbers it.
+
+    A record counts the steps finished before it, while the log numbers the step itself.
+    """
     step = whole(record.get("step"))
     return None if step is None else step + (record.get("event") not in ("unanswered", "left_out", "preempted"))
 
@@ -77,6 +80,7 @@ def clock(seconds: float) -> str:
 
 
 def status(run: Run) -> Status:
+    """Return whether the run has finished, is running or has stopped, and why."""
     if run.finished and not run.step:
         return Status("No step ran", "bad", "It ended without an error. Check that there are rows for a whole batch.")
     if run.finished:
@@ -105,7 +109,7 @@ def status(run: Run) -> Status:
 
 
 def _fatal_event(run: Run) -> Record | None:
-    """Unless the run has been resumed since, in the same folder."""
+    """Return the event that ended the run, unless the run has been resumed since in the same folder."""
     last = run.events[-1] if run.events else {}
     if last.get("event") not in _FATAL or last.get("earlier") or (whole(last.get("step")) or 0) < run.step:
         return None

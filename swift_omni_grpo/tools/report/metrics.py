@@ -1,4 +1,4 @@
-"""Which curves and headline figures a run gets."""
+"""Chooses the curves and the headline figures for a run."""
 
 import math
 import statistics
@@ -23,6 +23,8 @@ _ENTROPIES = ("entropy/mean", "entropy/entropy_mean", "omni/entropy")  # --log_e
 
 @dataclass(frozen=True)
 class Tile:
+    """One headline figure at the top of the page."""
+
     label: str
     value: str
     remark: str
@@ -31,6 +33,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Phase:
+    """The time that one phase of a step takes."""
+
     series: Series
     seconds: float  # a step, on average
     start: float  # percent of the step
@@ -49,7 +53,7 @@ class Metrics:
         self.phases = self._phases()
 
     def curves(self) -> list[Chart]:
-        """The main ones always, so that an absence is explained; the others where the run logged them."""
+        """Return the main charts always, so that an absence is explained, and the others if they were logged."""
         run, lines, marks = self._run, self._plotter.lines, self.marks
         total = [Series("reward", 0, run.series("reward")), Series("reward", 1, run.series("eval_reward"), True)]
         functions = [
@@ -114,7 +118,7 @@ class Metrics:
 
 
 def _trend(label: str, points: Points) -> Tile | None:
-    """The last tenth of the run against its first, since one step says little."""
+    """Return a tile that compares the last tenth of the run with the first, since one step says little."""
     if not points:
         return None
     values, count = [value for _, value in points], math.ceil(len(points) / 10)

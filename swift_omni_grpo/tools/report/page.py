@@ -1,4 +1,4 @@
-"""Puts the page together. It has no script, and its policy lets it load nothing."""
+"""Puts the page together. It has no script, and its content security policy lets it load nothing."""
 
 import base64
 import functools
@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -35,7 +34,7 @@ _RECIPE = (
     "tensor_model_parallel_size", "expert_model_parallel_size", "pipeline_model_parallel_size", "mcore_model",
     "mcore_adapter", "swift_version",
 )  # fmt: skip
-# A browser drops or hides these; their pictures show that the model wrote them.
+# A browser drops or hides these; their visible symbols show that the model wrote them.
 _CONTROLS = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
 
 
@@ -91,7 +90,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _render(run: Run, **parts: Any) -> str:
+def _render(run: Run, **parts: object) -> str:
     style = (_TEMPLATES / "page.css").read_text(encoding="utf-8")
     happened = list(map(incidents.incident, run.events))
     page = _template().render(
@@ -111,7 +110,7 @@ def _render(run: Run, **parts: Any) -> str:
 
 
 def _some_of_each(happened: list[incidents.Incident]) -> list[incidents.Incident]:
-    """The latest of each kind, newest first, so that a flood of one hides no other."""
+    """Return the latest incidents of each kind, newest first, so that a flood of one kind hides no other."""
     seen: Counter[str] = Counter()
     kept = []
     for one in reversed(happened):

@@ -1,4 +1,4 @@
-"""Frames and sound for the page, read by the media engine's killable workers."""
+"""Makes the page's frames and audio, from clips that the media engine's killable workers decode."""
 
 import base64
 import io
@@ -26,6 +26,8 @@ _MP3_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
 
 @dataclass
 class Preview:
+    """One media item of a sample group, as the page shows it."""
+
     job: Job
     basis: str  # how near this is to the model's input
     facts: list[str] = field(default_factory=list)
@@ -43,6 +45,7 @@ class Preview:
 
 
 def fill(previews: list[Preview], *, fetch_urls: bool) -> None:
+    """Decode each preview's media, and fill in its frames and audio, or the reason why it has none."""
     wanted = []
     for preview in previews:
         if not preview.job.sources:
@@ -103,7 +106,7 @@ def _audio(audio: np.ndarray, rate: int) -> str:
 
 
 def _waveform(audio: np.ndarray) -> str:
-    """Upright bars in a box of 100 by 100, to the scale of full volume."""
+    """Return an SVG path of upright bars in a box of 100 by 100, whose height is full volume."""
     peaks = [max(50 * float(np.abs(part).max(initial=0)), 1) for part in np.array_split(audio, _BARS)]
     return "".join(f"M{100 * (i + 0.5) / _BARS:.1f},{50 - peak:.0f}v{2 * peak:.0f}" for i, peak in enumerate(peaks))
 

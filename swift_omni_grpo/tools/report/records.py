@@ -22,7 +22,7 @@ def parse(line: bytes) -> Record | None:
 
 
 def read(path: Path, notes: list[str], version: int | None = None) -> Iterator[Record]:
-    """The records of `path`, if it exists; with a `version`, those of that format."""
+    """Yield the records of `path`, if it exists. With a `version`, only those of that format are yielded."""
     problems: Counter[str] = Counter()
     try:
         with path.open("rb") as file:
@@ -41,7 +41,7 @@ def read(path: Path, notes: list[str], version: int | None = None) -> Iterator[R
 
 
 def number(value: object) -> float | None:
-    """None for what is no number. NaN and infinity are kept: they are what one looks for."""
+    """Return `value` as a float, or None if it is no number. NaN and infinity are kept: a reader looks for them."""
     try:
         result = float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
@@ -59,7 +59,7 @@ def listed(value: object) -> list[Any]:
 
 
 def spread(count: int, most: int) -> list[int]:
-    """At most `most` of `count` places, evenly apart. The last is always among them."""
+    """Return at most `most` evenly spaced indices below `count`. The last index is always among them."""
     if count <= most:
         return list(range(count))
     return [count - 1 - round(index * (count - 1) / max(most - 1, 1)) for index in reversed(range(most))]

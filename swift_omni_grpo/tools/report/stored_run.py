@@ -21,6 +21,8 @@ Points = list[tuple[int, float]]
 
 @dataclass
 class Run:
+    """The arguments, logs, events and samples that a run has stored in its folder."""
+
     folder: Path
     args: Record = field(default_factory=dict)
     train: list[Record] = field(default_factory=list)  # each with its "step", in order
@@ -41,7 +43,7 @@ class Run:
         return [(row["step"], value) for row in rows if (value := number(row.get(key))) is not None]
 
     def names(self, prefix: str, suffix: str = "") -> list[str]:
-        """What stands between `prefix` and `suffix` in the metrics' keys."""
+        """Return the part between `prefix` and `suffix` of each training metric's key that has both."""
         keys = dict.fromkeys(k for row in self.train for k in row if k.startswith(prefix) and k.endswith(suffix))
         return [key.removeprefix(prefix).removesuffix(suffix) for key in keys]
 
@@ -55,7 +57,7 @@ def load(path: Path) -> Run:
 
 
 def _find(path: Path) -> tuple[Path, int]:
-    """The run that `path` means, and how many others it holds."""
+    """Return the folder of the run that `path` means, and how many other runs `path` holds."""
     if _CHECKPOINT.fullmatch(path.name) or path.name in _SIGNS:
         path = path.parent if path.exists() else path
     if not path.is_dir():
@@ -123,7 +125,7 @@ def _read_log(run: Run) -> None:
 
 
 def _append(rows: list[Record], row: Record) -> None:
-    """A step that comes again was redone after a resume, and so were those that followed it."""
+    """Append a row in the place of those from its step on: a step that comes again was redone after a resume."""
     while rows and rows[-1]["step"] >= row["step"]:
         rows.pop()
     rows.append(row)

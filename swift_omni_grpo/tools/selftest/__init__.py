@@ -1,1 +1,1 @@
-"""`omni-grpo selftest`: the promises, tried on this machine's devices with a miniature."""
+"""The `omni-grpo selftest` command, which tests the plugin's promises on this machine with a miniature model."""

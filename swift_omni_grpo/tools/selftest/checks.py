@@ -1,4 +1,4 @@
-"""What each of the self-test's runs must show. A check returns its figure, or raises Failed with the cause."""
+"""Defines what each of the self-test's runs must show. A check returns its figure, or raises Failed with the cause."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ class Failed(Exception):
 
 @dataclass(frozen=True)
 class Check:
+    """One row of the self-test's table: its name, the run that it reads, and the function that judges that run."""
+
     name: str
     run: str
     judge: Callable[[Outcome, str], str]  # given the dtype too

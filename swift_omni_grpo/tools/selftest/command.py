@@ -1,4 +1,4 @@
-"""`omni-grpo selftest`."""
+"""Defines the command line of `omni-grpo selftest`."""
 
 import json
 from enum import Enum
@@ -27,7 +27,7 @@ def selftest(
     dtype: Annotated[Precision | None, typer.Option(show_default="bfloat16 on a GPU, float32 on a CPU")] = None,
     plugin: Annotated[list[Path] | None, typer.Option(exists=True, help="Load a plugin of yours in each run.")] = None,
 ) -> None:
-    """Prove the promises on this machine's devices, with a miniature. Downloads nothing, and exits 1 on a failure."""
+    """Test the plugin on this machine's devices with a miniature model. Downloads nothing, and exits 1 on a failure."""
     from swift_omni_grpo.tools.selftest.result import self_test, table
 
     names, plugins = [run.value for run in only or Run], [str(path.absolute()) for path in plugin or ()]

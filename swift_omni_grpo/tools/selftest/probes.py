@@ -1,4 +1,4 @@
-"""A plugin for the self-test's runs: a reward that always varies, and what no log shows."""
+"""A plugin for the self-test's runs, which adds a reward that always varies and records what no log shows."""
 
 import copy
 import json
@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,6 +18,10 @@ from swift_omni_grpo.rewards import reward
 from swift_omni_grpo.tools.selftest.runs import FOUND, RUN
 from swift_omni_grpo.utils.upstream import wrap
 
+if TYPE_CHECKING:
+    from swift_omni_grpo.records import OmniSample
+    from swift_omni_grpo.weight_sync.sender import WeightSync
+
 _TRAINER = "swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer"
 
 
@@ -26,7 +30,7 @@ def selftest(completion: str) -> float:
     return sum(completion.encode()) % 101 / 100
 
 
-def _note(**found: Any) -> None:
+def _note(**found: object) -> None:
     if os.environ.get("RANK", "0") == "0":
         with open(FOUND, "a") as file:
             print(json.dumps(found), file=file)
@@ -34,7 +38,7 @@ def _note(**found: Any) -> None:
 
 def _try_load_reports() -> None:
     @wrap("swift_omni_grpo.weight_sync.sender:WeightSync.push")
-    def _(push: Any, sync: Any) -> Any:
+    def _(push: Callable[..., Any], sync: "WeightSync") -> Any:
         if sync._backend.step == 0:  # vLLM's loader skips this name without a word. A full sync follows
             sync._target.begin(True)
             try:
@@ -46,7 +50,7 @@ def _try_load_reports() -> None:
 
 def _after_each_rollout(action: Callable[[OmniGRPOTrainer], None]) -> None:
     @wrap(f"{_TRAINER}._compute_rewards_per_func")
-    def _(score: Any, trainer: OmniGRPOTrainer, samples: Any) -> Any:
+    def _(score: Callable[..., Any], trainer: OmniGRPOTrainer, samples: "list[OmniSample]") -> Any:
         action(trainer)
         return score(trainer, samples)
 
@@ -69,11 +73,11 @@ def _compare_ranks(trainer: OmniGRPOTrainer) -> None:
 
 
 def _learn_twice() -> None:
-    """The first step computes as stock ms-swift does, and the second has the optimizations."""
+    """Train twice on one rollout, as stock ms-swift does and then with the optimizations, and compare the gradients."""
     kept: dict[str, Any] = {}
 
     @wrap(f"{_TRAINER}._rollout_samples")
-    def _same_rollout(rollout: Any, trainer: OmniGRPOTrainer, rows: Any) -> Any:
+    def _same_rollout(rollout: Callable[..., Any], trainer: OmniGRPOTrainer, rows: list[Any]) -> Any:
         if not kept:
             kept.update(samples=rollout(trainer, rows), optimizations=trainer.passes.allowed, model=trainer.model)
         allowed = kept["optimizations"]
@@ -81,7 +85,7 @@ def _learn_twice() -> None:
         return copy.deepcopy(kept["samples"])
 
     @wrap("accelerate.optimizer:AcceleratedOptimizer.step")
-    def _compare(step: Any, *args: Any) -> Any:
+    def _compare(step: Callable[..., Any], *args: object) -> Any:
         ours = torch.cat([one.grad.flatten().float() for one in kept["model"].parameters() if one.grad is not None])
         stock = kept.setdefault("gradient", ours)
         if stock is not ours:

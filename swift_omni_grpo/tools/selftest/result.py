@@ -1,4 +1,4 @@
-"""Makes the self-test's runs, and of their checks one result for a bug report."""
+"""Makes the self-test's runs, and gathers their checks into one result for a bug report."""
 
 import platform
 import shutil
@@ -20,7 +20,10 @@ _PACKAGES = (*versions.TESTED, "trl", "peft", "deepspeed", "megatron-core", "mco
 
 
 def self_test(runs: Sequence[str], dtype: str | None, plugins: list[str], say: Callable[[str], None]) -> dict[str, Any]:
-    """The folder with the logs is kept if a check fails."""
+    """Make the named runs, and return their checks with the devices and versions.
+
+    The logs are kept if a check fails.
+    """
     settings, started, count = Settings.load(), time.monotonic(), torch.cuda.device_count()
     folder = Path(tempfile.mkdtemp(prefix="omni-grpo-selftest-"))
     bench = Bench(folder, visible_gpus(count), dtype or ("bfloat16" if count else "float32"), plugins)
@@ -60,7 +63,7 @@ def _checked(bench: Bench, run: str, say: Callable[[str], None]) -> Iterator[dic
 
 
 def table(result: dict[str, Any]) -> str:
-    """In Markdown, which reads well in a terminal too."""
+    """Return the result as a Markdown table, which reads well in a terminal too."""
     width = max(len(row["check"]) for row in result["checks"])
     rows = [("Check", "Result", "Detail"), ("-" * width, "-" * 7, "---"), *(row.values() for row in result["checks"])]
     lines = [

@@ -1,4 +1,4 @@
-"""The self-test's runs: ordinary recipes under `omni-grpo train`, on whatever devices there are."""
+"""Defines the self-test's runs, which are ordinary recipes under `omni-grpo train`, on whatever devices there are."""
 
 import json
 import os
@@ -26,6 +26,8 @@ _ON_ANY_DEVICE = ("USE_HF", "HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "VLLM_HOST_
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one run left: its logged steps, what the probes recorded, and why it failed, if it did."""
+
     steps: list[dict[str, Any]]  # the trainer's log
     found: dict[str, Any]  # by the probes
     failure: str | None
@@ -33,6 +35,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Bench:
+    """Builds the miniature model and its data in `folder`, and makes the runs there."""
+
     folder: Path
     gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
     dtype: str
@@ -44,6 +48,7 @@ class Bench:
             raise OmniGRPOError(f"The miniature could not be built. {failure}")
 
     def obstacle(self, name: str) -> str | None:
+        """Return why the named run cannot be made on this machine, or None."""
         needed = [] if name == "savings" else ["vllm"]
         if name == "megatron":
             needed += ["megatron", "mcore_bridge", *["transformer_engine"] * bool(self.gpus)]
@@ -95,7 +100,10 @@ class Bench:
         return recipe | {"save_strategy": "no"}
 
     def _finish(self, arguments: list[str], folder: Path) -> str | None:
-        """Why the command failed, if it did. None of its processes is left either way."""
+        """Run Python with `arguments`, and return why it failed, if it did.
+
+        None of its processes is left either way.
+        """
         log = folder / "selftest.log"
         with Child([sys.executable, *arguments], env=recipes.clean_environment(), log=log, cwd=folder) as child:
             try:

@@ -1,4 +1,4 @@
-"""One rank of `megatron rlhf`, as `omni-grpo train` starts it."""
+"""Runs one rank of `megatron rlhf` for `omni-grpo train`."""
 
 import os
 import signal

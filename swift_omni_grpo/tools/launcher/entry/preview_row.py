@@ -1,10 +1,11 @@
-"""`preview_row.py RECIPE ROW OUTPUT FLAGS`: encodes a row as the trainer would; stores what reaches the processor."""
+"""`preview_row.py RECIPE ROW OUTPUT FLAGS` encodes a row as the trainer would, and stores what the processor gets."""
 
 import pickle
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from swift.arguments import BaseArguments
@@ -19,10 +20,14 @@ from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import Recipe, as_flags
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
+if TYPE_CHECKING:
+    from swift.template import StdTemplateInputs
+
 _DATA = ("dataset", "columns", "custom_dataset_info")
 
 
 def encode_row(recipe: Recipe, index: int) -> dict[str, Any]:
+    """Return the fields of a `Preview` for the row at `index` of the recipe's data set."""
     runpy.run_path(str(PLUGIN_PATH))
     flags = as_flags({name: value for name, value in recipe.values.items() if name in (*SHARED, *_DATA)})
     args, _ = parse_args(BaseArguments, flags)
@@ -33,7 +38,7 @@ def encode_row(recipe: Recipe, index: int) -> dict[str, Any]:
     template = args.get_template()
     seen: list[Any] = []
 
-    def encode(inputs: Any, original: Any = template._encode) -> Any:
+    def encode(inputs: "StdTemplateInputs", original: Callable[..., Any] = template._encode) -> Any:
         seen.append(inputs)
         return original(inputs)
 

@@ -1,4 +1,4 @@
-"""`ranks.py swift|megatron RECIPE FLAGS`: ms-swift's own way into torchrun, with our program in each rank."""
+"""`ranks.py swift|megatron RECIPE FLAGS` starts torchrun as ms-swift does, but with our program in each rank."""
 
 import signal
 import sys

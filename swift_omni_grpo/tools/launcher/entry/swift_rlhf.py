@@ -1,4 +1,4 @@
-"""One rank of `swift rlhf`, as `omni-grpo train` starts it."""
+"""Runs one rank of `swift rlhf` for `omni-grpo train`."""
 
 import signal
 
