@@ -1,1 +1,4 @@
-"""Computes each prompt once. Needs torch and transformers only, so that any GPU machine can test it."""
+"""Optimizations that compute each prompt once per group: tower reuse, the shared prefix and chunked log-probs.
+
+The package needs only torch and transformers, so that any GPU machine can test it.
+"""

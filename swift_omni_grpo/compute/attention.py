@@ -8,7 +8,7 @@ window that is shorter than the keys needs one, and so does attention in both di
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.attention.bias import causal_lower_right
@@ -17,20 +17,27 @@ from transformers import AttentionInterface
 from swift_omni_grpo.compute.blocks import BLOCKS, Block
 from swift_omni_grpo.compute.recurrence import SharedRecurrence
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+
 NAME = "omni_shared_prefix"
 
 
 def shared_prefix_attention(
-    module: Any,
+    module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: Any,
+    attention_mask: torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """transformers' attention interface: (1, heads, tokens, size) in, (1, tokens, heads, size) out."""
+    """Compute attention over a packed row, as a function of transformers' attention interface.
+
+    `query`, `key` and `value` are (1, heads, tokens, head size), and the output is (1, tokens, heads, head size). The
+    layout comes from `options[BLOCKS]`, and `attention_mask` is ignored.
+    """
     blocks: Sequence[Block] = options[BLOCKS]
     device, window = query.device.type, options.get("sliding_window") or None
     # The lower-right kernels are called past autocast.
@@ -60,7 +67,9 @@ def _after_prompt(prompts: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
     return torch.cat([prompts[:, None].expand(-1, own.shape[1], -1, -1, -1), own], 2).flatten(0, 1)
 
 
-def visible(queries: int, keys: int, window: int | None, spans: torch.Tensor | None, device: Any) -> torch.Tensor:
+def visible(
+    queries: int, keys: int, window: int | None, spans: torch.Tensor | None, device: torch.device | str
+) -> torch.Tensor:
     """Return which keys each query sees, as (groups or 1, 1, queries, keys). The queries are the last tokens."""
     seen = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
     seen = seen.triu(keys - queries - window + 1) if window else seen
@@ -75,11 +84,11 @@ def _attend(
     key: torch.Tensor,
     value: torch.Tensor,
     dropout: float,
-    scale: Any,
+    scale: float | None,
     window: int | None,
     spans: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """On (batch, tokens, heads, size); the queries are the last of the keys' tokens."""
+    """Run sdpa on (batch, tokens, heads, head size) tensors. The queries are the last of the keys' tokens."""
     query, key, value = (states.transpose(1, 2) for states in (query, key, value))
     queries, keys, repeats = query.shape[2], key.shape[2], query.shape[1] // key.shape[1]
     mask: Any = None if queries == keys else causal_lower_right(queries, keys)
@@ -100,7 +109,10 @@ def _attend(
 
 
 def _fuses_grouped_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float) -> bool:
-    """On a GPU only the flash kernel does; the memory-efficient one, which serves fp32, wants equal head counts."""
+    """Return whether sdpa has a fused kernel for these inputs with fewer key heads than query heads.
+
+    On a GPU only the flash kernel does. The memory-efficient one, which serves fp32, needs equal head counts.
+    """
     if not query.is_cuda or torch.__version__ < "2.5":
         return query.is_cpu and torch.__version__ >= "2.9"
     cuda = torch.backends.cuda
@@ -108,27 +120,31 @@ def _fuses_grouped_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Te
 
 
 class _Switch:
-    """Picks an attention module's function call by call.
+    """A forward pre-hook that selects shared-prefix attention for the calls that carry a packed layout.
 
-    A context would not do: gradient checkpointing calls the module again in the backward pass, long after it.
+    A context manager would not do: gradient checkpointing calls the module again in the backward pass, after the
+    context has ended.
     """
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PretrainedConfig") -> None:
         self._usual, self._shared = config, copy.copy(config)
         self._shared._attn_implementation_internal = NAME
 
-    def __call__(self, module: Any, _arguments: Any, options: dict[str, Any]) -> None:
+    def __call__(self, module: Any, _arguments: object, options: dict[str, Any]) -> None:
         module.config = self._shared if BLOCKS in options else self._usual
 
 
 def no_mask(blocks: Sequence[Block]) -> dict[str, torch.Tensor]:
-    """Return the argument with which transformers builds no mask of its own: one with four dimensions."""
+    """Return a dummy 4D `attention_mask` argument, which stops transformers from building a mask of its own."""
     return {"attention_mask": torch.zeros(1, 1, 1, 1, device=blocks[0].spread.device)}
 
 
 @contextlib.contextmanager
-def packed_as(blocks: Sequence[Block], language_model: Any) -> Iterator[None]:
-    """Any other call of the model, `generate` included, keeps the attention that the user chose."""
+def packed_as(blocks: Sequence[Block], language_model: "PreTrainedModel") -> Iterator[None]:
+    """Make `language_model` treat its input as one row packed as `blocks`, for the duration of the context.
+
+    Any other call of the model, `generate` included, keeps the attention that the user chose.
+    """
     AttentionInterface.register(NAME, shared_prefix_attention)
     for layer in language_model.layers:
         hooked = getattr(layer, "self_attn", layer)
@@ -139,7 +155,7 @@ def packed_as(blocks: Sequence[Block], language_model: Any) -> Iterator[None]:
         else:
             hooked.register_forward_pre_hook(_Switch(hooked.config), with_kwargs=True)
 
-    def with_blocks(_module: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    def with_blocks(_module: torch.nn.Module, arguments: tuple[object, ...], options: dict[str, Any]) -> Any:
         return arguments, options | no_mask(blocks) | {BLOCKS: blocks, "use_cache": False}
 
     with language_model.register_forward_pre_hook(with_blocks, with_kwargs=True):

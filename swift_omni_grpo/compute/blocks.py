@@ -1,4 +1,4 @@
-"""The layout of a packed row, as a model's layers need it."""
+"""Describes the layout of a packed row to a model's attention and recurrent layers."""
 
 from dataclasses import dataclass
 
@@ -11,27 +11,34 @@ BLOCKS = "shared_prefix_blocks"  # the keyword that takes the layout through the
 
 @dataclass(frozen=True)
 class Block:
-    """Groups of one shape, which one kernel call serves. Packed as all their prompts, then all their completions."""
+    """The groups in a packed row that have the same prompt length and size, so that one kernel call serves them.
+
+    The row holds all of the block's prompts, then all of its completions.
+    """
 
     groups: int
     members: int
-    prompt: int  # tokens in each prompt. With none, `kept` has the prompt
+    prompt: int  # tokens in each prompt. If 0, the prompt is read from `kept`
     width: int  # tokens in the longest completion
     spread: torch.Tensor  # the packed completion token in each cell of a (completions x width) rectangle
     filled: torch.Tensor  # the cells that are no padding
-    kept: PrefixCache | None = None  # for a block of one group
+    kept: PrefixCache | None = None  # the prefix KV cache, for a block of one group
     spans: torch.Tensor | None = None  # (groups, prompt): tokens with one number above 0 attend to each other
 
     @property
     def sizes(self) -> tuple[int, int]:
+        """Return the number of prompt tokens and the number of completion tokens that the block has in the row."""
         return self.groups * self.prompt, len(self.filled)
 
     def rectangle(self, packed: torch.Tensor) -> torch.Tensor:
-        """Completions as (groups, members, width, ...). Padding comes last in each, where no real token sees it."""
+        """Pad the packed completions from (tokens, ...) to (groups, members, width, ...).
+
+        Padding is on the right, where no real token attends to it.
+        """
         if len(self.spread) != len(packed):
             packed = packed.index_select(0, self.spread.to(packed.device))
         return packed.unflatten(0, (self.groups, self.members, self.width))
 
     def unpadded(self, cells: torch.Tensor) -> torch.Tensor:
-        """The way back, from a flattened rectangle."""
+        """Undo `rectangle`: drop the padding from (groups * members * width, ...), which leaves (tokens, ...)."""
         return cells if len(cells) == len(self.filled) else cells[self.filled.to(cells.device)]

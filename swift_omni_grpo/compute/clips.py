@@ -1,4 +1,4 @@
-"""Finds the distinct pictures and sounds among encoded samples, by their values alone."""
+"""Finds the distinct images, videos and audio clips among encoded samples, by comparing their values."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -13,7 +13,7 @@ _SAMPLED_VALUES = 64
 
 @dataclass(eq=False)
 class Clip:
-    """One picture, video or sound, as a tower takes it."""
+    """One image, video or audio clip, in the form that a tower takes."""
 
     values: torch.Tensor  # patches x pixels, or mel bins x frames
     shape: tuple[int, ...]  # the grid of patches, or the number of frames
@@ -23,7 +23,7 @@ class Clip:
 
 @dataclass(frozen=True)
 class Media:
-    """A sample's clips. Two are equal when the model would get the same from both."""
+    """The clips of one sample. Two instances are equal when they give the model the same input."""
 
     images: tuple[Clip, ...] = ()
     videos: tuple[Clip, ...] = ()
@@ -32,17 +32,18 @@ class Media:
 
 
 class ClipPool:
-    """Holds each clip once. One pool serves a rollout, and its clips go when that rollout's batches do."""
+    """Deduplicates the clips of one rollout. They are freed together with that rollout's batches."""
 
     def __init__(self) -> None:
         self._alike: dict[Hashable, list[Clip]] = defaultdict(list)
 
     def media_of(self, encoded: Mapping[str, Any]) -> Media:
+        """Return an encoded sample's clips, reusing the `Clip` of any equal one that was seen before."""
         images, videos = (self._visual_clips(encoded.get(name), encoded.get(grid)) for name, grid in _VISUAL.items())
         audios: tuple[Clip, ...] = ()
         if encoded.get("input_features") is not None:
             lengths = encoded["feature_attention_mask"].sum(1).tolist()
-            # A copy, because Qwen2.5-Omni pads every sound to five minutes.
+            # A copy, because Qwen2.5-Omni pads every audio clip to five minutes.
             audios = tuple(
                 self._clip(mel[:, :frames].contiguous(), (frames,))
                 for mel, frames in zip(encoded["input_features"], lengths, strict=True)
@@ -57,7 +58,10 @@ class ClipPool:
         return tuple(self._clip(piece, tuple(grid)) for piece, grid in zip(pieces, grids.tolist(), strict=True))
 
     def _clip(self, values: torch.Tensor, shape: tuple[int, ...], beside: Hashable = None) -> Clip:
-        """A few values pick the candidates, and all values decide: comparing is far quicker than hashing."""
+        """Return the pool's clip with these values, adding it if it is new.
+
+        A few sampled values select the candidates and a full comparison decides, which is far quicker than hashing.
+        """
         flat = values.reshape(-1)
         some = tuple(flat[:: len(flat) // _SAMPLED_VALUES + 1].tolist())
         alike = self._alike[shape, beside, values.shape, values.dtype, some]

@@ -6,7 +6,7 @@ images or audios, and are put in their places as the language model is called.
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,12 +15,15 @@ from swift_omni_grpo.compute.towers import Tower, Towers
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.models import ModelSpec
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 Collate = Callable[[list[dict[str, Any]]], dict[str, Any]]  # the template's, with its result on the model's device
 _IN_MEDIA = {"image": "images", "audio": "audios"}
 
 
 class RowPool(ClipPool):
-    """Holds each distinct set of a row's images, and of its audios, as one clip."""
+    """A clip pool that treats all images of a row as one clip, and all of its audios as another."""
 
     def __init__(self, spec: ModelSpec, token_ids: Mapping[str, int]) -> None:
         super().__init__()
@@ -44,9 +47,11 @@ class RowPool(ClipPool):
 
 
 class Encoder(Tower):
-    """Makes the embeddings of one kind of media."""
+    """A tower that computes the embeddings of one kind of media through `ModelSpec.features`."""
 
-    def __init__(self, module: Any, run: Callable[[list[Clip]], torch.Tensor], dummy: Clip, sharded: bool) -> None:
+    def __init__(
+        self, module: torch.nn.Module, run: Callable[[list[Clip]], torch.Tensor], dummy: Clip, sharded: bool
+    ) -> None:
         super().__init__(module, sharded=sharded)
         self._run, self._spare = run, dummy
 
@@ -72,12 +77,18 @@ class Encoder(Tower):
 
 
 class Encoders(Towers):
-    """The towers of one model, reached through its spec."""
+    """The encoders of one model, one for each kind of media in its spec."""
 
     def __init__(
-        self, model: Any, spec: ModelSpec, token_ids: Mapping[str, int], collate: Collate, dummy: Media, sharded: bool
+        self,
+        model: "PreTrainedModel",
+        spec: ModelSpec,
+        token_ids: Mapping[str, int],
+        collate: Collate,
+        dummy: Media,
+        sharded: bool,
     ) -> None:
-        """`dummy` has a clip of each kind, for the passes that only keep the ranks in step."""
+        """Build the encoders. `dummy` has a clip of each kind, for passes that only keep the ranks in step."""
         self._decoder, self._token_ids = spec.language_model(model), token_ids
         body, (module,) = spec.body(model), spec.towers(model)
 
@@ -96,7 +107,7 @@ class Encoders(Towers):
 
     @contextlib.contextmanager
     def reading(self, media: Sequence[Media], input_ids: Any = None) -> Iterator[None]:
-        def merge(decoder: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        def merge(decoder: torch.nn.Module, arguments: tuple[object, ...], options: dict[str, Any]) -> Any:
             embeddings = options["inputs_embeds"]
             for kind, encoder in self._encoders.items():
                 clips = [clip for item in media for clip in getattr(item, _IN_MEDIA[kind])]

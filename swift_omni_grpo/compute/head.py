@@ -1,4 +1,4 @@
-"""Log-probs and entropies from hidden states, one slice of the vocabulary at a time: the logits are never whole."""
+"""Computes chunked log-probs and entropies from hidden states, without ever holding the full logits."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ _LOGITS = 2**22  # in one slice on a CPU, where that suits the caches. A GPU tak
 
 @dataclass(frozen=True)
 class Head:
-    """The policy's distribution, given its logits."""
+    """Turns a model's hidden states into the policy's log-probs, given its temperature and suppressed tokens."""
 
     temperature: float = 1.0
     suppressed: Sequence[int] = ()
@@ -30,10 +30,12 @@ class Head:
         entropy: bool = False,
         probed: torch.Tensor | None = None,
     ) -> Iterator[list[torch.Tensor]]:
-        """Within it, a model's "logits" are the targets' log-probs and, with `entropy`, a second row of entropies.
+        """Make the LM head `module` return the targets' log-probs in the place of logits, within the context.
 
-        `predictors` count the tokens of a batch row by row. The list that it gives gets the whole logits of the
-        `probed` targets. All happens in one call of `module`, so that ZeRO-3 gathers its weight once on every rank.
+        Its output is (1, targets), or (2, targets) with `entropy`, whose second row holds the entropies. `predictors`,
+        of shape (targets,), indexes the token before each target in the flattened batch. The yielded list receives the
+        full logits of the `probed` targets, as (probed, vocabulary). Everything happens in one call of `module`, so
+        that ZeRO-3 gathers its weight once on every rank.
         """
         original, probes = module.forward, []
 
@@ -57,14 +59,16 @@ class Head:
         return torch.stack([*rows, -(logps.detach().exp() * logps.detach()).sum(1)] if entropy else rows)
 
     def _suppress(self, values: torch.Tensor, first: int, fill: float) -> torch.Tensor:
-        """In place. The columns are the tokens from `first` on."""
+        """Set the suppressed tokens' columns to `fill`, in place. Column 0 of `values` is the token id `first`."""
         for token in self.suppressed:
             if first <= token < first + values.shape[1]:
                 values[:, token - first] = fill
         return values
 
-    def _slices(self, hidden: torch.Tensor, weight: torch.Tensor, bias: Any) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Each slice of the vocabulary, with its logits over the temperature, in fp32."""
+    def _slices(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Yield each chunk of the vocabulary with its fp32 logits over the temperature, as (targets, chunk)."""
         budget = _LOGITS if hidden.device.type == "cpu" else 16 * _LOGITS
         width = max(budget // max(len(hidden), 1) // 128, 1) * 128
         for first in range(0, len(weight), width):
@@ -75,17 +79,26 @@ class Head:
 
 
 def _find(targets: torch.Tensor, part: slice, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each target's column in this slice, and whether it has one."""
+    """Return each target's column in this chunk, as (targets, 1), and whether it lies in the chunk, as (targets,)."""
     columns = (targets - part.start).clamp(0, logits.shape[1] - 1)
     return columns[:, None], columns + part.start == targets
 
 
 class _Chunked(torch.autograd.Function):
-    """The backward pass makes each slice again. Entropies get no gradient: ms-swift only logs and masks with them."""
+    """Computes log-probs one vocabulary chunk at a time, and recomputes each chunk in the backward pass.
+
+    Entropies get no gradient, since ms-swift only logs them and masks with them.
+    """
 
     @staticmethod
     def forward(
-        context: Any, hidden: Any, weight: Any, bias: Any, targets: torch.Tensor, head: Head, entropy: bool
+        context: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: Any,
+        targets: torch.Tensor,
+        head: Head,
+        entropy: bool,
     ) -> torch.Tensor:
         chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
         # Sums are kept relative to the largest logit so far: one log-sum-exp would round at the logits' size.

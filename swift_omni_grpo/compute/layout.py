@@ -1,17 +1,17 @@
-"""Whether a recipe keeps enough of a group together to share its prompt."""
+"""Checks whether a recipe's batch layout keeps enough of a group on one rank to share its prompt."""
 
 import math
 
 
 def prompt_passes(together: int, num_generations: int) -> float:
-    """How often a pass computes one prompt, on average, if that many consecutive samples can share."""
+    """Return how often a pass computes each prompt on average, if `together` consecutive samples can share it."""
     period = math.lcm(together, num_generations)
     pieces = period // together + period // num_generations - 1
     return pieces / (period // num_generations)
 
 
 def advice(batch_size: int, accumulation_steps: int, num_generations: int, ranks: int = 1) -> str | None:
-    """A better layout, if this one computes a prompt more than twice or shares none."""
+    """Return advice on a better layout if this one computes a prompt more than twice or shares none, else None."""
     samples = batch_size * accumulation_steps  # of one rank in one step
     passes = prompt_passes(samples, num_generations)
     if passes <= 2 and (samples > 1 or num_generations == 1):

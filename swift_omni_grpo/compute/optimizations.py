@@ -6,11 +6,17 @@ The doctor and the trainers ask the same rules.
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.compute.proof import other_attention
 from swift_omni_grpo.models import ModelSpec
 from swift_omni_grpo.settings import Settings
+
+if TYPE_CHECKING:
+    from swift.arguments import RLHFArguments
+    from swift.megatron.arguments import MegatronArguments
+    from swift.rlhf_trainers import GRPOConfig
+    from transformers import PreTrainedModel
 
 TITLES = {
     "towers": "tower reuse",
@@ -32,7 +38,10 @@ Obstacles = dict[str, tuple[Any, tuple[str, ...]]]  # by cause: whether this run
 
 @dataclass(frozen=True)
 class Facts:
-    """What a trainer finds in its model and its rollouts, and the doctor infers from the recipe."""
+    """The properties of a run that decide which optimizations apply.
+
+    A trainer reads them from its model and its rollouts, and the doctor infers them from the recipe.
+    """
 
     multimodal: bool
     sequence_parallel: bool
@@ -58,12 +67,15 @@ class Optimizations:
         return len(self.causes) < len(ALL)
 
     @classmethod
-    def for_transformers(cls, args: Any, spec: ModelSpec, model: Any, facts: Facts) -> "Optimizations":
-        """`model` need not have weights."""
+    def for_transformers(
+        cls, args: "RLHFArguments | GRPOConfig", spec: ModelSpec, model: "PreTrainedModel", facts: Facts
+    ) -> "Optimizations":
+        """Return the optimizations that apply under `swift rlhf`. `model` need not have weights."""
         return cls()._without_all(_obstacles(args, spec, model, facts, Settings.load()))
 
     @classmethod
-    def for_megatron(cls, args: Any, spec: ModelSpec) -> "Optimizations":
+    def for_megatron(cls, args: "MegatronArguments", spec: ModelSpec) -> "Optimizations":
+        """Return the optimizations that apply under Megatron, which has tower reuse at most."""
         has_run_here = spec.packs_media and spec.has_audio
         obstacles: Obstacles = {
             "Megatron": (True, ALL[1:]),
@@ -75,6 +87,7 @@ class Optimizations:
         return cls()._without_all(obstacles)
 
     def without(self, names: tuple[str, ...], cause: str) -> "Optimizations":
+        """Return a copy with `names` turned off because of `cause`. One that is off already keeps its first cause."""
         causes = dict.fromkeys(names, cause) | dict(self.causes)
         return replace(self, **dict.fromkeys(names, False), causes=causes)
 
@@ -88,12 +101,14 @@ class Optimizations:
         return {title: self.causes.get(name) for name, title in TITLES.items()}
 
 
-def has_teacher(args: Any) -> bool:
+def has_teacher(args: "RLHFArguments | GRPOConfig | MegatronArguments") -> bool:
     """Say whether ms-swift's arguments name a teacher, which may be the model without its adapter."""
     return bool(args.teacher_model or args.teacher_model_server or getattr(args, "_teacher_use_disable_adapter", 0))
 
 
-def _obstacles(args: Any, spec: ModelSpec, model: Any, facts: Facts, settings: Settings) -> Obstacles:
+def _obstacles(
+    args: "RLHFArguments | GRPOConfig", spec: ModelSpec, model: "PreTrainedModel", facts: Facts, settings: Settings
+) -> Obstacles:
     is_opaque = facts.multimodal and not spec.reads_media
     attention = None if is_opaque else other_attention(model, spec)
     router_logits = getattr(model.config.get_text_config(), "output_router_logits", False)

@@ -1,4 +1,4 @@
-"""Lays a micro-batch out as one row in which each distinct prompt stands once."""
+"""Packs a micro-batch into one row in which each distinct prompt appears once."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
@@ -15,6 +15,8 @@ _WORTHWHILE = 0.8  # with more of the tokens left than this, packing costs about
 
 @dataclass(frozen=True)
 class Row:
+    """One sample of a micro-batch, split into a prompt that can be shared and a completion."""
+
     ids: Sequence[int]
     scored: Sequence[int]  # the positions whose log-probs are wanted
     prompt: int  # how many tokens can be shared
@@ -23,7 +25,10 @@ class Row:
 
     @classmethod
     def of(cls, ids: Sequence[int], labels: Sequence[int], media: Hashable, media_tokens: Collection[int]) -> "Row":
-        """A prompt ends at the first scored token, or after its last media if an earlier turn is scored too."""
+        """Build a row from a sample's tokens and labels.
+
+        The prompt ends at the first scored token, or after the last media token if an earlier turn is scored too.
+        """
         scored = [position for position, label in enumerate(labels) if label != UNSCORED]
         first = scored[0] if scored else len(ids)
         last_media = next((at for at in range(len(ids) - 1, first - 1, -1) if ids[at] in media_tokens), -1)
@@ -32,15 +37,19 @@ class Row:
 
     @property
     def completion(self) -> Sequence[int]:
-        """What the model must read of it: the last scored token predicts nothing."""
+        """Return the completion's input tokens, which omit the last scored token since it predicts nothing."""
         return self.ids[self.prompt : self.scored[-1]]
 
 
 class Packing:
-    """The packed row, and the way back from it. Rows share a prompt on equal tokens and equal media alone."""
+    """Maps a micro-batch's rows to one packed row. Rows share a prompt only if its tokens and media are equal."""
 
-    def __init__(self, rows: Sequence[Row], device: Any = "cpu", *, lends: bool = False) -> None:
-        """If it `lends` its one prompt to other micro-batches, that prompt's last token goes with each completion."""
+    def __init__(self, rows: Sequence[Row], device: torch.device | str = "cpu", *, lends: bool = False) -> None:
+        """Group `rows` by their prompts.
+
+        With `lends`, the rows' single prompt is also shared with other micro-batches, so its last token is packed with
+        each completion.
+        """
         rows = [replace(row, prompt=row.prompt - 1) for row in rows] if lends else rows
         self._rows, self._device = rows, device
         groups: dict[Hashable, list[int]] = defaultdict(list)
@@ -56,9 +65,12 @@ class Packing:
 
     @classmethod
     def if_worthwhile(
-        cls, rows: Sequence[Row], stock_tokens: int, device: Any = "cpu", group_size: int = 1
+        cls, rows: Sequence[Row], stock_tokens: int, device: torch.device | str = "cpu", group_size: int = 1
     ) -> "Packing | None":
-        """With a `group_size` above its rows, neighbouring micro-batches may hold the same prompt."""
+        """Return the packing of `rows`, or None if it would save too few of the `stock_tokens` of ms-swift's layout.
+
+        If `group_size` exceeds the number of rows, neighbouring micro-batches may hold the same prompt.
+        """
         if not all(row.scored and row.scored[0] > 0 for row in rows):
             return None
         packing = cls(rows, device)
@@ -70,9 +82,10 @@ class Packing:
     def lay_out(
         self, positions: Sequence[torch.Tensor], media_inputs: dict[str, Any], bidirectional: Sequence[int] = ()
     ) -> PassPlan:
-        """Given each leader's positions, as (tokens) or M-RoPE's (3, tokens), and the leaders' media.
+        """Return the plan for a forward pass over the packed row.
 
-        A run of `bidirectional` tokens attends to itself in both directions.
+        `positions` has each leader's position ids, as (tokens,) or as M-RoPE's (3, tokens), and `media_inputs` has the
+        leaders' media. A run of `bidirectional` token ids attends to itself in both directions.
         """
         ids: list[int] = []
         places: list[torch.Tensor] = []
@@ -101,7 +114,10 @@ class Packing:
         return PassPlan(inputs, predictors, targets, blocks, prompt=self._lent)
 
     def pack(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Each row's values for its tokens, in the order of the packed row. A prompt takes its first row's."""
+        """Pack each row's per-token values, of shape (tokens, ...), into (1, packed tokens, ...).
+
+        A shared prompt takes the values of its group's first row.
+        """
         pieces = []
         for shape in self._shapes:
             pieces += [values[group[0]][: self._rows[group[0]].prompt] for group in shape]
@@ -110,6 +126,7 @@ class Packing:
         return torch.cat(pieces)[None].to(self._device)
 
     def _spans(self, shape: list[list[int]], bidirectional: Sequence[int]) -> torch.Tensor | None:
+        """Number each run of `bidirectional` tokens in a block's prompts, as (groups, prompt), with 0 elsewhere."""
         if not bidirectional:
             return None
         prompts = torch.tensor([self._rows[group[0]].ids[: self._rows[group[0]].prompt] for group in shape])

@@ -1,4 +1,4 @@
-"""How one micro-batch goes through a model: its inputs, and which of their tokens predict which."""
+"""Describes one micro-batch's forward pass (`PassPlan`), and runs it to get log-probs (`Runner`)."""
 
 import contextlib
 from collections.abc import Hashable, Sequence
@@ -21,6 +21,8 @@ UNSCORED = -100
 
 @dataclass(frozen=True)
 class PassPlan:
+    """The inputs of one forward pass, and which of their tokens predict which targets."""
+
     inputs: dict[str, Any]
     predictors: torch.Tensor  # for each scored token, in the order of the samples: the input token before it
     targets: torch.Tensor
@@ -31,7 +33,7 @@ class PassPlan:
 
     @classmethod
     def of_rows(cls, inputs: dict[str, Any], labels: torch.Tensor, media: Sequence[Media] | None = None) -> "PassPlan":
-        """In ms-swift's own layout, padded or not."""
+        """Return a plan in ms-swift's own layout, padded or padding-free. `labels` is (rows, tokens)."""
         places = (labels.flatten() != UNSCORED).nonzero()[:, 0]
         return cls(inputs, places - 1, inputs["input_ids"].flatten()[places], media=media)
 
@@ -39,14 +41,15 @@ class PassPlan:
     def tokens(self) -> int:
         return self.inputs["input_ids"].numel()
 
-    def keeping(self, kept: PrefixCache) -> "PassPlan":
-        return replace(self, blocks=[replace(self.blocks[0], kept=kept)])
+    def keeping(self, cache: PrefixCache) -> "PassPlan":
+        """Return this plan with a prefix KV cache attached to the prompt that it computes."""
+        return replace(self, blocks=[replace(self.blocks[0], kept=cache)])
 
-    def reading(self, kept: PrefixCache) -> "PassPlan":
-        """Its completions alone."""
+    def reading(self, cache: PrefixCache) -> "PassPlan":
+        """Return a plan for the completions alone, which reads the prompt from the prefix KV cache."""
         (block,) = self.blocks
         inputs = {name: self.inputs[name][..., block.prompt :] for name in ("input_ids", "position_ids")}
-        blocks = [replace(block, prompt=0, kept=kept)]
+        blocks = [replace(block, prompt=0, kept=cache)]
         routed_experts = None if self.routed_experts is None else self.routed_experts[:, block.prompt :]
         return PassPlan(
             inputs,
@@ -59,7 +62,7 @@ class PassPlan:
 
 
 class Scores(NamedTuple):
-    """One value for each of a plan's targets."""
+    """The result of a forward pass. `logps` and `entropies` are (targets,), and `probe` is (probed, vocabulary)."""
 
     logps: torch.Tensor
     entropies: torch.Tensor | None
@@ -76,7 +79,10 @@ class Runner:
     towers: Towers | None = None
     routers: Routers | None = None
 
-    def score(self, model: Any, plan: PassPlan, entropy: bool = False, probed: torch.Tensor | None = None) -> Scores:
+    def score(
+        self, model: torch.nn.Module, plan: PassPlan, entropy: bool = False, probed: torch.Tensor | None = None
+    ) -> Scores:
+        """Run `plan` through `model`, which may be wrapped, and return the scores of its targets."""
         with contextlib.ExitStack() as stack:
             if self.towers and plan.media is not None:
                 stack.enter_context(self.towers.reading(plan.media, plan.inputs["input_ids"]))

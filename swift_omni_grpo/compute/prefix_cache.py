@@ -1,13 +1,13 @@
-"""A prompt's keys and values, or its recurrent state, kept for the micro-batches that hold the rest of its group.
+"""The prefix KV cache, which shares a prompt among the micro-batches that hold its group.
 
-The first pass over the prompt leaves them here, without gradients. Passes without the prompt read them, and their
-gradients add up here. The last pass holds the prompt again, and takes that sum back through it. So each micro-step is
-one ordinary forward and backward pass, which is what DDP and ZeRO expect.
+The first pass over the prompt stores its keys and values, or its recurrent state, without gradients. Passes without the
+prompt read them, and their gradients accumulate in the cache. The last pass holds the prompt again, and backpropagates
+that sum through it. So each micro-step is one ordinary forward and backward pass, which is what DDP and ZeRO expect.
 """
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ States = tuple[torch.Tensor, ...]
 
 
 class PrefixCache:
+    """Holds one prompt's states for each layer and, if `trained`, the sums of their gradients."""
+
     def __init__(self, key: Hashable, *, trained: bool = False) -> None:
         self.key, self._trained = key, trained
         self._layers: dict[torch.nn.Module, States] = {}
@@ -28,7 +30,7 @@ class PrefixCache:
         self._random: _RandomState | None = None
 
     def meet(self, layer: torch.nn.Module, *given: torch.Tensor) -> None:
-        """In a pass that holds the prompt."""
+        """Store a layer's prompt states in the first pass, or add the summed gradients to theirs in the last pass."""
         if layer not in self._layers:
             self._layers[layer] = tuple(states.detach().clone() for states in given)
             return
@@ -37,7 +39,7 @@ class PrefixCache:
                 states.register_hook(lambda own, key=(layer, index): self._sums.pop(key).add_(own).to(own.dtype))
 
     def read(self, layer: torch.nn.Module, dtype: torch.dtype) -> States:
-        """In a pass without it."""
+        """Return a layer's stored states for a pass without the prompt. If `trained`, their gradients are summed."""
         found = tuple(states.to(dtype).detach() for states in self._layers[layer])
         for index, states in enumerate(found if self._trained else ()):
             states.requires_grad_().register_post_accumulate_grad_hook(functools.partial(self._add, (layer, index)))
@@ -49,7 +51,10 @@ class PrefixCache:
 
     @contextlib.contextmanager
     def same_dropout(self, like: torch.Tensor) -> Iterator[None]:
-        """Around the first pass and the last, which have the same inputs. `like` is on their device."""
+        """Give the first pass and the last, which have the same inputs, the same dropout masks.
+
+        Wrap both passes in it. `like` is any tensor on their device.
+        """
         if self._random is None:
             self._random = _RandomState(like)
             yield
@@ -63,9 +68,9 @@ class PrefixCache:
 
     @contextlib.contextmanager
     def recording(self, layers: Iterable[torch.nn.Module], like: torch.Tensor) -> Iterator[None]:
-        """Around the first pass: keeps what gradient checkpointing would keep of the last."""
+        """Record each layer's output in the first pass, which is what gradient checkpointing would keep of the last."""
 
-        def record(layer: torch.nn.Module, _inputs: Any, output: Any) -> None:
+        def record(layer: torch.nn.Module, _inputs: object, output: object) -> None:
             self._outputs[layer] = tree_map_only(torch.Tensor, torch.clone, output), _RandomState(like)
 
         with contextlib.ExitStack() as stack:
@@ -75,9 +80,12 @@ class PrefixCache:
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
-        """Around the last forward pass. Reentrant checkpointing runs its layers without gradients, as the first did."""
+        """Return the recorded outputs in the last forward pass, for the layers that run without gradients.
 
-        def forward(layer: torch.nn.Module, original: Any, *args: Any, **kwargs: Any) -> Any:
+        Reentrant checkpointing runs its layers without gradients, as the first pass did, so they need not run again.
+        """
+
+        def forward(layer: torch.nn.Module, original: Callable[..., object], *args: object, **kwargs: object) -> Any:
             output, random = self._outputs.pop(layer)
             if torch.is_grad_enabled():
                 return original(*args, **kwargs)

@@ -1,10 +1,10 @@
-"""Finds out whether the optimizations give a model's own results."""
+"""Verifies at run time that the optimizations reproduce a model's own results."""
 
 import contextlib
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -14,6 +14,9 @@ from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.packing import Packing, Row
 from swift_omni_grpo.compute.plan import UNSCORED, PassPlan, Runner
 from swift_omni_grpo.models import ModelSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _ROWS = [[*range(10, 22), *completion] for completion in ([30, 31, 32, 33], [40, 41, 42, 43])]
 _PROMPT = 12
@@ -25,7 +28,7 @@ _ATTENTION_OPTIONS = (
 
 @dataclass
 class Trace:
-    """What one forward pass gave the language model and its attention layers, and what the head returned."""
+    """Records one forward pass: the language model's inputs, its attention masks and the LM head's outputs."""
 
     inputs: dict[str, Any] = field(default_factory=dict)
     masks: list[Any] = field(default_factory=list)
@@ -36,7 +39,7 @@ class Trace:
         return len(self.heads) != 1 or not torch.equal(self.heads[0], logits.float())
 
     def input_unlike(self, other: "Trace") -> str | None:
-        """Return the name of an argument that the language model got otherwise in the `other` pass."""
+        """Return the name of a language-model argument that differs in the `other` pass, or None."""
         for name in sorted(self.inputs.keys() | other.inputs.keys()):
             ours, theirs = (_tensors(trace.inputs.get(name)) for trace in (self, other))
             if len(ours) != len(theirs) or not all(map(_is_close, ours, theirs)):
@@ -60,13 +63,14 @@ class Trace:
 
 
 @contextlib.contextmanager
-def watching(model: Any, spec: ModelSpec) -> Iterator[Trace]:
+def watching(model: "PreTrainedModel", spec: ModelSpec) -> Iterator[Trace]:
+    """Yield a `Trace` that records the forward pass of `model` that runs within the context."""
     trace, decoder, head = Trace(), spec.language_model(model), spec.head(model)
 
-    def keep_inputs(_module: Any, _arguments: Any, options: dict[str, Any], _output: Any) -> None:
+    def keep_inputs(_module: torch.nn.Module, _arguments: object, options: dict[str, Any], _output: object) -> None:
         trace.inputs = options
 
-    def keep_mask(_module: Any, _arguments: Any, options: dict[str, Any], _output: Any) -> None:
+    def keep_mask(_module: torch.nn.Module, _arguments: object, options: dict[str, Any], _output: object) -> None:
         trace.masks.append(options.get("attention_mask"))
 
     with contextlib.ExitStack() as stack:
@@ -78,7 +82,7 @@ def watching(model: Any, spec: ModelSpec) -> Iterator[Trace]:
         yield trace
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def _tensors(value: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
@@ -86,14 +90,20 @@ def _is_close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return ours.shape == theirs.shape and torch.allclose(ours.float(), theirs.float(), rtol=0.02, atol=1e-3)
 
 
-def changes_its_logits(model: Any, spec: ModelSpec, inputs: dict[str, Any]) -> bool:
-    """Under ZeRO-3 all ranks must call it."""
+def changes_its_logits(model: "PreTrainedModel", spec: ModelSpec, inputs: dict[str, Any]) -> bool:
+    """Return whether the model changes its LM head's output, as by a scale or a cap.
+
+    It runs a forward pass, so under ZeRO-3 all ranks must call it.
+    """
     with torch.no_grad(), watching(model, spec) as trace:
         return trace.alters(model(**inputs, use_cache=False).logits)
 
 
-def other_attention(model: Any, spec: ModelSpec) -> str | None:
-    """Return what its layers do besides causal attention, with or without a sliding window."""
+def other_attention(model: "PreTrainedModel", spec: ModelSpec) -> str | None:
+    """Return what the model's layers do that rules out a shared prefix, or None if nothing does.
+
+    Causal attention, with or without a sliding window, can be shared, and so can a spec's delta-rule layers.
+    """
     text = spec.language_model(model)
     config, layers = getattr(text, "config", None), getattr(text, "layers", ())
     kinds = set(getattr(config, "layer_types", None) or ())
@@ -115,15 +125,15 @@ def other_attention(model: Any, spec: ModelSpec) -> str | None:
     return "RoPE that follows the input's length" if rope.get("rope_type") in ("dynamic", "longrope") else None
 
 
-def _has_own_attention(layer: Any) -> bool:
+def _has_own_attention(layer: torch.nn.Module) -> bool:
     """LongLoRA and Unsloth put another forward in its place. accelerate's, for a device map, only wraps it."""
     attention = getattr(layer, "self_attn", None)
     forward = getattr(attention, "_old_forward", None) or getattr(attention, "forward", None)
     return forward is not None and forward.__module__ == type(attention).__module__
 
 
-def packs_alike(model: Any, spec: ModelSpec, device: torch.device) -> bool:
-    """Whether a small group of text gets the same log-probs packed as row by row. Dropout must be off."""
+def packs_alike(model: "PreTrainedModel", spec: ModelSpec, device: torch.device) -> bool:
+    """Return whether a small text group gets the same log-probs packed as row by row. Dropout must be off."""
     ids = torch.tensor(_ROWS, device=device)
     rows = [Row.of(row, [UNSCORED] * _PROMPT + row[_PROMPT:], None, ()) for row in _ROWS]
     plan = Packing(rows, device).lay_out([torch.arange(ids.shape[1])], {})
@@ -133,7 +143,7 @@ def packs_alike(model: Any, spec: ModelSpec, device: torch.device) -> bool:
     return scores_alike(packed, logits.flatten(0, 1), plan, spec.head(model))
 
 
-def scores_alike(logps: torch.Tensor, logits: torch.Tensor, plan: PassPlan, head: Any) -> bool:
+def scores_alike(logps: torch.Tensor, logits: torch.Tensor, plan: PassPlan, head: torch.nn.Module) -> bool:
     """Say whether `logps` are those of the plan's targets under the model's own `logits`, as (targets, vocabulary)."""
     plain = logits.float().log_softmax(1).gather(1, plan.targets.to(logits.device)[:, None])[:, 0]
     exact = head.weight.dtype == torch.float32 and logits.is_cpu  # a GPU may round to TF32

@@ -17,7 +17,7 @@ from swift_omni_grpo.utils.overrides import temporarily
 
 
 class SharedRecurrence:
-    """Hooks into a decoder layer. Calls of it without a layout stay as they are."""
+    """Makes one decoder layer's delta rule follow a packed layout. Calls without a layout are unchanged."""
 
     def __init__(self, layer: Any) -> None:
         self._mixer, self._forward = layer.linear_attn, layer.linear_attn.forward
@@ -26,10 +26,10 @@ class SharedRecurrence:
         layer.register_forward_pre_hook(self, with_kwargs=True)  # ms-swift drops keywords on the way to the mixer
         self._mixer.forward = self._run
 
-    def __call__(self, _layer: Any, _arguments: Any, options: dict[str, Any]) -> None:
+    def __call__(self, _layer: torch.nn.Module, _arguments: object, options: dict[str, Any]) -> None:
         self._blocks = options.get(BLOCKS)
 
-    def _run(self, *args: Any, **options: Any) -> Any:
+    def _run(self, *args: object, **options: object) -> Any:
         if self._blocks is None:
             return self._forward(*args, **options)
         options = {name: value for name, value in options.items() if name != BLOCKS} | {"attention_mask": None}
@@ -44,8 +44,13 @@ class SharedRecurrence:
             )
         return output
 
-    def _convolve(self, original: Callable[..., Any], x: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
-        """On (1, channels, tokens). Each sequence gets the inputs that come before it, and all run as one row."""
+    def _convolve(
+        self, original: Callable[..., Any], x: torch.Tensor, *args: object, **options: object
+    ) -> torch.Tensor:
+        """Run the causal convolution on a packed row of shape (1, channels, tokens).
+
+        Each sequence is prefixed with the inputs that precede it, and all of them run as one row.
+        """
         self._calls += 1
         blocks, key, reach = self._blocks or (), self._mixer.conv1d, self._mixer.conv_kernel_size - 1
         pieces = x[0].T.split([size for block in blocks for size in block.sizes])
@@ -70,8 +75,15 @@ class SharedRecurrence:
             outputs.append(of.unpadded(result) if of else result)
         return torch.cat(outputs).T[None]
 
-    def _recur(self, original: Callable[..., Any], *inputs: Any, g: Any, beta: Any, **options: Any) -> Any:
-        """On queries, keys, values and gates, each (1, tokens, heads, ...)."""
+    def _recur(
+        self,
+        original: Callable[..., Any],
+        *inputs: torch.Tensor,
+        g: torch.Tensor,
+        beta: torch.Tensor,
+        **options: object,
+    ) -> Any:
+        """Run the delta rule on packed queries, keys, values and gates, each (1, tokens, heads, ...)."""
         self._calls += 1
         blocks, outputs = self._blocks or (), []
         pieces = [one[0].split([size for block in blocks for size in block.sizes]) for one in (*inputs, g, beta)]
@@ -96,7 +108,10 @@ class SharedRecurrence:
 
 
 def _kernels(mixer: Any) -> tuple[tuple[Any, str], tuple[Any, str]]:
-    """Who holds the convolution and the rule: the layer in transformers 5.12, its file in 5.19."""
+    """Return the (owner, attribute) of the convolution and of the delta rule.
+
+    The owner is the layer in transformers 5.12, and its Python module in 5.19.
+    """
     if not hasattr(mixer, "chunk_gated_delta_rule"):
         file = sys.modules[type(mixer).__module__]
         return (file, "causal_conv1d_fn"), (file, "torch_chunk_gated_delta_rule")
@@ -104,5 +119,5 @@ def _kernels(mixer: Any) -> tuple[tuple[Any, str], tuple[Any, str]]:
     return convolution, (mixer, "chunk_gated_delta_rule")
 
 
-def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
+def _wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Any:
     return temporarily(owner, **{name: functools.partial(wrapper, getattr(owner, name))})

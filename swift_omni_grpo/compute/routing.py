@@ -4,14 +4,17 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from swift_omni_grpo.errors import ConfigError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 UNROUTED = -1  # vLLM never read this token, so the router decides
-_PASS = "replayed_pass"  # the keyword that takes the routes to each layer, in a recomputation too
+_PASS = "replayed_pass"  # the keyword that takes the routed experts to each layer, in a recomputation too
 
 
 @dataclass
@@ -21,9 +24,9 @@ class _Pass:
 
 
 class Routers:
-    """The routers of one language model. Unless it `replays`, it only compares."""
+    """Hooks a language model's MoE routers to compare their choices with vLLM's and, if `replays`, to use vLLM's."""
 
-    def __init__(self, language_model: Any, *, replays: bool) -> None:
+    def __init__(self, language_model: "PreTrainedModel", *, replays: bool) -> None:
         self._model, self._replays = language_model, replays
         self._now: _Pass | None = None
         self._counts: Any = torch.zeros(2)
@@ -44,10 +47,12 @@ class Routers:
 
     @contextlib.contextmanager
     def following(self, routed_experts: torch.Tensor) -> Iterator[None]:
-        """Around a forward pass. `routes` is (rows, tokens, layers, top k)."""
+        """Apply vLLM's `routed_experts`, of shape (rows, tokens, layers, top k), to the forward pass in the context."""
         one = _Pass(routed_experts.flatten(0, 1))
 
-        def with_routed_experts(_module: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        def with_routed_experts(
+            _module: torch.nn.Module, arguments: tuple[object, ...], options: dict[str, Any]
+        ) -> Any:
             return arguments, options | {_PASS: one}
 
         with self._model.register_forward_pre_hook(with_routed_experts, with_kwargs=True):
@@ -57,15 +62,15 @@ class Routers:
             self._counts = counts + self._counts.to(counts.device)
 
     def take_share(self) -> float | None:
-        """Of the tokens since the last call: those that some layer's router would have sent elsewhere."""
+        """Return the share of tokens since the last call that some layer's router would have sent to other experts."""
         (differing, tokens), self._counts = self._counts.tolist(), torch.zeros(2)
         return differing / tokens if tokens else None
 
-    def _enter(self, _layer: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    def _enter(self, _layer: torch.nn.Module, arguments: tuple[object, ...], options: dict[str, Any]) -> Any:
         self._now = options.get(_PASS)
         return arguments, {name: value for name, value in options.items() if name != _PASS}
 
-    def _route(self, index: int, router: Any, _inputs: Any, output: Any) -> Any:
+    def _route(self, index: int, router: torch.nn.Module, _inputs: object, output: tuple[torch.Tensor, ...]) -> Any:
         if (now := self._now) is None:
             return None
         logits, weights, own = output
@@ -90,7 +95,7 @@ def _is_router(module: torch.nn.Module) -> bool:
     return type(module).__name__.endswith("TopKRouter")
 
 
-def _weights(router: Any, logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+def _weights(router: torch.nn.Module, logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
     if getattr(router, "norm_topk_prob", True):
         return logits.gather(1, chosen).softmax(1, torch.float32)
     return logits.softmax(1, torch.float32).gather(1, chosen)

@@ -1,4 +1,4 @@
-"""Runs a vision or audio tower once for each distinct clip, and keeps what a frozen one gave."""
+"""Runs a vision or audio tower once for each distinct clip, and caches a frozen tower's features."""
 
 import abc
 import contextlib
@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils import _pytree as pytree
@@ -15,6 +15,9 @@ from torch.utils import _pytree as pytree
 from swift_omni_grpo.compute.clips import Clip, Media
 from swift_omni_grpo.models import spec_by_class
 from swift_omni_grpo.utils.overrides import temporarily
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _RATES = ("dropout", "attention_dropout", "activation_dropout")
 
@@ -28,7 +31,10 @@ def has_dropout(module: torch.nn.Module) -> bool:
 
 
 def has_adapters(module: torch.nn.Module) -> bool:
-    """The reference pass switches them off, so even a frozen one makes two passes differ."""
+    """Return whether a module has peft adapters.
+
+    The reference pass switches them off, so even a frozen adapter makes two passes differ.
+    """
     return any(hasattr(part, "base_layer") or hasattr(part, "original_module") for part in module.modules())
 
 
@@ -39,7 +45,7 @@ def is_trained(module: torch.nn.Module) -> bool:
 def equal_weights(
     first: torch.nn.Module, second: torch.nn.Module, whole: Callable[[Any], Any] = contextlib.nullcontext
 ) -> bool:
-    """Within `whole(parameter)`, a sharded parameter has all its values."""
+    """Return whether two modules have equal parameters. `whole(parameter)` is a context that gathers a sharded one."""
 
     def equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
         with whole(ours), whole(theirs):
@@ -63,12 +69,16 @@ class Tower(abc.ABC):
         self.weights: Hashable | None = None if has_adapters(module) or has_dropout(module) else id(module)
 
     def _gradients_if_trained(self) -> contextlib.AbstractContextManager[None]:
-        """Gradient checkpointing makes even a frozen tower's input require gradients, which nothing reads."""
+        """Return a context that disables gradients unless the tower is trained.
+
+        Gradient checkpointing makes even a frozen tower's input require gradients, which nothing reads.
+        """
         if trained := is_trained(self.module):
             self.weights = None
         return torch.set_grad_enabled(trained and torch.is_grad_enabled())
 
     def _features(self, uses: list[Clip], run: Callable[[list[Clip]], Any]) -> Any:
+        """Return the features of `uses`, concatenated along tokens. Only clips that are not cached go to `run`."""
         known = {clip: clip.features[self.weights] for clip in uses if self.weights in clip.features}
         todo = [clip for clip in dict.fromkeys(uses) if clip not in known]
         if todo:
@@ -96,18 +106,18 @@ class Tower(abc.ABC):
 
 
 class PackedTower(Tower):
-    """Stands in for the forward of a tower that takes all clips as one sequence, when the model is given none."""
+    """Wraps a tower that takes all clips as one sequence, and supplies the clips when the model passes none."""
 
     _SHAPES: str  # the argument with one entry for each clip
 
     @contextlib.contextmanager
     def reading(self, clips: Sequence[Clip]) -> Iterator[None]:
-        """`clips` are in the order in which the model will ask for them."""
+        """Serve the features of `clips` within the context. They are in the order in which the model asks for them."""
         queue, original = deque(clips), self.module.forward
 
         def forward(values: torch.Tensor, **options: Any) -> Any:
             with self._gradients_if_trained():
-                if values.numel():  # the host's own dummy, for a batch without this kind of media
+                if values.numel():  # upstream's own dummy, for a batch without this kind of media
                     needed = not self._skips_dummies or is_trained(self.module)
                     return original(values, **options) if needed else self._no_features(values, options)
                 uses = [queue.popleft() for _ in options[self._SHAPES]]
@@ -117,7 +127,10 @@ class PackedTower(Tower):
             yield
 
     def _no_features(self, values: torch.Tensor, options: Mapping[str, Any]) -> Any:
-        """Megatron's model multiplies a dummy's features by zero. Only gradients and sharded weights need the pass."""
+        """Return zeros for a dummy input, without running the tower.
+
+        Megatron's model multiplies a dummy's features by zero, so only gradients and sharded weights need the pass.
+        """
         shapes = options[self._SHAPES].view(len(options[self._SHAPES]), -1).tolist()
         zeros = values.new_zeros(sum(self._tokens(Clip(values, tuple(shape))) for shape in shapes), 1)
         return SimpleNamespace(last_hidden_state=zeros, pooler_output=zeros, deepstack_features=[])
@@ -127,6 +140,8 @@ class PackedTower(Tower):
 
 
 class VisionTower(PackedTower):
+    """A vision tower that takes (patches, pixels) and a (time, height, width) grid for each clip."""
+
     _SHAPES = "grid_thw"
 
     def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,20 +156,22 @@ class VisionTower(PackedTower):
         return Clip(like.values[: side * side], (1, side, side))
 
     def _trimmed(self, output: Any) -> Any:
-        """The model reads the merged and the deepstack features, not the larger ones from before the merger."""
+        """Drop the large features from before the merger. The model reads only the merged and deepstack ones."""
         if isinstance(output, Mapping):
             output.last_hidden_state = output.last_hidden_state.new_empty(0)  # type: ignore[attr-defined]
         return output
 
 
 class AudioTower(PackedTower):
+    """An audio tower that takes (mel bins, frames) and the number of frames in each clip."""
+
     _SHAPES = "feature_lens"
 
-    def __init__(self, module: Any, **options: bool) -> None:
+    def __init__(self, module: "PreTrainedModel", **options: bool) -> None:
         super().__init__(module, **options)
         module = getattr(module, "_checkpoint_wrapped_module", module)  # FSDP's activation checkpointing
         self._spec = spec_by_class(module)
-        if self._sharded and hasattr(module, "conv_chunksize"):  # else a rank with much sound convolves more often
+        if self._sharded and hasattr(module, "conv_chunksize"):  # else a rank with much audio convolves more often
             module.conv_chunksize = sys.maxsize
 
     def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -172,14 +189,17 @@ class AudioTower(PackedTower):
 
 
 def _joined(clips: list[Clip], like: torch.Tensor, dimension: int) -> torch.Tensor:
-    """Always a copy: `generate` may have been the first to read the clip, and autograd refuses its tensors."""
+    """Concatenate the clips' values on the device and in the dtype of `like`.
+
+    The result is always a copy: `generate` may have been the first to read a clip, and autograd refuses its tensors.
+    """
     return torch.cat([clip.values.to(like.device, like.dtype) for clip in clips], dimension)
 
 
 class Towers:
-    """The towers of one model."""
+    """The vision tower of one model, and its audio tower if it has one."""
 
-    def __init__(self, vision: Any, audio: Any = None, **options: bool) -> None:
+    def __init__(self, vision: "PreTrainedModel", audio: "PreTrainedModel | None" = None, **options: bool) -> None:
         self.vision, self.audio = VisionTower(vision, **options), audio and AudioTower(audio, **options)
 
     def __iter__(self) -> Iterator[Tower]:
@@ -193,14 +213,15 @@ class Towers:
                 mine.weights = theirs.weights
 
     def take_clips_run(self) -> int:
+        """Return how many clips the towers have computed since the last call."""
         count = sum(tower.clips_run for tower in self)
         for tower in self:
             tower.clips_run = 0
         return count
 
     @contextlib.contextmanager
-    def reading(self, media: Sequence[Media], input_ids: Any = None) -> Iterator[None]:
-        """Within it, a pass over `input_ids` gets the features of `media`, which has an entry for each prompt."""
+    def reading(self, media: Sequence[Media], input_ids: torch.Tensor | None = None) -> Iterator[None]:
+        """Give a forward pass within the context the features of `media`, which has an entry for each prompt."""
         visual = [clip for item in media for clip in item.images] + [clip for item in media for clip in item.videos]
         audios = [clip for item in media for clip in item.audios]
         with self.vision.reading(visual), self.audio.reading(audios) if self.audio else contextlib.nullcontext():
