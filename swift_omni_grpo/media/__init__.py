@@ -1,1 +1,1 @@
-"""What the processors make of media, and the settings that decide it."""
+"""Decodes images, videos and audio in killable workers, caches the results, and tracks the media settings."""

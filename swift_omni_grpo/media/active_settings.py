@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.media import settings as stored
 from swift_omni_grpo.models import SPECS, ModelSpec, spec_of
@@ -12,6 +12,10 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import portability
 from swift_omni_grpo.utils.checkpoints import resumed_from
 from swift_omni_grpo.utils.upstream import resolve
+
+if TYPE_CHECKING:
+    from swift.arguments import BaseArguments
+    from swift.template import Template
 
 # ms-swift copies these variables into its vision utils. The token limits have older spellings, in pixels.
 _OLDER = {
@@ -28,8 +32,11 @@ _MAX_PIXELS = "--max_pixels"
 CARRIED = [stored.FILE, portability.LOADER, portability.PLUGINS]  # from a checkpoint to a model that is made of it
 
 
-def current(template: Any) -> dict[str, Any]:
-    """Resolved values, so that a default on one side equals the same number spelt out on the other."""
+def current(template: "Template") -> dict[str, Any]:
+    """Return the media settings that are in force for `template`.
+
+    The values are resolved, so that a default on one side equals the same number spelt out on the other.
+    """
     spec, settings = spec_of(template), Settings.load()
     values: dict[str, Any] = {_MAX_PIXELS: template.max_pixels}
     values |= {name: getattr(template, name.lower(), None) for name in spec.media_variables}
@@ -45,6 +52,7 @@ def current(template: Any) -> dict[str, Any]:
 
 
 def vision_constants(spec: ModelSpec) -> dict[str, Any]:
+    """Return the frame-sampling and size constants of the spec's vision utils, such as FPS."""
     vision = resolve(f"{spec.vision_utils}:vision_process")
     return {name: getattr(vision, name) for name in _VISION if hasattr(vision, name)}
 
@@ -54,7 +62,10 @@ def video_backend(settings: Settings) -> str:
 
 
 def use_one_audio_reader() -> None:
-    """ms-swift picks this reader only with vLLM. Its other one resamples differently, and needs ffmpeg for a video."""
+    """Make ms-swift use the same audio reader with and without vLLM, unless the user has chosen one.
+
+    By itself it picks this reader only with vLLM. Its other one resamples differently, and needs ffmpeg for a video.
+    """
     os.environ.setdefault(_AUDIO_BACKEND, "soundfile_pyav")
 
 
@@ -79,7 +90,7 @@ def make_portable(model: Path, max_pixels: int | None) -> None:
     portability.make_portable(model, given() if has_media else {}, max_pixels if has_media else None, CARRIED)
 
 
-def restore(args: Any) -> list[str]:
+def restore(args: "BaseArguments") -> list[str]:
     """Apply the settings of the checkpoint in `args` wherever the user gave none. Returns lines for the log."""
     folders = [resumed_from(vars(args)), *args.adapters, args.model_dir]
     for folder in filter(None, folders):

@@ -1,4 +1,4 @@
-"""Decoded clips, shared by all of one user's processes on a machine."""
+"""A disk cache of decoded clips, shared by all of one user's processes on a machine."""
 
 import contextlib
 import fcntl
@@ -19,12 +19,15 @@ _ABANDONED = 3600  # seconds after which a lock or a draft is taken for a crash'
 
 
 def default_folder() -> Path:
-    """On disk: the page cache keeps it in memory while there is some, and /dev/shm is often tiny in a container."""
+    """Return the default cache folder, which is on disk.
+
+    The page cache keeps it in memory while there is room, and /dev/shm is often tiny in a container.
+    """
     return Path(tempfile.gettempdir(), f"omni-grpo-cache-{os.getuid()}")
 
 
 def open_cache(folder: Path, limit: int) -> "Cache | None":
-    """None, with a warning, where nothing can be written."""
+    """Return the cache in `folder`, or warn and return None if the folder cannot be written."""
     try:
         return Cache(folder, limit)
     except OSError as error:
@@ -33,6 +36,8 @@ def open_cache(folder: Path, limit: int) -> "Cache | None":
 
 
 class Cache:
+    """Stores entries as files in a private folder, and evicts the least recently used beyond `limit` bytes."""
+
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder
         if not folder.is_symlink():
@@ -49,7 +54,7 @@ class Cache:
         self._warned = False
 
     def get(self, key: str) -> tuple[bytes, float] | None:
-        """The entry and its age in seconds."""
+        """Return an entry and its age in seconds, or None if there is none."""
         path = self._folder / f"{key}.clip"
         try:
             with path.open("rb") as file:
@@ -63,7 +68,7 @@ class Cache:
             return None
 
     def put(self, key: str, data: bytes) -> None:
-        """Readers see all of an entry or none. A full disk costs speed only."""
+        """Store an entry atomically. A failed write, as on a full disk, only warns, and costs a repeated decode."""
         if len(data) > self._limit // 2:
             return
         try:
@@ -77,7 +82,10 @@ class Cache:
 
     @contextlib.contextmanager
     def turn(self, key: str, patience: float) -> Iterator[None]:
-        """Wait while another process decodes this key, though not for ever: it may be frozen."""
+        """Hold the lock on `key`, so that one process decodes it at a time.
+
+        The wait ends after `patience` seconds, since the holder may be frozen.
+        """
         path, give_up = self._folder / f"{key}.lock", time.monotonic() + patience
         with contextlib.ExitStack() as held:
             try:

@@ -23,7 +23,7 @@ _SHORTEST_AUDIO = 0.05  # seconds; less makes no token
 
 
 def decode(job: Job, threads: int) -> Clip:
-    """Raises MediaError for anything that is the file's fault."""
+    """Decode a job's media. Raise MediaError for anything that is the file's fault."""
     options = job.options
     sampling.use_constants(options.get("constants", {}))
     source = job.sources[0] if job.sources else Source(job.name)
@@ -110,6 +110,7 @@ def _image(file: IO[bytes], options: dict[str, Any]) -> tuple[Image.Image, bool]
 
 
 def _playable(file: IO[bytes], options: dict[str, Any]) -> IO[bytes]:
+    """Return a file that FFmpeg can decode as a video: a WebP is converted to an animated PNG."""
     if file.read(12)[8:] != b"WEBP":
         return file
     image: Any = Image.open(file)
@@ -194,7 +195,7 @@ def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
 
 
 def _by_decord(file: IO[bytes], options: dict[str, Any]) -> tuple[np.ndarray, sampling.Pace]:
-    """Stock's frames, with stock's ways: it counts frames, and ignores their times."""
+    """Return the frames that stock ms-swift reads with decord, which counts frames and ignores their timestamps."""
     file.seek(0)
     try:
         read = sampling.vision_process._read_video_decord({**options["request"], "video": file})

@@ -1,6 +1,6 @@
-"""A video's frame as a player shows it on an ordinary screen."""
+"""Converts a video's frames to what a player shows on an ordinary screen."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import av
 import numpy as np
@@ -9,17 +9,22 @@ from PIL import Image
 from swift_omni_grpo.media.images import on_white
 from swift_omni_grpo.media.timeline import Unreadable
 
+if TYPE_CHECKING:
+    from av.video.stream import VideoStream
+
 _HDR = (16, 18)  # the transfer functions PQ and HLG
 _SDR = "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"  # HDR's reference white stays white
 
 
 class Display:
-    def __init__(self, stream: Any) -> None:
+    """Converts frames to (height, width, 3) uint8 RGB, with tone mapping, aspect ratio and rotation applied."""
+
+    def __init__(self, stream: "VideoStream") -> None:
         self._aspect = stream.sample_aspect_ratio or 1
         self._is_hdr = stream.codec_context.color_trc in _HDR
         self._tone_mapper: Any = None
 
-    def __call__(self, frame: Any) -> np.ndarray:
+    def __call__(self, frame: av.VideoFrame) -> np.ndarray:
         matrix = frame.side_data.get("DISPLAYMATRIX")
         if self._is_hdr:
             frame = self._tone_mapped(frame)
@@ -35,7 +40,7 @@ class Display:
         pixels, down, across = (pixels.swapaxes(0, 1), b, c) if abs(b) > abs(a) else (pixels, d, a)
         return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
 
-    def _tone_mapped(self, frame: Any) -> Any:
+    def _tone_mapped(self, frame: av.VideoFrame) -> Any:
         if av.library_versions["libswscale"] < (9,):
             raise Unreadable("it is HDR, and tone mapping needs FFmpeg 8. Run: pip install --upgrade av")
         if self._tone_mapper is None:

@@ -26,6 +26,8 @@ Result = Clip | MediaError
 
 
 class MediaEngine:
+    """Reads jobs in parallel, each with a deadline, and computes each distinct result once."""
+
     def __init__(self, settings: Settings) -> None:
         workers = settings.decode_workers or min(cores_per_rank(), _MOST_WORKERS)
         self.pool = Pool()
@@ -38,18 +40,22 @@ class MediaEngine:
         self._counts: Counter[str] = Counter()
 
     def take_counts(self) -> Counter[str]:
-        """`decodes` and `cache_hits` since the last call."""
+        """Return the numbers of `decodes` and `cache_hits` since the last call."""
         counts, self._counts = self._counts, Counter()
         return counts
 
     def read(self, jobs: Sequence[Job], waiting: Callable[[], None] = lambda: None) -> list[Result]:
-        """All at once, as far as there are workers. Every wait in here has a deadline."""
+        """Read `jobs` in parallel and return their results, calling `waiting` twice a second meanwhile.
+
+        Every wait in here has a deadline.
+        """
         futures = self.start(jobs)
         while wait(futures, 0.5).not_done:
             waiting()
         return [future.result() for future in futures]
 
     def start(self, jobs: Sequence[Job]) -> "list[Future[Result]]":
+        """Start reading `jobs` in the background, and return their futures."""
         return [in_background(functools.partial(self._read, job), "media") for job in jobs]
 
     def _read(self, job: Job) -> Result:

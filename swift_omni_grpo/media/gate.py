@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter, deque
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import DataError, HostError, MediaError, OmniGRPOError
@@ -19,8 +19,13 @@ from swift_omni_grpo.utils.checkpoints import resumed_from
 from swift_omni_grpo.utils.rows import RowFailure, prompt_key
 from swift_omni_grpo.utils.upstream import logger
 
+if TYPE_CHECKING:
+    from swift.template import Template
+
 
 class MediaGate:
+    """Prefetches a trainer's media, and marks the samples whose media cannot be read before they are rolled out."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend, self._active = backend, reading.reads_for(backend.template)
         self.quarantine = Quarantine(backend.events.folder, backend.settings.max_quarantined, writes=backend.rank == 0)
@@ -34,13 +39,19 @@ class MediaGate:
             reading.engine().pool.start()
 
     def watch(self, sampler: Any, batch_size: int, repeats: int) -> Any:
-        """A rollout takes `batch_size` of the sampler's items, which are indices or lists of them."""
+        """Wrap a data sampler so that its next batch can be prefetched.
+
+        A rollout takes `batch_size` of the sampler's items, which are indices or lists of indices.
+        """
         if not (self._active and self._backend.settings.prefetch):
             return sampler
         return Lookahead(sampler, batch_size, repeats, self._pairs)
 
     def expect(self, rows: list[Any], first: int) -> None:
-        """Start on `rows`, which begin at `first` in the sampler's batch. `prefetch` then starts on the next one."""
+        """Start decoding the media of `rows`, and find this rank's rows in the next batch, for `prefetch`.
+
+        `rows` begin at index `first` in the sampler's batch.
+        """
         self._start(rows)
         dataset = self._backend.dataset
         mine, ends = slice(first, first + len(rows)), [prompt_key(rows[0]), prompt_key(rows[-1])]
@@ -52,11 +63,15 @@ class MediaGate:
                 return
 
     def prefetch(self) -> None:
+        """Start decoding the media of the next batch that `expect` has found."""
         rows, self._next_rows = self._next_rows, []
         self._start(rows)
 
     def screen(self, samples: list[OmniSample]) -> list[OmniSample]:
-        """Mark each sample that cannot be asked, or whose media cannot be read. All ranks must call it."""
+        """Set `rollout_failure` on each sample that makes no valid request, or whose media cannot be read.
+
+        All ranks must call it.
+        """
         backend = self._backend
         keys = [prompt_key(sample.as_row()) for sample in samples]
         plans: dict[str, list[Job]] = {}
@@ -100,7 +115,7 @@ class MediaGate:
         return failures
 
     def take_metrics(self, server_counts: Counter[str]) -> dict[str, float]:
-        """Since the last rollout, over all ranks and servers."""
+        """Return the media metrics since the last rollout, summed over all ranks and servers."""
         if not self._active:
             return {}
         counts = sum(self._backend.gather([reading.engine().take_counts() + server_counts]), Counter[str]())
@@ -124,8 +139,11 @@ class MediaGate:
         return [(job, verdict) for job, verdict in verdicts if verdict]
 
 
-def plan(template: Any, sample: OmniSample) -> list[Job]:
-    """What to read for a row. Raises DataError if it could not reach vLLM. The doctor sends its rows here too."""
+def plan(template: "Template", sample: OmniSample) -> list[Job]:
+    """Return the jobs that read a row's media, or raise DataError if the row could not be sent to vLLM.
+
+    The doctor checks its rows with this function too.
+    """
     try:
         sample.to_infer_request()
         return reading.jobs_of_row(template, sample.as_row()) if reading.reads_for(template) else []
@@ -135,7 +153,7 @@ def plan(template: Any, sample: OmniSample) -> list[Job]:
         raise DataError(f"ms-swift cannot make a request of it ({type(error).__name__}: {error!s:.300})") from error
 
 
-def _unencodable(template: Any, sample: OmniSample) -> RowFailure | None:
+def _unencodable(template: "Template", sample: OmniSample) -> RowFailure | None:
     template = copy(template)
     template.mode, template.max_length = "transformers", None
     try:

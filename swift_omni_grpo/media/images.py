@@ -1,4 +1,4 @@
-"""A picture as a viewer shows it: upright, in sRGB, and on white where it is transparent."""
+"""Converts an image to what a viewer shows: upright, in sRGB, and on white where it is transparent."""
 
 import io
 from typing import IO
@@ -11,7 +11,7 @@ pillow_heif.register_heif_opener()
 
 
 def as_shown(image: Image.Image) -> tuple[Image.Image, bool]:
-    """The RGB picture, and whether its colour profile was too damaged to use."""
+    """Return the image in RGB as a viewer shows it, and whether its colour profile was too damaged to use."""
     profile, image = image.info.get("icc_profile"), ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.asarray(image, dtype=np.float32)
@@ -33,7 +33,7 @@ def on_white(image: Image.Image) -> Image.Image:
 
 
 def as_animated_png(image: Image.Image) -> IO[bytes]:
-    """FFmpeg 8 cannot decode an animated WebP. This keeps its pixels and its timing."""
+    """Convert an animated WebP, which FFmpeg 8 cannot decode, to a PNG with the same pixels and timing."""
     file, frames = io.BytesIO(), ImageSequence.all_frames(image)
     durations = [frame.info.get("duration") or 100 for frame in frames]  # a browser's, for frames that give none
     frames[0].save(file, "PNG", save_all=True, append_images=frames[1:], duration=durations, compress_level=0)

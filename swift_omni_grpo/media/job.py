@@ -1,4 +1,4 @@
-"""One piece of media to read, everything that decides the result, and the result."""
+"""Defines a decode job (`Source`, `Job`), its result (`Clip`), and how a result is serialised."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ VERSION = 4  # of the decoder's output; raising it retires every cached result
 
 @dataclass(frozen=True)
 class Source:
-    """A path, a URL, or the content itself."""
+    """The origin of one piece of media: a path, a URL, or the content itself."""
 
     location: str | None = None
     content: bytes | None = field(default=None, repr=False)
@@ -30,7 +30,10 @@ class Source:
         return self.location is not None and self.location.startswith(("http://", "https://"))
 
     def identity(self) -> str:
-        """Changes whenever the file does, even if its size and modification time are put back."""
+        """Return a string that identifies the content, or the URL itself for a URL.
+
+        It changes whenever a file does, even if the file's size and modification time are put back.
+        """
         if self.location is None:
             return hashlib.sha256(self.content or b"").hexdigest()
         if self.is_url:
@@ -44,6 +47,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Job:
+    """One piece of media to decode, with every option that affects the result."""
+
     kind: Literal["video", "audio", "image", "frames"]
     sources: tuple[Source, ...]  # several for "frames" only
     options: dict[str, Any]
@@ -54,17 +59,20 @@ class Job:
 
     @property
     def use(self) -> str:
-        """What a row asks of the file. Another row may ask something that works."""
+        """Return how the row uses the file: its kind and frame request. A file may fail one use and suit another."""
         request = self.options.get("request")
         return f"{self.kind} {json.dumps(request, sort_keys=True)}" if request else self.kind
 
     def key(self) -> str:
+        """Return the cache key, a hash of everything that affects the result."""
         parts = [VERSION, self.kind, [source.identity() for source in self.sources], self.options]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Clip:
+    """A decoded image, video or audio clip."""
+
     frames: np.ndarray | None = None  # uint8: (time, RGB, height, width), or (height, width, RGB) for an image
     fps: float = 0.0  # of the sampled frames
     audio: np.ndarray | None = None  # float32, mono
@@ -78,7 +86,7 @@ class Clip:
 
 
 def to_bytes(result: Clip | MediaError) -> bytes:
-    """safetensors, so that reading a result never runs code."""
+    """Serialise a result as safetensors, so that reading it back never runs code."""
     if isinstance(result, MediaError):
         text = json.dumps([result.file, result.reason]).encode()
         return safetensors.numpy.save({"error": np.frombuffer(text, np.uint8)})

@@ -1,4 +1,4 @@
-"""Sees a sampler's next batch coming, without changing what it yields."""
+"""Reads a data sampler one batch ahead, without changing what it yields."""
 
 import itertools
 from collections import deque
@@ -9,7 +9,10 @@ Pairs = deque[tuple[list[int], list[int]]]
 
 
 class Lookahead:
-    """Appends to `pairs` each batch of `sampler` with the one after it. A batch comes `repeats` times in a row."""
+    """Wraps a sampler, and appends each batch's indices with those of the next batch to `pairs`.
+
+    The sampler yields each batch `repeats` times in a row.
+    """
 
     def __init__(self, sampler: Any, batch_size: int, repeats: int, pairs: Pairs) -> None:
         self._sampler, self._size, self._repeats, self._pairs = sampler, batch_size, repeats, pairs
@@ -33,5 +36,5 @@ class Lookahead:
 
 
 def _flat(items: list[Any]) -> list[int]:
-    """Megatron's sampler yields micro-batches."""
+    """Flatten a sampler's items to indices. Megatron's sampler yields a list for each micro-batch."""
     return [index for item in items for index in (item if isinstance(item, list) else [item])]

@@ -1,4 +1,4 @@
-"""The last few results of one process, each computed once however many threads ask."""
+"""An in-memory LRU cache for the last few results of one process."""
 
 import threading
 from collections import OrderedDict
@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 
 class Memo(Generic[T]):
+    """A thread-safe LRU cache that computes each value once, however many threads ask for it."""
+
     def __init__(self, size_of: Callable[[T], int], most_bytes: int = 1 << 29, most_items: int = 64) -> None:
         self._size_of, self._most_bytes, self._most_items = size_of, most_bytes, most_items
         self._entries: OrderedDict[str, Future[T]] = OrderedDict()
@@ -38,7 +40,10 @@ class Memo(Generic[T]):
             self._sizes.pop(key, None)
 
     def _keep(self, key: str, size: int) -> None:
-        """The newest stays whatever its size, since the rest of its group is about to ask."""
+        """Record a new entry's size, and evict the oldest entries over the limits.
+
+        The new entry stays whatever its size, since the rest of its group is about to ask for it.
+        """
         with self._lock:
             if key in self._entries:
                 self._sizes[key] = size

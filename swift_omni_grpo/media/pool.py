@@ -23,7 +23,7 @@ def cores_per_rank() -> int:
 
 
 def _anonymous_file() -> int:
-    """From libc, since conda's Pythons are built without os.memfd_create."""
+    """Return the descriptor of a new in-memory file. It calls libc, since conda's Pythons lack os.memfd_create."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"omni-grpo-clip", 1)  # closed on exec
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -31,12 +31,14 @@ def _anonymous_file() -> int:
 
 
 class Pool:
+    """Runs decode jobs, each in a fresh worker that is forked from one long-lived parent process."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._parent: subprocess.Popen[bytes] | None = None
 
     def start(self) -> socket.socket:
-        """Start the workers' parent unless it runs. Returns at once."""
+        """Start the workers' parent process unless it is running, and return its control socket without waiting."""
         with self._lock:
             if self._parent is None or self._parent.poll() is not None:
                 self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -56,7 +58,7 @@ class Pool:
             self._control.close()
 
     def run(self, job: Job, timeout: float) -> bytes:
-        """A clip or a MediaError, as bytes. The deadline starts when a worker does."""
+        """Decode a job, and return the serialised Clip or MediaError. The timeout counts from the worker's start."""
         order = {
             "kind": job.kind,
             "options": job.options,

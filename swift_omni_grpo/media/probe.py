@@ -3,11 +3,14 @@
 import io
 from collections.abc import Collection
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import soundfile
 from PIL import Image
+
+if TYPE_CHECKING:
+    from swift.template import Template
 
 
 def probe_row(kinds: Collection[str], count: int = 1) -> dict[str, Any]:
@@ -25,7 +28,7 @@ def probe_row(kinds: Collection[str], count: int = 1) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": "What is this?"}], **row}
 
 
-def encode(template: Any, row: dict[str, Any], mode: str = "transformers") -> dict[str, Any]:
+def encode(template: "Template", row: dict[str, Any], mode: str = "transformers") -> dict[str, Any]:
     """Encode a row without truncating it. Threads share the template, so a copy takes the mode."""
     template = copy(template)
     template.mode, template.max_length = mode, None

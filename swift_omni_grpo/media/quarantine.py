@@ -1,4 +1,4 @@
-"""`quarantine.jsonl`: the files that could not be read, and the budget on them."""
+"""Records unreadable media files in `quarantine.jsonl`, and stops a run that meets too many."""
 
 import json
 from collections import deque
@@ -17,6 +17,8 @@ _WRONG_ROOT = 8  # this many bad files and not one good: it is not the files
 
 
 class Quarantine:
+    """Tracks a run's unreadable files. At most `budget` of the last `WINDOW` rows with media may have a new one."""
+
     def __init__(self, folder: Path, budget: int, *, writes: bool = True) -> None:
         self._path, self._budget, self._writes = folder / FILE, budget, writes
         self._records: dict[tuple[str, str | None], dict[str, Any]] = {}
@@ -42,7 +44,7 @@ class Quarantine:
                     append_record(draft, record)
 
     def verdict(self, source: Source, use: str | None = None) -> MediaError | None:
-        """The recorded error, unless the file has changed since."""
+        """Return the recorded error for a file, or None if there is none or the file has changed since."""
         record = self._record_of(source.name, use)
         return MediaError(source.name, record["reason"]) if record and record["identity"] == source.identity() else None
 
@@ -50,7 +52,7 @@ class Quarantine:
         return self._records.get((file, use)) or self._records.get((file, None))  # one without a use holds for all
 
     def passed(self) -> None:
-        """A row's media were read."""
+        """Count a row whose media were read successfully."""
         self._any_good = True
         self._recent.append(False)
 
@@ -70,6 +72,7 @@ class Quarantine:
         return True
 
     def enforce_budget(self) -> None:
+        """Raise DataError if too many recent rows were unreadable, or if the first several all were."""
         bad = sum(self._recent)
         if bad <= self._budget and (self._any_good or bad < _WRONG_ROOT):
             return

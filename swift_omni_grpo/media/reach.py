@@ -18,7 +18,7 @@ _OUTPUTS = dict.fromkeys(("image", "video"), "pixel|patch") | {"audio": "audio|i
 class MediaReach:
     """Checks each kind of media once, on the first row of that kind that can be encoded."""
 
-    def __init__(self, template: Any) -> None:
+    def __init__(self, template: Template) -> None:
         self._template, self._spec = template, spec_of(template)
         # A checkpoint's own code may take media in any form, even as a path in the text.
         is_opaque = template.model_meta.is_multimodal and not self._spec.reads_media
@@ -60,7 +60,7 @@ class MediaReach:
         return None
 
 
-def remedy(template: Any) -> str:
+def remedy(template: Template) -> str:
     """Return what to do about a template that does not suit its model."""
     for spec in SPECS:
         if spec.mistaken_for == template.model_meta.model_type:

@@ -6,7 +6,7 @@ import functools
 import io
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from swift.template import StdTemplateInputs
@@ -17,6 +17,9 @@ from swift_omni_grpo.media.engine import MediaEngine
 from swift_omni_grpo.media.job import Job, Source
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.settings import Settings
+
+if TYPE_CHECKING:
+    from swift.template import Template
 
 # What a row's chat_template_kwargs may say about its videos.
 _REQUEST = (
@@ -31,22 +34,25 @@ Place = tuple[list[Any], int]  # where in a row's inputs a job's result belongs
 
 @functools.cache
 def engine() -> MediaEngine:
+    """Return this process's media engine, which is created on first use."""
     return MediaEngine(Settings.load())
 
 
 os.register_at_fork(after_in_child=engine.cache_clear)  # a data loader's worker inherits no thread
 
 
-def reads_for(template: Any) -> bool:
+def reads_for(template: "Template") -> bool:
+    """Return whether the media engine, and not ms-swift, decodes the media for this template."""
     return spec_of(template).reads_media and Settings.load().media_engine
 
 
-def jobs_of_row(template: Any, row: Mapping[str, Any]) -> list[Job]:
+def jobs_of_row(template: "Template", row: Mapping[str, Any]) -> list[Job]:
     inputs = StdTemplateInputs.from_dict(dict(row))
     return [job for _, job in jobs_of(template, inputs)]
 
 
-def jobs_of(template: Any, inputs: Any) -> Iterator[tuple[Place, Job]]:
+def jobs_of(template: "Template", inputs: StdTemplateInputs) -> Iterator[tuple[Place, Job]]:
+    """Yield a job for each piece of media in `inputs` that is not decoded yet, after the place for its result."""
     template._replace_image_tags(inputs)  # <img>PATH</img>, which ms-swift would read later by itself
     if not (inputs.images or inputs.videos or inputs.audios):
         return
@@ -76,12 +82,15 @@ def jobs_of(template: Any, inputs: Any) -> Iterator[tuple[Place, Job]]:
                 yield (items, index), Job(job_kind, tuple(filter(None, sources)), options[kind])
 
 
-def _sampling_rate(template: Any) -> int:
+def _sampling_rate(template: "Template") -> int:
     return getattr(template, "sampling_rate", None) or template.processor.feature_extractor.sampling_rate
 
 
-def _source(item: Any) -> Source | None:
-    """Whatever ms-swift accepts: a path, a URL, base64, bytes, or a data set's image record."""
+def _source(item: object) -> Source | None:
+    """Return the source of a media item, or None if it is decoded already.
+
+    An item is whatever ms-swift accepts: a path, a URL, base64, bytes, or a data set's image record.
+    """
     if isinstance(item, Mapping):
         item = item.get("bytes") or item.get("path")
     if isinstance(item, bytes | io.BytesIO):
@@ -96,7 +105,7 @@ def _source(item: Any) -> Source | None:
         found = _check_path(path)
         if found and os.path.exists(found):
             return Source(found)
-    # Many a missing path is valid base64. Only a tiny picture's is as short as a path.
+    # Many a missing path is valid base64. Only a tiny image's is as short as a path.
     if text.startswith(("data:", "iVBORw0K", "R0lGOD", "UklGR")) or len(text) > _LONGEST_PATH:
         encoded = text.partition(";base64,")[2] if text.startswith("data:") else text
         with contextlib.suppress(ValueError):  # then it is a path after all, and is named

@@ -1,8 +1,9 @@
-"""How many frames, which, and at what size: asked of qwen-omni-utils, so that the answers are stock's.
+"""Chooses a video's frames and their size by calling qwen-omni-utils, so that both match stock ms-swift.
 
-qwen-vl-utils has the same code, so its constants are all that a Qwen-VL model brings.
+qwen-vl-utils has the same code, so a Qwen-VL model supplies only its constants.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,19 +16,22 @@ from swift_omni_grpo.utils.overrides import temporarily
 
 
 class Pace(NamedTuple):
-    """Of the sampled frames."""
+    """The rate of the sampled frames, and their times in seconds, as (frames,)."""
 
     fps: float
     times: np.ndarray
 
 
 def use_constants(constants: dict[str, Any]) -> None:
-    """FPS, token limits and the like. A worker serves one job, so it may set them for the whole module."""
+    """Set qwen-omni-utils' constants, such as FPS and the token limits.
+
+    A worker serves only one job, so it may set them for the whole module.
+    """
     vars(vision_process).update(constants)
 
 
 def choose(timeline: Timeline, request: dict[str, Any]) -> tuple[list[int], Pace]:
-    """The ranks of the frames to sample."""
+    """Return the indices of the frames to sample, counted in display order, and their rate and times."""
     instants = len(timeline.frames)
     if instants < vision_process.FRAME_FACTOR:
         count, fps = vision_process.FRAME_FACTOR, request.get("fps", vision_process.FPS)
@@ -41,8 +45,16 @@ def choose(timeline: Timeline, request: dict[str, Any]) -> tuple[list[int], Pace
     return timeline.frames[chosen].tolist(), Pace(count / span * timeline.rate, np.divide(chosen, timeline.rate))
 
 
-def fetch(video: Any, request: dict[str, Any], patch_size: int, reader: Any = None) -> tuple[Any, Pace]:
-    """Stock's `fetch_video`, with `reader` in the place of its backends and of their fallback."""
+def fetch(
+    video: str | Sequence[object],
+    request: dict[str, Any],
+    patch_size: int,
+    reader: Callable[[object], object] | None = None,
+) -> tuple[Any, Pace]:
+    """Call qwen-omni-utils' `fetch_video`, with `reader` in the place of its backends and of their fallback.
+
+    Return the frames as (frames, 3, height, width), and their rate and times.
+    """
     backends = dict.fromkeys(vision_process.VIDEO_READER_BACKENDS, reader)
     with temporarily(vision_process, VIDEO_READER_BACKENDS=backends, get_video_reader_backend=lambda: "decord"):
         (frames, source), fps = vision_process.fetch_video({**request, "video": video}, patch_size, True, True)
@@ -50,7 +62,10 @@ def fetch(video: Any, request: dict[str, Any], patch_size: int, reader: Any = No
 
 
 class Resizer:
-    """Stock's resize, a frame at a time, so that only small frames are ever held."""
+    """Resizes frames as `fetch_video` does, but one at a time, so that only small frames are held.
+
+    It takes (height, width, 3) and returns (3, new height, new width).
+    """
 
     def __init__(self, count: int, request: dict[str, Any], patch_size: int) -> None:
         self._count, self._request, self._patch_size = count, request, patch_size
@@ -62,7 +77,10 @@ class Resizer:
         return functional.resize(pixels, self._size, InterpolationMode.BICUBIC, antialias=True)[0].numpy()
 
     def _size_for(self, height: int, width: int) -> list[int]:
-        """The pixel budget is inside `fetch_video`, so run that on a video without pixels, and see what it asks for."""
+        """Return the height and width to which `fetch_video` would resize frames of this size.
+
+        Its pixel budget is not exposed, so this runs it on a video without pixels and intercepts the resize.
+        """
         shape_only = torch.empty(1).expand(self._count, 3, height, width)
         with temporarily(functional, resize=lambda video, size, **_: torch.tensor(size)):
             size, _ = fetch(

@@ -1,4 +1,4 @@
-"""The media settings as data: compared between trainer and server, and kept with a checkpoint."""
+"""Compares the media settings of a trainer and a server, and stores them with a checkpoint."""
 
 import json
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ FORMAT = 1
 
 
 def require_same(trainer: Mapping[str, Any], server: Mapping[str, Any], server_name: str) -> None:
+    """Raise ConfigError, with both values, if a media setting differs between the trainer and a server."""
     differences = [
         f"{name} is {trainer.get(name)} on the trainer and {server.get(name)} on the server"
         for name in sorted({*trainer, *server})
@@ -29,6 +30,7 @@ def save(settings: Mapping[str, Any], checkpoint: Path) -> None:
 
 
 def load(checkpoint: Path) -> dict[str, Any] | None:
+    """Return the media settings that are stored in a checkpoint, or None if it has none."""
     path = checkpoint / FILE
     if not path.is_file():
         return None

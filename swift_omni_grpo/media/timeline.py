@@ -1,22 +1,27 @@
-"""When each frame of a file is shown, from its packets alone, and which frames to sample."""
+"""Works out when each frame of a video is shown, from its packets alone."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from av.audio.stream import AudioStream
+    from av.container import InputContainer
+    from av.video.stream import VideoStream
+
 _FINEST_GRID = 30.0  # frames a second, on which a variable rate is sampled
-_LEAD = 0.25  # sound that starts earlier than this before the picture is content, not an encoder's delay
+_LEAD = 0.25  # audio that starts earlier than this before the video is content, not an encoder's delay
 _SHORTFALL = 1.0  # seconds by which a whole file may fall short of its header
 
 
 class Unreadable(Exception):
-    """Why a file cannot be used, in words for the user."""
+    """A file cannot be used. The message gives the reason in words for the user."""
 
 
 @dataclass
 class Index:
-    """The picture's packets, in decoding order."""
+    """An index of the video stream's packets, in decoding order."""
 
     pts: list[int | None] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)  # positions of key frames
@@ -27,11 +32,12 @@ class Index:
 
     @property
     def timed(self) -> bool:
+        """Return whether every packet has a timestamp of its own."""
         return None not in self.pts and len(set(self.pts)) == len(self.pts)
 
 
-def scan(container: Any, video: Any, audio: Any, longest: float) -> Index:
-    """Read every packet, and decode none."""
+def scan(container: "InputContainer", video: "VideoStream", audio: "AudioStream | None", longest: float) -> Index:
+    """Index a file's packets without decoding them. Raise Unreadable if it is truncated or over `longest` seconds."""
     index, first, end, video_end = Index(), float("inf"), float("-inf"), float("-inf")
     for packet in container.demux():
         if not packet.size:
@@ -72,11 +78,11 @@ def refuse_if_longer(seconds: float, longest: float) -> None:
 
 @dataclass
 class Timeline:
-    """An even grid of instants, and the frame on screen at each. At a constant rate the grid is the frames."""
+    """Maps evenly spaced instants to the frame on screen at each. At a constant rate, each frame is one instant."""
 
     origin: float  # the file's time of instant 0
     rate: float
-    frames: np.ndarray  # for each instant, the frame's rank in the order of showing
+    frames: np.ndarray  # for each instant, the frame's index in display order
 
     @classmethod
     def of(cls, index: Index, video: Any) -> "Timeline":

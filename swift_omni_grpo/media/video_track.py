@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import TYPE_CHECKING
 
 import av
 import numpy as np
@@ -11,14 +11,26 @@ import numpy as np
 from swift_omni_grpo.media.display import Display
 from swift_omni_grpo.media.timeline import Index
 
+if TYPE_CHECKING:
+    from av.video.stream import VideoStream
+
 _SKIPS_SAFELY = ("h264", "hevc")  # an unreferenced frame of these can be left out with no effect on the others
 
 
 class FramePicker:
-    """Feed it the picture's packets in order. `frames` maps each wanted rank to its converted frame."""
+    """Decodes the wanted frames of a video stream from its packets, which must be fed in order.
+
+    A frame's rank is its index in display order. `frames` maps each wanted rank to a future of its converted frame.
+    """
 
     def __init__(
-        self, stream: Any, index: Index, ranks: set[int], convert: Callable[[np.ndarray], np.ndarray], *, skip: bool
+        self,
+        stream: "VideoStream",
+        index: Index,
+        ranks: set[int],
+        convert: Callable[[np.ndarray], np.ndarray],
+        *,
+        skip: bool,
     ) -> None:
         self.frames: dict[int, Future[np.ndarray]] = {}
         self._helper = ThreadPoolExecutor(1)  # converts one frame while the next ones decode
@@ -43,7 +55,7 @@ class FramePicker:
     def complete(self) -> bool:
         return len(self.frames) == len(self._wanted)
 
-    def feed(self, packet: Any) -> None:
+    def feed(self, packet: av.Packet) -> None:
         needed = self._needed[self._position]
         self._position += 1
         if needed:
@@ -55,17 +67,18 @@ class FramePicker:
             self.drain()
 
     def drain(self) -> None:
+        """Take the frames that the decoder still holds, and reset it so that it can start at a later key frame."""
         if self._decoding:
             self._decoding = False
             self._decode(None)
             self._codec.flush_buffers()
 
     def held(self, ranks: list[int]) -> list[np.ndarray]:
-        """The frames of these ranks. Where one did not decode, a player holds the one before."""
+        """Return the frames of these ranks. One that did not decode is replaced by the one before, as in a player."""
         decoded = sorted(self.frames)
         return [self.frames[decoded[max(bisect.bisect_right(decoded, rank) - 1, 0)]].result() for rank in ranks]
 
-    def _decode(self, packet: Any) -> None:
+    def _decode(self, packet: av.Packet | None) -> None:
         try:
             frames = self._codec.decode(packet)
         except av.InvalidDataError:
@@ -82,7 +95,10 @@ class FramePicker:
 
 
 def _key_frame_of(position: int, index: Index) -> int:
-    """In an open group of pictures, a frame shown before its key frame depends on the group before."""
+    """Return the position of the key frame at which decoding must start for the packet at `position`.
+
+    In an open GOP, a frame that is shown before its key frame depends on the GOP before.
+    """
     key = bisect.bisect_right(index.keys, position) - 1
     while key >= 0 and (index.pts[index.keys[key]] or 0) > (index.pts[position] or 0):
         key -= 1

@@ -21,6 +21,7 @@ from swift_omni_grpo.utils.processes import die_with_parent
 
 
 def serve(control: socket.socket, owner: int) -> None:
+    """Fork a worker for each job that arrives on `control`, until the process `owner` ends or closes it."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while os.getppid() == owner:
         if not select.select([control], [], [], 0.5)[0]:
@@ -39,7 +40,10 @@ def serve(control: socket.socket, owner: int) -> None:
 
 
 def _work(line_descriptor: int, memory_descriptor: int) -> None:
-    """The result takes the job's place in the shared memory. The line carries our pid, then our verdict."""
+    """Decode the job in the shared memory, and overwrite it with the result.
+
+    The socket carries this worker's pid, and then "done" or a traceback.
+    """
     die_with_parent()
     line = socket.socket(fileno=line_descriptor)
     line.send(str(os.getpid()).encode())
