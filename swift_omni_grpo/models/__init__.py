@@ -1,4 +1,7 @@
-"""One file for each family of models. Other code asks a spec what a model has, never which model it is."""
+"""The registry of model specs, with one file for each family.
+
+Other code asks a spec what a model has, never which model it is.
+"""
 
 import copy
 import functools
@@ -33,6 +36,7 @@ def register_spec(cls: Spec) -> Spec:
 
 
 def spec_named(model_type: str | None) -> ModelSpec:
+    """Return the spec for an ms-swift model type, or the default spec."""
     return next((spec for spec in SPECS if model_type in spec.model_types), _DEFAULT)
 
 
@@ -45,7 +49,7 @@ def spec_of(holder: Any) -> ModelSpec:
 
 
 def spec_by_class(part: object) -> ModelSpec:
-    """Return the spec of a processor or a module, which knows nothing of ms-swift."""
+    """Return the spec of a processor or a module by its class name, since it carries no ms-swift metadata."""
     found = (spec for cls in type(part).__mro__ for spec in SPECS if spec.stem and cls.__name__.startswith(spec.stem))
     return next(found, _DEFAULT)  # the nearest class decides: vLLM's Qwen3-Omni inherits from its Qwen2.5-Omni
 

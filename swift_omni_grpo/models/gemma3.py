@@ -1,9 +1,12 @@
-"""Gemma 3, in which the tokens of an image attend to each other in both directions."""
+"""The spec of Gemma 3, in which the tokens of an image attend to each other in both directions."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from swift.template import Template
 
 
 class Gemma3(ModelSpec):
@@ -12,7 +15,7 @@ class Gemma3(ModelSpec):
     bidirectional = ("image",)
     fits_vllm = True
 
-    def vllm_fields(self, template: Any, encoded: Mapping[str, Any]) -> dict[str, Any]:
+    def vllm_fields(self, template: "Template", encoded: Mapping[str, Any]) -> dict[str, Any]:
         import torch
 
         if fields := super().vllm_fields(template, encoded):  # ms-swift makes no crops, so an image is one patch

@@ -1,12 +1,18 @@
-"""What the Qwen-Omni families have in common."""
+"""The base spec of the Qwen-Omni families."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models.qwen import QwenSpec
 
+if TYPE_CHECKING:
+    from swift.template import Template
+    from transformers import PreTrainedModel, ProcessorMixin
+
 
 class OmniSpec(QwenSpec):
+    """Describes a Qwen-Omni model, of which only the thinker is trained and served."""
+
     patches = frozenset({
         "token-counts", "tokenizer-counts", "tokenizer-proxy", "reference-positions", "interleaved-embeddings",
         "whole-positions-in-generate",
@@ -25,23 +31,23 @@ class OmniSpec(QwenSpec):
         self.modeling = f"transformers.models.{name}.modeling_{name}:{self.stem}"
         self.vllm = f"vllm.model_executor.models.{self.vllm_module}:{self.stem}"
 
-    def core(self, model: Any) -> Any:
+    def core(self, model: "PreTrainedModel") -> Any:
         return getattr(model, "thinker", model)  # which may also come bare
 
-    def language_model(self, model: Any) -> Any:
+    def language_model(self, model: "PreTrainedModel") -> Any:
         return self.core(model).model
 
-    def head(self, model: Any) -> Any:
+    def head(self, model: "PreTrainedModel") -> Any:
         return self.core(model).lm_head
 
-    def towers(self, model: Any) -> tuple[Any, ...]:
+    def towers(self, model: "PreTrainedModel") -> tuple[Any, ...]:
         return self.core(model).visual, self.core(model).audio_tower
 
-    def media_token_ids(self, processor: Any) -> dict[str, int]:
+    def media_token_ids(self, processor: "ProcessorMixin") -> dict[str, int]:
         spellings = {role: getattr(processor, f"{role}_token") for role in self.media_roles}
         return {role: processor.tokenizer.convert_tokens_to_ids(token) for role, token in spellings.items()}
 
-    def vllm_fields(self, template: Any, encoded: Mapping[str, Any]) -> dict[str, Any]:
+    def vllm_fields(self, template: "Template", encoded: Mapping[str, Any]) -> dict[str, Any]:
         import torch
 
         fields = super().vllm_fields(template, encoded)

@@ -1,3 +1,5 @@
+"""The spec of Qwen2.5-Omni."""
+
 import math
 
 from swift_omni_grpo.models.omni import OmniSpec

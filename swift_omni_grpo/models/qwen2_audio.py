@@ -1,8 +1,11 @@
-"""Qwen2-Audio, whose model has no `get_audio_features`. Its template is in patches/families/."""
+"""The spec of Qwen2-Audio, whose model has no `get_audio_features`. Its template is in patches/families/."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class Qwen2Audio(ModelSpec):
@@ -11,7 +14,7 @@ class Qwen2Audio(ModelSpec):
     media_variables = ("SAMPLING_RATE",)
     fits_vllm = True
 
-    def features(self, body: Any, kind: str, fields: dict[str, Any]) -> Any:
+    def features(self, body: "PreTrainedModel", kind: str, fields: dict[str, Any]) -> Any:
         import torch
         from transformers.masking_utils import create_bidirectional_mask
 

@@ -1,3 +1,5 @@
+"""The spec of Qwen3.5, which is Qwen3-VL's with gated delta-rule layers."""
+
 from swift_omni_grpo.models.qwen_vl import Qwen3VL
 
 

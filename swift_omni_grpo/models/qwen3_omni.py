@@ -1,3 +1,5 @@
+"""The spec of Qwen3-Omni."""
+
 import math
 
 from swift_omni_grpo.models.omni import OmniSpec
@@ -12,9 +14,12 @@ class Qwen3Omni(OmniSpec):
     vllm_takes_adapters = False  # in 0.23; the doctor asks the installed one
 
     def audio_tokens(self, frames: int) -> int:
-        """Three stride-2 convolutions run on each second (100 frames) apart."""
+        """Return the token count after three stride-2 convolutions, which run separately on each 100 frames (1 s)."""
         return frames // 100 * 13 + math.ceil(frames % 100 / 8)
 
     def split_towers(self, vllm_source: str) -> tuple[str, ...]:
-        """vLLM 0.23 splits the audio tower whatever its heads; later ones keep it whole when they do not divide."""
+        """Return the towers that vLLM splits by their heads.
+
+        vLLM 0.23 always splits the audio tower. Later versions keep it whole when its heads do not divide.
+        """
         return ("vision",) if "disable_tp" in vllm_source else ("vision", "audio")

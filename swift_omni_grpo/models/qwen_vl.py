@@ -1,8 +1,11 @@
-"""Qwen2.5-VL and Qwen3-VL, and what Qwen3.5 has in common with them."""
+"""The specs of Qwen2.5-VL and Qwen3-VL. Qwen3.5's builds on them."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models.qwen import QwenSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, ProcessorMixin
 
 
 class QwenVL(QwenSpec):
@@ -10,11 +13,11 @@ class QwenVL(QwenSpec):
     vision_utils = "qwen_vl_utils"
     layout_factory = "vllm.model_executor.models.qwen2_vl:_create_qwen2vl_field_factory"
 
-    def towers(self, model: Any) -> tuple[Any, ...]:
+    def towers(self, model: "PreTrainedModel") -> tuple[Any, ...]:
         return (next(module.visual for module in model.modules() if "visual" in module._modules),)
 
-    def media_token_ids(self, processor: Any) -> dict[str, int]:
-        """Qwen2.5-VL's processor does not name its markers."""
+    def media_token_ids(self, processor: "ProcessorMixin") -> dict[str, int]:
+        """Return each role's token id. The markers are spelt out, since Qwen2.5-VL's processor does not name them."""
         spellings = (processor.image_token, processor.video_token, "<|vision_start|>", "<|vision_end|>")
         return dict(zip(self.media_roles, processor.tokenizer.convert_tokens_to_ids(list(spellings)), strict=True))
 
@@ -30,5 +33,5 @@ class Qwen3VL(QwenVL):
     model_types: tuple[str, ...] = ("qwen3_vl", "qwen3_vl_moe")
 
     def placeholder_runs(self, fields: dict[str, Any]) -> dict[str, list[int]]:
-        """A video is a run of placeholders for each frame, between timestamps."""
+        """Return each video's number of placeholder runs: one for each step of its time grid, between timestamps."""
         return {"video": fields["video_grid_thw"][:, 0].tolist()} if "video_grid_thw" in fields else {}

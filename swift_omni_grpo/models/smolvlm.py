@@ -1,9 +1,15 @@
-"""SmolVLM, which cuts an image into tiles and adds one tile of the whole. Its template is in patches/families/."""
+"""The spec of SmolVLM, which cuts an image into tiles and adds one tile of the whole image.
+
+Its template is in patches/families/.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from swift.template import Template
 
 
 class SmolVLM(ModelSpec):
@@ -12,7 +18,7 @@ class SmolVLM(ModelSpec):
     media_variables = ("IMAGE_LONGEST_EDGE",)
     fits_vllm = syncs_every_parameter = True
 
-    def vllm_fields(self, template: Any, encoded: Mapping[str, Any]) -> dict[str, Any]:
+    def vllm_fields(self, template: "Template", encoded: Mapping[str, Any]) -> dict[str, Any]:
         if not (fields := super().vllm_fields(template, encoded)):
             return {}
         tiles = fields["pixel_values"][:, 0]

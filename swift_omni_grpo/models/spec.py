@@ -1,8 +1,13 @@
-"""What the plugin knows about a model. A family's subclass says what differs from these defaults."""
+"""Defines `ModelSpec`, which holds what the plugin knows about a model. A family's subclass overrides what differs."""
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from swift.template import Template
+    from transformers import PreTrainedModel, ProcessorMixin
 
 # How the names of a processor's outputs begin, for each kind of media that the default reads.
 _FIELDS = {"image": ("pixel_", "image_"), "audio": ("input_features", "input_values", "feature_", "audio_")}
@@ -51,30 +56,31 @@ class ModelSpec:
     def has_audio(self) -> bool:
         return "audio" in self.media_roles
 
-    def core(self, model: Any) -> Any:
+    def core(self, model: "PreTrainedModel") -> Any:
         """Return the part that is trained and served."""
         return model
 
-    def language_model(self, model: Any) -> Any:
+    def language_model(self, model: "PreTrainedModel") -> Any:
         return self.core(model).get_decoder()
 
-    def head(self, model: Any) -> Any:
+    def head(self, model: "PreTrainedModel") -> Any:
         return self.core(model).get_output_embeddings()
 
-    def body(self, model: Any) -> Any:
+    def body(self, model: "PreTrainedModel") -> Any:
         """Return the module that holds the language model and the towers."""
         core, decoder = self.core(model), self.language_model(model)
         return next((module for module in core.modules() if decoder in module.children()), core)
 
-    def towers(self, model: Any) -> tuple[Any, ...]:
-        """Return what turns media into embeddings. By default, that is all that stands beside the language model."""
+    def towers(self, model: "PreTrainedModel") -> tuple[Any, ...]:
+        """Return the modules that turn media into embeddings, by default all of the language model's siblings."""
         from torch import nn
 
         body, text = self.body(model), (self.language_model(model), self.head(model))
         beside = [child for child in body.children() if child not in text]
         return (nn.ModuleList([*beside, nn.ParameterList(body.parameters(recurse=False))]),)
 
-    def media_token_ids(self, processor: Any) -> dict[str, int]:
+    def media_token_ids(self, processor: "ProcessorMixin") -> dict[str, int]:
+        """Return the token id of each of the `media_roles`."""
         return {role: getattr(processor.model_info.config, f"{role}_token_id") for role in self.media_roles}
 
     def media_fields(self, encoded: Mapping[str, Any], kind: str) -> dict[str, Any]:
@@ -82,20 +88,20 @@ class ModelSpec:
         names = (name for name in encoded if name.startswith(_FIELDS[kind]) and "video" not in name)
         return {name: encoded[name] for name in names if name not in _FOR_TEXT and hasattr(encoded[name], "shape")}
 
-    def features(self, body: Any, kind: str, fields: dict[str, Any]) -> Any:
+    def features(self, body: "torch.nn.Module", kind: str, fields: dict[str, Any]) -> Any:
         """Return the embeddings of a batch's `media_fields` as (placeholders, hidden size), in the prompts' order."""
         import torch
 
         parts = getattr(body, f"get_{kind}_features")(**fields, return_dict=True).pooler_output
         return torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
 
-    def vllm_fields(self, template: Any, encoded: Mapping[str, Any]) -> dict[str, Any]:
+    def vllm_fields(self, template: "Template", encoded: Mapping[str, Any]) -> dict[str, Any]:
         """Return an encoded row's media, under the names and in the shapes that vLLM's model takes."""
         fields = {name: value for kind in self.kinds for name, value in self.media_fields(encoded, kind).items()}
         dtype = template.model_info.torch_dtype
         return {name: value.to(dtype) if value.is_floating_point() else value for name, value in fields.items()}
 
-    def vllm_layout(self, template: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    def vllm_layout(self, template: "Template", fields: dict[str, Any]) -> dict[str, Any]:
         """Return how vLLM splits each of those fields among a row's images, audios and videos."""
         return dict(template.vllm_processor._get_mm_fields_config(fields, {}))
 
@@ -115,7 +121,7 @@ class ModelSpec:
         """Return the towers that vLLM's tensor parallelism splits by their heads, given the text of its model file."""
         return ()
 
-    def expert_weights(self, fused_name: str, index: int, expert: Any) -> Iterator[tuple[str, Any]]:
+    def expert_weights(self, fused_name: str, index: int, expert: "torch.Tensor") -> Iterator[tuple[str, Any]]:
         """Yield one expert's slice of a fused tensor, under the names that it has alone."""
         prefix, _, kind = fused_name.rpartition(".")
         parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
@@ -124,12 +130,15 @@ class ModelSpec:
 
 
 def config_parts(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    """The language model's and the towers' sections of any config.json."""
+    """Return a config.json's sections for the language model and the towers, as `text`, `vision` and `audio`."""
     inner = config.get("thinker_config") or config
     towers = {part: inner.get(f"{part}_config") or {} for part in ("vision", "audio")}
     return {"text": inner.get("text_config") or inner} | towers
 
 
 def class_name(config: Mapping[str, Any]) -> str:
-    """The released Qwen2.5-Omni configs name a class that transformers calls otherwise."""
+    """Return transformers' class name for the model in a config.json.
+
+    The released Qwen2.5-Omni configs name a class that has another name in transformers.
+    """
     return (config.get("architectures") or [""])[0].replace("OmniModel", "OmniForConditionalGeneration")

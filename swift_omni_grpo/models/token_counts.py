@@ -1,4 +1,4 @@
-"""How many placeholder tokens an Omni processor makes of media of a given size, without making them."""
+"""Counts the placeholder tokens that an Omni processor makes for media of a given size, without processing any."""
 
 import math
 import sys
@@ -6,19 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-from transformers.processing_utils import MultiModalData
+from transformers.processing_utils import MultiModalData, ProcessorMixin
 
 from swift_omni_grpo.models import spec_by_class
 
 
 def count_tokens(
-    processor: Any,
+    processor: ProcessorMixin,
     image_sizes: Sequence[Sequence[int]] | None = None,
     video_sizes: Sequence[Sequence[int]] | None = None,
     audio_lengths: Sequence[int] | None = None,
     **kwargs: Any,
 ) -> MultiModalData:
-    """transformers' `_get_num_multimodal_tokens`, for both Omni processors.
+    """Return the token counts of media, as transformers' `_get_num_multimodal_tokens`, for both Omni processors.
 
     Sizes are (height, width) for images, (frames, height, width) for videos, and samples for audio.
     `kwargs` are those of a call to the processor.
@@ -43,14 +43,14 @@ def count_tokens(
     return MultiModalData(**counts)
 
 
-def audio_window(processor: Any) -> int | None:
+def audio_window(processor: ProcessorMixin) -> int | None:
     """Return the number of samples at which an Omni processor cuts audio, or None if it takes any length."""
     options = _call_options(processor, {})["audio_kwargs"]
     window = options.get("max_length") or processor.feature_extractor.n_samples
     return window if options.get("truncation", True) else None
 
 
-def _call_options(processor: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _call_options(processor: ProcessorMixin, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     own = next(cls for cls in type(processor).__mro__ if cls.__module__.startswith("transformers.models."))
     schema = getattr(sys.modules[own.__module__], f"{own.__name__}Kwargs")
     return processor._merge_kwargs(schema, **kwargs)
@@ -68,7 +68,7 @@ def _patches(part: Any, height: int, width: int, options: Mapping[str, Any]) -> 
     return (height // patch) * (width // patch)
 
 
-def _audio_tokens(processor: Any, lengths: Sequence[int], options: Mapping[str, Any]) -> list[int]:
+def _audio_tokens(processor: ProcessorMixin, lengths: Sequence[int], options: Mapping[str, Any]) -> list[int]:
     extractor = processor.feature_extractor
     window = options.get("max_length") or extractor.n_samples
     if options.get("truncation", True):
