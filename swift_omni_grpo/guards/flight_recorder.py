@@ -1,4 +1,4 @@
-"""NCCL's flight recorder, which keeps the last collectives of each rank."""
+"""Enables and dumps NCCL's flight recorder, which keeps the last collectives of each rank."""
 
 import os
 import tempfile
@@ -11,7 +11,7 @@ _SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 def enable() -> None:
-    """Call before the process group exists. The user's own values are kept."""
+    """Turn the flight recorder on, keeping the user's own settings. Call it before the process group exists."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "1")

@@ -17,6 +17,8 @@ from swift_omni_grpo.utils.wording import some_of
 
 
 class GradientGuard:
+    """Checks each step's gradient norm, skips a bad step, and stops the run after too many skips in a row."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend, self._history = backend, NormHistory(backend.settings.spike_factor)
         self._passes: list[tuple[torch.Tensor, list[OmniSample]]] = []  # this step's losses, each with its samples
@@ -24,21 +26,27 @@ class GradientGuard:
         self._good: list[Path] = []  # checkpoints from before the skips began
 
     def resume(self, checkpoint: Path) -> None:
+        """Load a checkpoint's history of norms on rank 0, and share it. All ranks must call it."""
         self._good.append(checkpoint)
         self._backend.together(lambda: self._history.resume(checkpoint) if self._backend.rank == 0 else None)
         self._history = self._backend.gather([self._history])[0]  # other nodes may not have the file
 
     def passed(self, loss: torch.Tensor, samples: list[OmniSample]) -> None:
+        """Remember a micro-batch's loss and samples, so that a skipped step can name its rows."""
         self._passes.append((loss, samples))
 
     def judge(self) -> None:
-        """Once the gradient is whole, and before clipping, which would spread one module's NaN over all."""
+        """Skip the optimizer step if the gradient's norm is not finite or is a spike.
+
+        Call it once the gradient is complete and before clipping, which would spread one module's NaN over all.
+        """
         backend, norm = self._backend, self._backend.gradient_norm()
         if norm is not None and (skip := self._history.judge(norm)):
             self._skip = skip, worst_modules(backend.gather(backend.gradient_shares()))
             backend.skip_step(skip.norm)
 
     def step_ended(self) -> None:
+        """Report the step if it was skipped, and raise GradientError after too many skips in a row."""
         skip, passes, self._skip, self._passes = self._skip, self._passes, None, []
         self._backend.log({"omni/skipped_steps": self._history.skipped})
         if skip:
@@ -47,6 +55,7 @@ class GradientGuard:
                 self._stop(skip[0], cause)
 
     def saved(self, checkpoint: Path, writes: bool) -> None:
+        """Store the history in a new checkpoint if this rank `writes`, and note whether that checkpoint is good."""
         if writes:
             self._history.save(checkpoint)
         if not self._history.in_a_row:

@@ -14,7 +14,11 @@ UNREAD_ROLLOUTS = 5
 
 
 class SignalWatch:
-    """Each method takes one rollout's figure. It returns a warning when the trouble begins, and again after a lull."""
+    """Watches the learning signal for equal rewards, collapse and truncated completions.
+
+    Each method takes one rollout's figures. It returns a warning when a problem begins, and again if the problem
+    returns after it has cleared.
+    """
 
     def __init__(self, max_completion_length: int) -> None:
         self._length = max_completion_length
@@ -25,6 +29,7 @@ class SignalWatch:
         self._most_entropy = 0.0
 
     def flat_groups(self, share: float, mean_reward: float) -> str | None:
+        """Return a warning once the `share` of zero-variance groups has been 1 for `FLAT_ROLLOUTS` rollouts."""
         self._flat = self._flat + 1 if share == 1 else 0
         if self._flat != FLAT_ROLLOUTS:
             return None
@@ -35,7 +40,7 @@ class SignalWatch:
         )
 
     def collapse(self, zero_variance: float, entropy: float | None) -> str | None:
-        """`tied` is the share of groups whose rewards are equal."""
+        """Return a warning if `zero_variance`, the share of groups whose rewards are equal, has stayed high."""
         self._zero_variance.append(zero_variance)
         self._most_entropy, mean = (
             max(self._most_entropy, entropy or 0),
@@ -55,7 +60,10 @@ class SignalWatch:
         )
 
     def cut_off(self, cut: Sequence[bool], scores: Sequence[Sequence[float]]) -> str | None:
-        """For each completion, `cut` says whether it reached the length limit, and `scores` has its rewards."""
+        """Return a warning if most recent completions were truncated and hardly any of those earned a reward.
+
+        For each completion, `cut` says whether it reached the length limit, and `scores` has its rewards.
+        """
         paid = [is_cut and any(score > 0 for score in own) for is_cut, own in zip(cut, scores, strict=True)]
         self._cut_off.append((sum(cut) / len(cut), sum(paid) / len(cut)))
         if len(self._cut_off) < CUT_OFF_ROLLOUTS or self._length == 1:  # one token is an answer by design
@@ -73,7 +81,7 @@ class SignalWatch:
 
 
 class AnswerWatch:
-    """Warns when a reward finds no answer in many completions, and again after a lull."""
+    """Warns when a reward finds no answer in many completions, and again if that returns after it has cleared."""
 
     def __init__(self) -> None:
         self._shares: dict[str, deque[float]] = {}
@@ -83,6 +91,7 @@ class AnswerWatch:
         return reward in self._shares
 
     def unread(self, reward: str, share: float, examples: list[str]) -> str | None:
+        """Take the `share` of a rollout's completions in which `reward` found no answer, and return any warning."""
         shares = self._shares.setdefault(reward, deque(maxlen=UNREAD_ROLLOUTS))
         shares.append(share)
         mean = sum(shares) / len(shares)
@@ -101,7 +110,10 @@ class AnswerWatch:
 def watch_rewards(
     backend: Backend, signal: SignalWatch, logged: Mapping[str, list[float]], samples: list[OmniSample]
 ) -> None:
-    """Collective, after a training rollout. `logged` are ms-swift's metrics."""
+    """Log the entropy of a training rollout, and warn of zero-variance groups.
+
+    All ranks must call it. `logged` holds ms-swift's metrics.
+    """
     # The mean surprise of sampled tokens estimates the entropy, and costs no pass.
     logps = [logp for sample in samples for turn in sample.vllm_turns for logp in turn.logps if logp is not None]
     totals, counts = zip(*backend.gather([(sum(logps), len(logps))]), strict=True)

@@ -1,4 +1,4 @@
-"""The gap between the trainer's log-probs and vLLM's, and the alarm on it."""
+"""Measures the train-inference mismatch, the gap between the trainer's log-probs and vLLM's, and alarms on it."""
 
 import math
 from collections import deque
@@ -14,7 +14,7 @@ LOOSE_LIMIT = 0.1
 _ROUNDING = 0.15  # the most that bf16 adds to a gap for each unit of 1 - p. A released model has 0.06 to 0.12
 _OVER_FLOOR = 1.75  # the limit, in a large rollout
 _CHANCE = 3.0  # what a few tokens' gaps may add to that, in their own size
-_LEAST_RATIO = 0.25  # of a healthy gap to a twin pass's distance. Miniatures have 0.3 to 0.9
+_LEAST_RATIO = 0.25  # of a healthy gap to a perturbed forward pass's distance. Miniatures have 0.3 to 0.9
 _FAR = 10  # times the limit
 _FLOOR_ROLLOUTS = 3
 _BETWEEN_PERTURBED = 25  # rollouts
@@ -22,7 +22,7 @@ _BETWEEN_PERTURBED = 25  # rollouts
 
 @dataclass(frozen=True)
 class Gaps:
-    """Sums over tokens, so that micro-batches and ranks add up."""
+    """Statistics of the per-token log-prob gaps. They are sums over tokens, so that micro-batches and ranks add up."""
 
     count: int = 0
     total: float = 0
@@ -36,6 +36,7 @@ class Gaps:
 
     @classmethod
     def between(cls, ours: torch.Tensor, theirs: torch.Tensor, name: Callable[[int], str]) -> "Gaps":
+        """Compare the trainer's log-probs with vLLM's, both (tokens,). `name` describes the token at an index."""
         gaps, doubt = (ours - theirs).abs(), -torch.minimum(ours, theirs).expm1()
         worst, index = gaps.nan_to_num(math.inf, math.inf).max(0)
         # Tokens with the very same log-prob, as in a policy that repeats itself, are one observation.
@@ -67,10 +68,10 @@ class Gaps:
 
 
 class NoiseFloor:
-    """The gap that rounding explains, taken from a run's first rollouts, whose weights are known to be equal.
+    """Estimates the gap that rounding explains, from a run's first rollouts, whose weights are known to be equal.
 
-    Noise changes with the policy and the data, at times fivefold. So a gap over the floor is put to a twin pass, whose
-    distance from the usual pass follows the noise, and no fault of vLLM's.
+    Noise changes with the policy and the data, at times fivefold. So a gap over the floor is tested with a perturbed
+    forward pass, whose distance from the usual pass follows the noise but not a fault in vLLM.
     """
 
     def __init__(self) -> None:
@@ -83,16 +84,17 @@ class NoiseFloor:
         return self._until_perturbed <= 0
 
     def limit_for(self, gaps: Gaps) -> float:
+        """Return the largest mean gap that noise explains for this rollout."""
         if not self._first:
             return gaps.ceiling
         floor, known = self._expected(gaps)
         chance = _CHANCE * math.hypot(gaps.unevenness, known.unevenness)
-        # Among a few tokens, the twin pass too may land on the very same log-probs, which says nothing of chance.
+        # With few tokens, the perturbed pass too may give the very same log-probs, which says nothing of chance.
         at_first = _by_doubt(sum(self._first, Gaps()), gaps)
         return min(max(floor * _OVER_FLOOR + max(floor, at_first) * chance, 1e-5), gaps.ceiling)
 
     def _expected(self, gaps: Gaps) -> tuple[float, Gaps]:
-        """The mean gap, and the rollouts that say so."""
+        """Return the mean gap to expect, and the summed rollouts on which that estimate rests."""
         known = sum(self._first if gaps.perturbed_total else self._vouched, Gaps())
         if gaps.perturbed_total:
             # Both sides may agree to the bit at first, as they can before an unmerged adapter has moved from zero.
@@ -101,6 +103,7 @@ class NoiseFloor:
         return _by_doubt(known, gaps), known
 
     def passed(self, gaps: Gaps) -> None:
+        """Update the floor with a rollout that was within the limit, and schedule the next perturbed forward pass."""
         has_fallen = self._first and gaps.mean < self._expected(gaps)[0] / 3  # the floor would hide a fault
         self._until_perturbed = 0 if has_fallen else self._until_perturbed - 1
         if gaps.perturbed_total:
@@ -110,6 +113,7 @@ class NoiseFloor:
             self._until_perturbed = 0 if 0 < len(self._first) < _FLOOR_ROLLOUTS else _BETWEEN_PERTURBED
 
     def doubted(self) -> None:
+        """Ask for a perturbed forward pass in the next rollout, because this one was over the limit."""
         self._until_perturbed = 0
 
 
@@ -119,15 +123,17 @@ def _by_doubt(known: Gaps, gaps: Gaps) -> float:
 
 
 class MismatchAlarm:
+    """Warns, and then stops the run, when the train-inference mismatch is over its limit."""
+
     def __init__(self, in_fp32: bool, limit: float | None, patience: int) -> None:
-        """Without a `limit` of the user's, half precision on either side is judged by the run's own floor."""
+        """Use the user's `limit` if there is one, else a fixed limit in fp32, else the run's own noise floor."""
         self._fixed, self._patience = limit or FP32_LIMIT, patience
         self.floor = None if in_fp32 or limit else NoiseFloor()
         self._in_a_row = 0
 
     @property
     def wants_full_sync(self) -> bool:
-        """Once a gap is known to be no noise: it mends weights that a partial sync has missed."""
+        """Return whether a gap is now known not to be noise. A full sync fixes weights that a partial one missed."""
         return bool(self.floor) and self._in_a_row == 2
 
     def limit_for(self, gaps: Gaps) -> float:

@@ -1,8 +1,8 @@
-"""The checks that run on every turn of every rollout: vLLM and the trainer have equal tokens, and equal log-probs."""
+"""Checks on every turn of every rollout that vLLM and the trainer have equal tokens and equal log-probs."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,6 +16,9 @@ from swift_omni_grpo.records import MicroBatch, OmniSample
 from swift_omni_grpo.utils.events import finite
 from swift_omni_grpo.utils.rows import describe, media_of
 from swift_omni_grpo.utils.upstream import logger
+
+if TYPE_CHECKING:
+    from swift.infer_engine import RequestConfig
 
 _PROBED_TOKENS = 256  # a rank and rollout, where the sampler's cuts must be redone on whole rows of logits
 _UNSAMPLED = (
@@ -32,10 +35,15 @@ _SAME_TURNS = (
 
 
 class Parity:
-    def __init__(self, backend: Backend, config: Any, batches: int, *, in_fp32: bool, whole_logits: bool) -> None:
-        """`config` is the rollout's, and `batches` the micro-batches that a rank makes of it.
+    """Runs the token check and the train-inference mismatch check for one trainer."""
 
-        `whole_logits` allows a probe.
+    def __init__(
+        self, backend: Backend, config: "RequestConfig", batches: int, *, in_fp32: bool, whole_logits: bool
+    ) -> None:
+        """Set the checks up for the rollout's sampling `config`.
+
+        `batches` is the number of micro-batches that a rank makes of a rollout. `whole_logits` says whether a pass can
+        return full rows of logits, which are needed to redo vLLM's penalty, top-k and top-p.
         """
         self._backend, settings, args = backend, backend.settings, backend.args
         options = {name: getattr(config, name) for name in Sampler.__dataclass_fields__}
@@ -58,12 +66,15 @@ class Parity:
 
     @property
     def wants_perturbed(self) -> bool:
-        """Whether this rollout's batches are to have `perturbed_logps`. All ranks agree."""
+        """Return whether this rollout's batches need `perturbed_logps`. All ranks get the same answer."""
         floor = self._alarm and self._alarm.floor
         return bool(self._measures and self._backend.training and floor and floor.wants_perturbed)
 
     def places_to_probe(self, batch: MicroBatch) -> torch.Tensor | None:
-        """The completion tokens whose whole logits this pass is to keep, as (row, column)."""
+        """Return the completion tokens whose full logits this pass must keep, or None.
+
+        The shape is (tokens, 2), with a row and a column for each.
+        """
         if not (self._measures and self._sampler.reshapes and batch.awaits_policy and self._backend.whole_groups):
             return None
         places = batch.computed_mask.nonzero()
@@ -71,9 +82,10 @@ class Parity:
         return places[torch.linspace(0, len(places) - 1, count).long()]
 
     def check(self, batches: Sequence[MicroBatch], without_dropout: Callable[[], None] | None = None) -> None:
-        """Collective: check a rollout. Without an old-policy pass, the log-probs wait for the training pass.
+        """Check a rollout's tokens and log-probs. All ranks must call it.
 
-        That ends before the update too. `without_dropout` scores the batches again, for a model that has dropout.
+        Without an old-policy pass, the log-probs are checked after the training pass, which also ends before the
+        update. `without_dropout` scores the batches again, for a model that has dropout.
         """
         self._check_tokens(batches)
         for batch in batches:
@@ -82,7 +94,7 @@ class Parity:
         self._check_once_scored(without_dropout)
 
     def check_scored(self, batches: Sequence[MicroBatch]) -> None:
-        """After an old-policy pass. A pipeline has its log-probs on the last stage alone."""
+        """Check a rollout after its old-policy pass. With pipeline parallelism only the last stage has log-probs."""
         self._check_tokens(batches)
         if self._measures:
             self._check_mismatch(batches)
@@ -117,7 +129,7 @@ class Parity:
             self._say_once("alarm", message)
 
     def _compare_tokens(self, sample: OmniSample) -> list[ParityError | str]:
-        """For each turn that is not seen to be equal: an error, or why it cannot be compared."""
+        """Return an error for each turn whose tokens differ, and a reason for each that cannot be compared."""
         template, ours, turns = self._backend.template, sample.encoded["input_ids"], sample.vllm_turns
         aligned, row = _aligned(sample) if sample.by_scheduler else None, sample.as_row()
         found: list[ParityError | str] = [_REWRITTEN] * len(aligned.absent) if aligned else []
@@ -192,7 +204,10 @@ class Parity:
     def _resampled(
         self, samples: list[OmniSample], places: list[tuple[int, int]], logits: torch.Tensor
     ) -> torch.Tensor:
-        """The trainer's log-probs after vLLM's penalty and cuts, at these (row, position) places."""
+        """Return the trainer's log-probs after vLLM's penalty, top-k, top-p and min-p, as (places,).
+
+        `places` are (row, position) pairs, and `logits` is (places, vocabulary).
+        """
         histories = [samples[row].encoded["input_ids"][: at + 1] for row, at in places]
         tokens = torch.tensor([history.pop() for history in histories], device=logits.device)
         return self._sampler.log_probs(logits, histories, tokens)

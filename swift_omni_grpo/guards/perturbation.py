@@ -1,4 +1,4 @@
-"""A pass that rounds differently, as another implementation of the model would."""
+"""Implements the perturbed forward pass, which rounds differently, as another implementation of the model would."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -11,10 +11,10 @@ _STEP = torch.finfo(torch.bfloat16).eps
 
 @contextlib.contextmanager
 def rounding_differently(layers: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Each layer's output moves by about its last bit. The run's own random numbers are left alone."""
+    """Perturb each layer's output by about its last bf16 bit, within the context. The global RNG is not used."""
     generators: dict[torch.device, torch.Generator] = {}
 
-    def move(_layer: Any, _inputs: Any, output: Any) -> Any:
+    def move(_layer: torch.nn.Module, _inputs: object, output: torch.Tensor | tuple[torch.Tensor, ...]) -> Any:
         states = output[0] if isinstance(output, tuple) else output
         generator = generators.setdefault(states.device, torch.Generator(states.device).manual_seed(0))
         factors = torch.empty(states.shape, device=states.device).uniform_(1 - _STEP, 1 + _STEP, generator=generator)
@@ -28,6 +28,9 @@ def rounding_differently(layers: Iterable[torch.nn.Module]) -> Iterator[None]:
 
 
 def layers_of(decoder: torch.nn.Module) -> list[torch.nn.Module]:
-    """Whatever a family calls them: its first list, and its closing norm, whose last bit moves every logit."""
+    """Return a decoder's layers and its final norm, whose last bit moves every logit.
+
+    They are found by type, since families name them differently.
+    """
     layers = next((module for module in decoder.modules() if isinstance(module, torch.nn.ModuleList)), ())
     return [*layers, *(child for child in decoder.children() if type(child).__name__.endswith("Norm"))]

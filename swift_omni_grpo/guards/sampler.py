@@ -1,4 +1,4 @@
-"""Redoes vLLM's penalty and cuts on the trainer's logits."""
+"""Applies vLLM's repetition penalty, top-k, top-p and min-p to the trainer's logits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,10 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 @dataclass(frozen=True)
 class Sampler:
-    """What vLLM does to logits before it samples. Its log-probs include all this; the trainer's, the temperature."""
+    """The settings with which vLLM transforms logits before it samples.
+
+    vLLM's log-probs include all of them, and the trainer's only the temperature.
+    """
 
     temperature: float = 1.0
     repetition_penalty: float = 1.0
@@ -19,10 +22,14 @@ class Sampler:
 
     @property
     def reshapes(self) -> bool:
+        """Return whether any setting besides the temperature changes the distribution."""
         return self.repetition_penalty != 1 or self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
     def log_probs(self, logits: torch.Tensor, histories: Sequence[Sequence[int]], tokens: torch.Tensor) -> torch.Tensor:
-        """What vLLM would report for `tokens`, had it these `logits` (tokens by vocabulary) after these histories."""
+        """Return the log-probs that vLLM would report for `tokens`, as (tokens,).
+
+        `logits` is (tokens, vocabulary), and `histories` has the ids that precede each token.
+        """
         scores, penalty = logits.float().clone(), self.repetition_penalty
         if penalty != 1:
             for row, history in zip(scores, histories, strict=True):

@@ -1,4 +1,4 @@
-"""Judges a step by its gradient's norm."""
+"""Detects gradient spikes by comparing a step's gradient norm with recent ones."""
 
 import json
 import math
@@ -19,6 +19,8 @@ _NEGLIGIBLE = 1e-4  # from a batch of equal rewards, which says nothing about th
 
 @dataclass(frozen=True)
 class Skip:
+    """The reason why a step is skipped, with its gradient norm and the limit."""
+
     reason: Literal["non_finite", "spike"]
     norm: float
     limit: float
@@ -30,7 +32,10 @@ class Skip:
 
 
 class NormHistory:
-    """Skipped norms stay out of it, so a run that blows up cannot raise its own limit."""
+    """Keeps recent gradient norms, and derives the spike limit from them.
+
+    The norms of skipped steps are left out, so a run that diverges cannot raise its own limit.
+    """
 
     def __init__(self, factor: float) -> None:
         self._factor = factor
@@ -45,6 +50,7 @@ class NormHistory:
         return self._factor * max(high, _FLOOR)
 
     def judge(self, norm: float) -> Skip | None:
+        """Record a step's gradient norm, and return a `Skip` if it is over the limit or not finite."""
         if norm <= self.limit:  # false for NaN
             if norm > _NEGLIGIBLE:
                 self._norms.append(norm)
@@ -59,7 +65,7 @@ class NormHistory:
         (checkpoint / FILE).write_text(json.dumps({"format": 1, "norms": list(self._norms), "skipped": self.skipped}))
 
     def resume(self, checkpoint: Path) -> None:
-        """A checkpoint without the file starts with no history."""
+        """Load the history from a checkpoint. Without the file, the history stays empty."""
         path = checkpoint / FILE
         if not path.exists():
             return

@@ -1,6 +1,7 @@
-"""The watchdog's own process, one beside each rank: it needs nothing from a rank that is frozen or holds the GIL.
+"""The watchdog's monitor process, which runs beside each rank and ends the run when it stalls.
 
-A stall is a deadline without progress on any rank, so a rank may wait for as long as another one works.
+It needs nothing from its rank, which may be frozen or hold the GIL. A stall is a deadline passing without progress on
+any rank, so a rank may wait for as long as another one works.
 """
 
 import contextlib
@@ -30,6 +31,8 @@ _REPORT_TIME = 6.0  # from the first alarm until the ranks are ended
 
 @dataclass
 class Orders:
+    """The configuration that a rank sends to its monitor process."""
+
     rank: int
     world_size: int
     pid: int
@@ -45,6 +48,8 @@ class Orders:
 
 @dataclass
 class RankState:
+    """One rank's progress, as it is reported to the monitor processes."""
+
     rank: int
     phase: str = "setup"
     step: int = 0
@@ -69,7 +74,7 @@ def folder_size(folder: str) -> int:
 
 
 def verdict(states: list[RankState]) -> str:
-    """Which rank is behind: one that has stopped reporting, else the one that has come least far."""
+    """Return a sentence naming the ranks at fault: those that stopped reporting, else those furthest behind."""
     if silent := [state for state in states if state.silent]:
         return f"{_named(silent)} has stopped answering: it is frozen, or a thread holds the GIL."
     least = min((state.phases, state.collectives) for state in states)
@@ -85,6 +90,8 @@ def _named(states: list[RankState]) -> str:
 
 
 class Judge:
+    """The monitor process's main loop, which ends its rank after a stall or after another rank's failure."""
+
     def __init__(self, orders: Orders) -> None:
         self._orders, self._folder = orders, Path(orders.folder)
         self._process = psutil.Process(orders.pid)
@@ -93,6 +100,7 @@ class Judge:
         self._now, self._looked = 0.0, time.monotonic()
 
     def run(self, reports: "queue.Queue[list[dict] | None]") -> None:
+        """Read `reports` until the rank ends or sends None, or until the rank has to be ended."""
         progress: object = None
         progressed = joined = 0.0
         while is_alive(self._process):
@@ -132,7 +140,7 @@ class Judge:
         kill_all([self._process, *(p for p in descendants(self._orders.pid) if p.pid != os.getpid())])
 
     def _advance_clock(self) -> None:
-        """Time in which this process did not run either, as in a suspended job, is held against no rank."""
+        """Advance the clock, leaving out time in which this process did not run either, as in a suspended job."""
         last, self._looked = self._looked, time.monotonic()
         self._now += min(self._looked - last, 4 * self._orders.interval)
 
@@ -162,7 +170,10 @@ class Judge:
             self._kill()
 
     def _claim(self) -> bool:
-        """The folder's appearance is the alarm for the other ranks; whoever makes it writes the summary."""
+        """Create the report's folder, and return whether this process was the first to, and so writes the summary.
+
+        The folder's appearance also raises the alarm on the other ranks.
+        """
         self._folder.parent.mkdir(parents=True, exist_ok=True)
         try:
             self._folder.mkdir()

@@ -12,7 +12,7 @@ _RUNS = 6
 
 @dataclass
 class Alignment:
-    """Where vLLM's turns stand among a sample's tokens. Turns count from 1."""
+    """The positions of vLLM's turns among a sample's tokens. Turns count from 1."""
 
     trained: list[int]  # the positions that the loss covers
     sampled: dict[int, tuple[int, float | None]] = field(default_factory=dict)  # by position: turn, vLLM's log-prob
@@ -21,6 +21,7 @@ class Alignment:
 
     @classmethod
     def of(cls, ids: list[int], labels: Sequence[int], turns: Sequence[Turn]) -> "Alignment":
+        """Locate each of vLLM's `turns` in the trainer's token `ids`."""
         found, others = cls([at for at, label in enumerate(labels) if label != -100]), []
         for number, turn in enumerate(turns, 1):
             if (end := turn.agrees_until(ids)) > len(turn.prompt):  # a scheduler may have cut it short
@@ -42,7 +43,7 @@ class Alignment:
 def first_difference(
     trainer: Sequence[int], prompt: Sequence[int], completion: Sequence[int], spell: Callable[[int], str]
 ) -> str | None:
-    """None if the trainer's tokens are vLLM's prompt and then the completion; else where the two part."""
+    """Describe where the trainer's tokens differ from vLLM's prompt and completion, or return None if nowhere."""
     rollout = [*prompt, *completion]
     if list(trainer[: len(rollout)]) == rollout:
         return None

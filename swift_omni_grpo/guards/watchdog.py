@@ -1,4 +1,4 @@
-"""The rank's half of the watchdog: it says which phase it is in. A process of its own judges; see stall.py."""
+"""The part of the watchdog that runs in a rank, and reports its phase to the monitor process in stall.py."""
 
 import contextlib
 import json
@@ -10,15 +10,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.guards.stall import JOIN_TIME, Orders, RankState, folder_size
 from swift_omni_grpo.utils.processes import start_helper
 from swift_omni_grpo.utils.stacks import answer_stack_requests
 
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
 
 class Watchdog:
-    """Phases and ticks may be reported at any time; they are acted on only inside `watching`."""
+    """Reports a rank's phases and progress. They may be reported at any time, and are monitored only in `watching`."""
 
     def __init__(self, rank: int) -> None:
         self._state = RankState(rank)
@@ -30,7 +33,7 @@ class Watchdog:
         self._since = time.perf_counter()
 
     def take_seconds(self) -> dict[str, float]:
-        """The time spent in each phase since the last call, without that of the phases inside it."""
+        """Return the time spent in each phase since the last call, excluding the phases nested in it."""
         self._clock()
         seconds, self._seconds = self._seconds, defaultdict(float)
         return seconds
@@ -41,10 +44,11 @@ class Watchdog:
         self._since = now
 
     def tick(self) -> None:
-        """Progress within a phase, or a wait that has a deadline of its own."""
+        """Report progress within a phase, or a wait that has a deadline of its own."""
         self._state.ticks += 1
 
     def enter(self, phase: str, step: int | None = None, folder: Path | None = None, *, together: bool = True) -> None:
+        """Report that the rank has entered `phase`. See the method `phase` for `folder` and `together`."""
         self._clock()
         state = self._state
         state.phase, state.folder, state.phases = phase, str(folder or ""), state.phases + together
@@ -54,7 +58,10 @@ class Watchdog:
 
     @contextlib.contextmanager
     def phase(self, name: str, folder: Path | None = None, *, together: bool = True) -> Iterator[None]:
-        """Growth of `folder` counts as progress. A phase that ranks do not enter `together` puts none behind."""
+        """Report a phase for the duration of the context. Growth of `folder` counts as progress.
+
+        Pass `together=False` for a phase that only some ranks enter, so that the others do not count as behind.
+        """
         outer = self._state.phase
         self.enter(name, folder=folder, together=together)
         try:
@@ -75,8 +82,13 @@ class Watchdog:
         return [state for state in self._others if state.error]
 
     @contextlib.contextmanager
-    def watching(self, orders: Orders, store: Any = None, collectives: Callable[[], int] = int) -> Iterator[None]:
-        """`store` is a torch.distributed store that all ranks share, so that they see each other's progress."""
+    def watching(
+        self, orders: Orders, store: "Store | None" = None, collectives: Callable[[], int] = int
+    ) -> Iterator[None]:
+        """Run the monitor process for the duration of the context.
+
+        `store` is a torch.distributed store that all ranks share, so that they see each other's progress.
+        """
         answer_stack_requests()
         command = [sys.executable, "-m", "swift_omni_grpo.guards.stall"]
         judge = start_helper(command, stdin=subprocess.PIPE)
@@ -88,7 +100,7 @@ class Watchdog:
         done = threading.Event()
         self.enter("setup")
         threading.Thread(target=self._beat, args=(orders, collectives, done), name="watchdog", daemon=True).start()
-        if store is not None:  # apart from the heartbeat: a frozen rank may be the store's host
+        if store is not None:  # apart from the heartbeat: a frozen rank may be the one that serves the store
             threading.Thread(target=self._relay, args=(orders, connect(), done), name="ranks", daemon=True).start()
         try:
             yield
@@ -104,7 +116,7 @@ class Watchdog:
             state.beats, state.collectives, state.written = state.beats + 1, collectives(), folder_size(state.folder)
             self._publish()
 
-    def _relay(self, orders: Orders, store: Any, done: threading.Event) -> None:
+    def _relay(self, orders: Orders, store: "Store", done: threading.Event) -> None:
         keys = [_key(rank) for rank in range(orders.world_size) if rank != orders.rank]
         while not done.wait(orders.interval):
             if store.check(keys):
@@ -120,7 +132,7 @@ class Watchdog:
                 self._store.set(_key(own["rank"]), json.dumps(own))  # which waits for no reply
 
     def _tell(self, states: list[dict[str, Any]]) -> bool:
-        """Whether there is a judge to tell."""
+        """Send `states` to the monitor process, and return whether there is one."""
         if self._judge is None or self._judge.stdin is None:
             return False
         self._judge.stdin.write(json.dumps(states).encode() + b"\n")
