@@ -1,1 +1,1 @@
-"""Both ends of a weight sync: buckets, the link, loading, and the proof that each tensor arrived."""
+"""Implements both ends of a weight sync: buckets, their transport, loading, and the check that each tensor arrived."""

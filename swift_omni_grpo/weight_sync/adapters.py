@@ -5,7 +5,7 @@ In half precision, one stale layer of an adapter moves the log-probs by less tha
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -13,10 +13,13 @@ from torch.utils._pytree import tree_leaves
 from swift_omni_grpo.errors import SyncError
 from swift_omni_grpo.weight_sync.buckets import listed
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.worker_base import WorkerBase
+
 _REMEDY = "Use --vllm_enable_lora false, which merges it."
 
 
-def squared_norm(worker: Any, tensors: Mapping[str, torch.Tensor], config: Mapping[str, Any]) -> float:
+def squared_norm(worker: "WorkerBase", tensors: Mapping[str, torch.Tensor], config: Mapping[str, Any]) -> float:
     """Return the squared norm that an adapter will have in vLLM, which rounds it and folds the scale into B."""
     dtype, rank = worker.vllm_config.lora_config.lora_dtype, config["r"]
     scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
@@ -25,7 +28,7 @@ def squared_norm(worker: Any, tensors: Mapping[str, torch.Tensor], config: Mappi
     return _squares(tensor.to(dtype) * factors[part] for tensor, part in parts)
 
 
-def require_served(worker: Any, adapter_id: int, sent: float) -> None:
+def require_served(worker: "WorkerBase", adapter_id: int, sent: float) -> None:
     """Raise unless the worker has a layer for each part of the adapter, and holds values of the `sent` squared norm."""
     manager = worker.model_runner.lora_manager._adapter_manager
     if (adapter := manager.get_adapter(adapter_id)) is None:

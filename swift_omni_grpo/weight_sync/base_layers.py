@@ -1,4 +1,4 @@
-"""A vLLM that serves adapters wraps its layers, and wants their weights under the wrappers' names."""
+"""Renames weights for a vLLM that serves adapters, which wraps its layers and expects the wrappers' names."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -8,7 +8,10 @@ from swift_omni_grpo.weight_sync.buckets import Named
 
 
 def as_base_layers(tensors: Iterable[Named], vllm_names: Callable[[], set[str]], spec: ModelSpec) -> Iterator[Named]:
-    """Lazy, since `vllm_names` may ask the server, whose fault is the sync's to handle."""
+    """Yield `tensors` under the names of vLLM's LoRA wrappers.
+
+    It is lazy because `vllm_names` may ask the server, and a fault there must be raised inside the sync.
+    """
     names = vllm_names()
     rename = resolve("swift.rlhf_trainers.utils:add_base_layer_suffix_by_param_names")
     yield from rename(tensors, names | set(map(spec.checkpoint_name, names)))

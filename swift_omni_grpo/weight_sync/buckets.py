@@ -13,6 +13,8 @@ _BLOCK = 256  # bytes; tensors start on a block, which suits every dtype
 
 
 class Entry(TypedDict):
+    """Describes one tensor in a bucket's buffer. `start` and `bytes` count bytes."""
+
     name: str
     dtype: str
     shape: list[int]
@@ -26,7 +28,7 @@ def bucket_bytes() -> int:
 
 
 def split(tensors: Iterable[Named], limit: int) -> Iterator[list[Named]]:
-    """Consecutive runs of at most `limit` bytes; a larger tensor travels alone."""
+    """Yield consecutive runs of `tensors` of at most `limit` bytes. A larger tensor is a run of its own."""
     run: list[Named] = []
     size = 0
     for name, tensor in tensors:
@@ -44,6 +46,7 @@ def buffer_size(entries: list[Entry]) -> int:
 
 
 def pack(tensors: list[Named], device: torch.device) -> tuple[list[Entry], torch.Tensor]:
+    """Copy `tensors` into one uint8 buffer of shape (bytes,), and return their entries and the buffer."""
     entries: list[Entry] = []
     for name, tensor in tensors:
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -60,6 +63,7 @@ def pack(tensors: list[Named], device: torch.device) -> tuple[list[Entry], torch
 
 
 def unpack(entries: list[Entry], buffer: torch.Tensor) -> list[Named]:
+    """Return the tensors in `buffer`, as views of it."""
     return [
         (e["name"], buffer[e["start"] : e["start"] + e["bytes"]].view(getattr(torch, e["dtype"])).view(e["shape"]))
         for e in entries
@@ -67,6 +71,7 @@ def unpack(entries: list[Entry], buffer: torch.Tensor) -> list[Named]:
 
 
 def verify(entries: list[Entry], buffer: torch.Tensor) -> None:
+    """Raise SyncError if a tensor in `buffer` does not match its checksum."""
     damaged = [e["name"] for e, got in zip(entries, _checksums(entries, buffer), strict=True) if got != e["checksum"]]
     if damaged:
         raise SyncError(
@@ -84,9 +89,10 @@ def _rounded_up(size: int) -> int:
 
 
 def _checksums(entries: list[Entry], buffer: torch.Tensor) -> list[int]:
-    """Block sums, each times its own odd number, modulo 2**64: one pass, on the buffer's device.
+    """Return each entry's checksum, computed in one pass on the buffer's device.
 
-    An odd factor loses no bit, so a change within any one 8-byte word always shows; so do swapped blocks, as a rule.
+    It adds up the sums of the tensor's blocks, each times its own odd number, modulo 2**64. An odd factor loses no bit,
+    so a change within any one 8-byte word always shows; so do swapped blocks, as a rule.
     """
     blocks = buffer.view(torch.int64).view(-1, _BLOCK // 8).sum(1)
     blocks *= torch.arange(1, 2 * len(blocks), 2, device=buffer.device)

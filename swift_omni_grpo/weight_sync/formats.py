@@ -1,10 +1,16 @@
-"""Which engines can take the trainer's weights."""
+"""Checks that an engine's quantization lets it take the trainer's weights."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from swift.model import ModelInfo
 
 
-def unfit_format(quantization: str | None, model_info: Any, args: Any) -> str | None:
-    """Why an engine with this quantization cannot. A trainer that is quantised too is left to the receipts."""
+def unfit_format(quantization: str | None, model_info: "ModelInfo", args: object) -> str | None:
+    """Return why an engine with this quantization cannot take the trainer's weights, or None.
+
+    If the trainer is quantised too, any mismatch is left for the load reports to find.
+    """
     if not quantization or model_info.quant_method or getattr(args, "fp8_param_gather", False):
         return None
     return (

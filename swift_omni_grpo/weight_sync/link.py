@@ -5,7 +5,7 @@ import math
 import socket
 from concurrent.futures import wait
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,9 @@ from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, HostError, Ser
 from swift_omni_grpo.utils.deadline import in_background, within
 from swift_omni_grpo.utils.ports import listen
 from swift_omni_grpo.utils.upstream import resolve
+
+if TYPE_CHECKING:
+    from vllm.distributed.utils import StatelessProcessGroup
 
 _GRACE = 2.0  # lets the library's own timeout speak first, since that one also frees its thread
 _ABORT = 6.0
@@ -24,7 +27,7 @@ class CollectiveStuck(ServerFault):
 
 
 def rendezvous(host: str, port: int, rank: int, world_size: int, timeout: float) -> Any:
-    """Rank 0 listens on the port; the others connect."""
+    """Return a vLLM `StatelessProcessGroup` for the sync. Rank 0 listens on the port, and the others connect."""
     create = resolve("vllm.distributed.utils:StatelessProcessGroup").create
     if rank:
         return create(host, port, rank, world_size, store_timeout=math.ceil(timeout))
@@ -33,7 +36,7 @@ def rendezvous(host: str, port: int, rank: int, world_size: int, timeout: float)
 
 
 class Link:
-    """The trainer has the last rank, and is the only sender."""
+    """A broadcast group of vLLM's workers and the trainer, which has the last rank and is the only sender."""
 
     def __init__(self, host: str, port: int, rank: int, world_size: int, device: torch.device, timeout: float) -> None:
         self.device = device = torch.empty(0, device=device).device  # with its index, which vLLM compares
@@ -53,6 +56,7 @@ class Link:
             ) from error
 
     def broadcast(self, buffer: torch.Tensor, timeout: float) -> None:
+        """Send or receive `buffer`. On a timeout or an error, close the link and raise."""
         transport = self._transport
         if transport is None:
             raise ServerFault("The weight link is closed")
@@ -75,7 +79,7 @@ class Link:
 
 
 class _Gloo:
-    def __init__(self, group: Any, host: str, timeout: float) -> None:
+    def __init__(self, group: "StatelessProcessGroup", host: str, timeout: float) -> None:
         gloo: Any = dist.ProcessGroupGloo
         store = dist.PrefixStore("weights", group.store)
         if _is_loopback(host):  # gloo would otherwise listen on the address of the host name
@@ -86,7 +90,7 @@ class _Gloo:
             self._group = gloo(store, group.rank, group.world_size, timedelta(seconds=timeout))
 
     def after_pending_work(self) -> None:
-        """A CPU has none."""
+        """Do nothing, since a CPU has no queued work to wait for."""
 
     def broadcast(self, buffer: torch.Tensor, source: int, timeout: float) -> None:
         options = dist.BroadcastOptions()
@@ -99,7 +103,7 @@ class _Gloo:
 
 
 class _Nccl:
-    def __init__(self, group: Any, device: torch.device) -> None:
+    def __init__(self, group: "StatelessProcessGroup", device: torch.device) -> None:
         self._device, self._module = device, torch.get_device_module(device)
         # ms-swift's name for it also stands for the Ascend and Kunlun equivalents.
         communicator = resolve("swift.rlhf_trainers.vllm_client:PyNcclCommunicator")
@@ -124,8 +128,11 @@ class _Nccl:
         abort_communicator(self._communicator)
 
 
-def abort_communicator(communicator: Any) -> None:
-    """vLLM's `destroy` calls ncclCommAbort, on a thread with a deadline. Other vendors' classes have none."""
+def abort_communicator(communicator: object) -> None:
+    """Abort a communicator if it has a `destroy` method, which other vendors' classes lack.
+
+    vLLM's `destroy` calls ncclCommAbort, on a thread with a deadline.
+    """
     if hasattr(communicator, "destroy"):
         communicator.destroy()
 

@@ -23,7 +23,7 @@ def _key(tensor: torch.Tensor) -> _Key:
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def _tensors(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple):
@@ -61,7 +61,7 @@ class LoadTracer(TorchDispatchMode):
         start = bisect.bisect(spans, spans[end - 1][:1]) if end else 0  # tied weights begin at one address
         return {name for _, last, name in spans[start:end] if address <= last}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket in _VIEWS:
             return result

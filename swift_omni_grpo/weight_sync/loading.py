@@ -1,10 +1,10 @@
-"""Loads an update into a vLLM model, and accounts for every tensor. Serves server workers and colocate mode alike."""
+"""Loads a weight update into a vLLM model and accounts for every tensor, in server workers and in colocate mode."""
 
 import os
 import re
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,13 +14,18 @@ from swift_omni_grpo.utils.upstream import ACTIVE, resolve
 from swift_omni_grpo.weight_sync.buckets import Named, listed
 from swift_omni_grpo.weight_sync.load_tracer import LoadTracer
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 class ModelUpdate:
-    """One update, from its first tensor to `finish`."""
+    """One weight update of a vLLM model, from its first tensor to `finish`."""
 
-    def __init__(self, model: Any, vllm_config: Any, device: torch.device, *, full: bool, load_reports: bool) -> None:
+    def __init__(
+        self, model: Any, vllm_config: "VllmConfig", device: torch.device, *, full: bool, load_reports: bool
+    ) -> None:
         self._model, self._config, self._device = model, vllm_config, device
         self._full, self._load_reports = full, load_reports
         self._spec = spec_named(os.environ.get(ACTIVE))  # vLLM has names of its own, which change
@@ -29,6 +34,7 @@ class ModelUpdate:
         resolve("swift.pipelines.infer.rollout:_patch_full_weight_reload_loader")(model)
 
     def load(self, tensors: list[Named]) -> None:
+        """Load `tensors`. With load reports on, raise SyncError if vLLM skips one that this worker should hold."""
         skipped = self._load(tensors)
         # vLLM before 0.32 knows Qwen3-Omni's experts only one by one, and skips transformers 5's fused tensors.
         fused = [(name, tensor) for name, tensor in skipped if self._spec.fused_experts.fullmatch(name)]
@@ -64,14 +70,21 @@ class ModelUpdate:
             repack(layers, self._config.model_config, self._device)
 
     def _not_as_loaded(self) -> list[str]:
-        """Read the parameters back. In half precision, the log-probs would not show that one layer is stale."""
+        """Return the parameters whose sampled elements no longer equal what was loaded.
+
+        They are read back because in half precision the log-probs would not show that one layer is stale.
+        """
         pairs = [(now.float(), then.float()) for now, then in self._samples.values()]
         same = [torch.isclose(now, then, 0, 0, equal_nan=True).all().to(self._device) for now, then in pairs]
         verdicts = torch.stack(same).tolist() if same else []  # one wait for the device
         return [name for name, is_same in zip(self._samples, verdicts, strict=True) if not is_same]
 
     def _load_one_by_one(self, fused: list[Named]) -> list[Named]:
-        """Tracing thousands of experts is slow. Once a full update has shown each to load, the outer two vouch."""
+        """Load fused expert tensors one expert at a time, and return what was skipped.
+
+        Tracing thousands of experts is slow. A full update has shown that each one loads, so a partial update traces
+        only the first and the last, except with expert parallelism.
+        """
         traces_all = self._full or self._config.parallel_config.enable_expert_parallel
         traced: list[Named] = []
         others: list[Named] = []
@@ -84,7 +97,7 @@ class ModelUpdate:
         return self._load(traced)
 
     def _load(self, tensors: list[Named]) -> list[Named]:
-        """Load, and return what was skipped."""
+        """Load `tensors` under the tracer, and return those that vLLM skipped."""
         with LoadTracer(self._model, tensors) as tracer:
             self._copy(tensors)
         self._written |= tracer.written

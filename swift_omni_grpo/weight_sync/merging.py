@@ -47,7 +47,10 @@ class Rounding:
 def merged_parts(
     model: torch.nn.Module, names: Sequence[str], limit: int, rounding: Rounding | None = None
 ) -> Generator[list[str], None, None]:
-    """Yields `names` in parts. While a part is out, its adapted layers hold merged copies, of about `limit` bytes."""
+    """Yield the parameter `names` in parts, with each part's adapters merged until the next part is asked for.
+
+    A part's adapted layers hold merged copies of about `limit` bytes in all.
+    """
     wanted, layers = set(names), []
     for prefix, layer in adapted_layers(model, ""):
         if own := [name for name, _ in layer.named_parameters(prefix) if name in wanted]:
@@ -79,7 +82,7 @@ def keeping_4bit_weights(model: torch.nn.Module) -> Iterator[None]:
 
 
 def adapted_layers(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
-    """The outermost ones: adapters of a block's experts wrap one another."""
+    """Yield the outermost adapted layers with their names. The adapters of a block's experts wrap one another."""
     if isinstance(module, BaseTunerLayer):
         yield prefix, module
         return
@@ -88,8 +91,11 @@ def adapted_layers(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, 
 
 
 @contextlib.contextmanager
-def merged(layer: Any, rounding: Rounding | None = None) -> Iterator[int]:
-    """peft merges into fp32 copies, so every kind of adapter is served, and the sum is rounded once."""
+def merged(layer: BaseTunerLayer, rounding: Rounding | None = None) -> Iterator[int]:
+    """Give `layer` merged copies of its weights within the context, and yield their size in bytes.
+
+    peft does the merge, so every kind of adapter works. It merges into fp32 copies, so the sum is rounded once.
+    """
     originals = {parameter: parameter.data for parameter in layer.parameters()}
     adapters = {part: list(part.merged_adapters) for part in layer.modules() if isinstance(part, BaseTunerLayer)}
     try:

@@ -1,9 +1,9 @@
-"""A server's worker as it receives weights."""
+"""The receiving end of a weight sync, which runs in each vLLM worker of a server."""
 
 import functools
 import gc
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from swift.pipelines.infer import rollout
@@ -16,9 +16,14 @@ from swift_omni_grpo.weight_sync import adapters, buckets
 from swift_omni_grpo.weight_sync.link import Link, abort_communicator, rendezvous
 from swift_omni_grpo.weight_sync.loading import ModelUpdate
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.worker_base import WorkerBase
+
 
 class Receiver:
-    def __init__(self, worker: Any) -> None:
+    """Receives weight updates in one vLLM worker: `begin`, then `bucket` for each bucket, then `commit`."""
+
+    def __init__(self, worker: "WorkerBase") -> None:
         self._worker = worker
         self._link: Link | None = None
         self._update: ModelUpdate | None = None
@@ -33,10 +38,11 @@ class Receiver:
         return os.getpid()
 
     def stock(self, method: str, args: list[Any]) -> Any:
+        """Call a method of the worker itself, such as one that ms-swift's extension adds."""
         return getattr(self._worker, method)(*args)
 
     def open_stock_link(self, host: str, port: int, world_size: int, timeout: float) -> None:
-        """The handshake that `swift rlhf` makes before it loads plugins, with a deadline."""
+        """Answer the handshake that `swift rlhf` makes before it loads plugins, with a deadline."""
         self.close_links()
         device = self._worker.device
         group = rendezvous(host, port, self.rank, world_size, timeout)
@@ -64,6 +70,7 @@ class Receiver:
         )
 
     def bucket(self, index: int, entries: list[buckets.Entry], adapter: dict[str, Any] | None, timeout: float) -> int:
+        """Receive and load one bucket, and return its number of tensors. `adapter` is a LoRA bucket's peft config."""
         if self._link is None or self._update is None:
             raise ServerFault("No weight update is open on this worker")
         buffer = torch.empty(buckets.buffer_size(entries), dtype=torch.uint8, device=self._link.device)
@@ -79,7 +86,7 @@ class Receiver:
         return len(tensors)
 
     def commit(self, manifest: list[str]) -> None:
-        """`manifest` has the first tensor of each bucket that the trainer sent."""
+        """Check that every bucket arrived, and finish the update. `manifest` names the first tensor of each bucket."""
         update, self._update = self._update, None
         if update is None:
             raise ServerFault("No weight update is open on this worker")

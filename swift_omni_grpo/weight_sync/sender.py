@@ -1,10 +1,10 @@
-"""One sync, from the trainer's side: how much to send, and an outcome that all ranks share."""
+"""The trainer's end of a weight sync, which decides how much to send and gives all ranks the same outcome."""
 
 import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
@@ -13,11 +13,15 @@ from swift_omni_grpo.weight_sync.buckets import Named
 from swift_omni_grpo.weight_sync.formats import unfit_format
 from swift_omni_grpo.weight_sync.loading import ModelUpdate
 
+if TYPE_CHECKING:
+    from swift.infer_engine import GRPOVllmEngine
+    from swift.rlhf_trainers.utils import TensorLoRARequest
+
 
 class ColocatedEngine:
-    """The same three steps as a server's client, on the engine in this process."""
+    """Gives the vLLM engine in this process the `begin`, `send` and `commit` of a server's client."""
 
-    def __init__(self, engine: Any, backend: Backend) -> None:
+    def __init__(self, engine: "GRPOVllmEngine", backend: Backend) -> None:
         self._engine, self._backend = engine, backend
         self.exclusive = contextlib.nullcontext()
         self.quantizations = [engine.engine.model_config.quantization]
@@ -29,7 +33,7 @@ class ColocatedEngine:
     def _worker(self) -> Any:
         return self._engine.engine.model_executor.driver_worker.worker
 
-    def _add_adapter(self, add: Callable[[Any], bool], request: Any) -> bool:
+    def _add_adapter(self, add: Callable[[Any], bool], request: "TensorLoRARequest") -> bool:
         sent = adapters.squared_norm(self._worker, request.lora_tensors, request.peft_config)
         self._adapter = request.lora_int_id, sent
         return add(request)
@@ -51,15 +55,17 @@ class ColocatedEngine:
 
 
 class WeightSync:
+    """Sends the trainer's weights to vLLM: all of them at first, and later only what training changes if it can."""
+
     def __init__(self, backend: Backend, target: Any) -> None:
-        """`target` is a client or a ColocatedEngine. It is None on a rank that only joins the gathers."""
+        """Sync to `target`, a server's client or a ColocatedEngine, or None on a rank that only joins the gathers."""
         self._backend, self._target = backend, target
         self._needs_everything = True
         self._error: OmniGRPOError | None = None
         self._bytes = 0
 
     def invalidate(self) -> None:
-        """The next sync sends all weights, LoRA's base too."""
+        """Make the next sync send all weights, including LoRA's base weights."""
         self._needs_everything = True
 
     def push(self) -> dict[str, float]:
@@ -90,7 +96,10 @@ class WeightSync:
         self._target.send(tensors, adapter)
 
     def _attempt(self, action: Callable[[], None]) -> None:
-        """An error waits for the end of the sync: under ZeRO-3 the other ranks still need this one to gather."""
+        """Run `action` if this rank has a target and no error yet, and hold its error until the sync ends.
+
+        Under ZeRO-3 the other ranks still need this one for their gathers.
+        """
         if self._target is not None and self._error is None:
             try:
                 action()

@@ -7,13 +7,16 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.models.spec import class_name
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.recipe import given_flags
 from swift_omni_grpo.utils.upstream import resolve
+
+if TYPE_CHECKING:
+    from swift.arguments import BaseArguments
 
 RANK = "SWIFT_OMNI_GRPO_LORA_RANK"  # tells a recipe's server of the trainer's plain adapter
 # ms-swift's defaults. With them an adapter is on the language model's linear layers, and nothing else is trained.
@@ -32,7 +35,7 @@ def plain_rank(flags: Mapping[str, Any]) -> int | None:
     return int(rank) if is_plain and rank.isdecimal() and flags.get("rlhf_type") == "grpo" else None
 
 
-def serve_unmerged(args: Any) -> None:
+def serve_unmerged(args: "BaseArguments") -> None:
     """Turn vllm_enable_lora on for a colocated engine or a recipe's server, if vLLM can take the adapter."""
     colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
     serves = hasattr(args, "vllm_max_lora_rank") and RANK in os.environ
@@ -51,7 +54,7 @@ def serve_unmerged(args: Any) -> None:
         args.vllm_enable_lora = True
 
 
-def _takes_adapters(args: Any) -> bool:
+def _takes_adapters(args: "BaseArguments") -> bool:
     """Say whether the model is in half precision, and of a kind for which vLLM's adapters have run."""
     info = args.model_info
     is_known = spec_of(args).fits_vllm or not args.model_meta.is_multimodal
