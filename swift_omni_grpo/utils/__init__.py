@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of training: files, ports, processes, events, and names in the hosts."""
+"""Utilities that know nothing of training: files, ports, processes, events, and access to upstream libraries."""

@@ -10,7 +10,10 @@ _VARIABLES = ("XDG_CACHE_HOME", "MODELSCOPE_CACHE", "TRITON_CACHE_DIR", "VLLM_CO
 
 
 def leave_read_only_home() -> Path | None:
-    """Sets those variables that the user has not, and returns their folder. None if the home can be written."""
+    """Point the libraries' caches at a temporary folder and return it, or return None if the home is writable.
+
+    Variables that the user has set are kept.
+    """
     home = Path(os.path.expanduser("~"))
     if os.access(home / ".cache" if os.path.isdir(home / ".cache") else home, os.W_OK):
         return None

@@ -1,4 +1,4 @@
-"""Checkpoints on disk: which are whole, and how each trainer is told to resume."""
+"""Finds a run's checkpoints, checks that they are complete, and gives the flags that resume each trainer."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ _MEGATRON_STEP = "latest_checkpointed_iteration.txt"
 
 
 def resumed_from(args: Mapping[str, Any]) -> str | None:
-    """The checkpoint that a run with these flags goes on from."""
+    """Return the checkpoint from which a run with these flags resumes, or None."""
     if args.get("finetune") is False:  # Megatron's
         adapters = args.get("adapters") or [None]
         checkpoint = args.get("mcore_adapter") or adapters[0] or args.get("mcore_model") or args.get("model")
@@ -25,6 +25,7 @@ def how_to_resume(checkpoint: str) -> str:
 
 
 def resume_flags(checkpoint: str) -> list[str]:
+    """Return the flags that resume from a checkpoint, for the trainer that wrote it."""
     if not Path(checkpoint, _MEGATRON_STEP).exists():
         return ["--resume_from_checkpoint", checkpoint]
     flags = {
@@ -40,7 +41,7 @@ def arguments_of(checkpoint: Path) -> dict[str, Any]:
 
 
 def finished_at(checkpoint: Path) -> float | None:
-    """When a checkpoint became whole, with its optimizer's state. None if it is not."""
+    """Return the time at which a checkpoint was completed, optimizer state included, or None if it is incomplete."""
     last, sentinel = checkpoint / "trainer_state.json", checkpoint / INCOMPLETE
     try:
         if (checkpoint / _MEGATRON_STEP).exists():

@@ -1,4 +1,4 @@
-"""Deadlines for calls that offer none."""
+"""Puts a deadline on calls that have no timeout of their own."""
 
 import threading
 from collections.abc import Callable
@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 def in_background(function: Callable[[], T], name: str) -> "Future[T]":
-    """Run on a daemon thread. An executor would not do: Python joins its threads at exit, stuck or not."""
+    """Run `function` on a daemon thread, and return its future.
+
+    An executor would not do, since Python joins its threads at exit, stuck or not.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -25,7 +28,7 @@ def in_background(function: Callable[[], T], name: str) -> "Future[T]":
 
 
 def within(seconds: float, what: str, function: Callable[[], T]) -> T:
-    """The result of `function`, or DeadlineExceeded. A late call is abandoned, not stopped."""
+    """Return the result of `function`, or raise DeadlineExceeded. A late call is abandoned, not stopped."""
     future = in_background(function, what)
     if not wait([future], seconds).done:
         raise DeadlineExceeded(f"{what} did not finish within {seconds:g} s")

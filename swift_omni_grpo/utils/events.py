@@ -1,4 +1,4 @@
-"""`events.jsonl`: what a run recovered from, replaced or was stopped by."""
+"""Writes `events.jsonl`, the log of what a run recovered from, replaced or was stopped by."""
 
 import json
 import math
@@ -12,6 +12,8 @@ SIGTERM_FILE = "sigterm.txt"  # beside it; empty unless that signal ended the ru
 
 
 class EventLog:
+    """Appends events to `events.jsonl` in `folder`, if this process is the one that `writes`."""
+
     def __init__(self, folder: Path, *, writes: bool = True) -> None:
         self.folder, self._writes = folder, writes
         self.last = ""
@@ -23,12 +25,12 @@ class EventLog:
 
 
 def finite(value: float) -> float | None:
-    """JSON has no NaN."""
+    """Return `value`, or None if it is NaN or infinite, which JSON cannot hold."""
     return value if math.isfinite(value) else None
 
 
 def append_record(path: Path, record: dict[str, Any]) -> None:
-    """One JSON line, with the time unless it has one."""
+    """Append `record` to `path` as one JSON line, adding the current time unless it has one."""
     now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8", errors="backslashreplace") as file:

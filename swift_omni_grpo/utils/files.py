@@ -9,7 +9,10 @@ from swift_omni_grpo.errors import ConfigError
 
 
 def require_free(output: Path, inputs: Iterable[Path | str], *, overwrite: bool, remedy: str = "") -> None:
-    """Refuse to replace one of `inputs`, which are looked at only if `output` exists, or else an earlier result."""
+    """Raise ConfigError if `output` is no file, is one of `inputs`, or holds a result and `overwrite` is off.
+
+    `inputs` are looked at only if `output` exists.
+    """
     if not os.path.exists(output):
         return
     if not output.is_file():
@@ -22,7 +25,7 @@ def require_free(output: Path, inputs: Iterable[Path | str], *, overwrite: bool,
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft to write. It takes the place of `path` at the end, so a reader sees all of it or none."""
+    """Yield a temporary path to write, which replaces `path` atomically when the context ends without an error."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
         yield draft
@@ -33,7 +36,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, pieces: Iterable[str], errors: str = "replace") -> None:
-    """A command's output. Half of an emoji is valid in JSON but not in UTF-8, and Arrow refuses its escape too."""
+    """Write text to `path` atomically, or raise ConfigError.
+
+    By default a lone surrogate, such as half of an emoji, is replaced: it is valid in JSON but not in UTF-8, and Arrow
+    refuses its escape too.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft, draft.open("w", encoding="utf-8", errors=errors) as file:

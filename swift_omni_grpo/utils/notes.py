@@ -1,4 +1,4 @@
-"""The files through which `omni-grpo train` and its trainer tell each other things."""
+"""Passes messages between `omni-grpo train` and its trainer, through small files."""
 
 import os
 from pathlib import Path
@@ -11,17 +11,18 @@ FOLLOWED = ("logging.jsonl", "omni_grpo/events.jsonl")  # in the output_dir
 
 
 class Notes:
-    """Without a folder, as under a plain `swift rlhf`, it holds nothing."""
+    """A folder of named messages. Without a folder, as under a plain `swift rlhf`, it holds nothing."""
 
     def __init__(self, folder: str | Path | None) -> None:
         self._folder = Path(folder) if folder else None
 
     @classmethod
     def of_launcher(cls) -> "Notes":
+        """Return the notes of the `omni-grpo train` that started this process."""
         return cls(os.environ.get(FOLDER))
 
     def write(self, name: str, text: str) -> None:
-        """The first writer wins: of several ranks' errors, the first is the cause."""
+        """Write a note unless it exists, since the first of several ranks' errors is the cause."""
         if self._folder and not (self._folder / name).exists():
             with replacing(self._folder / name) as draft:
                 draft.write_text(text, encoding="utf-8", errors="backslashreplace")

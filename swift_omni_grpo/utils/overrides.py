@@ -1,4 +1,4 @@
-"""Changes that last for one `with` block."""
+"""Overrides attributes and environment variables for the duration of a `with` block."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 @contextlib.contextmanager
 def temporarily(owner: object, /, **attributes: object) -> Iterator[None]:
-    """Each attribute must exist, so that a name which a host has changed raises."""
+    """Set attributes of `owner` within the context. Each must exist, so that an upstream rename raises."""
     with contextlib.ExitStack() as undo:
         for name, value in attributes.items():
             getattr(owner, name)
@@ -21,7 +21,7 @@ def temporarily(owner: object, /, **attributes: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """These variables, and no others."""
+    """Replace the whole environment with `variables` within the context."""
     before, variables = dict(os.environ), dict(variables)
     try:
         os.environ.clear()

@@ -1,4 +1,4 @@
-"""Listening on a port, and finding one for a process that binds it much later, after its imports."""
+"""Listens on ports, and reserves one for a process that binds it much later, after its imports."""
 
 import errno
 import os
@@ -13,6 +13,7 @@ _claims: list[socket.socket] = []
 
 
 def listen(host: str, port: int, remedy: str) -> socket.socket:
+    """Return a listening socket, or raise a ConfigError that ends with `remedy`."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
@@ -26,9 +27,9 @@ def url_of(host: str, port: int) -> str:
 
 
 def free_port() -> int:
-    """A TCP port that no other call gives, here or in another process, for as long as this process lives."""
+    """Return a free TCP port that no other call returns, here or in another process, while this process lives."""
     for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
-        # Its UDP twin is the claim: the kernel keeps that exclusive, and it is in no server's way.
+        # The UDP port of the same number reserves it: the kernel keeps that exclusive, and it is in no server's way.
         claim = socket.socket(type=socket.SOCK_DGRAM)
         try:
             claim.bind(("127.0.0.1", port))

@@ -1,4 +1,4 @@
-"""Starting and ending the processes that we own, so that none outlives us."""
+"""Starts and ends child processes, so that none outlives the process that started it."""
 
 import contextlib
 import ctypes
@@ -18,17 +18,21 @@ from swift_omni_grpo.utils.caches import leave_read_only_home
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_STOP = signal.SIGUSR2  # an owner's word to its keeper; SIGTERM may come from a scheduler
+_STOP = signal.SIGUSR2  # tells `_keep` to end its command; SIGTERM may come from a job scheduler
 _LONGEST_FAREWELL = 900.0  # seconds from SIGTERM, for a checkpoint
 
 
 def die_with_parent(signal_number: int = signal.SIGKILL) -> None:
+    """Have Linux send this process a signal when its parent dies."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number)
 
 
 def start_helper(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-    """A process that ends with its owner, and not by Ctrl-C or by a scheduler's SIGTERM: a checkpoint may need it."""
+    """Start a helper process that Ctrl-C and a job scheduler's SIGTERM do not end, since a checkpoint may need it.
+
+    The helper must end by itself when its owner does.
+    """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # inherited, so it holds from the first instant
     try:
         return subprocess.Popen(command, start_new_session=True, **options)
@@ -37,12 +41,12 @@ def start_helper(command: Sequence[str], **options: Any) -> "subprocess.Popen[by
 
 
 def swift_command(*arguments: str | Path) -> list[str]:
-    """The `swift` program of this interpreter, whatever is on PATH."""
+    """Return the command that runs this interpreter's `swift` program, whatever is on PATH."""
     return [sys.executable, "-m", "swift.cli.main", *map(str, arguments)]
 
 
 def log_tail(log: Path, lines: int = 12) -> str:
-    """The end of a log, without the frames of its tracebacks."""
+    """Return the last lines of a log, without the frames of its tracebacks."""
     frames = r'Traceback \(most recent call last\):\n|  File ".*\n(    .*\n)*'
     text = re.sub(frames, "", log.read_text(errors="replace"))
     return "\n".join([line for line in text.splitlines() if line.strip()][-lines:])
@@ -99,10 +103,15 @@ def descendants(pid: int) -> list[psutil.Process]:
 
 
 class Child:
-    """A command in a session of its own, which ends whole when we stop it, or when we die."""
+    """Runs a command in its own session, and ends all of its processes when it is stopped or this process dies."""
 
     def __init__(
-        self, command: Sequence[str], *, env: Mapping[str, str] | None = None, log: Path | None = None, cwd: Any = None
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        log: Path | None = None,
+        cwd: str | Path | None = None,
     ) -> None:
         output: IO[bytes] | None = log.open("ab") if log else None
         self.process = subprocess.Popen(
@@ -128,10 +137,11 @@ class Child:
         return ports
 
     def preempt(self) -> None:
-        """SIGTERM to all its processes, which may take their time."""
+        """Send SIGTERM to all of the command's processes, and leave them time to save a checkpoint."""
         self.process.terminate()
 
     def stop(self) -> None:
+        """End all of the command's processes, and wait for them."""
         self.process.send_signal(_STOP)
         self.process.wait()
 

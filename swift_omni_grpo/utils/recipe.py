@@ -1,4 +1,7 @@
-"""Reads an ms-swift recipe, with errors that name the file and the place. Its keys are masked from then on."""
+"""Reads ms-swift recipes and flags, with errors that name the file and the place.
+
+Any API key that is read here is masked in messages from then on.
+"""
 
 import itertools
 import json
@@ -36,7 +39,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
 
 
 def store_recipe(values: dict[str, Any], path: Path) -> None:
-    """Write a recipe without the entries that hold a key."""
+    """Write a recipe without the entries that hold a secret, such as an API key."""
     if path.suffix == ".json":
         text = json.dumps(without_secrets(values), ensure_ascii=False, indent=2)
     else:
@@ -47,7 +50,7 @@ def store_recipe(values: dict[str, Any], path: Path) -> None:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A recipe with a command line's flags laid over it."""
+    """A recipe's values, overridden by the flags of a command line."""
 
     path: Path
     flags: tuple[str, ...]
@@ -64,12 +67,12 @@ class Recipe:
 
     @property
     def environ(self) -> dict[str, str]:
-        """The variables that a run would see: the shell's beat the recipe's."""
+        """Return the environment that a run would see. The shell's variables override the recipe's."""
         return self.env | dict(os.environ)
 
 
 def read_flags(flags: Sequence[str]) -> dict[str, Any]:
-    """`--name word ...` as a recipe would hold it. The last mention of a name wins."""
+    """Parse `--name word ...` flags into values as a recipe would hold them. The last mention of a name wins."""
     found: dict[str, list[str]] = {}
     words = None
     for flag in flags:
@@ -91,7 +94,7 @@ def given_flags() -> dict[str, Any]:
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:
-    """The command line that ms-swift makes of a recipe's values."""
+    """Return the command line that ms-swift makes of a recipe's values."""
     flags = []
     for name, value in values.items():
         text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict) else str(value)

@@ -1,4 +1,4 @@
-"""Naming a prompt, and saying why it got no completion."""
+"""Identifies and describes a data set's rows, and records why a row got no completion."""
 
 import hashlib
 import json
@@ -16,7 +16,11 @@ _LONGEST_PATH = 400
 
 @dataclass(frozen=True)
 class RowFailure:
-    """A refused prompt stops the run. After a server fault it is asked again. The other kinds are replaced."""
+    """The reason why a row got no completion.
+
+    A refused prompt stops the run, and after a server fault the prompt is sent again. Rows with any other kind of
+    failure are replaced.
+    """
 
     kind: Literal["stuck", "overlong", "media", "unusable", "refused", "server"]
     reason: str
@@ -24,6 +28,7 @@ class RowFailure:
 
     @classmethod
     def unencodable(cls, error: BaseException) -> "RowFailure":
+        """Return the failure for an error that the template raised while it encoded a row."""
         if isinstance(error, OverlongAudio):
             return cls("overlong", str(error))
         place = traceback.extract_tb(error.__traceback__)[-1]
@@ -32,12 +37,16 @@ class RowFailure:
 
 
 def prompt_key(row: Mapping[str, Any]) -> str:
-    """Equal for the requests of a group. ms-swift's prompt_id will not do: it ignores the media."""
+    """Return a hash of a row's prompt and media, which is equal for all requests of a group.
+
+    ms-swift's prompt_id will not do, since it ignores the media.
+    """
     text = json.dumps([row.get(name) or None for name in _PROMPT_FIELDS], default=repr)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def media_of(row: Mapping[str, Any]) -> list[str]:
+    """Return a printable name for each of a row's images, videos and audios."""
     return [_name(item) for kind in ("images", "videos", "audios") for item in row.get(kind) or []]
 
 
@@ -49,7 +58,7 @@ def describe(row: Mapping[str, Any]) -> str:
     return f"the row {shown!r}" + (f" with {', '.join(media)}" if media else "")
 
 
-def _name(item: Any) -> str:
+def _name(item: object) -> str:
     if isinstance(item, Mapping):
         item = item.get("path")
     if isinstance(item, list) and item:

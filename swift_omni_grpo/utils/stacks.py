@@ -37,7 +37,9 @@ def _offer(pid: int) -> None:
 
 
 def read_stacks(pid: int, *, doomed: bool = False) -> str:
-    """Never raises: it runs while a fault is being reported, and says instead why it has nothing.
+    """Return the Python stacks of the process `pid`, or the reason why they cannot be read.
+
+    It never raises, since it runs while a fault is being reported.
 
     Only a signal gets past a held GIL, but its handler can crash on the frames of a thread that is running
     (CPython #116008). So it is the last resort, for a `doomed` process: one that is about to be ended.
@@ -62,7 +64,7 @@ def read_stacks(pid: int, *, doomed: bool = False) -> str:
 
 
 def _find_offer(pid: int) -> tuple[str, str] | None:
-    """The file in which the process answers, and the pipe by which it is asked."""
+    """Return the paths of the file to which a process writes its stacks, and of the pipe that requests them."""
     folder = f"/proc/{pid}/fd"
     for name in os.listdir(folder):
         try:

@@ -1,4 +1,7 @@
-"""Names in ms-swift, vLLM and the other hosts. One that is gone fails at start-up, with the versions to install."""
+"""Looks up and replaces names in ms-swift, vLLM and other upstream libraries.
+
+A name that is gone fails at start-up, with the versions to install.
+"""
 
 import functools
 import logging
@@ -16,7 +19,10 @@ PLUGIN_PATH = Path(__file__).parents[1] / "plugins" / "omni_grpo.py"  # for --ex
 
 
 def resolve(path: str) -> Any:
-    """'module:attribute.attribute', for a patch's target, or for a host that may not be installed."""
+    """Import and return the object at 'module:attribute.attribute', or raise HostError.
+
+    Use it for a patch's target, or for a library that may not be installed.
+    """
     module, _, attributes = path.partition(":")
     try:
         return functools.reduce(getattr, filter(None, attributes.split(".")), import_module(module))
@@ -24,7 +30,7 @@ def resolve(path: str) -> Any:
         raise HostError(f"swift-omni-grpo needs {path}, which is missing here ({error}). {INSTALL_TESTED}") from error
 
 
-def replace(path: str, value: Any) -> None:
+def replace(path: str, value: object) -> None:
     """Rebind a name that must already exist."""
     resolve(path)
     module, _, attributes = path.partition(":")
@@ -33,7 +39,7 @@ def replace(path: str, value: Any) -> None:
 
 
 def wrap(path: str) -> Callable[[Callable[..., Any]], None]:
-    """Decorator: put `wrapper(original, *args, **kwargs)` in the place of a host function or method."""
+    """Return a decorator that puts `wrapper(original, *args, **kwargs)` in the place of an upstream function."""
 
     def decorate(wrapper: Callable[..., Any]) -> None:
         original = resolve(path)
@@ -47,8 +53,8 @@ def wrap(path: str) -> Callable[[Callable[..., Any]], None]:
     return decorate
 
 
-def is_megatron(args: Any) -> bool:
-    """Without importing Megatron, which its argument classes do."""
+def is_megatron(args: object) -> bool:
+    """Return whether `args` are Megatron's, without importing its argument classes, which import Megatron."""
     return hasattr(args, "tensor_model_parallel_size")
 
 

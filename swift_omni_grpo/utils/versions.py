@@ -1,4 +1,4 @@
-"""This release's version, the hosts' that are installed, and those with which it has been tested."""
+"""Holds this release's version, and compares the installed upstream versions with the tested ones."""
 
 from importlib import metadata
 
@@ -50,7 +50,7 @@ def require_torchvision() -> None:
 
 
 def untested(versions: dict[str, str]) -> list[str]:
-    """A warning for each host outside the tested releases."""
+    """Return a warning for each upstream library whose version is outside the tested releases."""
     return [
         f"swift-omni-grpo has not been tested with {name} {version} (tested: {', '.join(TESTED[name])})."
         for name, version in versions.items()

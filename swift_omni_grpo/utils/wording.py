@@ -1,4 +1,4 @@
-"""Pieces of messages."""
+"""Formats pieces of messages for the user."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,17 +9,18 @@ def plural(number: int, noun: str) -> str:
 
 
 def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
+    """Return "Did you mean ...?" with the `known` word that is closest to `word`, or else `otherwise`."""
     nearest = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else otherwise
 
 
 def some_of(rows: Sequence[str], conjunction: str) -> str:
-    """The first few of these descriptions; the event's record has them all."""
+    """Join the first three descriptions and a count of the rest. The event's record has them all."""
     return f" {conjunction} ".join([*rows[:3], *([f"{len(rows) - 3} more"] if len(rows) > 3 else [])])
 
 
 def shorten(value: object, most: int) -> str:
-    """Without its middle, if need be: a completion's answer is at its end."""
+    """Return `value` as about `most` characters, cut in the middle since a completion's answer is at its end."""
     text = str(value)
     if len(text) <= most:
         return text
