@@ -25,7 +25,7 @@ class SpeechDemo(Demo):
     def run_on(self, given: tuple[recordings.Recordings, recordings.Recordings] | None, encoder: str) -> None:
         folder, data = self._folder, self._folder / "data"
         self._console.print(
-            f"Teaching a small model to name what it hears, on the CPU. It has the encoder of {encoder} in "
+            f"Teaching a small model to name what is said, on the CPU. It has the encoder of {encoder} in "
             "Qwen2.5-Omni's classes, and a new language model. This shows the pipeline; it is no Qwen result."
         )
         data.mkdir()

@@ -134,9 +134,13 @@ def _evaluate(
         return
     progress.update(task, description="Loading the model")
     model = SwiftModel(args, plan.wishes.num_samples)
-    unheard = "The model did not hear the videos. Set USE_AUDIO_IN_VIDEO=true if it should."
-    if model.drops_video_audio and any(row.values.get("videos") for row in rows) and unheard not in record["notes"]:
-        record["notes"].append(unheard)
+    without_audio = "The model did not get the videos' audio. Set USE_AUDIO_IN_VIDEO=true if it should."
+    if (
+        model.drops_video_audio
+        and any(row.values.get("videos") for row in rows)
+        and without_audio not in record["notes"]
+    ):
+        record["notes"].append(without_audio)
     progress.reset(task, description="Answering", total=len(rows))
     due = time.monotonic() + _SAVE_EVERY
 

@@ -51,8 +51,10 @@ def _sleep(outcome: Outcome, dtype: str) -> str:
 
 
 def _load_reports(outcome: Outcome, dtype: str) -> str:
-    noticed = "vLLM skipped" in outcome.found.get("receipt", "")
-    cause = outcome.found.get("receipt") or ("A skipped tensor went unnoticed." if outcome.steps else outcome.failure)
+    noticed = "vLLM skipped" in outcome.found.get("load_report", "")
+    cause = outcome.found.get("load_report") or (
+        "A skipped tensor went unnoticed." if outcome.steps else outcome.failure
+    )
     _require(noticed, cause)
     return "a skipped tensor is named"
 
