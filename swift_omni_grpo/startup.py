@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from swift.arguments import RLHFArguments, RolloutArguments
+from swift.model import MODEL_MAPPING
 from swift.rewards import ORM, orms
 from swift.trainers import TrainerFactory
 from swift.utils import import_external_file, json_parse_to_dict
@@ -101,8 +102,9 @@ def configure(args: "BaseArguments") -> list[str]:
     colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
     notes = _configure_media(args)
     if args.model_meta and not getattr(args, "rlhf_type", None):  # so that `swift export` carries them over
-        carried = args.model_meta.additional_saved_files
-        carried += [name for name in active_settings.CARRIED if name not in carried]
+        # A model that is known by its name gets a new copy of the registered entry each time that it is loaded.
+        for meta in (args.model_meta, MODEL_MAPPING.get(args.model_meta.model_type, args.model_meta)):
+            meta.additional_saved_files = list(dict.fromkeys([*meta.additional_saved_files, *active_settings.CARRIED]))
     if spec.reads_media:
         _equal_inputs(spec)
     if getattr(args, "deepspeed", None) and omni_template.audio_tower_on_every_rank.applies_to(spec):
