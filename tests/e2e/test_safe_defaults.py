@@ -74,7 +74,7 @@ def test_a_stream_on_two_ranks_resumes_at_its_row(miniature, tmp_path):
     flags = VALIDATED | {"streaming": True, "dataset_shuffle": False, "ranks": 2, "num_generations": 3}
     flags |= {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 3}
     flags |= {"val_dataset": [questions(tmp_path / "val.jsonl", "V0", "V1", "V2")], "dataloader_num_workers": 2}
-    flags |= {"save_strategy": "steps", "save_steps": 1}
+    flags |= {"save_strategy": "steps", "save_steps": 1, "truncation_strategy": "delete"}
     whole = Trainer(tmp_path / "whole", miniature(QWEN2_5), QWEN2_5, rows, **flags).finish()
     assert list(chain(*asked(whole, "T"))) == [f"T{n % 7}" for n in range(12) for _ in range(3)]
     assert asked(whole, "V")[:2] == [["V0"] * 3 + ["V1"] * 3, ["V2"] * 3 + ["V0"] * 3], "a row fills the last batch"

@@ -101,7 +101,7 @@ class GuardedTrainer(GRPOTrainer):
         args, group = self.args, self.num_generations
         repeats = self.num_iterations * args.steps_per_generation * self.template.sequence_parallel_size
         stream = GroupedStream(self.train_dataset, args.generation_batch_size // group, group, repeats)
-        size = args.generation_batch_size // args.world_size
+        size = args.per_device_train_batch_size * args.steps_per_generation
         # In this process: workers would take turns, and so part the batches of one rollout.
         return self.accelerator.prepare(DataLoader(stream, size, collate_fn=self.data_collator))
 
