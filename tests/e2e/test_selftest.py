@@ -34,7 +34,11 @@ def test_it_passes_and_leaves_nothing(tmp_path_factory):
 
 
 def test_each_check_fails_when_its_fault_is_planted(tmp_path_factory):
-    guards_off = {"OMNI_GRPO_WEIGHT_RECEIPTS": "false", "OMNI_GRPO_MAX_RECOVERIES": "0", "OMNI_GRPO_DRIFT_PATIENCE": "0"}
+    guards_off = {
+        "OMNI_GRPO_WEIGHT_RECEIPTS": "false",
+        "OMNI_GRPO_MAX_RECOVERIES": "0",
+        "OMNI_GRPO_DRIFT_PATIENCE": "0",
+    }
     plugin = Path(PROBES).with_name("selftest_faults.py")
     done = selftest(tmp_path_factory.mktemp("s"), "--json", "--plugin", plugin, **guards_off)
     result = json.loads(done.stdout)
