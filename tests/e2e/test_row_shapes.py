@@ -67,7 +67,7 @@ def shapes(tmp_path):
                 "sampled",
             ),
             "sliver": (media.row("<image>", images=[sliver]), "3000 x 10"),
-            "a picture for a sound": (media.row("<audio>", audios=[png]), "has no sound"),
+            "a picture for a sound": (media.row("<audio>", audios=[png]), "has no audio"),
             "missing": (media.row("<audio>", audios=["clips/abcd"]), "clips/abcd: it does not exist"),
             "samples": (media.row("<audio>", audios=[{"array": [0.0] * 9, "sampling_rate": 16000}]), "is no path"),
             "media given twice": (parts("audio", wav) | {"audios": [wav]}, "AssertionError"),

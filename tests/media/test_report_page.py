@@ -62,7 +62,7 @@ def test_frames_and_sound_are_those_of_the_recorded_job(page):
     loud = np.flatnonzero(np.abs(sound) > 0.2) / rate
     assert (len(sound) / rate, loud[0], loud[-1]) == pytest.approx((3, 1, 1.5), abs=0.1)
     for expected in (
-        "6 frames of 96 x 64", "as the model got it", "61 s of sound (the first 60 s play)", "900 x 40",
+        "6 frames of 96 x 64", "as the model got it", "61 s of audio (the first 60 s play)", "900 x 40",
         "no audio track; a preview, not the model's own input", "Not shown: it does not exist",
         "Not shown: it was not read within 4 s", "--fetch-urls downloads it", "is not kept", "\u2400",
     ):  # fmt: skip
