@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 from unittest import mock
@@ -142,7 +143,9 @@ def test_neither_the_input_nor_an_earlier_output_is_lost(run, tmp_path):
     (tmp_path / "link.jsonl").symlink_to(tmp_path / "in.json")
     assert "is the input" in run([omni()], "-o", tmp_path / "link.jsonl").output
     assert json.loads((tmp_path / "in.json").read_text()) == omni()
-    with mock.patch("json.JSONEncoder.encode", side_effect=["{}", OSError(28, "No space left on device")]):
+    # Masking keys in the error's message encodes too.
+    outcomes = itertools.chain(["{}", OSError(28, "No space left on device")], itertools.repeat('""'))
+    with mock.patch("json.JSONEncoder.encode", side_effect=outcomes):
         result = run(b'{"question_text": "?", "multi_choice": ["x"], "answer": 0, "audio_path": "a"}\n' * 2)
     assert "No space left" in result.output and result.rows == earlier
     assert sorted(os.listdir(tmp_path)) == ["in.json", "in.swift.jsonl", "link.jsonl"]
