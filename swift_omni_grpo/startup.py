@@ -82,8 +82,9 @@ def _on_arguments(original: Callable[..., None], args: "BaseArguments") -> None:
     if getattr(args, "is_dry_run", False):  # the doctor's, which builds no engine and no trainer
         _configure_media(args)
     elif hasattr(args, "external_plugins"):
-        _announce(configure(args))
-        if Settings.load().startup_checks:
+        settings, notes = configure(args)
+        _announce(settings, notes)
+        if settings.startup_checks:
             at_startup.check_arguments(args)
 
 
@@ -91,22 +92,19 @@ def _on_template(original: Callable[..., None], template: "Template", processor:
     """Apply the media patches once a template has its processor, for a program that only calls `get_template`."""
     original(template, processor)
     if processor is not None and spec_of(template).reads_media:
-        _read_media()
-        _equal_inputs(spec_of(template))
+        _patch_media(spec_of(template), Settings.load())
 
 
-def configure(args: "BaseArguments") -> list[str]:
-    """Apply the patches that these arguments call for, and return notes for the start-up log."""
+def configure(args: "BaseArguments") -> tuple[Settings, list[str]]:
+    """Apply the patches that these arguments call for, and return the settings and notes for the start-up log."""
     hook_into_swift()  # a server's engine process begins here
-    settings, spec, serves = Settings.load(), spec_of(args), isinstance(args, RolloutArguments)
+    settings, notes = _configure_media(args)
+    spec, serves = spec_of(args), isinstance(args, RolloutArguments)
     colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
-    notes = _configure_media(args)
     if args.model_meta and not getattr(args, "rlhf_type", None):  # so that `swift export` carries them over
         # A model that is known by its name gets a new copy of the registered entry each time that it is loaded.
         for meta in (args.model_meta, MODEL_MAPPING.get(args.model_meta.model_type, args.model_meta)):
             meta.additional_saved_files = list(dict.fromkeys([*meta.additional_saved_files, *active_settings.CARRIED]))
-    if spec.reads_media:
-        _equal_inputs(spec)
     if getattr(args, "deepspeed", None) and omni_template.audio_tower_on_every_rank.applies_to(spec):
         omni_template.audio_tower_on_every_rank()
     if getattr(args, "deepspeed", None) and args.model_info.is_moe_model:
@@ -125,7 +123,8 @@ def configure(args: "BaseArguments") -> list[str]:
         if spec.first_vllm and settings.native_model_check:
             vllm_setup.require_native_model(spec, json_parse_to_dict(args.vllm_engine_kwargs))
         vllm_setup.prepare_engines(spec, settings)
-        serve_unmerged(args)
+        if settings.unmerged_lora and (serves or colocates):
+            serve_unmerged(args, serves=serves)
     if serves:
         from swift_omni_grpo.server.processes import take_over
         from swift_omni_grpo.tools.doctor.profile import add_profile_route
@@ -136,14 +135,14 @@ def configure(args: "BaseArguments") -> list[str]:
         for name in transformers.OVERRIDDEN:
             resolve(f"swift.rlhf_trainers:GRPOTrainer.{name}")
     elif is_megatron(args) and args.rlhf_type == "grpo":
-        notes += _take_over_megatron(args)
+        notes += _take_over_megatron(args, settings)
     if getattr(args, "rlhf_type", None) == "grpo" and settings.watchdog and not on_cpu():
         flight_recorder.enable()
     cpu.adapt_arguments_to_cpu(args)
-    return notes
+    return settings, notes
 
 
-def _take_over_megatron(args: "MegatronRLHFArguments") -> list[str]:
+def _take_over_megatron(args: "MegatronRLHFArguments", settings: Settings) -> list[str]:
     """Put the plugin's Megatron trainer in the place of ms-swift's, and return notes for the start-up log.
 
     Megatron's pipeline has no registry of trainers. Unlike `swift rlhf`, it connects to the server after plugins have
@@ -155,45 +154,45 @@ def _take_over_megatron(args: "MegatronRLHFArguments") -> list[str]:
         resolve(f"swift.megatron.trainers.grpo_trainer:MegatronGRPOTrainer.{name}")
     trainer = resolve("swift_omni_grpo.backends.megatron.step:OmniMegatronTrainer")
     replace("swift.megatron.trainers:MegatronGRPOTrainer", trainer)
-    bounded_handshake()
+    bounded_handshake(settings)
     if args.bridge_backend == "mcore-bridge":
         default_rope()
-    if Settings.load().equal_inputs and args.bridge_backend == "mcore-bridge":
-        deepstack_by_position()
+        if settings.equal_inputs:
+            deepstack_by_position()
     return []
 
 
-def _configure_media(args: "BaseArguments") -> list[str]:
-    notes: list[str] = []
-    if getattr(args.model_meta, "is_multimodal", False) and Settings.load().remember_media:
-        notes = active_settings.restore(args)
+def _configure_media(args: "BaseArguments") -> tuple[Settings, list[str]]:
+    """Restore a checkpoint's media settings and apply the media patches. Return all settings, and notes for the log."""
+    restores = getattr(args.model_meta, "is_multimodal", False) and Settings.load().remember_media
+    notes = active_settings.restore(args) if restores else []
+    settings = Settings.load()  # again, since a checkpoint may have set variables
     if spec_of(args).reads_media:
-        _read_media()  # the checkpoint may have had a say
-    return notes
+        _patch_media(spec_of(args), settings)
+    return settings, notes
 
 
-def _read_media() -> None:
-    if Settings.load().media_engine:
+def _patch_media(spec: ModelSpec, settings: Settings) -> None:
+    """Apply the patches with which a model's media are decoded and encoded."""
+    active_settings.settings = settings
+    if settings.media_engine:
         versions.require_torchvision()
         media_decoding.media_engine()
         media_decoding.one_processor_pass()
     else:
-        active_settings.use_one_audio_reader()
-
-
-def _equal_inputs(spec: ModelSpec) -> None:
+        # ms-swift picks this reader only with vLLM. Its other one resamples differently, and needs ffmpeg for a video.
+        os.environ.setdefault(active_settings.AUDIO_BACKEND, "soundfile_pyav")
     for fix in (omni_template.whole_positions_in_generate, short_audio):
-        if Settings.load().equal_inputs and fix.applies_to(spec):
+        if settings.equal_inputs and fix.applies_to(spec):
             fix()
 
 
-def _announce(notes: list[str]) -> None:
+def _announce(settings: Settings, notes: list[str]) -> None:
     installed = versions.upstream_versions()
-    changed = Settings.load().changed()
     lines = [
         f"swift-omni-grpo {versions.VERSION}",
         "versions: " + ", ".join(f"{name} {version}" for name, version in installed.items()),
-        "settings: " + (", ".join(f"{name}={value}" for name, value in changed.items()) or "all defaults"),
+        "settings: " + (", ".join(f"{name}={value}" for name, value in settings.changed().items()) or "all defaults"),
         "patches: " + ", ".join(patches.applied()),
         *notes,
     ]

@@ -26,10 +26,12 @@ _OLDER = {
 }
 _FRAMES = ("FPS", "FPS_MIN_FRAMES", "FPS_MAX_FRAMES", "FRAME_FACTOR")
 _VISION = (*_FRAMES, "MAX_RATIO", "MODEL_SEQ_LEN", "SPATIAL_MERGE_SIZE", *_OLDER)
-_AUDIO_BACKEND = "SWIFT_AUDIO_LOAD_BACKEND"
-_OTHER = (_AUDIO_BACKEND, "OMNI_GRPO_MEDIA_ENGINE", "OMNI_GRPO_VIDEO_BACKEND")
+AUDIO_BACKEND = "SWIFT_AUDIO_LOAD_BACKEND"
+_OTHER = (AUDIO_BACKEND, "OMNI_GRPO_MEDIA_ENGINE", "OMNI_GRPO_VIDEO_BACKEND")
 _MAX_PIXELS = "--max_pixels"
 CARRIED = [stored.FILE, portability.LOADER, portability.PLUGINS]  # from a checkpoint to a model that is made of it
+
+settings = Settings.model_construct()  # with which this process reads media; startup.py sets them
 
 
 def current(template: "Template") -> dict[str, Any]:
@@ -37,7 +39,7 @@ def current(template: "Template") -> dict[str, Any]:
 
     The values are resolved, so that a default on one side equals the same number spelt out on the other.
     """
-    spec, settings = spec_of(template), Settings.load()
+    spec = spec_of(template)
     values: dict[str, Any] = {_MAX_PIXELS: template.max_pixels}
     values |= {name: getattr(template, name.lower(), None) for name in spec.media_variables}
     if spec.vision_utils:
@@ -47,8 +49,8 @@ def current(template: "Template") -> dict[str, Any]:
     if not spec.reads_media:
         return values
     if settings.media_engine:
-        return values | ({"OMNI_GRPO_VIDEO_BACKEND": video_backend(settings)} if spec.vision_utils else {})
-    return values | {"OMNI_GRPO_MEDIA_ENGINE": False, _AUDIO_BACKEND: os.environ.get(_AUDIO_BACKEND, "librosa")}
+        return values | ({"OMNI_GRPO_VIDEO_BACKEND": video_backend()} if spec.vision_utils else {})
+    return values | {"OMNI_GRPO_MEDIA_ENGINE": False, AUDIO_BACKEND: os.environ.get(AUDIO_BACKEND, "librosa")}
 
 
 def vision_constants(spec: ModelSpec) -> dict[str, Any]:
@@ -57,16 +59,8 @@ def vision_constants(spec: ModelSpec) -> dict[str, Any]:
     return {name: getattr(vision, name) for name in _VISION if hasattr(vision, name)}
 
 
-def video_backend(settings: Settings) -> str:
+def video_backend() -> str:
     return settings.video_backend or ("decord" if os.environ.get("FORCE_QWENVL_VIDEO_READER") == "decord" else "pyav")
-
-
-def use_one_audio_reader() -> None:
-    """Make ms-swift use the same audio reader with and without vLLM, unless the user has chosen one.
-
-    By itself it picks this reader only with vLLM. Its other one resamples differently, and needs ffmpeg for a video.
-    """
-    os.environ.setdefault(_AUDIO_BACKEND, "soundfile_pyav")
 
 
 def given() -> dict[str, str]:
@@ -94,17 +88,17 @@ def restore(args: "BaseArguments") -> list[str]:
     """Apply the settings of the checkpoint in `args` wherever the user gave none. Returns lines for the log."""
     folders = [resumed_from(vars(args)), *args.adapters, args.model_dir]
     for folder in filter(None, folders):
-        if (settings := stored.load(Path(folder))) is not None:
+        if (values := stored.load(Path(folder))) is not None:
             break
     else:
         return []
-    args.max_pixels = args.max_pixels or settings.get(_MAX_PIXELS)
+    args.max_pixels = args.max_pixels or values.get(_MAX_PIXELS)
     notes, before = [f"media settings from {folder}"], set(os.environ)
     # Known names only: a downloaded checkpoint must not be able to set any variable it likes.
-    superseded = {older for name, older in _OLDER.items() if name in settings}
-    for name in (name for name in _known() if name in settings and name not in superseded):
+    superseded = {older for name, older in _OLDER.items() if name in values}
+    for name in (name for name in _known() if name in values and name not in superseded):
         used = next((spelling for spelling in (name, _OLDER.get(name, name)) if spelling in before), name)
-        ours, theirs = os.environ.setdefault(used, str(settings[name])), str(settings[name])
+        ours, theirs = os.environ.setdefault(used, str(values[name])), str(values[name])
         if used != name or ours.lower().removesuffix(".0") != theirs.lower().removesuffix(".0"):
             notes.append(f"{used}={ours} is kept; the checkpoint was trained with {name}={theirs}")
     return notes

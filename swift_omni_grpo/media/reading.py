@@ -16,7 +16,6 @@ from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media.engine import MediaEngine
 from swift_omni_grpo.media.job import Job, Source
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.settings import Settings
 
 if TYPE_CHECKING:
     from swift.template import Template
@@ -35,7 +34,7 @@ Place = tuple[list[Any], int]  # where in a row's inputs a job's result belongs
 @functools.cache
 def engine() -> MediaEngine:
     """Return this process's media engine, which is created on first use."""
-    return MediaEngine(Settings.load())
+    return MediaEngine(active_settings.settings)
 
 
 os.register_at_fork(after_in_child=engine.cache_clear)  # a data loader's worker inherits no thread
@@ -43,7 +42,7 @@ os.register_at_fork(after_in_child=engine.cache_clear)  # a data loader's worker
 
 def reads_for(template: "Template") -> bool:
     """Return whether the media engine, and not ms-swift, decodes the media for this template."""
-    return spec_of(template).reads_media and Settings.load().media_engine
+    return spec_of(template).reads_media and active_settings.settings.media_engine
 
 
 def jobs_of_row(template: "Template", row: Mapping[str, Any]) -> list[Job]:
@@ -56,7 +55,7 @@ def jobs_of(template: "Template", inputs: StdTemplateInputs) -> Iterator[tuple[P
     template._replace_image_tags(inputs)  # <img>PATH</img>, which ms-swift would read later by itself
     if not (inputs.images or inputs.videos or inputs.audios):
         return
-    settings, spec, asked = Settings.load(), spec_of(template), inputs.chat_template_kwargs
+    settings, spec, asked = active_settings.settings, spec_of(template), inputs.chat_template_kwargs
     limits = {
         "max_bytes": int(settings.max_media_gb * 1e9),
         "max_pixels": int(settings.max_media_megapixels * 1e6),
@@ -70,7 +69,7 @@ def jobs_of(template: "Template", inputs: StdTemplateInputs) -> Iterator[tuple[P
             "constants": active_settings.vision_constants(spec),
             "patch_size": spec.video_patch_size or template.processor.image_processor.patch_size,
             "rate": rate if rate and getattr(template, "use_audio_in_video", False) else None,
-            "backend": active_settings.video_backend(settings),
+            "backend": active_settings.video_backend(),
         }
     for kind in spec.kinds:
         items = getattr(inputs, f"{kind}s")

@@ -26,9 +26,8 @@ def guarded_server(deploy: str, set_up: Method, start_engines: Method, run: Meth
 
 
 @patch("swift.rlhf_trainers.vllm_client:VLLMClient", "ms-swift 4.6", "they have both", "modelscope/ms-swift#9416")
-def bounded_handshake(target: str) -> None:
+def bounded_handshake(target: str, settings: Settings) -> None:
     """The trainer's first calls to the server have no deadline and no API key."""
-    settings = Settings.load()
 
     @wrap(f"{target}.check_server")
     def _await_server(original: Callable[..., None], client: "VLLMClient", *args: object, **kwargs: object) -> None:

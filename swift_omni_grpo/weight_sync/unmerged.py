@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.models.spec import class_name
-from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.recipe import given_flags
 from swift_omni_grpo.utils.upstream import resolve
 
@@ -35,17 +34,10 @@ def plain_rank(flags: Mapping[str, Any]) -> int | None:
     return int(rank) if is_plain and rank.isdecimal() and flags.get("rlhf_type") == "grpo" else None
 
 
-def serve_unmerged(args: "BaseArguments") -> None:
+def serve_unmerged(args: "BaseArguments", *, serves: bool) -> None:
     """Turn vllm_enable_lora on for a colocated engine or a recipe's server, if vLLM can take the adapter."""
-    colocates = getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "colocate"
-    serves = hasattr(args, "vllm_max_lora_rank") and RANK in os.environ
-    rank = plain_rank(vars(args)) if colocates else int(os.environ[RANK]) if serves else None
-    if (
-        not rank
-        or "vllm_enable_lora" in given_flags()
-        or not Settings.load().unmerged_lora
-        or not _takes_adapters(args)
-    ):
+    rank = int(os.environ.get(RANK, "0")) if serves else plain_rank(vars(args))
+    if not rank or "vllm_enable_lora" in given_flags() or not _takes_adapters(args):
         return
     sizes = [size for size in get_args(resolve("vllm.config.lora:MaxLoRARanks")) if size >= rank]
     if serves and sizes:

@@ -40,7 +40,7 @@ def test_the_report_gets_the_jobs_that_the_trainer_ran(template, kinds, tmp_path
 
     (record,) = keep(template, tmp_path / "large", images=[{"bytes": bytes(10**6)}])
     assert record["media"][0]["sources"] == []
-    monkeypatch.setenv("OMNI_GRPO_MEDIA_ENGINE", "false")
+    monkeypatch.setattr("swift_omni_grpo.media.active_settings.settings", Settings(media_engine=False))
     (record,) = keep(template, tmp_path / "stock", **media)
     assert record["media"] == [
         {"kind": "image", "sources": []},

@@ -33,7 +33,7 @@ def run_rank(main: str) -> None:
     try:
         run = resolve(main)
         _take_server_key(read_flags(arguments).get("model_kwargs"))
-        bounded_handshake()
+        bounded_handshake(Settings.load())
         _report_arguments()
         run()
     except Exception as error:
