@@ -24,12 +24,14 @@ def register() -> None:
 def patch_process() -> None:
     """Apply the patches that vLLM needs in this process, for the model that the environment names."""
     from swift_omni_grpo.models import spec_named
-    from swift_omni_grpo.patches import cpu, vllm_pixels
+    from swift_omni_grpo.patches import cpu, vllm_pixels, vllm_processes
     from swift_omni_grpo.patches.families import short_audio, token_counts, vllm_positions
     from swift_omni_grpo.settings import Settings
 
     settings = Settings.load()
     cpu.adapt_vllm_to_cpu()
+    vllm_processes.reserved_ports()
+    vllm_processes.lost_wakeup()
     if settings.processor_proxy:
         token_counts.install_proxy()
     spec = spec_named(os.environ.get(ACTIVE))

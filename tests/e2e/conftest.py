@@ -1,11 +1,35 @@
 """One server for each family, shared by the tests. Each is an xdist group, so that a server has one user at a time."""
 
+import contextlib
+
 import pytest
 
 from swift_omni_grpo.tools.demo import recipes
 from tests.support import media
 from tests.support.runs import PROCESSES_AS_ON_A_GPU, Server, child_environment
 from tests.support.warm import warm_process
+
+_running = {}
+_servers = contextlib.ExitStack()
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """A server holds gigabytes, so it ends with its group. Without xdist, a later test of the group starts another."""
+    if nextitem is None or item.get_closest_marker("xdist_group") != nextitem.get_closest_marker("xdist_group"):
+        _servers.close()
+        _running.clear()
+
+
+@pytest.fixture(scope="session")
+def shared_server(miniature, tmp_path_factory):
+    def get(family, **flags):
+        if family not in _running:
+            server = Server(tmp_path_factory.mktemp("server"), miniature(family), family, **flags)
+            _running[family] = _servers.enter_context(server)
+        return _running[family]
+
+    with _servers:
+        yield get
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,22 +40,16 @@ def warm(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session")
-def qwen3_server(miniature, tmp_path_factory):
-    family = "qwen3_omni_moe"
-    folder = tmp_path_factory.mktemp("server")
-    with Server(folder, miniature(family), family, supervised=True, env=PROCESSES_AS_ON_A_GPU) as server:
-        yield server
+@pytest.fixture
+def qwen3_server(shared_server):
+    return shared_server("qwen3_omni_moe", supervised=True, env=PROCESSES_AS_ON_A_GPU)
 
 
-@pytest.fixture(scope="session")
-def qwen2_5_server(miniature, tmp_path_factory):
+@pytest.fixture
+def qwen2_5_server(shared_server):
     """Small batches, so that prompts are cut into chunks at every kind of place."""
-    family = "qwen2_5_omni"
     flags = {"vllm_limit_mm_per_prompt": {"image": 2}, "vllm_max_num_seqs": 8}
-    engine = {"long_prefill_token_threshold": 48}
-    with Server(tmp_path_factory.mktemp("server"), miniature(family), family, engine=engine, **flags) as server:
-        yield server
+    return shared_server("qwen2_5_omni", engine={"long_prefill_token_threshold": 48}, **flags)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ import pytest
 from swift_omni_grpo.tools.demo.recipes import STEPS
 from swift_omni_grpo.utils.processes import is_alive
 from tests.support.eval_checks import assert_hears_and_sees
-from tests.support.runs import ROOT, read_lines, wait_for
+from tests.support.runs import LARGE, ROOT, read_lines, wait_for
 
 
 def install_elsewhere(folder, source):
@@ -102,6 +102,7 @@ def test_the_speech_demo_learns_to_hear_digits(tmp_path):
 
 
 @pytest.mark.exhaustive
+@LARGE
 @pytest.mark.timeout(3600)
 def test_the_released_smolvlm_learns_to_see_arrows_without_an_alarm(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}

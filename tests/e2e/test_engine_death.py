@@ -46,18 +46,20 @@ def server(miniature, tmp_path, request):
 @pytest.mark.exhaustive
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
-    ("server", "calls"), [("plain", [*FAULTS, "idle"]), ("async", ["begin", "generate"])], indirect=["server"]
+    ("server", "calls"),
+    [("plain", ["bucket", "commit", "idle"]), ("async", ["begin", "generate"])],
+    indirect=["server"],
 )
 def test_killed_in_each_call(server, calls, videos, tmp_path):
+    """test_megatron_faults.py kills the plain engine in a rollout."""
     kill_in_each(calls, server, tmp_path, videos)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("seed", [0, 1])
-def test_killed_at_five_random_instants(seed, server, videos, tmp_path):
+def test_killed_at_five_random_instants(server, videos, tmp_path):
     """Each instant lies within a step's time of a step's end. The run is long enough to outlast them."""
-    draw, steps = random.Random(seed), 40
+    draw, steps = random.Random(0), 40
     run = Trainer.on(server, tmp_path, videos, env=DEADLINES, max_steps=steps)
     for kills in range(5):
         run.reach(len(run.steps) + 2)

@@ -1,6 +1,5 @@
 """Families other than Qwen's own shape: vLLM samples from the policy, and the optimizations keep stock's gradients."""
 
-import itertools
 import json
 import shutil
 from pathlib import Path
@@ -11,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from swift_omni_grpo.utils import versions
 from tests.e2e.test_same_mathematics import RANKS, TOWERS, both_ways
 from tests.support import media
-from tests.support.families import BUILDERS, rows_for
+from tests.support.families import rows_for
 from tests.support.runs import COLOCATE, LORA, PLUGIN, PROBES, ROOT, Server, Trainer, slow
 
 ENGINE = COLOCATE | {"vllm_engine_kwargs": None}
@@ -20,7 +19,6 @@ BATCHES = {
     size: {"num_generations": 4, "per_device_train_batch_size": size, "gradient_accumulation_steps": 24 // size}
     for size in (1, 8)
 }
-ALWAYS = {("smolvlm", 1), ("gemma3_vision", 8), ("llava1_5_hf", 1)}
 
 
 @pytest.fixture
@@ -29,7 +27,16 @@ def rows(family, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "size"), [case if case in ALWAYS else slow(*case) for case in itertools.product(BUILDERS, BATCHES)]
+    ("family", "size"),
+    [
+        ("smolvlm", 1),
+        ("gemma3_vision", 8),
+        ("llava1_5_hf", 1),
+        slow("smolvlm", 8),
+        slow("gemma3_vision", 1),
+        slow("qwen2_audio", 8),
+        slow("qwen2_vl", 1),
+    ],
 )
 def test_log_probs_are_vllms_and_gradients_are_stocks(family, size, miniature, rows, tmp_path):
     flags = ENGINE | BATCHES[size] | (LORA if size == 1 else {}) | {"min_lengths": 1}
@@ -61,8 +68,15 @@ def test_ranks_stay_in_step_whatever_their_media(family, ranks, tuner, miniature
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", list(BUILDERS)[:4])
-def test_a_server_follows_the_weights(family, miniature, rows, tmp_path):
+@pytest.mark.parametrize("family", ["qwen2_audio", "gemma3_vision", "llava1_5_hf"])
+def test_a_colocated_engine_follows_the_weights(family, miniature, rows, tmp_path):
+    flags = ENGINE | BATCHES[8] | TOWERS
+    Trainer(tmp_path, miniature(family), family, rows, **flags).finish().assert_on_policy([1, 2, 3])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["smolvlm"])
+def test_so_does_a_server(family, miniature, rows, tmp_path):
     with Server(tmp_path / "server", miniature(family), family, vllm_engine_kwargs={}) as server:
         Trainer.on(server, tmp_path, rows, **BATCHES[8] | TOWERS).finish().assert_on_policy([1, 2, 3])
 

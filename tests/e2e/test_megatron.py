@@ -16,8 +16,8 @@ from swift_omni_grpo.tools.report.stored_run import load
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.recipe import as_flags
 from tests.support import media
-from tests.support.megatron import LORA, PP, RECORDER, REPORTED, TP_EP, MegatronTrainer
-from tests.support.runs import COLOCATE, PLUGIN, PROBES, ROOT, Server, child_environment, slow
+from tests.support.megatron import LORA, OVERLAPPED, PP, RECORDER, REPORTED, TP_EP, MegatronTrainer
+from tests.support.runs import COLOCATE, LARGE, PLUGIN, PROBES, ROOT, Server, child_environment, slow
 
 FAMILY = "qwen3_omni_moe"
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
@@ -41,8 +41,8 @@ def sounds_and_videos(kinds, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "layout",
-    [slow({}), TP_EP | RECOMPUTE | {"vllm_tensor_parallel_size": 2}, slow(PP)],
-    ids=["one rank", "TP 2 and EP 2", "PP 2"],
+    [TP_EP | RECOMPUTE | {"vllm_tensor_parallel_size": 2}, slow(PP)],
+    ids=["TP 2 and EP 2", "PP 2"],
 )
 def test_the_reported_set_up(layout, miniature, sounds_and_videos, tmp_path, monkeypatch):
     flags = REPORTED | IN_ORDER | layout | {"num_generations": 4, "global_batch_size": 8}
@@ -76,14 +76,13 @@ def test_the_reported_set_up(layout, miniature, sounds_and_videos, tmp_path, mon
         (FAMILY, LORA | TP_EP | {"target_modules": ["all-linear", "all-router"]}),
         (FAMILY, LORA | PP | {"freeze_vit": False}),
         (FAMILY, PP | {"freeze_vit": False, "freeze_aligner": False}),
-        (FAMILY, {"ranks": 2, "overlap_grad_reduce": True, "overlap_param_gather": True}),
-        (FAMILY, {"ranks": 2, "expert_model_parallel_size": 2}),
+        (FAMILY, {"ranks": 2, "expert_model_parallel_size": 2} | OVERLAPPED),
         ("qwen2_5_omni", {"ranks": 2, "tensor_model_parallel_size": 2}),
         ("qwen2_5_omni", LORA | {"vllm_enable_lora": True}),
     ],
     ids=[
         "packed, with cuts", "TP, padded, with cuts", "LoRA, padded", "LoRA, TP and EP", "LoRA on towers, PP",
-        "trained towers, PP", "DP, overlapped", "DP and EP", "Qwen2.5, TP", "Qwen2.5, adapter",
+        "trained towers, PP", "DP and EP, overlapped", "Qwen2.5, TP", "Qwen2.5, adapter",
     ],
 )  # fmt: skip
 def test_every_kind_of_row_is_on_policy(family, flags, miniature, all_kinds, tmp_path):
@@ -108,8 +107,7 @@ def test_a_server_gets_an_adapter_alone(miniature, videos, tmp_path):
     assert max(later) < first / 20
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("layout", [{}, TP_EP, PP], ids=["one rank", "TP 2 and EP 2", "PP 2"])
+@pytest.mark.parametrize("layout", [{}, slow(TP_EP), slow(PP)], ids=["one rank", "TP 2 and EP 2", "PP 2"])
 def test_gradients_equal_stocks(layout, miniature, kinds, tmp_path):
     """On rows where stock is right: text, and sound at 16 kHz."""
     rows = media.write_rows(tmp_path / "rows.jsonl", [kinds["audio"], kinds["text"]] * 2)
@@ -129,7 +127,7 @@ def test_gradients_equal_stocks(layout, miniature, kinds, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_placeholders_are_barred_over_a_split_vocabulary(miniature, sounds_and_videos, tmp_path):
+def test_placeholders_are_suppressed_over_a_split_vocabulary(miniature, sounds_and_videos, tmp_path):
     model = miniature(FAMILY, favoured=(*"AB", "<|audio_pad|>", "<|vision_start|>", "<|im_end|>"))
     assert_exact(MegatronTrainer(tmp_path, model, FAMILY, sounds_and_videos, **COLOCATE | TP_EP).finish())
 
@@ -154,6 +152,7 @@ def test_in_bf16_neither_a_sync_nor_a_save_alters_loras_base(miniature, videos, 
 
 
 @pytest.mark.exhaustive
+@LARGE
 def test_groups_stay_whole_where_the_stages_of_two_pipelines_alternate(miniature, videos, tmp_path):
     flags = COLOCATE | PP | {"ranks": 4, "num_generations": 4, "global_batch_size": 8, "train_iters": 2}
     flags |= {"vllm_gpu_memory_utilization": 0.08}

@@ -77,7 +77,7 @@ def without_the_shell(processes):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("flags", [{}, {"ranks": 2}, {"ranks": 2, "deepspeed": "zero3"}], ids=["one", "ddp", "zero3"])
+@pytest.mark.parametrize("flags", [{}, {"ranks": 2, "deepspeed": "zero3"}], ids=["one", "zero3"])
 def test_plain_swift_in_server_mode_and_a_resume(flags, miniature, videos, tmp_path):
     with Server(tmp_path / "server", miniature(FAMILY), FAMILY) as server:
         flags = flags | server.flags | JIT

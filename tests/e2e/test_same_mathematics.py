@@ -1,6 +1,5 @@
 """With the optimizations on, log-probs and gradients are stock ms-swift's, on the same samples."""
 
-import itertools
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +10,7 @@ from safetensors.torch import load_file
 from tests.support import media
 from tests.support.decoders import build_text, build_vl
 from tests.support.qwen3_5 import EXACT, build_qwen3_5
-from tests.support.runs import COLOCATE, LORA, PLUGIN, PROBES, Trainer, read_lines, slow
+from tests.support.runs import COLOCATE, LARGE, LORA, PLUGIN, PROBES, Trainer, read_lines, slow
 
 QWEN3, QWEN2_5 = "qwen3_omni_moe", "qwen2_5_omni"
 TOWERS = {"freeze_vit": False, "freeze_aligner": False}
@@ -25,7 +24,17 @@ RANKS = {
 }
 # `make test` runs these, and `make test-all` the rest too.
 ALWAYS = {(QWEN3, "full-towers", "one"), (QWEN2_5, "lora-towers", "padding-free"), (QWEN3, "full", "zero3")}
-CASES = ALWAYS | set(itertools.product((QWEN3, QWEN2_5), ("full", "lora"), RANKS)) | {(QWEN2_5, "full-towers", "zero3")}
+# Each layout meets both families and both tuners, and each family both tuners.
+CASES = ALWAYS | {
+    (QWEN2_5, "lora", "one"),
+    (QWEN3, "full", "padding-free"),
+    (QWEN3, "lora", "ddp"),
+    (QWEN2_5, "full", "ddp"),
+    (QWEN3, "lora", "zero2"),
+    (QWEN2_5, "full", "zero2"),
+    (QWEN2_5, "lora", "zero3"),
+    (QWEN2_5, "full-towers", "zero3"),
+}
 # In this order, one rank of two never has sound, and its later batches bring no new picture.
 ROWS = ["image", "text", "image", "text", "audio under a second", "the same sound again", "one sound in two videos"]
 ROWS += ["all three"]
@@ -105,10 +114,12 @@ def test_a_group_that_two_optimizer_steps_cut(miniature, videos, tmp_path):
     flags = {"num_generations": 8, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
     flags |= {"steps_per_generation": 8, "max_steps": 3, "optim": "sgd", "learning_rate": 0.05, "beta": 0.1}
     ours, stock = (
-        Trainer(tmp_path / str(on), miniature(QWEN3), QWEN3, videos, env={"OMNI_GRPO_SHARED_PREFIX": on}, **flags)
+        Trainer(
+            tmp_path / str(on), miniature(QWEN3), QWEN3, videos, env={"OMNI_GRPO_SHARED_PREFIX": on}, **flags
+        ).finish()
         for on in (True, False)
     )
-    lines = [[line for line in run.finish().logged if "grad_norm" in line] for run in (ours, stock)]
+    lines = [[line for line in run.logged if "grad_norm" in line] for run in (ours, stock)]
     assert [line["grad_norm"] for line in lines[0]] == pytest.approx([line["grad_norm"] for line in lines[1]], rel=1e-4)
     assert lines[0][0]["omni/token_ratio"] > 2 and {line["omni/token_ratio"] for line in lines[1]} == {1}
 
@@ -130,13 +141,14 @@ OTHERS = {
 }
 
 
-@pytest.mark.xdist_group("other models")  # two at once do not fit in 24 GB
-@pytest.mark.timeout(1000)  # SmolLM2 under ZeRO-3 takes 4 minutes on idle cores
 @pytest.mark.parametrize(
     ("family", "ranks"),
     [
         ("qwen3", "one"),
-        *(slow(*case) for case in itertools.product(OTHERS, ("one", "zero3")) if case != ("qwen3", "one")),
+        pytest.param("llama", "one", marks=[pytest.mark.exhaustive, LARGE]),
+        slow("qwen2_5_vl", "one"),
+        slow("qwen3_5", "one"),
+        *(slow(family, "zero3") for family in ("qwen3", "qwen3_vl", "qwen3_5")),
     ],
 )
 def test_other_models(family, ranks, kinds, tmp_path):

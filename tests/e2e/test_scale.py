@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import media
-from tests.support.runs import LORA, PROCESSES_AS_ON_A_GPU, Server, Trainer
+from tests.support.runs import LARGE, LORA, PROCESSES_AS_ON_A_GPU, Server, Trainer
 
 
 @pytest.mark.exhaustive
@@ -46,6 +46,7 @@ def test_a_frozen_rank_ends_all_ranks_and_is_named(qwen2_5_server, kinds, tmp_pa
 
 
 @pytest.mark.exhaustive
+@LARGE
 def test_two_servers_one_tensor_parallel_and_one_asynchronous(miniature, kinds, tmp_path):
     family = "qwen3_omni_moe"
     model = miniature(family)

@@ -22,7 +22,7 @@ from tests.e2e.test_preemption import LAUNCHER, preempt
 from tests.support import examples, media, published, sources
 from tests.support.doctor import diagnose
 from tests.support.megatron import MegatronTrainer
-from tests.support.runs import COLOCATE, MEDIA, PLUGIN, PROBES, ROOT, Trainer, wait_for
+from tests.support.runs import COLOCATE, LARGE, MEDIA, PLUGIN, PROBES, ROOT, Trainer, wait_for
 
 pytestmark = pytest.mark.exhaustive
 QWEN2_5 = "qwen2_5_omni"
@@ -109,6 +109,7 @@ def test_so_does_one_under_megatron(miniature, tmp_path):
     assert [len({row for step in epoch for row in asked[step]}) for epoch in ((1, 2, 3), (4, 5, 6))] == [6, 6]
 
 
+@LARGE
 @pytest.mark.parametrize(("width", "layers", "tuning"), [(768, 6, {"beta": 0.01}), (1280, 8, {})])
 def test_the_memory_estimate_is_within_a_quarter_of_a_run(width, layers, tuning, tmp_path):
     shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}

@@ -13,6 +13,7 @@ CPU_PATH = Path(__file__).with_name("cpu_path")
 RECORDER = str(Path(PROBES).with_name("megatron_probes.py"))
 TP_EP = {"ranks": 2, "tensor_model_parallel_size": 2, "expert_model_parallel_size": 2, "sequence_parallel": True}
 PP = {"ranks": 2, "pipeline_model_parallel_size": 2}
+OVERLAPPED = {"ranks": 2, "overlap_grad_reduce": True, "overlap_param_gather": True}
 # The set-up of modelscope/ms-swift#8035.
 REPORTED = COLOCATE | {
     "padding_free": True,

@@ -27,6 +27,7 @@ PROCESSES_AS_ON_A_GPU = {"VLLM_ENABLE_V1_MULTIPROCESSING": 1}
 _HAS_IT = Version(versions.installed("vllm") or "0") >= Version("0.32")
 SECOND_RUNNER = {"VLLM_USE_V2_MODEL_RUNNER": 1, "TRITON_INTERPRET": 1} if _HAS_IT else {}
 GAP = "rollout_correction/log_ppl_abs_diff"
+LARGE = pytest.mark.xdist_group("large")  # two of these at once do not fit in 20 GB
 
 
 def wait_for(condition, seconds, what):
@@ -47,7 +48,8 @@ def read_lines(path):
 
 
 def child_environment():
-    return recipes.clean_environment() | {"PYTHONPATH": f"{ROOT}:{Path(PROBES).parent}"}
+    paths = {"PYTHONPATH": f"{ROOT}:{Path(PROBES).parent}", "PYTHONDONTWRITEBYTECODE": ""}  # or each compiles it anew
+    return recipes.clean_environment() | paths
 
 
 class Process:
@@ -58,6 +60,9 @@ class Process:
     def __init__(self, folder, name, command, recipe, env):
         folder.mkdir(parents=True, exist_ok=True)
         recipe["ENV"] = recipe["ENV"] | MEDIA | {"TEST_FAULTS": str(folder / "faults")} | (env or {})
+        if "vllm_enforce_eager" in recipe:  # an engine; the variable counts in GB, and clearing one takes seconds
+            recipe["ENV"]["VLLM_CPU_KVCACHE_SPACE"] = None
+            recipe["vllm_engine_kwargs"] = (recipe.get("vllm_engine_kwargs") or {}) | {"kv_cache_memory_bytes": 1 << 27}
         recipe["ENV"] = {name: value for name, value in recipe["ENV"].items() if value is not None}
         recipe = {key: value for key, value in recipe.items() if value is not None}
         self.folder, self._log = folder, folder / f"{name}.log"

@@ -70,3 +70,6 @@ if "rollout" in sys.argv[0]:
     rollout.GRPOVllmEngine = with_faulty_worker
 elif "rlhf" in sys.argv[0] or "stock" in sys.argv[0]:
     faulty_trainer.install()
+
+if pipeline := sys.modules.get("swift.megatron.pipelines.train.sft"):
+    pipeline.plot_images = lambda *_: None  # drawing each metric at the end takes longer than the run
