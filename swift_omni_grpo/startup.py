@@ -129,7 +129,7 @@ def configure(args: "BaseArguments") -> tuple[Settings, list[str]]:
         from swift_omni_grpo.server.processes import take_over
         from swift_omni_grpo.tools.doctor.profile import add_profile_route
 
-        take_over(configure)
+        take_over(configure, settings)
         add_profile_route()
     if isinstance(args, RLHFArguments) and args.rlhf_type == "grpo":
         for name in transformers.OVERRIDDEN:

@@ -15,7 +15,7 @@ from swift_omni_grpo.backend import Backend, T
 from swift_omni_grpo.backends.preemption import Preemption
 from swift_omni_grpo.compute.optimizations import Optimizations
 from swift_omni_grpo.errors import OmniGRPOError, Preempted, RecoveryFailed
-from swift_omni_grpo.guards.stall import Orders
+from swift_omni_grpo.guards.stall import MonitorConfig
 from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media import settings as stored_media
@@ -110,7 +110,7 @@ class BaseBackend(Backend):
                 collectives = world._get_sequence_number_for_group if several else int
                 for layer in layers:
                     stack.enter_context(layer.register_forward_hook(lambda *_: self.tick()))
-                stack.enter_context(self.watchdog.watching(self._orders(client), store, collectives))
+                stack.enter_context(self.watchdog.watching(self._monitor_config(client), store, collectives))
             try:
                 yield
             except Exception as error:
@@ -134,11 +134,11 @@ class BaseBackend(Backend):
         if not is_recorded:
             self.events.record("gave_up", step=self.step, cause=cause, checkpoint=checkpoint)
 
-    def _orders(self, client: "GuardedClient | None") -> Orders:
+    def _monitor_config(self, client: "GuardedClient | None") -> MonitorConfig:
         """Return the watchdog's deadlines and the folder for its stall report. All ranks must call it."""
         settings, name = self.settings, self.gather([time.strftime("stall-%Y%m%d-%H%M%S")])[0]
         waits = settings.watchdog_deadline + settings.sync_timeout
-        return Orders(
+        return MonitorConfig(
             rank=self.rank,
             world_size=self.world_size,
             pid=os.getpid(),

@@ -1,11 +1,8 @@
 """Detects gradient spikes by comparing a step's gradient norm with recent ones."""
 
 import json
-import math
 from collections import deque
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from swift_omni_grpo.errors import ConfigError
 
@@ -15,20 +12,6 @@ _ENOUGH = 5  # norms before the history counts
 _BEFORE_HISTORY = 100.0  # generous, yet a norm in the millions on the first step is caught
 _FLOOR = 1.0  # after a stretch of KL-only norms, an ordinary one is no spike
 _NEGLIGIBLE = 1e-4  # from a batch of equal rewards, which says nothing about the next
-
-
-@dataclass(frozen=True)
-class Skip:
-    """The reason why a step is skipped, with its gradient norm and the limit."""
-
-    reason: Literal["non_finite", "spike"]
-    norm: float
-    limit: float
-
-    def __str__(self) -> str:
-        if self.reason == "non_finite":
-            return "the gradient is not finite"
-        return f"the gradient's norm is {self.norm:.3g}, against a limit of {self.limit:.3g}"
 
 
 class NormHistory:
@@ -49,17 +32,17 @@ class NormHistory:
         high = sorted(self._norms)[int(0.9 * (len(self._norms) - 1))]
         return self._factor * max(high, _FLOOR)
 
-    def judge(self, norm: float) -> Skip | None:
-        """Record a step's gradient norm, and return a `Skip` if it is over the limit or not finite."""
+    def accepts(self, norm: float) -> bool:
+        """Record a step's gradient norm, and return whether it is finite and within the limit."""
         if norm <= self.limit:  # false for NaN
             if norm > _NEGLIGIBLE:
                 self._norms.append(norm)
             if norm > 0:  # an empty gradient does not show that the trouble is over
                 self.in_a_row = 0
-            return None
+            return True
         self.in_a_row += 1
         self.skipped += 1
-        return Skip("spike" if math.isfinite(norm) else "non_finite", norm, self.limit)
+        return False
 
     def save(self, checkpoint: Path) -> None:
         (checkpoint / FILE).write_text(json.dumps({"format": 1, "norms": list(self._norms), "skipped": self.skipped}))

@@ -30,7 +30,7 @@ _REPORT_TIME = 6.0  # from the first alarm until the ranks are ended
 
 
 @dataclass
-class Orders:
+class MonitorConfig:
     """The configuration that a rank sends to its monitor process."""
 
     rank: int
@@ -89,14 +89,14 @@ def _named(states: list[RankState]) -> str:
     return " and ".join(f"Rank {state.rank}, in phase {state.phase} of step {state.step + 1}," for state in states)
 
 
-class Judge:
+class Monitor:
     """The monitor process's main loop, which ends its rank after a stall or after another rank's failure."""
 
-    def __init__(self, orders: Orders) -> None:
-        self._orders, self._folder = orders, Path(orders.folder)
-        self._process = psutil.Process(orders.pid)
-        self._states = {orders.rank: RankState(orders.rank)}
-        self._heard = {orders.rank: 0.0}
+    def __init__(self, config: MonitorConfig, settings: Settings) -> None:
+        self._config, self._settings, self._folder = config, settings, Path(config.folder)
+        self._process = psutil.Process(config.pid)
+        self._states = {config.rank: RankState(config.rank)}
+        self._heard = {config.rank: 0.0}
         self._now, self._looked = 0.0, time.monotonic()
 
     def run(self, reports: "queue.Queue[list[dict] | None]") -> None:
@@ -105,16 +105,16 @@ class Judge:
         progressed = joined = 0.0
         while is_alive(self._process):
             with contextlib.suppress(queue.Empty):
-                report = reports.get(timeout=min(self._orders.interval, 0.5))
+                report = reports.get(timeout=min(self._config.interval, 0.5))
                 if report is None:
                     return
                 self._note([RankState(**state) for state in report])
             self._advance_clock()
-            own = self._states[self._orders.rank]
+            own = self._states[self._config.rank]
             marks = [(state.phases, state.ticks, state.written) for state in self._states.values()]
             if progress != (progress := (marks, folder_size(own.folder))):
                 progressed = self._now
-            deadline = max(self._orders.longer.get(s.phase, self._orders.deadline) for s in self._states.values())
+            deadline = max(self._config.longer.get(s.phase, self._config.deadline) for s in self._states.values())
             if self._now - progressed > deadline or self._folder.exists():
                 self._report_and_end(deadline)
                 return
@@ -129,20 +129,19 @@ class Judge:
         """End a rank that is still at work, or waits in a collective, after another has failed."""
         cause = f"Rank {failed.rank} has failed in step {failed.step + 1}, with {failed.error}"
         try:
-            sys.stderr.write(f"swift-omni-grpo: rank {self._orders.rank} is being ended. {cause}\n")
-            sys.stderr.flush()
-            events = EventLog(self._folder.parent, writes=self._orders.rank == 0)
+            sys.stderr.write(f"swift-omni-grpo: rank {self._config.rank} is being ended. {cause}\n")
+            events = EventLog(self._folder.parent, writes=self._config.rank == 0)
             events.record("gave_up", step=failed.step, cause=cause, checkpoint=None)
         finally:
             self._kill()
 
     def _kill(self) -> None:
-        kill_all([self._process, *(p for p in descendants(self._orders.pid) if p.pid != os.getpid())])
+        kill_all([self._process, *(p for p in descendants(self._config.pid) if p.pid != os.getpid())])
 
     def _advance_clock(self) -> None:
         """Advance the clock, leaving out time in which this process did not run either, as in a suspended job."""
         last, self._looked = self._looked, time.monotonic()
-        self._now += min(self._looked - last, 4 * self._orders.interval)
+        self._now += min(self._looked - last, 4 * self._config.interval)
 
     def _note(self, states: list[RankState]) -> None:
         for state in states:
@@ -150,17 +149,17 @@ class Judge:
                 self._states[state.rank], self._heard[state.rank] = state, self._now
 
     def _report_and_end(self, deadline: float) -> None:
-        orders, end = self._orders, time.monotonic() + _REPORT_TIME
+        config, end = self._config, time.monotonic() + _REPORT_TIME
         try:
             first = self._claim()
             for rank, state in self._states.items():
-                state.silent = self._now - self._heard[rank] > 10 * orders.interval
-            own = self._states[orders.rank]
-            stacks = read_stacks(orders.pid, doomed=True)
-            (self._folder / f"rank-{orders.rank}.txt").write_text(f"Phase {own.phase}\n\n{stacks}")
-            write_whole(self._folder / f"rank-{orders.rank}.json", [json.dumps({"format": 1, **asdict(own)})])
+                state.silent = self._now - self._heard[rank] > 10 * config.interval
+            own = self._states[config.rank]
+            stacks = read_stacks(config.pid, doomed=True)
+            (self._folder / f"rank-{config.rank}.txt").write_text(f"Phase {own.phase}\n\n{stacks}")
+            write_whole(self._folder / f"rank-{config.rank}.json", [json.dumps({"format": 1, **asdict(own)})])
             self._dump_servers()
-            flight_recorder.dump(orders.rank, self._folder)
+            flight_recorder.dump(config.rank, self._folder)
             if first:
                 self._summarise(deadline, end - 2)
             # Our rank's death ends the others, whose watchdogs may still be writing.
@@ -182,20 +181,20 @@ class Judge:
         return True
 
     def _dump_servers(self) -> None:
-        for index, url in enumerate(self._orders.servers):
+        for index, url in enumerate(self._config.servers):
             try:
-                stacks = Connection(url, Settings.load()).stacks(patience=3)
+                stacks = Connection(url, self._settings).stacks(patience=3)
             except OmniGRPOError as error:
                 stacks = f"{error}\n"
             (self._folder / f"server-{index}.txt").write_text(stacks)
 
     def _summarise(self, deadline: float, until: float) -> None:
-        orders = self._orders
-        while time.monotonic() < until and len(list(self._folder.glob("rank-*.json"))) < orders.world_size:
+        config = self._config
+        while time.monotonic() < until and len(list(self._folder.glob("rank-*.json"))) < config.world_size:
             time.sleep(0.1)
-        if self._states[orders.rank].silent:  # then it has told us nothing about the others either
+        if self._states[config.rank].silent:  # then it has told us nothing about the others either
             for rank, state in self._states.items():
-                state.silent = rank == orders.rank
+                state.silent = rank == config.rank
         for path in self._folder.glob("rank-*.json"):
             fields = {name: value for name, value in json.loads(path.read_text()).items() if name != "format"}
             self._states[fields["rank"]] = RankState(**fields)
@@ -208,14 +207,13 @@ class Judge:
             "(OMNI_GRPO_SAVE_TIMEOUT for a save).\n"
         )
         sys.stderr.write(summary)
-        sys.stderr.flush()
         EventLog(self._folder.parent).record("stall", step=states[0].step, cause=cause, stacks=self._folder.name)
         time.sleep(1)  # for the servers' stacks, which their client's watchdog is fetching
         write_whole(self._folder / "summary.txt", [summary])
 
 
 def main() -> None:
-    orders = Orders(**json.loads(sys.stdin.readline()))
+    config = MonitorConfig(**json.loads(sys.stdin.readline()))
     reports: queue.Queue[list[dict] | None] = queue.Queue()
 
     def read() -> None:
@@ -225,7 +223,7 @@ def main() -> None:
         reports.put(None)
 
     threading.Thread(target=read, daemon=True).start()
-    Judge(orders).run(reports)
+    Monitor(config, Settings.load()).run(reports)
     os._exit(0)  # the reader may hold stdin's lock
 
 

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from swift_omni_grpo.guards.stall import JOIN_TIME, Orders, RankState, folder_size
+from swift_omni_grpo.guards.stall import JOIN_TIME, MonitorConfig, RankState, folder_size
 from swift_omni_grpo.utils.processes import start_helper
 from swift_omni_grpo.utils.stacks import answer_stack_requests
 
@@ -26,7 +26,7 @@ class Watchdog:
     def __init__(self, rank: int) -> None:
         self._state = RankState(rank)
         self._lock = threading.Lock()
-        self._judge: subprocess.Popen[bytes] | None = None
+        self._monitor: subprocess.Popen[bytes] | None = None
         self._store: Any = None
         self._others: list[RankState] = []
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -83,7 +83,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(
-        self, orders: Orders, store: "Store | None" = None, collectives: Callable[[], int] = int
+        self, config: MonitorConfig, store: "Store | None" = None, collectives: Callable[[], int] = int
     ) -> Iterator[None]:
         """Run the monitor process for the duration of the context.
 
@@ -91,34 +91,34 @@ class Watchdog:
         """
         answer_stack_requests()
         command = [sys.executable, "-m", "swift_omni_grpo.guards.stall"]
-        judge = start_helper(command, stdin=subprocess.PIPE)
-        assert judge.stdin is not None
-        judge.stdin.write(json.dumps(asdict(orders)).encode() + b"\n")
+        monitor = start_helper(command, stdin=subprocess.PIPE)
+        assert monitor.stdin is not None
+        monitor.stdin.write(json.dumps(asdict(config)).encode() + b"\n")
         # Clients of their own, where torch can make them: a store serves one caller at a time.
         connect = getattr(store, "clone", lambda: store)
-        self._judge, self._store, self._others, self._state.error = judge, connect(), [], ""
+        self._monitor, self._store, self._others, self._state.error = monitor, connect(), [], ""
         done = threading.Event()
         self.enter("setup")
-        threading.Thread(target=self._beat, args=(orders, collectives, done), name="watchdog", daemon=True).start()
+        threading.Thread(target=self._beat, args=(config, collectives, done), name="watchdog", daemon=True).start()
         if store is not None:  # apart from the heartbeat: a frozen rank may be the one that serves the store
-            threading.Thread(target=self._relay, args=(orders, connect(), done), name="ranks", daemon=True).start()
+            threading.Thread(target=self._relay, args=(config, connect(), done), name="ranks", daemon=True).start()
         try:
             yield
         finally:
             done.set()
             with self._lock:
-                self._judge = None
-            judge.communicate(b"null\n")
+                self._monitor = None
+            monitor.communicate(b"null\n")
 
-    def _beat(self, orders: Orders, collectives: Callable[[], int], done: threading.Event) -> None:
-        while not done.wait(orders.interval):
+    def _beat(self, config: MonitorConfig, collectives: Callable[[], int], done: threading.Event) -> None:
+        while not done.wait(config.interval):
             state = self._state
             state.beats, state.collectives, state.written = state.beats + 1, collectives(), folder_size(state.folder)
             self._publish()
 
-    def _relay(self, orders: Orders, store: "Store", done: threading.Event) -> None:
-        keys = [_key(rank) for rank in range(orders.world_size) if rank != orders.rank]
-        while not done.wait(orders.interval):
+    def _relay(self, config: MonitorConfig, store: "Store", done: threading.Event) -> None:
+        keys = [_key(rank) for rank in range(config.world_size) if rank != config.rank]
+        while not done.wait(config.interval):
             if store.check(keys):
                 others = [json.loads(value) for value in store.multi_get(keys)]
                 self._others = [RankState(**state) for state in others]
@@ -133,10 +133,10 @@ class Watchdog:
 
     def _tell(self, states: list[dict[str, Any]]) -> bool:
         """Send `states` to the monitor process, and return whether there is one."""
-        if self._judge is None or self._judge.stdin is None:
+        if self._monitor is None or self._monitor.stdin is None:
             return False
-        self._judge.stdin.write(json.dumps(states).encode() + b"\n")
-        self._judge.stdin.flush()
+        self._monitor.stdin.write(json.dumps(states).encode() + b"\n")
+        self._monitor.stdin.flush()
         return True
 
 

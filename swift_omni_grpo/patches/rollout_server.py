@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from swift_omni_grpo.errors import ServerFault
 from swift_omni_grpo.patches import patch
+from swift_omni_grpo.rollout.turns import record_turn
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.deadline import within
 from swift_omni_grpo.utils.upstream import replace, wrap
@@ -23,6 +24,12 @@ def guarded_server(deploy: str, set_up: Method, start_engines: Method, run: Meth
     wrap(f"{deploy}._register_rl_rollout_app")(set_up)
     replace(f"{deploy}._start_data_parallel_workers", start_engines)
     replace(f"{deploy}.run", run)
+
+
+@patch("swift.infer_engine:GRPOVllmEngine._create_chat_completion_response", "ms-swift 4.6", "it reports each turn")
+def recorded_turns(target: str) -> None:
+    """A server's multi-turn scheduler reports only the last turn as vLLM saw it."""
+    wrap(target)(lambda original, *args, **kwargs: record_turn(original(*args, **kwargs)))
 
 
 @patch("swift.rlhf_trainers.vllm_client:VLLMClient", "ms-swift 4.6", "they have both", "modelscope/ms-swift#9416")

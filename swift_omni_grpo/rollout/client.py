@@ -48,15 +48,13 @@ class Server:
         self._link: Link | None = None
         self.status: dict[str, Any] = {}
         self.description: dict[str, Any] = {}
-        self.counts: Counter[str] = Counter()  # of its media engine
 
     def connect(self, device: torch.device) -> None:
         """Read the server's status and description, and open a new weight link to its workers."""
-        self.close()
+        if self._link is not None:
+            self._link.close()
         self.status = self.http.status(self._timeout)
-        if self.status["status"] != "ok":
-            raise ServerFault(f"{self.http.name} is not ready: {self.status['reason']}")
-        self.description = self.call("describe")[0]
+        self.description = self.call("describe")[0]  # a ServerFault if an engine is starting or has failed
         self.call("close_links")
         workers = self.status["workers"]
         link = {"port": self._port, "world_size": workers + 1, "timeout": self._timeout}
@@ -90,11 +88,6 @@ class Server:
         if counts != [sent] * workers:
             raise SyncError(f"{sent} tensors went to {workers} workers of {self.http.name}, which confirmed {counts}.")
 
-    def close(self) -> None:
-        if self._link is not None:
-            self._link.close()
-        self._link = None
-
 
 class GuardedClient:
     """A client that syncs weights to all rollout servers and splits generation among them, with deadlines."""
@@ -118,6 +111,7 @@ class GuardedClient:
         self._template, self._device, self._settings, self._alive = template, device, settings, alive
         self._run = uuid.uuid4().hex[:8]
         self._manifest: list[str] = []
+        self._counts: list[Counter[str]] = []  # of the servers' media engines, one for each reply
 
     @property
     def quantizations(self) -> list[str | None]:
@@ -207,8 +201,7 @@ class GuardedClient:
                 return [failed_output(RowFailure("server", str(fault))) for _ in shares[server]]
             if stale := {reply["version"] for reply in replies} - {self.version}:
                 raise ParityError(f"{server.http.name} sampled from the weights {stale}, not from {self.version}.")
-            for reply in replies:
-                server.counts.update(reply["counts"])
+            self._counts.extend(Counter(reply["counts"]) for reply in replies)
             return [RolloutOutput.model_validate(output) for reply in replies for output in reply["outputs"]]
 
         with self.exclusive:
@@ -216,10 +209,8 @@ class GuardedClient:
 
     def take_counts(self) -> Counter[str]:
         """Return the counters of the servers' media engines, and reset them."""
-        total = sum((server.counts for server in self.servers), Counter[str]())
-        for server in self.servers:
-            server.counts.clear()
-        return total
+        counts, self._counts = self._counts, []
+        return sum(counts, Counter[str]())
 
     def _each(self, action: Callable[[Server], T]) -> list[T]:
         if len(self.servers) == 1:

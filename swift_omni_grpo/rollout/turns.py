@@ -1,16 +1,13 @@
 """Records every turn of a multi-turn rollout, since a scheduler reports only the last."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.records import TURNS, Turn
-from swift_omni_grpo.utils.overrides import temporarily
 
 if TYPE_CHECKING:
-    from swift.infer_engine import GRPOVllmEngine
-    from swift.infer_engine.protocol import RequestConfig, RolloutInferRequest, RolloutOutput
+    from swift.infer_engine.protocol import ChatCompletionResponse, RequestConfig, RolloutInferRequest, RolloutOutput
     from swift.rollout.multi_turn import RolloutScheduler
 
 _turns: ContextVar[list[Turn]] = ContextVar("turns")
@@ -41,22 +38,14 @@ def keep_turns(
     return outputs
 
 
-@contextlib.contextmanager
-def listening_to(engine: "GRPOVllmEngine") -> Iterator[None]:
-    """Record each response of the engine as a turn of the task that asked for it.
+def record_turn(response: "ChatCompletionResponse") -> "ChatCompletionResponse":
+    """Record a response as a turn of the `with_turns` call that asked for it, if any, and return it.
 
     This is for a scheduler on the server's side, whose `run` may call the engine in any way.
     """
-    infer = engine.infer_async
-
-    async def recorded(*args: object, **kwargs: object) -> Any:
-        response = await infer(*args, **kwargs)
-        if hasattr(response, "choices"):  # a stream has none
-            _turns.get([]).append(Turn.of(response))
-        return response
-
-    with temporarily(engine, infer_async=recorded):
-        yield
+    if (turns := _turns.get(None)) is not None:
+        turns.append(Turn.of(response))
+    return response
 
 
 async def with_turns(

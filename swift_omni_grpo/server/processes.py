@@ -5,12 +5,13 @@ import multiprocessing
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
 from swift_omni_grpo.errors import ConfigError, HostError
-from swift_omni_grpo.patches.rollout_server import guarded_server
+from swift_omni_grpo.patches.rollout_server import guarded_server, recorded_turns
 from swift_omni_grpo.patches.secrets import redacted_output
 from swift_omni_grpo.server.engine_process import EngineProcess
 from swift_omni_grpo.server.routes import Routes
@@ -32,18 +33,18 @@ _ROLLOUT = "swift.pipelines.infer.rollout"
 Prepare = Callable[[Any], object]
 
 
-def take_over(prepare: Prepare) -> None:
+def take_over(prepare: Prepare, settings: Settings) -> None:
     """Replace `swift rollout`'s route set-up, engine start and main loop with the plugin's.
 
     `prepare` sets the plugin up in each engine process, which is spawned without it.
     """
-    guarded_server(_set_up, lambda deploy: _start_engines(deploy, prepare), _run)
+    guarded_server(partial(_set_up, settings), lambda deploy: _start_engines(deploy, prepare, settings), _run)
 
 
-def _set_up(register_stock_routes: "Callable[[SwiftRolloutDeploy], None]", deploy: "SwiftRolloutDeploy") -> None:
+def _set_up(settings: Settings, register_stock_routes: Callable[..., None], deploy: "SwiftRolloutDeploy") -> None:
     remedy = "End the process that holds the port, or give both sides another."
     deploy.listener, deploy.engines = listen(deploy.args.host, deploy.args.port, remedy), []
-    Routes(deploy).register(register_stock_routes)
+    Routes(deploy, settings).register(register_stock_routes)
     address = ipaddress.ip_address(deploy.listener.getsockname()[0])
     if not (deploy.args.api_key or address.is_loopback or address.is_unspecified):
         raise ConfigError(
@@ -52,7 +53,7 @@ def _set_up(register_stock_routes: "Callable[[SwiftRolloutDeploy], None]", deplo
         )
 
 
-def _start_engines(deploy: "SwiftRolloutDeploy", prepare: Prepare) -> None:
+def _start_engines(deploy: "SwiftRolloutDeploy", prepare: Prepare, settings: Settings) -> None:
     context = multiprocessing.get_context("spawn")
     for rank in range(deploy.num_connections):
         ours, theirs = context.Pipe()
@@ -60,7 +61,7 @@ def _start_engines(deploy: "SwiftRolloutDeploy", prepare: Prepare) -> None:
         process.start()
         theirs.close()  # so that the engine's death reads as the pipe's end
         assert process.pid is not None
-        deploy.engines.append(EngineProcess(f"engine {rank}", process.pid, ours, Settings.load()))
+        deploy.engines.append(EngineProcess(f"engine {rank}", process.pid, ours, settings))
 
 
 def _engine_main(
@@ -73,10 +74,11 @@ def _engine_main(
     redacted_output()
     remember(vars(args))
     prepare(args)
+    recorded_turns()
 
     @wrap(f"{_ROLLOUT}:get_rollout_engine_type")
     def _(original: Callable[..., Any], args: "RolloutArguments", engine: "GRPOVllmEngine") -> EngineService:
-        return EngineService(engine, original(args, engine), connection)
+        return EngineService(engine, original(args, engine), connection, Settings.load())
 
     loop = resolve(f"{_ROLLOUT}:{'llm_worker_entry' if args.vllm_use_async_engine else 'llm_worker'}")
     loop(args, rank, master_port, connection)

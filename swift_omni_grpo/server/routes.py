@@ -1,17 +1,17 @@
 """The server's HTTP routes under /omni/, and a /health that reflects the engines. docs/server.md describes them."""
 
-import asyncio
+import concurrent.futures
 import ipaddress
 import json
 import secrets
 import uuid
 from base64 import b64decode
-from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import FIRST_EXCEPTION, Future
 from typing import TYPE_CHECKING, Any
 
 from fastapi import Depends, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from swift.rlhf_trainers.utils import chunk_list
 
@@ -35,10 +35,10 @@ _KEPT_CALLS = 4
 class Routes:
     """The handlers of the plugin's routes, and the check that admits a client by its key or its address."""
 
-    def __init__(self, deploy: "SwiftRolloutDeploy") -> None:
-        self._deploy, self._settings = deploy, Settings.load()
+    def __init__(self, deploy: "SwiftRolloutDeploy", settings: Settings) -> None:
+        self._deploy, self._settings = deploy, settings
         self._boot = uuid.uuid4().hex
-        self._calls: OrderedDict[str, list[Future[Any]]] = OrderedDict()
+        self._calls: dict[str, list[Future[Any]]] = {}
 
     def register(self, register_stock_routes: "Callable[[SwiftRolloutDeploy], None]") -> None:
         deploy, app = self._deploy, self._deploy.app
@@ -115,7 +115,7 @@ class Routes:
         futures = self._calls.get(call_id)
         if futures is None:
             raise HTTPException(410, "The server does not know this call: it has been restarted.")
-        await _wait(futures, wait)
+        await run_in_threadpool(concurrent.futures.wait, futures, wait, FIRST_EXCEPTION)
         errors = [error for future in futures if future.done() and (error := future.exception())]
         reply: dict[str, Any]
         if errors:
@@ -143,19 +143,6 @@ class Routes:
         if failure := next((engine.failure for engine in engines if engine.failure), None):
             return "failed", failure
         return ("ok", "") if all(engine.ready for engine in engines) else ("starting", "The engine is loading.")
-
-
-async def _wait(futures: "list[Future[Any]]", seconds: float) -> None:
-    """Wait until all futures are done, one has failed, or `seconds` have passed.
-
-    It polls, because with asyncio.wrap_future every request would leave a callback behind.
-    """
-    loop = asyncio.get_running_loop()
-    start = loop.time()
-    while (waited := loop.time() - start) < seconds:
-        if all(f.done() for f in futures) or any(f.done() and f.exception() for f in futures):
-            return
-        await asyncio.sleep(min(0.001 + waited / 50, 0.02))
 
 
 def _engine_status(engine: "EngineProcess") -> dict[str, Any]:

@@ -17,7 +17,6 @@ from swift_omni_grpo.media import active_settings, reading
 from swift_omni_grpo.records import TURNS, failure_of
 from swift_omni_grpo.rollout.generation import Generation, ping
 from swift_omni_grpo.rollout.remote_errors import pack_error, unpack_error
-from swift_omni_grpo.rollout.turns import listening_to
 from swift_omni_grpo.server.supervisor import RESTARTED
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.rows import describe
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
     from swift.rollout.multi_turn import RolloutScheduler
 
 _BEAT = 0.25
-_FOR_WORKERS = ("identify", "close_links", "open_stock_link", "open_link")  # passed on as they are
+_FOR_WORKERS = ("identify", "close_links", "open_stock_link", "open_link", "bucket")  # passed on as they are
 
 
 async def _settled(value: object) -> Any:
@@ -39,12 +38,13 @@ async def _settled(value: object) -> Any:
 class EngineService:
     """Serves generation and weight updates on one vLLM engine, and tracks which version of the weights it holds."""
 
-    def __init__(self, engine: "GRPOVllmEngine", scheduler: "RolloutScheduler", connection: "Connection") -> None:
+    def __init__(
+        self, engine: "GRPOVllmEngine", scheduler: "RolloutScheduler", connection: "Connection", settings: Settings
+    ) -> None:
         self.engine = engine.engine  # ms-swift's worker loop looks here on Ctrl-C
-        self._engine, self._scheduler, self._connection = engine, scheduler, connection
+        self._engine, self._scheduler, self._connection, self._settings = engine, scheduler, connection, settings
         self._version: str | None = None
         self._unfit = "it was restarted, and has not been synced since" if os.environ.get(RESTARTED) else None
-        self._updating = False
         self._reads_media = reading.reads_for(engine.template)
         self._call_id, self._phase, self._last_beat = -1, "", 0.0
         self._loop = None if engine.use_async_engine else asyncio.new_event_loop()
@@ -88,27 +88,16 @@ class EngineService:
         """Open a weight update, during which nothing is served. A partial one must start from version `base`."""
         if not full:
             self._require_version(base)
-        self._version, self._unfit, self._updating = None, "a weight update is half applied", True
+        self._version, self._unfit = None, "a weight update is half applied"
         await self._workers("begin", full=full, load_reports=load_reports)
 
-    async def do_bucket(self, **bucket: object) -> list[int]:
-        try:
-            return await self._workers("bucket", **bucket)
-        except Exception:
-            self._updating = False  # so that no commit can put this update into service
-            raise
-
-    async def do_commit(self, version: str, manifest: list[str]) -> int:
-        """Finish a weight update, reset the caches that the old weights filled, and return the number of workers."""
-        updating, self._updating = self._updating, False
-        if not updating:
-            raise ServerFault("no weight update is open, or a part of it failed")
-        workers = await self._workers("commit", manifest=manifest)
+    async def do_commit(self, version: str, manifest: list[str]) -> None:
+        """Finish a weight update, and reset the caches that the old weights filled."""
+        await self._workers("commit", manifest=manifest)
         if await _settled(self.engine.reset_prefix_cache()) is False:
             raise ServerFault("vLLM would not reset its prefix cache, which holds results of the old weights")
         await _settled(self.engine.reset_encoder_cache())
         self._version, self._unfit = version, None
-        return len(workers)
 
     async def do_generate(
         self,
@@ -151,14 +140,13 @@ class EngineService:
         self, requests: list[Any], config: RequestConfig, suppressed: list[int], deadlines: dict[str, float]
     ) -> Any:
         self._engine.suppressed_token_ids = suppressed
-        settings = Settings.load().model_copy(update=deadlines)
+        settings = self._settings.model_copy(update=deadlines)
         if self._reads_media:
             reading.engine().timeout = settings.decode_timeout
         generation = Generation(self._engine, requests, config, settings, self._beat)
         if self._loop:
             return generation.run()
-        with listening_to(self._engine):
-            return await generation.run_async(self._scheduler)
+        return await generation.run_async(self._scheduler)
 
     def _beat(self, phase: str, unfinished: Callable[[], list[int]], tokens: int) -> None:
         if phase != self._phase or time.monotonic() - self._last_beat > _BEAT:

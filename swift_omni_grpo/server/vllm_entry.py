@@ -2,6 +2,7 @@
 
 import os
 
+from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.upstream import ACTIVE
 
 
@@ -12,7 +13,7 @@ def register() -> None:
     """
     if not os.environ.get(ACTIVE):
         return
-    patch_process()
+    patch_process(Settings.load())
     if "SWIFT_ROLLOUT_DP_RANK" in os.environ:  # a process of `swift rollout`
         from swift_omni_grpo.utils.processes import die_with_parent
         from swift_omni_grpo.utils.stacks import answer_stack_requests
@@ -21,14 +22,12 @@ def register() -> None:
         answer_stack_requests()
 
 
-def patch_process() -> None:
+def patch_process(settings: Settings) -> None:
     """Apply the patches that vLLM needs in this process, for the model that the environment names."""
     from swift_omni_grpo.models import spec_named
     from swift_omni_grpo.patches import cpu, vllm_pixels, vllm_processes
     from swift_omni_grpo.patches.families import short_audio, token_counts, vllm_positions
-    from swift_omni_grpo.settings import Settings
 
-    settings = Settings.load()
     cpu.adapt_vllm_to_cpu()
     vllm_processes.reserved_ports()
     vllm_processes.lost_wakeup()

@@ -41,15 +41,15 @@ def require_native_model(spec: ModelSpec, engine_kwargs: object) -> None:
 def prepare_engines(spec: ModelSpec, settings: Settings) -> None:
     """Patch the vLLM engines that this process will build, and make their workers patch themselves."""
     os.environ[ACTIVE] = next(iter(spec.model_types), "other")
-    patch_process()
-    _extend_workers()
+    patch_process(settings)
+    _extend_workers(settings)
     suppressed_tokens()
     if settings.equal_inputs and spec.reads_media:
         trainer_encoding()
 
 
 @functools.cache
-def _extend_workers() -> None:
+def _extend_workers(settings: Settings) -> None:
     """Set the worker extension and the plugin's other engine options, just before an engine is built.
 
     A flag cannot do it, since `swift rollout` overwrites `worker_extension_cls`.
@@ -69,20 +69,19 @@ def _extend_workers() -> None:
             engine_kwargs.setdefault("worker_extension_cls", "swift_omni_grpo.server.patched_worker.PatchedWorker")
         if spec_of(engine).bidirectional:  # as vLLM does by itself on a GPU
             engine_kwargs["disable_chunked_mm_input"] = True
-        sends_pixels = spec_of(engine).reads_media and Settings.load().equal_inputs
+        sends_pixels = spec_of(engine).reads_media and settings.equal_inputs
         if sends_pixels and hasattr(resolve("vllm:EngineArgs"), "mm_device_do_normalize"):
             engine_kwargs["mm_device_do_normalize"] = False  # vLLM 0.32 would normalise them a second time
         if isinstance(engine, resolve("swift.infer_engine:GRPOVllmEngine")) and engine.model_info.is_moe_model:
-            engine_kwargs = _for_trained_experts(engine) | engine_kwargs
+            engine_kwargs = _for_trained_experts(engine, settings) | engine_kwargs
         original(engine, max_model_len, engine_kwargs)
 
 
-def _for_trained_experts(engine: "GRPOVllmEngine") -> dict[str, Any]:
+def _for_trained_experts(engine: "GRPOVllmEngine", settings: Settings) -> dict[str, Any]:
     """Return the engine options for a mixture of experts whose weights will be synced."""
-    options: dict[str, Any] = {"enable_return_routed_experts": True} if Settings.load().routing_replay else {}
+    options: dict[str, Any] = {"enable_return_routed_experts": True} if settings.routing_replay else {}
     # On all GPUs but Hopper, vLLM prefers FlashInfer's kernels, which reshape the experts so that no sync fits.
-    if resolve("vllm.platforms:current_platform").is_cuda() and not (
-        engine.quantization or engine.model_info.quant_method
-    ):
+    is_quantised = engine.quantization or engine.model_info.quant_method
+    if resolve("vllm.platforms:current_platform").is_cuda() and not is_quantised:
         options["moe_backend"] = "triton"
     return options

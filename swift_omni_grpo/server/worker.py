@@ -5,14 +5,12 @@ from typing import Any
 from swift.pipelines.infer import rollout
 
 from swift_omni_grpo.rollout.remote_errors import pack_error
-from swift_omni_grpo.server.vllm_entry import patch_process
+from swift_omni_grpo.server.patched_worker import PatchedWorker
 from swift_omni_grpo.weight_sync.link import CollectiveStuck
 from swift_omni_grpo.weight_sync.receiver import Receiver
 
-patch_process()
 
-
-class RolloutWorker(rollout.WeightSyncWorkerExtension):
+class RolloutWorker(rollout.WeightSyncWorkerExtension, PatchedWorker):
     """A worker extension that passes calls to a `Receiver`. vLLM mixes it into its worker, so it adds one method."""
 
     def omni_call(self, name: str, payload: dict[str, Any]) -> dict[str, Any]:

@@ -1,22 +1,34 @@
-"""Checks that vLLM serves the LoRA adapter that it was sent.
+"""Supports a vLLM that serves LoRA adapters: renames the base weights for it, and checks the adapter that it holds.
 
 In half precision, one stale layer of an adapter moves the log-probs by less than rounding does.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from swift_omni_grpo.errors import SyncError
-from swift_omni_grpo.weight_sync.buckets import listed
+from swift_omni_grpo.models import ModelSpec
+from swift_omni_grpo.utils.upstream import resolve
+from swift_omni_grpo.weight_sync.buckets import Named, listed
 
 if TYPE_CHECKING:
     from vllm.v1.worker.worker_base import WorkerBase
 
 _REMEDY = "Use --vllm_enable_lora false, which merges it."
+
+
+def as_base_layers(tensors: Iterable[Named], vllm_names: Callable[[], set[str]], spec: ModelSpec) -> Iterator[Named]:
+    """Yield `tensors` under the names of vLLM's LoRA wrappers.
+
+    It is lazy because `vllm_names` may ask the server, and a fault there must be raised inside the sync.
+    """
+    names = vllm_names()
+    rename = resolve("swift.rlhf_trainers.utils:add_base_layer_suffix_by_param_names")
+    yield from rename(tensors, names | set(map(spec.checkpoint_name, names)))
 
 
 def squared_norm(worker: "WorkerBase", tensors: Mapping[str, torch.Tensor], config: Mapping[str, Any]) -> float:

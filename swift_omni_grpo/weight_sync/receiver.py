@@ -71,40 +71,45 @@ class Receiver:
 
     def bucket(self, index: int, entries: list[buckets.Entry], adapter: dict[str, Any] | None, timeout: float) -> int:
         """Receive and load one bucket, and return its number of tensors. `adapter` is a LoRA bucket's peft config."""
-        if self._link is None or self._update is None:
-            raise ServerFault("No weight update is open on this worker")
+        update = self._take_update()
+        if self._link is None:
+            raise ServerFault("This worker has no weight link")
         buffer = torch.empty(buckets.buffer_size(entries), dtype=torch.uint8, device=self._link.device)
         self._link.broadcast(buffer, timeout)
         if self._load_reports:
             buckets.verify(entries, buffer)
         tensors = buckets.unpack(entries, buffer)
         if adapter is None:
-            self._update.load(tensors)
+            update.load(tensors)
         else:
-            self._load_adapter(adapter, tensors)
+            self._load_adapter(adapter, dict(tensors))
         self._arrived.append(index)
+        self._update = update
         return len(tensors)
 
     def commit(self, manifest: list[str]) -> None:
         """Check that every bucket arrived, and finish the update. `manifest` names the first tensor of each bucket."""
-        update, self._update = self._update, None
-        if update is None:
-            raise ServerFault("No weight update is open on this worker")
+        update = self._take_update()
         for index, first in enumerate(manifest):
             if self._load_reports and index not in self._arrived:
                 raise SyncError(f"Bucket {index + 1} of {len(manifest)}, which begins with {first}, never arrived.")
         update.finish()
 
-    def _load_adapter(self, config: dict[str, Any], tensors: list[buckets.Named]) -> None:
-        worker = self._worker
-        names = {
-            "lora_name": rollout.VLLM_LORA_NAME,
-            "lora_int_id": rollout.VLLM_LORA_INT_ID,
-            "lora_path": rollout.VLLM_LORA_PATH,
-        }
-        sent = adapters.squared_norm(worker, dict(tensors), config)  # first, since vLLM scales them in place
-        worker.remove_lora(rollout.VLLM_LORA_INT_ID)
-        if not worker.add_lora(rollout.TensorLoRARequest(**names, peft_config=config, lora_tensors=dict(tensors))):
+    def _take_update(self) -> ModelUpdate:
+        """Return the open update and close it, so that no commit can put it into service if the caller fails."""
+        update, self._update = self._update, None
+        if update is None:
+            raise ServerFault("No weight update is open on this worker, or a part of it failed")
+        return update
+
+    def _load_adapter(self, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
+        worker, adapter_id = self._worker, rollout.VLLM_LORA_INT_ID
+        request = rollout.TensorLoRARequest(
+            rollout.VLLM_LORA_NAME, adapter_id, rollout.VLLM_LORA_PATH, peft_config=config, lora_tensors=tensors
+        )
+        sent = adapters.squared_norm(worker, tensors, config)  # first, since vLLM scales the tensors in place
+        worker.remove_lora(adapter_id)
+        if not worker.add_lora(request):
             raise SyncError("vLLM did not take the LoRA adapter. Use --vllm_enable_lora false, which merges it.")
         if self._load_reports:
-            adapters.require_served(worker, rollout.VLLM_LORA_INT_ID, sent)
+            adapters.require_served(worker, adapter_id, sent)

@@ -18,7 +18,7 @@ def test_the_batch_is_listed_only_for_the_beats_that_are_sent(monkeypatch):
     walks, sent = [], []
     monkeypatch.setattr(service, "_BEAT", 3600)
     engine = SimpleNamespace(engine=None, template=SimpleNamespace(model_meta=None), use_async_engine=True)
-    beat = service.EngineService(engine, None, SimpleNamespace(send=sent.append))._beat
+    beat = service.EngineService(engine, None, SimpleNamespace(send=sent.append), Settings())._beat
     generation = Generation(engine, [media.row("?")] * 3000, None, Settings(), beat)
     generation._results = Results(generation._results)
     for _ in range(3000):

@@ -93,6 +93,6 @@ def test_on_a_gpu_experts_get_kernels_that_keep_their_layout(cuda, quantization,
 
     monkeypatch.setattr(current_platform, "is_cuda", lambda: cuda)
     options = _for_trained_experts(
-        SimpleNamespace(quantization=quantization, model_info=SimpleNamespace(quant_method=None))
+        SimpleNamespace(quantization=quantization, model_info=SimpleNamespace(quant_method=None)), Settings()
     )
     assert options.get("moe_backend") == backend and hasattr(EngineArgs, "moe_backend")

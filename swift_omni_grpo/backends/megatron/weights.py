@@ -10,7 +10,7 @@ from swift_omni_grpo.backend import Send
 from swift_omni_grpo.compute.towers import is_trained
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.overrides import temporarily
-from swift_omni_grpo.weight_sync.base_layers import as_base_layers
+from swift_omni_grpo.weight_sync.adapters import as_base_layers
 from swift_omni_grpo.weight_sync.buckets import Named, bucket_bytes, split
 from swift_omni_grpo.weight_sync.merging import Rounding, adapted_layers, merged
 

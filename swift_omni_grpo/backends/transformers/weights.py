@@ -10,7 +10,7 @@ from swift.rlhf_trainers import GRPOTrainer, rollout_mixin
 from swift_omni_grpo.backend import Send
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.utils.overrides import temporarily
-from swift_omni_grpo.weight_sync.base_layers import as_base_layers
+from swift_omni_grpo.weight_sync.adapters import as_base_layers
 from swift_omni_grpo.weight_sync.buckets import bucket_bytes
 from swift_omni_grpo.weight_sync.merging import Rounding, keeping_4bit_weights, merged_parts
 

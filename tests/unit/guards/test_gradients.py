@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 def skipped(norms, history=None):
     history = history or NormHistory(Settings().spike_factor)
-    return [step for step, norm in enumerate(norms, 1) if history.judge(norm)]
+    return [step for step, norm in enumerate(norms, 1) if not history.accepts(norm)]
 
 
 def healthy(seed, steps=2000):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.waits
 
 RANK = """
 import ctypes, os, pathlib, psutil, signal, subprocess, sys, time
-from swift_omni_grpo.guards.stall import Orders
+from swift_omni_grpo.guards.stall import MonitorConfig
 from swift_omni_grpo.guards.watchdog import Watchdog
 
 class Store:
@@ -29,9 +29,9 @@ class Store:
 
 folder, memory, rank, ranks = *map(pathlib.Path, sys.argv[1:3]), *map(int, sys.argv[3:])
 dog = Watchdog(rank)
-orders = Orders(rank, ranks, os.getpid(), str(folder / "stall"), 1.5, {"setup": 60, "save": 3})
-with dog.watching(orders, Store() if ranks > 1 else None):
-    while psutil.Process(dog._judge.pid).num_threads() < 2: time.sleep(0.05)  # until it reads
+config = MonitorConfig(rank, ranks, os.getpid(), str(folder / "stall"), 1.5, {"setup": 60, "save": 3})
+with dog.watching(config, Store() if ranks > 1 else None):
+    while psutil.Process(dog._monitor.pid).num_threads() < 2: time.sleep(0.05)  # until it reads
     (memory / f"ready{rank}").touch()
     while len(list(memory.glob("ready*"))) < ranks: time.sleep(0.05)
 """
@@ -80,8 +80,8 @@ def test_the_rank_that_is_behind_is_named_and_all_are_ended(tmp_path, fault, fin
 def test_a_suspended_job_is_not_taken_for_a_stall(tmp_path):
     body = """
 dog.enter("reward"); time.sleep(0.2)
-subprocess.Popen(f"sleep 2; kill -CONT {dog._judge.pid}; sleep 0.2; kill -CONT {os.getpid()}", shell=True)
-os.kill(dog._judge.pid, signal.SIGSTOP); os.kill(os.getpid(), signal.SIGSTOP)
+subprocess.Popen(f"sleep 2; kill -CONT {dog._monitor.pid}; sleep 0.2; kill -CONT {os.getpid()}", shell=True)
+os.kill(dog._monitor.pid, signal.SIGSTOP); os.kill(os.getpid(), signal.SIGSTOP)
 """
     assert run(tmp_path, body) == ([0], "")
 
