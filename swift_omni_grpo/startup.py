@@ -85,7 +85,7 @@ def _on_arguments(original: Callable[..., None], args: "BaseArguments") -> None:
         settings, notes = configure(args)
         _announce(settings, notes)
         if settings.startup_checks:
-            at_startup.check_arguments(args)
+            at_startup.check_arguments(args, settings)
 
 
 def _on_template(original: Callable[..., None], template: "Template", processor: "ProcessorMixin") -> None:

@@ -1,7 +1,9 @@
 """Defines `ModelSpec`, which holds what the plugin knows about a model. A family's subclass overrides what differs."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -127,6 +129,12 @@ class ModelSpec:
         parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
         for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
             yield f"{prefix}.{index}.{part}.weight", weight
+
+
+def read_config(folder: str | None) -> dict[str, Any]:
+    """Return the config.json in a model's folder, or an empty dict if there is none."""
+    path = Path(folder or "", "config.json")
+    return json.loads(path.read_bytes()) if folder and path.is_file() else {}
 
 
 def config_parts(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:

@@ -56,10 +56,7 @@ def local_server(recipe: Recipe) -> Server | None:
         )
     if not here:
         return None
-    values = {name: value for name, value in recipe.values.items() if _is_for_server(name)}
-    if values.get("vllm_enable_lora") and (rank := whole(recipe.values, "lora_rank", 0)) > _DEFAULT_LORA_RANK:
-        values.setdefault("vllm_max_lora_rank", 1 << (rank - 1).bit_length())  # vLLM takes only some sizes
-    values = dict(zip(("host", "port"), here[0], strict=True)) | values | _own_flags(recipe.environ.get(FLAGS, ""))
+    values = dict(zip(("host", "port"), here[0], strict=True)) | server_values(recipe)
     gpus = _gpus(recipe.environ.get(DEVICES))
     needed = whole(values, "vllm_tensor_parallel_size", 1) * whole(values, "vllm_data_parallel_size", 1)
     if gpus and len(gpus) != needed:
@@ -68,6 +65,14 @@ def local_server(recipe: Recipe) -> Server | None:
             f"vllm_data_parallel_size is {needed}. Make them equal in {recipe.path}."
         )
     return Server(values, gpus, unmerged.plain_rank(recipe.values))
+
+
+def server_values(recipe: Recipe) -> dict[str, Any]:
+    """Return the flags of `swift rollout` that a recipe gives its server, wherever that runs."""
+    values = {name: value for name, value in recipe.values.items() if _is_for_server(name)}
+    if values.get("vllm_enable_lora") and (rank := whole(recipe.values, "lora_rank", 0)) > _DEFAULT_LORA_RANK:
+        values.setdefault("vllm_max_lora_rank", 1 << (rank - 1).bit_length())  # vLLM takes only some sizes
+    return values | _own_flags(recipe.environ.get(FLAGS, ""))
 
 
 def addresses(recipe: Recipe) -> list[tuple[str, int]]:

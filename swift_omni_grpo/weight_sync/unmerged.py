@@ -3,14 +3,12 @@
 Merged into half precision, most of a young update is smaller than a weight's last bit.
 """
 
-import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.models.spec import class_name
+from swift_omni_grpo.models.spec import class_name, read_config
 from swift_omni_grpo.utils.recipe import given_flags
 from swift_omni_grpo.utils.upstream import resolve
 
@@ -52,6 +50,5 @@ def _takes_adapters(args: "BaseArguments") -> bool:
     is_known = spec_of(args).fits_vllm or not args.model_meta.is_multimodal
     if args.torch_dtype.itemsize > 2 or info.quant_method or info.is_moe_model or not is_known:
         return False
-    config = json.loads(Path(args.model_dir, "config.json").read_bytes())
-    served = resolve("vllm:ModelRegistry").models.get(class_name(config))
+    served = resolve("vllm:ModelRegistry").models.get(class_name(read_config(args.model_dir)))
     return bool(served) and getattr(served.load_model_cls(), "supports_lora", False)

@@ -92,6 +92,11 @@ def test_what_keeps_a_group_from_sharing_its_prompt_is_named_with_its_cost(check
     assert summary(found) == ["warning layout"] and "On 1 of the 8 ranks" in " ".join(found.render().split())
 
 
+def test_the_optimizations_are_listed_for_all_ranks(check):
+    listed = check(generation_batch_size=16, env={"NPROC_PER_NODE": 2}).optimizations
+    assert "on   no old-policy pass" in listed
+
+
 def test_an_engine_that_cannot_take_the_weights_is_refused(check):
     server = own_server()
     server["env"]["OMNI_GRPO_SERVER_FLAGS"] = "--vllm_quantization fp8"

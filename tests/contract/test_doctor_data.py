@@ -182,6 +182,13 @@ def test_a_certain_failure_stops_a_run_before_its_weights_load(start, flags, wor
         start(*flags)
 
 
+def test_only_the_doctor_may_see_several_gpus_from_one_process(check, start, monkeypatch):
+    monkeypatch.setattr("swift.arguments.sft_args.is_mp", lambda: True)
+    assert check([TEXT] * 2, deepspeed="zero3").findings == []
+    with pytest.raises(ValueError, match="not compatible with `device_map`"):
+        start("--deepspeed", "zero3")
+
+
 def test_a_server_that_cannot_split_the_heads_does_not_start(miniature):
     from swift.arguments import RolloutArguments
 

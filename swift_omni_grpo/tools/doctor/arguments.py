@@ -7,25 +7,20 @@ import traceback
 from collections.abc import Callable, Generator, Iterator
 from copy import copy
 from pathlib import Path
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from swift.arguments import rlhf_args, sft_args
 from swift.model import MODEL_MAPPING
 from swift.template import TEMPLATE_MAPPING
-from swift.trainers import TrainerFactory
 from swift.utils import import_external_file
 
 from swift_omni_grpo.errors import OmniGRPOError
+from swift_omni_grpo.patches.dry_run import dry_run
 from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, warning
 from swift_omni_grpo.tools.doctor.flags import arguments_class
+from swift_omni_grpo.tools.doctor.run_config import Arguments
 from swift_omni_grpo.tools.doctor.spelling import Command
 from swift_omni_grpo.utils.deadline import within
-from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.wording import suggestion
-
-if TYPE_CHECKING:
-    from swift_omni_grpo.tools.doctor.flags import Arguments
 
 _HUB_TIMEOUT = 120
 # These connect to a server, join a process group, claim a device, fetch weights or write to output_dir.
@@ -51,43 +46,37 @@ def import_plugins(values: dict[str, Any]) -> Iterator[Finding]:
     values["external_plugins"], values["custom_register_path"] = [], []
 
 
-def settle(command: Command, values: dict[str, Any]) -> Generator[Finding, None, Any]:
+def validate(command: Command, values: dict[str, Any]) -> Generator[Finding, None, Any]:
     """Yield ms-swift's objections to `values`, and return the arguments as it completes them.
 
     Their `model_info` is None if the model's config could not be read.
     """
-    findings: list[Finding] = []
     args: Any = object.__new__(_dry(arguments_class(command)))
     vars(args).update(values, model_info=None, model_meta=None, model_dir=None, skip_megatron_init=True)
-    args.findings = findings
+    args.findings = []
     yield from _names(args)
     for key in ("resume_from_checkpoint", "mcore_model", "mcore_adapter"):
         if (checkpoint := getattr(args, key, None)) and not Path(checkpoint).expanduser().is_dir():
             remedy = f"Name a checkpoint's folder. Relative paths start at {Path.cwd()}."
             yield error("resume", f"{key} {checkpoint} is no folder.", remedy)
-            setattr(args, key, None)  # or ms-swift would stop here, and leave the rest unsettled
+            setattr(args, key, None)  # or ms-swift would stop here, and leave the rest unchecked
     if getattr(args, "vllm_mode", None) == "server" and not (args.vllm_server_host or args.vllm_server_base_url):
         yield error("server", "vllm_mode is server, and the recipe does not say where.", "Add vllm_server_host.")
         args.use_vllm, args.vllm_mode = False, None
     args.adapters = [adapter for adapter in args.adapters if os.path.isdir(adapter)]
-    # ms-swift's complaint about a missing data set would end its other checks; check_datasets makes it instead.
+    # ms-swift's complaint about a missing data set would end its other checks; datasets.load makes it instead.
     datasets, port = args.dataset, getattr(args, "port", None)
     args.dataset = datasets or (["-"] if command != "swift rollout" else [])
-    # This one process is not the run's: its ranks and devices are checked by arithmetic instead.
-    with (
-        temporarily(TrainerFactory, get_training_args=lambda _: SimpleNamespace()),
-        temporarily(rlhf_args, set_default_ddp_config=lambda: None, is_mp=lambda: False),
-        temporarily(sft_args, is_mp=lambda: False),
-    ):
-        _tolerant(arguments_class(command).__post_init__)(args)
+    dry_run()  # this one process is not the run's, so `machine` checks the ranks and devices instead
+    _tolerant(arguments_class(command).__post_init__)(args)
     args.dataset, args.port = datasets, port
     if command == "swift rlhf":
         args._init_eval_strategy()  # in case a mistake ended the above early
-    yield from findings
+    yield from args.findings
     return args
 
 
-def _names(args: "Arguments") -> Iterator[Finding]:
+def _names(args: Arguments) -> Iterator[Finding]:
     """Report and drop an unknown model_type, template or tuner_type, so that ms-swift finds the right one itself."""
     known = {"model_type": list(MODEL_MAPPING), "template": list(TEMPLATE_MAPPING)}
     known["tuner_type"] = sorted(args.supported_tuners | {"lora_llm"})
@@ -114,7 +103,7 @@ def _dry(base: type) -> type:
 def _tolerant(step: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap one of ms-swift's validation steps, so that an exception becomes a finding in `args.findings`."""
 
-    def run(args: "Arguments", *others: object) -> Any:
+    def run(args: Arguments, *others: object) -> Any:
         try:
             return step(args, *others)
         except Exception as problem:
@@ -138,7 +127,7 @@ def _explained(problem: Exception) -> str:
     return f"`{traceback.extract_tb(problem.__traceback__)[-1].line}` fails."
 
 
-def _find_model(args: "Arguments", original: Callable[[Any], Any]) -> Any:
+def _find_model(args: Arguments, original: Callable[[Any], Any]) -> Any:
     """Read the model's config into `args`, or record why that fails, and return the dtype.
 
     For a hub id, ms-swift fetches the small files and no weights.
@@ -163,7 +152,7 @@ def _find_model(args: "Arguments", original: Callable[[Any], Any]) -> Any:
     return args.torch_dtype
 
 
-def _read_model(args: "Arguments", original: Callable[[Any], Any]) -> Any:
+def _read_model(args: Arguments, original: Callable[[Any], Any]) -> Any:
     """Run ms-swift's step on a copy without our placeholders: it tells by `hasattr` whether it has met the model."""
     bare = copy(args)
     del bare.model_info, bare.model_meta, bare.model_dir

@@ -4,33 +4,32 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
-import transformers
 from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.models.spec import class_name
 from swift_omni_grpo.tools.doctor.findings import Finding, error, note
+from swift_omni_grpo.tools.doctor.run_config import RunConfig
 from swift_omni_grpo.utils.upstream import resolve
 from swift_omni_grpo.utils.wording import plural
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 _INDEX = "model.safetensors.index.json"
 Shapes = dict[str, list[int] | None]
 
 
-def check_checkpoint(folder: Path, *, from_hub: bool, quantized: bool) -> Iterator[Finding]:
+def check_checkpoint(run: RunConfig) -> Iterator[Finding]:
+    args, folder = run.args, Path(run.args.model_dir)
+    if getattr(args, "mcore_model", None) or args.task_type != "causal_lm":  # other weights, or a new head
+        return
     try:
-        stored = _stored(folder, from_hub)
+        stored = _stored(folder, args.from_hub)
     except ConfigError as problem:
         yield error("checkpoint", str(problem), "Download or copy the checkpoint again.")
         return
-    model = skeleton(folder) if stored and not quantized else None
-    if model is None:
+    is_quantized = "quantization_config" in run.model_config  # --quant_method loads plain weights
+    if not stored or is_quantized or (model := run.meta_model) is None:
         yield note(
             "skipped",
             "The checkpoint's tensor names were not checked: that takes unquantized safetensors or their index, and "
@@ -84,18 +83,7 @@ def _stored(folder: Path, from_hub: bool) -> Shapes:
     return shapes
 
 
-def skeleton(folder: Path) -> Any:
-    """Return the model on the meta device, without weights, or None if transformers has no class for it."""
-    architecture = class_name(json.loads((folder / "config.json").read_bytes()))
-    if not hasattr(transformers, architecture):
-        return None
-    config = transformers.AutoConfig.from_pretrained(folder)
-    config.enable_audio_output = False  # the talker is neither trained nor served
-    with torch.device("meta"):
-        return getattr(transformers, architecture)._from_config(config, attn_implementation="eager")
-
-
-def _renamer(model: "PreTrainedModel", wanted: dict[str, Any]) -> Callable[[str], tuple[str, str | None]]:
+def _renamer(model: PreTrainedModel, wanted: dict[str, Any]) -> Callable[[str], tuple[str, str | None]]:
     """Return a function that maps a checkpoint's tensor name to the model's, by transformers' own rules.
 
     That function's second result is set for a tensor that is merged with others, or reshaped.

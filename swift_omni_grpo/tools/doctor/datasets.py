@@ -4,24 +4,22 @@ import json
 import os
 import shlex
 from collections.abc import Generator, Iterator
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from swift.dataset import DATASET_MAPPING, load_dataset, loader
+from swift.dataset import DATASET_MAPPING
 from swift.dataset.dataset_syntax import DatasetSyntax
 
 from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.patches.dry_run import ROW_INDEX
 from swift_omni_grpo.tools.data.convert import Conversion, Request
 from swift_omni_grpo.tools.data.reader import Row, read_rows
-from swift_omni_grpo.tools.doctor.arithmetic import Batch, check_rows
+from swift_omni_grpo.tools.doctor.batch import Batch, check_rows
 from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause, error, note
-from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.tools.doctor.run_config import TrainerArguments
 
-if TYPE_CHECKING:
-    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
-
-_INDEX = "omni_grpo_index"
 _JSON = (".json", ".jsonl")
 _SUFFIXES = (*_JSON, ".csv", ".txt", ".parquet", ".arrow")
 _SHAPE = 'Each row needs "messages": [{"role": "user", "content": "..."}].'
@@ -34,14 +32,14 @@ _ALTERED = Fault(
 
 
 @dataclass(frozen=True)
-class Placed:
+class LoadedRow:
     """A loaded row, with the place that a finding names for it, such as its file and line."""
 
     place: str
     values: dict[str, Any]
 
 
-def load(args: "TrainerArguments", recipe: Path, batch: Batch | None) -> Generator[Finding, None, list[Placed]]:
+def load(args: TrainerArguments, recipe: Path, batch: Batch | None) -> Generator[Finding, None, list[LoadedRow]]:
     """Yield the data sets' faults, and return the training and validation rows that are on this machine."""
     if not args.dataset and not args.cached_dataset:
         yield error("dataset", "The recipe names no data set.", "Add `dataset: [FILE]`, or pass --dataset FILE.")
@@ -56,23 +54,23 @@ def load(args: "TrainerArguments", recipe: Path, batch: Batch | None) -> Generat
         if (yield from _check_entry(args, entry, recipe, lines)):
             usable.append(entry)
     whole = set(args.dataset) <= set(usable)
-    training, evaluation = [name for name in args.dataset if name in usable], set(args.val_dataset) & set(usable)
-    changes = {"dataset": training, "val_dataset": sorted(evaluation), "remove_unused_columns": False}
-    with _numbered(), temporarily(args, **changes, interleave_prob=args.interleave_prob if whole else None):
-        train, val = args.load_dataset()
+    training = [name for name in args.dataset if name in usable]
+    validation = sorted(set(args.val_dataset) & set(usable))
+    shares = args.interleave_prob if whole else None
+    train, val = _load(args, dataset=training, val_dataset=validation, interleave_prob=shares)
     if batch and whole and args.dataset:
         yield from check_rows(len(train or ()), batch)
     placed = {}  # sampling repeats rows
     for position, row in enumerate(row for part in (train, val) for row in part or ()):
         file = row["dataset"]
-        index = row.pop(_INDEX, None)  # None from a folder, or a preprocessor that builds new rows
+        index = row.pop(ROW_INDEX, None)  # None from a folder, or a preprocessor that builds new rows
         place = f"{file}, loaded row {position + 1}" if index is None else _place(file, index, lines)
-        placed[file, position if index is None else index] = Placed(place, row)
+        placed[file, position if index is None else index] = LoadedRow(place, row)
     return [placed[key] for key in sorted(placed)]
 
 
 def _check_entry(
-    args: "TrainerArguments", entry: str, recipe: Path, lines: dict[str, list[int]]
+    args: TrainerArguments, entry: str, recipe: Path, lines: dict[str, list[int]]
 ) -> Generator[Finding, None, bool]:
     """Yield the faults of one data set, note its rows' line numbers in `lines`, and return whether it is usable."""
     try:
@@ -109,12 +107,12 @@ def _check_entry(
         )
         return False
     lines[file] = [row.line for row in written]
-    if written and (not len(loaded) or _INDEX in loaded.column_names):
-        yield from _compare(args, name, file, written, {row[_INDEX]: row for row in loaded})
+    if written and (not len(loaded) or ROW_INDEX in loaded.column_names):
+        yield from _compare(args, name, file, written, {row[ROW_INDEX]: row for row in loaded})
     return bool(len(loaded))
 
 
-def _to_convert(args: "TrainerArguments", file: str) -> Finding | None:
+def _to_convert(args: TrainerArguments, file: str) -> Finding | None:
     """Return an error if `file` poses a task, but ms-swift would not read its prompts with media and solutions."""
     if getattr(args, "rlhf_type", None) != "grpo":
         return None
@@ -155,25 +153,20 @@ def _absent(name: str, recipe: Path, *, known: bool) -> Finding:
     return error("dataset", f"The data set {name} does not exist.", remedy)
 
 
-def _load_whole(args: "TrainerArguments", name: str, *, strict: bool) -> Any:
-    options = args.get_dataset_kwargs() | {"strict": strict, "remove_unused_columns": False, "interleave_prob": None}
-    with _numbered():
-        return load_dataset([name], **options)[0] or []
+def _load(args: TrainerArguments, **changes: object) -> tuple[Any, Any]:
+    """Return the training and validation rows that `args` would load with `changes`, each with its ROW_INDEX."""
+    changed = copy(args)
+    vars(changed).update(changes, remove_unused_columns=False)
+    return changed.load_dataset()
 
 
-def _numbered() -> Any:
-    """Return a context in which each row of a file carries its position through ms-swift's preprocessing."""
-    original = loader.hf_load_dataset
-
-    def read(*args: object, **kwargs: object) -> Any:
-        rows = original(*args, **kwargs)
-        return rows.add_column(_INDEX, list(range(len(rows))))
-
-    return temporarily(loader, hf_load_dataset=read)
+def _load_whole(args: TrainerArguments, name: str, *, strict: bool) -> Any:
+    alone = {"dataset": [name], "val_dataset": [], "interleave_prob": None}
+    return _load(args, **alone, split_dataset_ratio=0, dataset_shuffle=False, strict=strict)[0] or []
 
 
 def _compare(
-    args: "TrainerArguments", name: str, file: str, written: list[Row], loaded: dict[int, Any]
+    args: TrainerArguments, name: str, file: str, written: list[Row], loaded: dict[int, Any]
 ) -> Iterator[Finding]:
     """Yield findings for the rows that ms-swift's loader drops, and for the values that it alters."""
     tally = Tally()

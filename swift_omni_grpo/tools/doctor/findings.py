@@ -3,7 +3,7 @@
 import json
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Literal
@@ -16,6 +16,8 @@ MEMORY, OPTIMIZATIONS = "memory", "optimizations"  # the codes of what the user 
 LEVELS = ("error", "warning", "note")
 _SHOWN = 10  # rows of a finding
 _TOLERATED = 0.01
+
+Progress = Callable[[str, int, int | None], None]  # the stage, how much is done, and of how much
 
 
 @dataclass(frozen=True)

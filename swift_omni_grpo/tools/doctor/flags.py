@@ -1,10 +1,10 @@
 """Reads a recipe's values with ms-swift's own parser, one key at a time, so that every bad one is named."""
 
 import functools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from copy import deepcopy
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 from swift.arguments import RLHFArguments, RolloutArguments
 from swift.utils.utils import _patch_get_type_hints
@@ -16,12 +16,6 @@ from swift_omni_grpo.tools.doctor.megatron import megatron_arguments
 from swift_omni_grpo.tools.doctor.spelling import Command
 from swift_omni_grpo.utils.recipe import as_flags
 from swift_omni_grpo.utils.wording import suggestion
-
-if TYPE_CHECKING:
-    from swift.megatron.arguments import MegatronRLHFArguments
-
-    TrainerArguments: TypeAlias = RLHFArguments | MegatronRLHFArguments
-    Arguments: TypeAlias = TrainerArguments | RolloutArguments
 
 
 def arguments_class(command: Command) -> Any:
@@ -61,17 +55,12 @@ def parse(command: Command, values: Mapping[str, Any]) -> Generator[Finding, Non
             yield level("unknown-key", f"`{command}` has no key {key}.", suggestion(key, names, "Remove it."))
         elif left:
             yield error("bad-value", f"{key} takes one value, and has {len(words) - 1}.", "Keep one.")
-        elif value is None:
-            yield from _empty(key, getattr(parser.parse_known_args(words)[0], key, None))
-        else:
+        elif value is not None:
             accepted[key] = value
+        elif getattr(parser.parse_known_args(words)[0], key, None) is not None:
+            yield error("bad-value", f"{key} has no value, which ms-swift reads as the word 'None'.", _remedy(None))
     parsed = vars(parser.parse_known_args(as_flags(accepted))[0])
     return {name: deepcopy(parsed[name]) for name in names}  # the parser keeps its default lists
-
-
-def _empty(key: str, parsed: object) -> Iterator[Finding]:
-    if parsed is not None:
-        yield error("bad-value", f"{key} has no value, which ms-swift reads as the word 'None'.", _remedy(None))
 
 
 def _remedy(value: object) -> str:

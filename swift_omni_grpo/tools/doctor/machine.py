@@ -1,42 +1,28 @@
-"""Checks a recipe against the machine: its packages, its GPUs, and the batch that its processes make."""
+"""Checks a recipe against the machine's packages and GPUs."""
 
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
 from importlib.util import find_spec
-from types import SimpleNamespace
-from typing import TYPE_CHECKING
 
 import torch
-from swift.arguments import RLHFArguments
 from swift.utils import get_device_count
-from transformers.utils.versions import require_version
 
-from swift_omni_grpo.compute.layout import advice
-from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.tools.doctor import arithmetic, environment, parallelism
-from swift_omni_grpo.tools.doctor.arithmetic import Batch, Processes
-from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, warning
-from swift_omni_grpo.tools.doctor.spelling import Command
-from swift_omni_grpo.tools.doctor.vllm_support import config_of, spec_by_name
+from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.tools.doctor import environment
+from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
+from swift_omni_grpo.tools.doctor.run_config import RunConfig
+from swift_omni_grpo.utils.upstream import is_megatron
 from swift_omni_grpo.utils.versions import INSTALL_MEGATRON
 from swift_omni_grpo.utils.wording import plural
 
-if TYPE_CHECKING:
-    from swift.megatron.arguments import MegatronRLHFArguments
-
-    from swift_omni_grpo.tools.doctor.flags import Arguments, TrainerArguments
-
 _QUANTIZERS = {"bnb": "bitsandbytes", "hqq": "hqq", "quanto": "optimum-quanto"}
-_COUNTS = (
-    "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "vllm_tensor_parallel_size",
-    "micro_batch_size", "global_batch_size", "tensor_model_parallel_size", "pipeline_model_parallel_size",
-    "context_parallel_size", "expert_model_parallel_size", "expert_tensor_parallel_size",
-)  # fmt: skip
 
 
-def check_needs(args: "Arguments", command: Command) -> Iterator[Finding]:
+def check_needs(run: RunConfig) -> Iterator[Finding]:
     """Check that the packages which the recipe needs are installed, and that torch's CUDA fits the machine."""
-    modules = _megatrons_needs(args) if command == "megatron rlhf" else {}
+    args = run.args
+    modules = _megatrons_needs(run) if is_megatron(args) else {}
     if args.attn_impl == "flash_attention_2" or (args.attn_impl == "flash_attn" and not modules):
         modules["flash_attn"] = f"attn_impl {args.attn_impl}", "Install it."
     if package := _QUANTIZERS.get(args.quant_method):
@@ -44,105 +30,115 @@ def check_needs(args: "Arguments", command: Command) -> Iterator[Finding]:
     for module, (user, remedy) in modules.items():
         if find_spec(module) is None:
             yield error("missing-package", f"{user} needs {module}, which is not installed.", remedy)
-    if command == "megatron rlhf" and on_cpu(args) and args.context_parallel_size > 1:
+    if is_megatron(args) and run.on_cpu and args.context_parallel_size > 1:
         yield error("devices", "Context parallelism needs GPUs.", "Remove context_parallel_size.")
-    for needed in getattr(args.model_meta, "requires", ()):
-        try:
-            require_version(needed)
-        except ImportError:
-            yield warning("missing-package", f"ms-swift wants {needed} for this model.", f"Run: pip install '{needed}'")
-    if not on_cpu(args):
+    if not run.on_cpu:
         yield from environment.check_cuda(torch.version.cuda, environment.driver_cuda(), environment.toolkit_cuda())
 
 
-def _megatrons_needs(args: "MegatronRLHFArguments") -> dict[str, tuple[str, str]]:
+def _megatrons_needs(run: RunConfig) -> dict[str, tuple[str, str]]:
     """Return the modules that Megatron needs, each with what needs it and how to install it."""
     needs = dict.fromkeys(("megatron", "mcore_bridge"), ("`megatron rlhf`", INSTALL_MEGATRON))
-    if not on_cpu(args):
+    if not run.on_cpu:
         needs["transformer_engine"] = "Megatron on a GPU", "Run: pip install 'transformer-engine[pytorch]'"
-        flash = args.attention_backend.startswith("flash") and args.vit_attn_impl in (None, "flash_attention_2")
-        if flash and getattr(args.model_meta, "is_multimodal", False):
+        flash = run.args.attention_backend.startswith("flash") and run.args.vit_attn_impl in (None, "flash_attention_2")
+        if flash and run.is_multimodal:
             needs["flash_attn"] = "The towers' default attention", "Install it, or set vit_attn_impl: sdpa."
     return needs
 
 
-def on_cpu(args: "Arguments") -> bool:
-    """Return whether the recipe or its variables ask to run on the CPU."""
-    wishes = (os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"), os.environ.get("DS_ACCELERATOR") == "cpu")
-    return getattr(args, "use_cpu", False) or any(wishes)
+@dataclass(frozen=True)
+class Processes:
+    """The number of trainer processes, on one node and on all nodes."""
+
+    per_node: int
+    total: int
+
+    @classmethod
+    def of(cls, environ: Mapping[str, str], gpus: int) -> "Processes":
+        """Return the processes that `swift` would start, or that another launcher has started."""
+        if "NPROC_PER_NODE" not in environ and "NNODES" not in environ:
+            return cls(_number(environ, "LOCAL_WORLD_SIZE"), _number(environ, "WORLD_SIZE"))
+        automatic = environ.get("NPROC_PER_NODE") in ("gpu", "auto")
+        per_node = max(gpus, 1) if automatic else _number(environ, "NPROC_PER_NODE")
+        return cls(per_node, per_node * _number(environ, "NNODES"))
 
 
-def check_devices(args: "Arguments", command: Command, taken: list[str]) -> Generator[Finding, None, Processes]:
+def _number(environ: Mapping[str, str], name: str) -> int:
+    text = environ.get(name, "1").partition(":")[0].strip()  # torchrun takes MIN:MAX nodes
+    if not text.isdecimal() or not int(text):
+        raise ConfigError(f"{name} is {environ[name]!r}. It must be a whole number above 0.")
+    return int(text)
+
+
+def check_devices(run: RunConfig, taken: list[str]) -> Generator[Finding, None, Processes]:
     """Check the processes against the GPUs, and return them. `taken` are the GPUs of the recipe's own server."""
-    found = 0 if on_cpu(args) else get_device_count()
-    named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
-    if not on_cpu(args):
-        yield from arithmetic.check_visible(named, found)
-    gpus = [] if on_cpu(args) else named or [str(index) for index in range(found)]
+    args = run.args
+    gpus = [] if run.on_cpu else (yield from _visible_gpus(taken))
     left = len([gpu for gpu in gpus if gpu not in taken])
     # Beside a server, `omni-grpo train` starts a process on each GPU that is left, and hides any spare ones.
     default = {"NPROC_PER_NODE": str(left)} if taken and left else {}
     processes = Processes.of(default | dict(os.environ), left)
     if not gpus:
         return processes
-    if command == "swift rollout":
-        yield from arithmetic.check_server(args.vllm_tensor_parallel_size, args.vllm_data_parallel_size, left)
-    elif taken:
-        if not named and (absent := [gpu for gpu in taken if gpu.isdecimal() and gpu not in gpus]):
-            text = f"OMNI_GRPO_SERVER_DEVICES names GPU {absent[0]}, and this machine has {plural(found, 'GPU')}."
-            yield error("devices", text, "GPUs are numbered from 0.")
-        yield from arithmetic.check_share(taken, left, processes.per_node)
-    elif not args.use_ray:
-        if command == "megatron rlhf" or os.environ.get("SWIFT_SINGLE_DEVICE_MODE") == "1":
+    if not run.trains:
+        yield from _check_server(args.vllm_tensor_parallel_size, args.vllm_data_parallel_size, left)
+    elif taken and processes.per_node > left:
+        yield error(
+            "process-count",
+            f"The trainer needs {plural(processes.per_node, 'GPU')}, and the server, on {','.join(taken)}, leaves it "
+            f"{left}.",
+            "Lower NPROC_PER_NODE, or give the server fewer in OMNI_GRPO_SERVER_DEVICES.",
+        )
+    elif not (taken or args.use_ray):
+        if is_megatron(args) or os.environ.get("SWIFT_SINGLE_DEVICE_MODE") == "1":
             left = min(left, processes.per_node)  # spare GPUs just idle
         strict = next((key for key in ("deepspeed", "fsdp", "use_vllm") if getattr(args, key, None)), None)
-        yield from arithmetic.check_trainer(processes.per_node, left, strict)
+        yield from check_trainer(processes.per_node, left, strict)
     return processes
 
 
-def check_batch(
-    args: "TrainerArguments", command: Command, processes: Processes
-) -> Generator[Finding, None, Batch | None]:
-    """Check the batch sizes, and return the rows that one batch takes, where an incomplete batch is dropped."""
-    if args.use_ray:
-        yield note("skipped", "Ray places the processes, so the batch arithmetic was not checked.")
-        return None
-    if small := [key for key in _COUNTS if getattr(args, key, None) is not None and getattr(args, key) < 1]:
-        yield error("bad-value", f"{' and '.join(small)} must be 1 or more.", "Correct the value.")
-        return None
-    if args.vllm_mode == "colocate" and processes.total % args.vllm_tensor_parallel_size:
-        yield error(
-            "process-count",
-            f"vllm_tensor_parallel_size {args.vllm_tensor_parallel_size} does not divide the trainer's "
-            f"{plural(processes.total, 'process')}, in which a colocated vLLM runs.",
-            "Change it, or NPROC_PER_NODE.",
+def _visible_gpus(taken: list[str]) -> Generator[Finding, None, list[str]]:
+    """Return the GPUs that a run may use, and check that torch sees them and those `taken` by the server."""
+    found = get_device_count()
+    named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+    if not found:
+        yield warning(
+            "no-gpu",
+            "torch sees no GPU on this machine.",
+            "Run the doctor where the job will run, or set use_cpu: true to train on the CPU.",
         )
-    if command == "megatron rlhf":
-        yield from parallelism.check_model_split(args, config_of(args))
-        return (yield from parallelism.check_batch(args, processes.total))
-    if args.rlhf_type == "ppo":
-        return Batch.of_ppo(args.per_device_train_batch_size, args.gradient_accumulation_steps, processes.total)
-    if args.rlhf_type != "grpo":
-        return None
-    yield from _check_layout(args, processes.total)
-    sizes = SimpleNamespace(**vars(args) | {"world_size": processes.total})
-    try:
-        RLHFArguments._init_generation_batch_params(sizes)
-    except ValueError as problem:
+    elif found < len(named):
         yield error(
-            "batch",
-            cause(problem),
-            f"The generation batch is per_device_train_batch_size {args.per_device_train_batch_size} x "
-            f"{plural(processes.total, 'process')} x steps_per_generation (by default gradient_accumulation_steps, "
-            f"{args.gradient_accumulation_steps}). It, and an evaluation's batch, must hold whole groups.",
+            "devices",
+            f"CUDA_VISIBLE_DEVICES names {plural(len(named), 'GPU')}, and torch sees {found}.",
+            "Name each GPU once, and only those that nvidia-smi lists.",
         )
-    return Batch.of_groups(sizes.generation_batch_size, args.num_generations)
+    elif not named and (absent := [gpu for gpu in taken if gpu.isdecimal() and int(gpu) >= found]):
+        text = f"OMNI_GRPO_SERVER_DEVICES names GPU {absent[0]}, and this machine has {plural(found, 'GPU')}."
+        yield error("devices", text, "GPUs are numbered from 0.")
+    return named or [str(index) for index in range(found)]
 
 
-def _check_layout(args: RLHFArguments, ranks: int) -> Iterator[Finding]:
-    shares = spec_by_name(args).reads_media or not getattr(args.model_meta, "is_multimodal", True)
-    if Settings.load().shared_prefix and shares:
-        text = advice(args.per_device_train_batch_size, args.gradient_accumulation_steps, args.num_generations, ranks)
-        if text:
-            problem, _, remedy = text.partition(". ")
-            yield warning("layout", f"{problem}.", remedy)
+def check_trainer(processes: int, gpus: int, one_each_for: str | None) -> Iterator[Finding]:
+    """Check that a node's processes can share its GPUs.
+
+    Given spare GPUs, ms-swift splits each process's model over them. `one_each_for` is a key that forbids that.
+    """
+    problem = f"The trainer has {plural(processes, 'process')} a node (NPROC_PER_NODE) and {plural(gpus, 'GPU')}"
+    remedy = f"Set NPROC_PER_NODE to {gpus}, or give it {plural(processes, 'GPU')} in CUDA_VISIBLE_DEVICES."
+    if gpus % processes:
+        yield error("process-count", f"{problem}, which they cannot share evenly.", remedy)
+    elif gpus > processes and one_each_for:
+        yield error("process-count", f"{problem}. With {one_each_for}, each process must have exactly one.", remedy)
+
+
+def _check_server(tensor_parallel: int, data_parallel: int, gpus: int) -> Iterator[Finding]:
+    needed = tensor_parallel * data_parallel
+    if needed != gpus:
+        yield (error if needed > gpus else warning)(
+            "devices",
+            f"The server has {plural(gpus, 'GPU')} and takes {needed}: vllm_tensor_parallel_size {tensor_parallel} x "
+            f"vllm_data_parallel_size {data_parallel}.",
+            "Change one of the two, or the server's devices.",
+        )

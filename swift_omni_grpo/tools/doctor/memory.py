@@ -3,30 +3,17 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 import torch
 
-from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.models.spec import config_parts
-from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.tools.doctor.arithmetic import Processes
-from swift_omni_grpo.tools.doctor.checkpoint import skeleton
+from swift_omni_grpo.tools.doctor.engine import Engine
 from swift_omni_grpo.tools.doctor.findings import MEMORY, Finding, note, warning
-from swift_omni_grpo.tools.doctor.machine import on_cpu
-from swift_omni_grpo.tools.doctor.vllm_rules import Engine
-from swift_omni_grpo.tools.doctor.vllm_support import config_of
+from swift_omni_grpo.tools.doctor.machine import Processes
+from swift_omni_grpo.tools.doctor.run_config import RunConfig, TrainerArguments
 from swift_omni_grpo.utils.upstream import is_megatron
 from swift_omni_grpo.utils.wording import plural
-
-if TYPE_CHECKING:
-    from swift.arguments import RLHFArguments
-    from swift.megatron.arguments import MegatronRLHFArguments
-    from transformers import PreTrainedModel
-
-    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
 
 _LIBRARIES = 1.25e9  # Python, torch and ms-swift
 _CUDA = 1.5e9  # its context, kernels and NCCL's buffers
@@ -41,19 +28,16 @@ class Estimate:
     host: dict[str, float] = field(default_factory=lambda: {"libraries": _LIBRARIES})
 
 
-def check_memory(
-    args: "TrainerArguments", processes: Processes, engines: list[Engine], lengths: list[int]
-) -> Iterator[Finding]:
+def check_memory(run: RunConfig, processes: Processes, engines: list[Engine], lengths: list[int]) -> Iterator[Finding]:
     """Estimate a rank's memory for the longest prompt that would be trained on, and warn if it does not fit.
 
     `lengths` are the prompt lengths of the rows that were read.
     """
-    model = skeleton(Path(args.model_dir)) if args.model_dir and args.model_info else None
-    if model is None:
+    if run.meta_model is None:
         yield note(MEMORY, "Not estimated: that takes a config.json whose class transformers 5 has.")
         return
-    prompt, basis = _longest_prompt(args, engines, lengths)
-    found, gpu = estimate(args, model, processes.total, prompt), not on_cpu(args)
+    prompt, basis = _longest_prompt(run.args, engines, lengths)
+    found, gpu = _estimate(run, processes.total, prompt), not run.on_cpu
     places = {"GPU": found.device | {"CUDA": _CUDA}, "host": found.host} if gpu else {"host": found.device | found.host}
     lines = [
         f"{_gb(sum(parts.values()))} of {place} memory a rank: {_listed(parts)}" for place, parts in places.items()
@@ -74,7 +58,7 @@ def check_memory(
             )
 
 
-def _longest_prompt(args: "TrainerArguments", engines: list[Engine], lengths: list[int]) -> tuple[int, str]:
+def _longest_prompt(args: TrainerArguments, engines: list[Engine], lengths: list[int]) -> tuple[int, str]:
     """Return the longest prompt's token count, and where that figure comes from.
 
     Rows that are over a limit do not count, since a run replaces them.
@@ -89,34 +73,34 @@ def _longest_prompt(args: "TrainerArguments", engines: list[Engine], lengths: li
     return _USUAL_PROMPT, "a guess, since no row was measured"
 
 
-def estimate(args: "TrainerArguments", model: "PreTrainedModel", ranks: int, prompt: int) -> Estimate:
+def _estimate(run: RunConfig, ranks: int, prompt: int) -> Estimate:
     """Return the memory of one of `ranks` ranks, for prompts of `prompt` tokens."""
-    spec, size = spec_of(args), (args.torch_dtype or torch.bfloat16).itemsize
+    args, spec, model = run.args, run.spec, run.meta_model
+    size = (args.torch_dtype or torch.bfloat16).itemsize
     core = spec.core(model)
     towers = spec.towers(model) if spec.reads_media else ()
     total, frozen = _count(core), sum(map(_count, towers)) * args.freeze_vit
     is_full = args.tuner_type == "full"
-    trained = total - frozen if is_full else _lora(spec.language_model(model), args.lora_rank)
+    linear = [one for one in spec.language_model(model).modules() if isinstance(one, torch.nn.Linear)]
+    adapter = args.lora_rank * sum(one.in_features + one.out_features for one in linear)  # LoRA's default targets
+    trained = total - frozen if is_full else adapter
     bits = args.model_info.quant_bits or 8 * size
-    linear = (one for one in spec.language_model(model).modules() if isinstance(one, torch.nn.Linear))
     quantized = sum(map(_count, linear)) if args.quant_method else total  # on loading, only these layers are
     stored = quantized * bits / 8 + (total - quantized) * size
     weights: dict[str, float] = {"weights": stored, "reference": stored * bool(is_full and getattr(args, "beta", 0))}
     found = (_under_megatron if is_megatron(args) else _under_transformers)(args, core, weights, trained, size, ranks)
-    found.device["activations"] = _activations(args, prompt, size)
+    found.device["activations"] = _activations(run, prompt, size)
     if args.use_vllm and args.vllm_mode == "colocate":
         served = stored / args.vllm_tensor_parallel_size
         if args.sleep_level:  # it is awake only while there are no activations
-            served, found.host["vLLM asleep"] = (
-                max(served - found.device["activations"], 0),
-                served * (args.sleep_level == 1),
-            )
+            found.host["vLLM asleep"] = served if args.sleep_level == 1 else 0
+            served = max(served - found.device["activations"], 0)
         found.device["vLLM's weights, before its cache"] = served
     return found
 
 
 def _under_transformers(
-    args: "RLHFArguments", core: torch.nn.Module, weights: dict[str, float], trained: int, size: int, ranks: int
+    args: TrainerArguments, core: torch.nn.Module, weights: dict[str, float], trained: int, size: int, ranks: int
 ) -> Estimate:
     zero = (args.deepspeed if isinstance(args.deepspeed, dict) else {}).get("zero_optimization", {})
     stage = 3 if getattr(args, "fsdp", None) else zero.get("stage", 0)
@@ -134,13 +118,11 @@ def _under_transformers(
 
 
 def _under_megatron(
-    args: "MegatronRLHFArguments", core: torch.nn.Module, weights: dict[str, float], trained: int, size: int, ranks: int
+    args: TrainerArguments, core: torch.nn.Module, weights: dict[str, float], trained: int, size: int, ranks: int
 ) -> Estimate:
     """Estimate for Megatron, whose gradients are fp32 and whose optimizer spreads three fp32 copies over all ranks."""
-    stages, experts = (
-        args.pipeline_model_parallel_size,
-        sum(w.numel() for n, w in core.named_parameters() if ".experts." in n),
-    )
+    stages = args.pipeline_model_parallel_size
+    experts = sum(weight.numel() for name, weight in core.named_parameters() if ".experts." in name)
     share = experts / _count(core)
     per_expert = args.expert_model_parallel_size * (args.expert_tensor_parallel_size or 1)
     mine = (share / per_expert + (1 - share) / args.tensor_model_parallel_size) / stages
@@ -149,18 +131,14 @@ def _under_megatron(
     return found
 
 
-def _activations(args: "TrainerArguments", prompt: int, size: int) -> float:
-    text, megatron = config_parts(config_of(args))["text"], is_megatron(args)
+def _activations(run: RunConfig, prompt: int, size: int) -> float:
+    args, text, megatron = run.args, config_parts(run.model_config)["text"], is_megatron(run.args)
     width, layers = text["hidden_size"], text["num_hidden_layers"]
     inner = (
         text.get("num_experts_per_tok", 0) * (text.get("moe_intermediate_size", 0) + width) or text["intermediate_size"]
     )
     rows = args.micro_batch_size if megatron else args.per_device_train_batch_size
-    shares = (
-        not megatron
-        and Settings.load().shared_prefix
-        and (spec_of(args).reads_media or not args.model_meta.is_multimodal)
-    )
+    shares = not megatron and run.settings.shared_prefix and not run.is_opaque
     tokens = prompt * (-(-rows // args.num_generations) if shares else rows) + rows * args.max_completion_length
     layer = 12 * width + 4 * inner  # what a layer keeps for its backward pass, a token
     recomputes = args.recompute_granularity == "full" if megatron else args.gradient_checkpointing
@@ -171,13 +149,6 @@ def _activations(args: "TrainerArguments", prompt: int, size: int) -> float:
 
 def _count(module: torch.nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
-
-
-def _lora(decoder: torch.nn.Module, rank: int) -> int:
-    """Return the parameter count of a LoRA adapter on every linear layer, which is the default."""
-    return rank * sum(
-        one.in_features + one.out_features for one in decoder.modules() if isinstance(one, torch.nn.Linear)
-    )
 
 
 def _listed(parts: dict[str, float]) -> str:

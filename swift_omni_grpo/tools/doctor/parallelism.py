@@ -1,21 +1,43 @@
-"""Checks Megatron's tensor, expert and pipeline parallelism against the model, the processes and the batch."""
+"""Checks that tensor, expert and pipeline parallelism can split the model."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models.spec import config_parts
-from swift_omni_grpo.tools.doctor.arithmetic import Batch
-from swift_omni_grpo.tools.doctor.findings import Finding, cause, error
-from swift_omni_grpo.tools.doctor.vllm_rules import check_heads
+from swift_omni_grpo.tools.doctor.findings import Finding, error
 from swift_omni_grpo.utils.wording import plural
 
 if TYPE_CHECKING:
     from swift.megatron.arguments import MegatronRLHFArguments
 
-_RESIZE = "Change global_batch_size, micro_batch_size or num_generations."
+
+def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[str, ...] = ()) -> Iterator[Finding]:
+    """Check that the heads of the language model and of `towers` split over `size` devices, as `key` asks."""
+    parts = config_parts(config)
+    heads = {
+        "attention heads": parts["text"].get("num_attention_heads"),
+        "linear-attention heads": parts["text"].get("linear_num_key_heads"),
+        "vision heads": "vision" in towers and parts["vision"].get("num_heads"),
+        "audio heads": "audio" in towers and parts["audio"].get("encoder_attention_heads"),
+    }
+    shared = parts["text"].get("num_key_value_heads") or 1
+
+    def misfits(devices: int) -> list[str]:
+        found = [f"{number} {name}" for name, number in heads.items() if number and number % devices]
+        # With more devices than key-value heads, each head is copied.
+        return found + [f"{shared} key-value heads"] * bool(shared % devices and devices % shared)
+
+    if found := misfits(size):
+        fitting = ", ".join(str(devices) for devices in range(1, 2 * size + 1) if not misfits(devices))
+        yield error(
+            "tensor-parallel",
+            f"{key} {size} cannot split the model's {' or its '.join(found)}.",
+            f"Use one of {fitting}, and data parallelism for the other GPUs.",
+        )
 
 
 def check_model_split(args: "MegatronRLHFArguments", config: Mapping[str, Any]) -> Iterator[Finding]:
+    """Check that Megatron can split the model's heads, experts and layers as `args` ask."""
     parts = config_parts(config)
     yield from check_heads(config, "tensor_model_parallel_size", args.tensor_model_parallel_size)
     yield from _check_experts(args, parts["text"])
@@ -71,44 +93,3 @@ def _check_stages(args: "MegatronRLHFArguments", text: Mapping[str, Any], deepst
             f"The first stage has {plural(held, 'layer')}, and the vision tower feeds the first {deepstack}.",
             f"Set decoder_first_pipeline_num_layers to {deepstack} or more.",
         )
-
-
-def check_batch(args: "MegatronRLHFArguments", processes: int) -> Generator[Finding, None, Batch | None]:
-    """Check that the processes and batch sizes fit the parallelism, and return the fewest rows that a step needs."""
-    stages = args.pipeline_model_parallel_size
-    replica = args.tensor_model_parallel_size * stages * args.context_parallel_size
-    experts = args.expert_model_parallel_size * args.expert_tensor_parallel_size * stages
-    sizes = {"Tensor x pipeline x context": replica, "Expert x expert tensor x pipeline": experts}
-    for kinds, size in sizes.items():
-        if processes % size:
-            yield error(
-                "process-count",
-                f"{kinds} parallelism takes {size} processes a replica, and there are {processes}.",
-                "Set NPROC_PER_NODE x NNODES to a multiple of that.",
-            )
-            return None
-    replicas = processes // replica
-    if args.global_batch_size % (args.micro_batch_size * replicas):
-        step = f"micro_batch_size {args.micro_batch_size} x {plural(replicas, 'data-parallel replica')}"
-        yield error("batch", f"global_batch_size {args.global_batch_size} is no multiple of {step}.", _RESIZE)
-    if args.rlhf_type != "grpo" or not args.generation_batch_size:
-        return None
-    yield from _check_rollout(args, "A rollout", args.generation_batch_size, args.num_generations, replicas, processes)
-    if args.val_dataset or args.split_dataset_ratio:
-        group = args.num_generations_eval or args.num_generations
-        yield from _check_rollout(args, "An evaluation", args.global_batch_size, group, replicas, processes)
-    # Megatron's loader starts over when it runs dry, so it needs only one micro-batch for each replica.
-    return Batch(args.micro_batch_size * replicas, f"micro_batch_size {args.micro_batch_size} x {replicas} replicas")
-
-
-def _check_rollout(
-    args: "MegatronRLHFArguments", what: str, size: int, group: int, replicas: int, processes: int
-) -> Iterator[Finding]:
-    if size % processes or size % group:
-        text = f"{what} has {size} completions, which must fill groups of {group} and split over {processes} ranks."
-        yield error("batch", text, _RESIZE)
-        return
-    try:
-        args.validate_batch_dp_alignment(size, group, replicas, args.micro_batch_size, processes)
-    except ValueError as problem:
-        yield error("batch", f"{what} does not fit: {cause(problem)}", _RESIZE)

@@ -13,15 +13,15 @@ import psutil
 from fastapi import Depends
 
 from swift_omni_grpo.media import active_settings
-from swift_omni_grpo.models.spec import config_parts
-from swift_omni_grpo.tools.doctor.vllm_support import config_of, engine_of
+from swift_omni_grpo.models.spec import config_parts, read_config
+from swift_omni_grpo.tools.doctor.engine import engine_of
+from swift_omni_grpo.tools.doctor.run_config import Arguments
 from swift_omni_grpo.utils.processes import descendants
 from swift_omni_grpo.utils.upstream import wrap
 
 if TYPE_CHECKING:
     from swift.pipelines.infer.rollout import SwiftRolloutDeploy
 
-    from swift_omni_grpo.tools.doctor.flags import Arguments
 
 FORMAT = 1
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts", "vocab_size")
@@ -48,9 +48,9 @@ def add_profile_route() -> None:
             }
 
 
-def model_of(args: "Arguments") -> dict[str, Any]:
+def model_of(args: Arguments) -> dict[str, Any]:
     """Return the model's type and sizes, which must be equal for the trainer's weights to fit the server."""
-    text = config_parts(config_of(args))["text"]
+    text = config_parts(read_config(args.model_dir))["text"]
     return {"model_type": args.model_type} | {name: text.get(name) for name in _SIZES}
 
 

@@ -3,24 +3,23 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from swift.dataset import RowPreprocessor
 from swift.rewards import orms
 
 from swift_omni_grpo import rewards
+from swift_omni_grpo.compute.optimizations import has_teacher
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.records import reward_row
 from swift_omni_grpo.rewards.answers import listed
 from swift_omni_grpo.rewards.auto import route
 from swift_omni_grpo.rewards.guard import required_columns
 from swift_omni_grpo.rewards.options import read_options
-from swift_omni_grpo.tools.doctor.datasets import Placed
-from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause, error, warning
+from swift_omni_grpo.tools.doctor.datasets import LoadedRow
+from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Progress, Tally, cause, error, warning
+from swift_omni_grpo.tools.doctor.run_config import TrainerArguments
 from swift_omni_grpo.utils.wording import plural, suggestion
-
-if TYPE_CHECKING:
-    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
 
 _TRIED = 8  # rows, for a reward of which nothing is known: it may be slow, or cost money
 _WRONG = "<answer>-987654321</answer>"
@@ -33,7 +32,7 @@ _INDEX = Fault(
 _ADDED_LATER = {"infer_requests", "trainer_state", "trajectory_inputs"}  # by the trainer, beside a row's columns
 
 
-def check_names(args: "TrainerArguments") -> Iterator[Finding]:
+def check_names(args: TrainerArguments) -> Iterator[Finding]:
     for name in args.reward_funcs:
         if isinstance(name, str) and name not in orms:
             remedy = suggestion(name, orms, "Load the file that defines it with external_plugins.")
@@ -42,9 +41,7 @@ def check_names(args: "TrainerArguments") -> Iterator[Finding]:
             yield error("unknown-reward", f"There is no reward named {name!r}.", remedy)
 
 
-def check_rewards(args: "TrainerArguments") -> Iterator[Finding]:
-    if args.rlhf_type != "grpo":
-        return
+def check_rewards(args: TrainerArguments) -> Iterator[Finding]:
     yield from check_names(args)
     for name in args.reward_funcs:
         try:
@@ -54,19 +51,17 @@ def check_rewards(args: "TrainerArguments") -> Iterator[Finding]:
     if args.use_gym_env or args.gym_env or args.multi_turn_scheduler:  # these may bring a reward of their own
         return
     total = len(args.reward_funcs) + len(args.reward_model or ())
-    if not (total or args.teacher_model or args.teacher_model_server or vars(args).get("_teacher_use_disable_adapter")):
+    if not (total or has_teacher(args)):
         yield error("no-reward", "GRPO has no reward.", "Add reward_funcs, such as [omni_choice].")
     elif args.reward_weights is not None and len(args.reward_weights) != total:
         text = f"reward_weights has {plural(len(args.reward_weights), 'number')} for {plural(total, 'reward')}."
         yield error("reward-weights", text, "Give one weight for each.")
 
 
-def check_scores(
-    args: "TrainerArguments", rows: list[Placed], progress: Callable[[str, int, int | None], None]
-) -> Iterator[Finding]:
+def check_scores(args: TrainerArguments, rows: list[LoadedRow], progress: Progress) -> Iterator[Finding]:
     """Check that each reward finds its columns in `rows`, and scores a solution above a wrong answer."""
     tally = Tally()
-    for name in [name for name in args.reward_funcs if name in orms] if args.rlhf_type == "grpo" else ():
+    for name in [name for name in args.reward_funcs if name in orms]:
         columns = reward_row(rows[0].values, "", "stop", [0])
         # Not built, since that may load a model. A factory says nothing of what it makes.
         needed = required_columns(object.__new__(orms[name])) if isinstance(orms[name], type) else []
@@ -86,7 +81,7 @@ def check_scores(
     yield from tally.findings(len(rows))
 
 
-def _probe(name: str, row: Placed, tally: Tally) -> None:
+def _probe(name: str, row: LoadedRow, tally: Tally) -> None:
     """Try a built-in accuracy reward on one row, with answers that are known to be right and wrong."""
     remedy = "Such a row teaches nothing. Fix its solution, or choose the reward that fits it."
     fault = Fault("reward-blind", f"{name} does not score the gold answer above a wrong one", remedy)
@@ -110,7 +105,7 @@ def _is_an_index(name: str, row: dict[str, Any]) -> bool:
     return bool(options.texts) and any(options.only(number) is None for number in numbers)
 
 
-def _try_unknown(name: str, reward: Callable[..., Any], rows: list[Placed]) -> Iterator[Finding]:
+def _try_unknown(name: str, reward: Callable[..., Any], rows: list[LoadedRow]) -> Iterator[Finding]:
     """Try any other reward that reads `solution`.
 
     The form of answer that it wants can only be guessed, so this gives warnings and no errors.

@@ -2,30 +2,26 @@
 
 import json
 import mimetypes
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from swift.template import Template
 
 from swift_omni_grpo.errors import ConfigError, HostError, MediaError, OverlongAudio
 from swift_omni_grpo.media.gate import plan
 from swift_omni_grpo.media.pool import cores_per_rank
 from swift_omni_grpo.media.reach import MediaReach
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.tools.doctor.datasets import Placed
-from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause
+from swift_omni_grpo.tools.doctor.datasets import LoadedRow
+from swift_omni_grpo.tools.doctor.engine import Engine, encoder_budget
+from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Progress, Tally, cause
 from swift_omni_grpo.tools.doctor.prompt_size import Size, inputs_of, measure, tags_of
-from swift_omni_grpo.tools.doctor.vllm_rules import Engine
-from swift_omni_grpo.tools.doctor.vllm_support import encoder_budget
+from swift_omni_grpo.tools.doctor.run_config import TrainerArguments
 from swift_omni_grpo.utils.wording import plural
 
-if TYPE_CHECKING:
-    from swift.template import Template
-
-    from swift_omni_grpo.tools.doctor.flags import TrainerArguments
-
-Progress = Callable[[str, int, int | None], None]  # the stage, how much is done, and of how much
 Faults = list[tuple[Fault, str]]
 
 _SHRINK = "shrink the media (FPS_MAX_FRAMES, VIDEO_MAX_TOKEN_NUM, IMAGE_MAX_TOKEN_NUM)"
@@ -62,7 +58,7 @@ _TOO_MANY = Fault(
 
 
 def check_rows(
-    args: "TrainerArguments", template: "Template", engines: list[Engine], rows: list[Placed], progress: Progress
+    args: TrainerArguments, template: Template, engines: list[Engine], rows: list[LoadedRow], progress: Progress
 ) -> Generator[Finding, None, list[int]]:
     """Yield the rows' faults, and return the prompt lengths of those that could be encoded."""
     template = copy(template)
@@ -85,7 +81,7 @@ def check_rows(
     return [size.tokens for size in sizes.values()]
 
 
-def _open(template: "Template", reach: MediaReach, row: dict[str, Any]) -> tuple[Size | None, Faults]:
+def _open(template: Template, reach: MediaReach, row: dict[str, Any]) -> tuple[Size | None, Faults]:
     faults: Faults = []
     try:
         if not any(m.get("role") == "user" and m.get("content") is not None for m in row.get("messages") or ()):
@@ -119,7 +115,7 @@ def _is_media(value: object) -> bool:
     return bool(kind and kind.startswith(("image/", "audio/", "video/")))
 
 
-def _lengths(args: "TrainerArguments", engines: list[Engine], size: Size) -> Iterator[tuple[Fault, str]]:
+def _lengths(args: TrainerArguments, engines: list[Engine], size: Size) -> Iterator[tuple[Fault, str]]:
     tokens = plural(size.tokens, "token")
     limits = {("vllm_max_model_len", e.max_model_len) for e in engines if e.max_model_len}
     for key, limit in limits or {("the model's context", args.max_model_len or args.model_info.max_model_len)}:
@@ -142,7 +138,7 @@ def _lengths(args: "TrainerArguments", engines: list[Engine], size: Size) -> Ite
                 yield _TOO_MANY, f"{plural(size.items[kind], kind)}, and it admits {most}"
 
 
-def _check_budget(args: "TrainerArguments", engine: Engine, sizes: dict[str, Size], rows: int) -> Iterator[Finding]:
+def _check_budget(args: TrainerArguments, engine: Engine, sizes: dict[str, Size], rows: int) -> Iterator[Finding]:
     fitting = {place: size for place, size in sizes.items() if size.tokens < (engine.max_model_len or float("inf"))}
     largest = max((size.demand for size in fitting.values()), default=0)
     budget, tally = encoder_budget(args, engine, largest), Tally()

@@ -3,50 +3,45 @@
 import os
 import socket
 from collections.abc import Generator, Iterator
-from dataclasses import replace
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
+
+from swift.template import Template
 
 from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, OmniGRPOError, ServerFault
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media.settings import require_same
 from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.server import from_recipe
-from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import flags
+from swift_omni_grpo.tools.doctor.engine import Engine, engine_of
 from swift_omni_grpo.tools.doctor.findings import Finding, error, note, warning
 from swift_omni_grpo.tools.doctor.profile import model_of
-from swift_omni_grpo.tools.doctor.vllm_rules import Engine
-from swift_omni_grpo.tools.doctor.vllm_support import engine_of
-from swift_omni_grpo.utils.overrides import environment
+from swift_omni_grpo.tools.doctor.run_config import RunConfig, TrainerArguments
 from swift_omni_grpo.utils.ports import listen, url_of
 from swift_omni_grpo.utils.recipe import Recipe
-
-if TYPE_CHECKING:
-    from swift.template import Template
-
-    from swift_omni_grpo.tools.doctor.flags import Arguments, TrainerArguments
 
 _FIRST_SYNC_PORT = 51216  # ms-swift's default
 _PATIENCE = 10
 _PROFILE_PATIENCE = 120  # at the first question, the server loads its tokenizer
 
 
-class _Asker(Connection):
+class _ProfileClient(Connection):
     def profile(self, sync_port: int) -> dict[str, Any]:
         options = {"attempt": _PROFILE_PATIENCE, "params": {"sync_port": sync_port}}
         return self._request("GET", "/omni/profile", _PROFILE_PATIENCE, **options).json()  # type: ignore[arg-type]
 
 
 def find(
-    recipe: Recipe, args: "Arguments", template: "Template | None"
+    recipe: Recipe, run: RunConfig, template: Template | None
 ) -> Generator[Finding, None, tuple[list[Engine], list[str]]]:
     """Yield the servers' faults, and return the engines and the GPUs that the recipe's own server takes."""
-    if not hasattr(args, "rlhf_type"):
+    args = run.args
+    if not run.trains:
         yield from _check_free("port", args.host if "host" in recipe.values else "127.0.0.1", args.port)
         return [engine_of(args)], []
-    own = bool(Settings.load().server_devices)
+    own = bool(run.settings.server_devices)
     if not own and args.vllm_mode != "server":
         return [engine_of(args)] * (args.use_vllm and args.vllm_mode == "colocate"), []
     addresses = from_recipe.addresses(recipe)
@@ -63,14 +58,15 @@ def find(
     urls = args.vllm_server_base_url or [url_of(*address) for address in addresses]
     engines = []
     for url, sync_port in zip(urls, sync_ports, strict=True):
-        engines += yield from _running(url, sync_port, args, template)
+        engines += yield from _running(url, sync_port, run, template)
     return engines, []
 
 
 def _own(
     recipe: Recipe, addresses: list[tuple[str, int]], sync_ports: list[int]
 ) -> Generator[Finding, None, tuple[list[Engine], list[str]]]:
-    engines = yield from _described_engine(recipe)
+    values = yield from flags.parse("swift rollout", from_recipe.server_values(recipe))
+    engines = [engine_of(SimpleNamespace(**values))]
     try:
         server = from_recipe.local_server(recipe)
     except ConfigError as problem:
@@ -89,16 +85,6 @@ def _own(
     return engines, server.gpus or []
 
 
-def _described_engine(recipe: Recipe) -> Generator[Finding, None, list[Engine]]:
-    """Return the engine of the recipe's own server, whichever node will start it and whatever its devices."""
-    here = replace(recipe, values=recipe.values | {"vllm_server_base_url": "http://127.0.0.1"})
-    with environment(os.environ | {from_recipe.DEVICES: "cpu"}):
-        server = from_recipe.local_server(here)
-    assert server is not None
-    values = yield from flags.parse("swift rollout", server.values)
-    return [engine_of(SimpleNamespace(**values))]
-
-
 def _check_free(key: str, host: str, port: int) -> Iterator[Finding]:
     try:
         listen(host, port, f"End the process that holds it, or choose another {key}.").close()
@@ -107,10 +93,10 @@ def _check_free(key: str, host: str, port: int) -> Iterator[Finding]:
 
 
 def _running(
-    url: str, sync_port: int, args: "TrainerArguments", template: "Template | None"
+    url: str, sync_port: int, run: RunConfig, template: Template | None
 ) -> Generator[Finding, None, list[Engine]]:
     """Check the server at `url`, and return its engine if it answers."""
-    server = _Asker(url, Settings.load())
+    server = _ProfileClient(url, run.settings)
     name, skipped = server.name.capitalize(), "Its ports, model, media settings and limits were not checked."
     try:
         status = server.status(_PATIENCE)
@@ -132,9 +118,9 @@ def _running(
         yield warning("server", f"{name} is at work for a trainer.", "A second one would take it over: wait for that.")
     profile = server.profile(sync_port)
     yield from _check_sync_port(urlsplit(url).hostname or "", sync_port, profile["sync_port"])
-    if args.model_info:
-        yield from _check_model(args, profile, server.name)
-    if template and Settings.load().media_check:
+    if run.args.model_info:
+        yield from _check_model(run.args, profile, server.name)
+    if template and run.settings.media_check:
         try:
             require_same(active_settings.current(template), profile["media"], server.name)
         except ConfigError as problem:
@@ -160,7 +146,7 @@ def _check_sync_port(host: str, port: int, holder: str) -> Iterator[Finding]:
             yield warning("port", text, "Open it in the firewall, or the first sync hangs.")
 
 
-def _check_model(args: "TrainerArguments", profile: dict[str, Any], name: str) -> Iterator[Finding]:
+def _check_model(args: TrainerArguments, profile: dict[str, Any], name: str) -> Iterator[Finding]:
     ours, theirs, remedy = model_of(args), profile["model"], "Start the server with the trainer's model."
     if differences := [f"{key} {theirs.get(key)}, not {ours[key]}" for key in ours if ours[key] != theirs.get(key)]:
         yield error("server-model", f"The model of {name} has {'; '.join(differences)}.", remedy)

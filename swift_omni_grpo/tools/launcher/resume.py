@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.server.from_recipe import listed
+from swift_omni_grpo.tools.doctor.output_folder import base_names
 from swift_omni_grpo.utils.checkpoints import arguments_of, checkpoints_in, finished_at, resume_flags, step_of
 
 _LENGTHS = ("max_steps", "num_train_epochs", "train_iters")
@@ -51,12 +51,9 @@ def find_resumption(values: Mapping[str, Any], is_megatron: bool, say: Callable[
 
 
 def _require_same_run(values: Mapping[str, Any], trained: Mapping[str, Any], checkpoint: Path) -> None:
-    """Raise ConfigError if the checkpoint is of another data set, tuner or model.
-
-    Only the last part of each path is compared, since a requeued job may find its files mounted elsewhere.
-    """
+    """Raise ConfigError if the checkpoint is of another data set, tuner or model."""
     for key in ("dataset", "tuner_type", *["model"] * (trained.get("tuner_type") != "lora_llm")):
-        ours, theirs = ([Path(name).name for name in listed(one.get(key))] for one in (values, trained))
+        ours, theirs = base_names(values, key), base_names(trained, key)
         if ours and ours != theirs:
             raise ConfigError(
                 f"{checkpoint} is of another run: its {key} is {' '.join(theirs)}, and the recipe's {' '.join(ours)}. "

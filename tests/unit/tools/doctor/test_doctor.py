@@ -15,9 +15,9 @@ from swift_omni_grpo.cli import app
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.tools.doctor import diagnose as examine
 from swift_omni_grpo.tools.doctor import environment
-from swift_omni_grpo.tools.doctor.arithmetic import Processes, check_trainer
+from swift_omni_grpo.tools.doctor.machine import Processes, check_trainer
+from swift_omni_grpo.tools.doctor.parallelism import check_heads
 from swift_omni_grpo.tools.doctor.spelling import check_spelling, command_of
-from swift_omni_grpo.tools.doctor.vllm_rules import check_heads
 from swift_omni_grpo.utils.processes import Child
 from swift_omni_grpo.utils.recipe import Recipe, as_flags, read_flags
 from tests.support.doctor import pretend_installed, summary

@@ -1,5 +1,4 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 
@@ -23,6 +22,6 @@ def test_a_folder_with_another_run_is_refused(held, flags, refused, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run" / held).mkdir(parents=True)
     (tmp_path / "run" / "args.json").write_text(json.dumps({"dataset": ["/data/a.jsonl"]}))
-    args = SimpleNamespace(**{"output_dir": "run", "add_version": False, "dataset": ["a.jsonl"]} | flags)
+    args = {"output_dir": "run", "add_version": False, "dataset": ["a.jsonl"]} | flags
     found = [str(finding) for finding in check_output_folder(args)]
     assert refused in found[0] if refused else not found
