@@ -11,7 +11,7 @@ import soundfile
 import torch
 from PIL import Image
 
-from swift_omni_grpo.tools.evaluation.ablation import TICKET, Ablation, enable_ablation
+from swift_omni_grpo.tools.evaluation.ablation import REQUEST_INDEX, Ablation, enable_ablation
 from swift_omni_grpo.tools.evaluation.model import SwiftModel
 from tests.support import media, sources
 from tests.support.media import row
@@ -47,7 +47,7 @@ def encode(template, values, hidden=None):
     enable_ablation()
     template.set_mode("transformers")
     with mock.patch.object(template, "omni_ablation", Ablation(hidden), create=True):
-        return template.encode(values | {TICKET: 0})
+        return template.encode(values | {REQUEST_INDEX: 0})
 
 
 def differing(first, second):

@@ -19,7 +19,7 @@ from swift_omni_grpo.utils.upstream import wrap
 if TYPE_CHECKING:
     from swift.template import StdTemplateInputs, Template
 
-TICKET = "omni_grpo_ticket"  # a request's key, which the template passes along, for its number in the batch
+REQUEST_INDEX = "omni_grpo_request_index"  # the key for a request's place in its batch; the template passes it along
 _LISTS = {"images": "image", "videos": "image", "audios": "audio"}
 
 
@@ -53,17 +53,17 @@ def enable_ablation() -> None:
 
 
 def _visit(template: "Template", inputs: "StdTemplateInputs", name: str, last_chance: bool = False) -> None:
-    ablation, ticket = getattr(template, "omni_ablation", None), inputs.extra_kwargs.get(TICKET)
-    if ablation is None or ticket is None:
+    ablation, request = getattr(template, "omni_ablation", None), inputs.extra_kwargs.get(REQUEST_INDEX)
+    if ablation is None or request is None:
         return
     items, modality = getattr(inputs, name), _LISTS[name]
     for index, item in enumerate(items):
         parts = _decoded_parts(item)
         if not parts and last_chance:
-            ablation.unreachable[ticket].add(modality)
+            ablation.unreachable[request].add(modality)
         # Silence stands in for a video's missing track.
         if any(modality == "image" or part.any() for part in parts):
-            ablation.found[ticket].add(modality)
+            ablation.found[request].add(modality)
         if modality == ablation.hidden:
             items[index] = _blank(item)
 

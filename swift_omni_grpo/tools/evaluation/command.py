@@ -1,6 +1,5 @@
 """Defines the command lines of `omni-grpo eval`, `compare` and `filter`."""
 
-import itertools
 import json
 import os
 import time
@@ -56,8 +55,8 @@ def evaluate(
     from swift_omni_grpo.tools.data.convert import Request, source_files
     from swift_omni_grpo.tools.data.names import read_columns
     from swift_omni_grpo.tools.data.writing import media_folder
-    from swift_omni_grpo.tools.evaluation.evaluate import evaluate_plan
-    from swift_omni_grpo.tools.evaluation.plan import Wishes, files_read, make_plan
+    from swift_omni_grpo.tools.evaluation.evaluate import Evaluation
+    from swift_omni_grpo.tools.evaluation.plan import files_read, make_plan
     from swift_omni_grpo.tools.evaluation.terminal import show
     from swift_omni_grpo.utils.files import require_free
 
@@ -70,17 +69,16 @@ def evaluate(
     source = str(path.absolute()) if path.exists() or "*" in dataset else dataset
     root = os.path.abspath(media_root.expanduser()) if media_root else None
     request = Request(source, split, subset, read_columns(columns), root, instruction=instruction, task=task)
-    wishes = Wishes(num_samples, by or (), normalizer.value, resume)
     if output:
         output, remedy = output.expanduser(), "Go on with it with --resume. "
         require_free(output, source_files(request), overwrite=overwrite or resume, remedy=remedy)
     default = Path(f"eval-{Path(checkpoint).absolute().name}-{time.strftime('%Y%m%d-%H%M%S')}.json")
-    plan = make_plan(checkpoint, request, context.args, wishes, media_folder(output or default))
+    plan = make_plan(checkpoint, request, context.args, num_samples, media_folder(output or default))
     output = output or _claim(default)
     require_free(output, files_read(plan, output), overwrite=True)
     require_free(log := _log_of(output), [path], overwrite=True)  # which is only added to
     typer.echo(f"Evaluating {checkpoint}. Answers go to {output}, and ms-swift's messages to {log}.", err=True)
-    record = evaluate_plan(plan, output, log)
+    record = Evaluation(plan, output, by or (), normalizer.value).run(log, resume)
     if as_json:
         typer.echo(json.dumps(record, indent=2))
     else:
@@ -117,16 +115,14 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Say whether B is better than A, with the paired differences, their 95% intervals, and the rows that changed."""
-    from swift_omni_grpo.tools.evaluation import comparison
-    from swift_omni_grpo.tools.evaluation.saved import read_result
-    from swift_omni_grpo.tools.evaluation.terminal import show_comparison
+    from swift_omni_grpo.tools.evaluation import comparison, results, terminal
 
-    before, after = read_result(first.expanduser()), read_result(second.expanduser())
+    before, after = results.read_result(first.expanduser()), results.read_result(second.expanduser())
     record = comparison.compare(before, after, by or (), condition, figure, normalizer and normalizer.value)
     if as_json:
         typer.echo(json.dumps(record, indent=2))
     else:
-        show_comparison(record)
+        terminal.show_comparison(record)
 
 
 def filter_rows(
@@ -138,15 +134,8 @@ def filter_rows(
     overwrite: Overwrite = False,
 ) -> None:
     """Keep the rows that can teach: those that the model sometimes gets right."""
-    from swift_omni_grpo.tools.data.convert import Request, source_files
-    from swift_omni_grpo.tools.data.writing import media_folder, require_loadable, write_rows
-    from swift_omni_grpo.tools.evaluation import filtering
-    from swift_omni_grpo.tools.evaluation.saved import read_result
-    from swift_omni_grpo.utils.files import require_free
+    from swift_omni_grpo.tools.evaluation.filtering import write_kept
 
-    record, output = read_result(result := result.expanduser()), output.expanduser()
-    found = filtering.verdicts(record, reward, ["muted"] * drop_muted + ["blanked"] * drop_blanked)
-    require_free(output, itertools.chain([result], source_files(Request(**record["importer"]))), overwrite=overwrite)
-    require_loadable(output)
-    write_rows(output, filtering.kept_rows(record, found, media_folder(output)))
-    typer.echo(f"Wrote {output}. Of {record['rows_in_file']} rows: {filtering.summary(record, found)}.")
+    without = ["muted"] * drop_muted + ["blanked"] * drop_blanked
+    summary = write_kept(result.expanduser(), output.expanduser(), reward, without, overwrite)
+    typer.echo(f"Wrote {output}. {summary}")

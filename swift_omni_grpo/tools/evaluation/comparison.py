@@ -6,16 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.tools.evaluation.error_rates import STANDARD
-from swift_omni_grpo.tools.evaluation.figures import one_answer
+from swift_omni_grpo.tools.evaluation.figures import clips_of, grouped, one_answer, require_by
 from swift_omni_grpo.tools.evaluation.intervals import Statistic, estimate
-from swift_omni_grpo.tools.evaluation.measures import corpus_figure, measures
+from swift_omni_grpo.tools.evaluation.measures import STANDARD, corpus_figure, measures
 from swift_omni_grpo.tools.evaluation.pairing import paired
-from swift_omni_grpo.tools.evaluation.rescoring import can_rescore, rescored
-from swift_omni_grpo.tools.evaluation.results import WHOLE
-from swift_omni_grpo.tools.evaluation.saved import Record, clips_of, columns_of, grouped, under
+from swift_omni_grpo.tools.evaluation.rescoring import can_rescore, rescore
+from swift_omni_grpo.tools.evaluation.results import Record, columns_of, under
 from swift_omni_grpo.tools.evaluation.verdict import verdict
-from swift_omni_grpo.utils.wording import suggestion
 
 FORMAT = 1
 # These score an answer's form, so that they decide the verdict only where no other reward does.
@@ -37,54 +34,46 @@ def compare(
         raise DataError(f"Not both have the condition {condition}. They share {', '.join(shared)}.")
     pairs, notes = paired(first, second)
     sides = [[pair[side] for pair in pairs] for side in (0, 1)]
-    sides, rewards, scoring_notes = _scored_alike(first, second, sides)
+    rewards, scoring_notes = _score_alike(first, second, sides)
     rows, clips = sides[1], clips_of(sides[1])
-    present = list(dict.fromkeys(name for row in rows for name, value in columns_of(row).items() if value is not None))
+    require_by(by, map(columns_of, rows))
     by = by or list(first.get("by", {}) | second.get("by", {}))
-    if absent := next((column for column in by if column not in present), None):
-        raise DataError(
-            f"--by {absent} is in neither result. {suggestion(absent, present, 'They have ' + ', '.join(present))}"
-        )
     # Earlier releases stored the normalizer that they had guessed from all the rows.
     chosen = (one["normalizer"] for one in (second, first) if "scoring" in one and one.get("normalizer"))
     normalizer = normalizer or next((name for name in chosen if name != STANDARD), STANDARD)
-    before, after = (
-        {name: measures(own, rewards, name, normalizer) for name in one["conditions"]}
-        for one, own in zip(both, sides, strict=True)
-    )
+    before = measures(sides[0], rewards, list(first["conditions"]), normalizer)
+    after = measures(sides[1], rewards, list(second["conditions"]), normalizer)
 
     def of_rows(places: Sequence[int]) -> Record:
         own = [clips[place] for place in places]
         found = {
-            name: _difference(own, before[condition][name][places], statistic[places])
-            for name, statistic in after[condition].items()
-            if name in before[condition]
+            name: _difference(own, before[name][condition][places], after[name][condition][places])
+            for name in after
+            if name in before
         }
-        return {"rows": len(places), "differences": {name: one for name, one in found.items() if one}}
+        return {name: one for name, one in found.items() if one}
 
-    overall = of_rows(range(len(rows)))
-    figure = _deciding(figure, list(overall["differences"]), rewards, rows)
-    statistics = ({name: found[figure] for name, found in side.items()} for side in (before, after))
+    differences = of_rows(range(len(rows)))
+    figure = _deciding(figure, list(differences), rewards, rows)
     return {
         "format": FORMAT,
         "checkpoints": [one["checkpoint"] for one in both],
         "condition": condition,
         "unpaired": [len(one["rows"]) - len(pairs) for one in both],
-        "normalizer": normalizer if "wer" in after[WHOLE] else None,
-        **overall,
+        "normalizer": normalizer if "wer" in after else None,
+        "rows": len(rows),
+        "differences": differences,
         "clips": len(set(clips)),
-        "verdict": verdict(figure, next(statistics), next(statistics), clips, condition),
+        "verdict": verdict(figure, before[figure], after[figure], clips, condition),
         "one_answer": list(map(one_answer, sides)),
         "notes": notes + scoring_notes,
-        "by": {column: {value: of_rows(own) for value, own in grouped(rows, column).items()} for column in by},
+        "by": {column: grouped(rows, column, "differences", of_rows) for column in by},
         "changed": [row for pair in zip(*sides, strict=True) if (row := _changed(pair, rewards, condition))],
     }
 
 
-def _scored_alike(
-    first: Record, second: Record, sides: list[list[Record]]
-) -> tuple[list[list[Record]], list[str], list[str]]:
-    """Return both results' rows with scores from the same rewards, those rewards, and notes."""
+def _score_alike(first: Record, second: Record, sides: list[list[Record]]) -> tuple[list[str], list[str]]:
+    """Give both results' paired rows scores from the same rewards. Return those rewards, and notes."""
     # The first release stored no digest, and the second no version of its scoring.
     same_scoring = len({(one.get("scoring"), "digest" in one) for one in (first, second)}) == 1
     shared = [name for name in second["scores"] if name in first["scores"]]
@@ -100,25 +89,21 @@ def _scored_alike(
             "Evaluate both with the same --reward_funcs."
         )
     notes = [f"The saved answers were scored again by {', '.join(again)}."] * bool(again)
-    for name in again:
-        sides, failures = map(list, zip(*(rescored(rows, name) for rows in sides), strict=True))
-        notes += dict.fromkeys(note for own in failures for note in own)
+    notes += dict.fromkeys(note for name in again for rows in sides for note in rescore(rows, name))
     if left_out := [name for name in names if name not in rewards]:
         notes.append(f"Left out {', '.join(left_out)}: only one result has it, and it cannot score saved answers.")
     if not same_scoring and (kept := [name for name in shared if name not in again]):
         notes.append(f"The scores of {', '.join(kept)} are the saved ones, which two different releases gave.")
-    return sides, rewards, notes
+    return rewards, notes
 
 
 def _deciding(asked: str | None, figures: list[str], rewards: list[str], rows: list[Record]) -> str:
     """Return the figure of the verdict: by default the first reward for correctness, or its corpus figure."""
-    if not (scored := [name for name in rewards if name in figures]) and not figures:
-        raise DataError(
-            f"No row has a score from {', '.join(rewards)} in both. Evaluate both with other --reward_funcs."
-        )
+    if not figures:
+        raise DataError(f"No row has a score from {', '.join(rewards)} in both. Evaluate with other --reward_funcs.")
     if asked and asked not in figures:
         raise DataError(f"--figure {asked} is not among those compared. Choose one of {', '.join(figures)}.")
-    reward = min(scored or figures, key=lambda name: name.endswith(_OF_FORM))
+    reward = min([name for name in rewards if name in figures] or figures, key=lambda name: name.endswith(_OF_FORM))
     corpus = {corpus_figure(reward, columns_of(row)) for row in rows}
     return asked or next((name for name in figures if corpus == {name}), reward)
 
@@ -137,5 +122,5 @@ def _changed(pair: Sequence[Record], rewards: list[str], condition: str) -> Reco
     scores = {name: [first["scores"][name], second["scores"][name]] for name in rewards}
     if not (scores := {name: both for name, both in scores.items() if None not in both and both[0] != both[1]}):
         return None
-    about = {name: pair[1][name] for name in ("id", "line", "solution")}
+    about = {name: pair[1].get(name) for name in ("id", "line", "solution")}
     return about | {"scores": scores, "completions": [first["completion"], second["completion"]]}

@@ -2,48 +2,61 @@
 
 import functools
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
+from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rewards.answers import final_answers, statements, undecorated
-from swift_omni_grpo.tools.evaluation.error_rates import STANDARD
-from swift_omni_grpo.tools.evaluation.intervals import Statistic, estimate, mean_of
+from swift_omni_grpo.tools.evaluation.intervals import estimate, mean_of
 from swift_omni_grpo.tools.evaluation.measures import measures
-from swift_omni_grpo.tools.evaluation.results import WHOLE
-from swift_omni_grpo.tools.evaluation.saved import Record, clips_of, grouped, samples
+from swift_omni_grpo.tools.evaluation.results import WHOLE, Record, columns_of, is_kept, samples
+from swift_omni_grpo.utils.wording import suggestion
 
 _OPTION_LETTER = re.compile(r"\(?([A-Z])[.):](?:\s|$)")
 _FEWEST_ROWS, _NEARLY_ALL, _MORE_THAN_SOLUTIONS = 8, 0.9, 0.05
 
 
-def figures(record: Record, rows: list[Record], by: Sequence[str], normalizer: str | None) -> Record:
+def figures(record: Record, by: Sequence[str], normalizer: str) -> Record:
     """Return the keys that a result has beside its means."""
-    normalizer, clips = normalizer or STANDARD, clips_of(rows)
-    statistics: dict[str, dict[str, Statistic]] = {}
-    for condition in record["conditions"]:
-        found = measures(rows, record["scores"], condition, normalizer)
-        for reward in record["scores"] if (count := record["num_samples"]) > 1 else ():
-            found[f"{reward} pass@{count}"] = mean_of([_passes(row, condition, reward) for row in rows])
-        for name, statistic in found.items():
-            statistics.setdefault(name, {})[condition] = statistic
+    rows, conditions = record["rows"], list(record["conditions"])
+    statistics, clips = measures(rows, list(record["scores"]), conditions, normalizer), clips_of(rows)
+    for reward in record["scores"] if record["num_samples"] > 1 else ():
+        passes = {one: mean_of([_passes(row, one, reward) for row in rows]) for one in conditions}
+        statistics[f"{reward} pass@{record['num_samples']}"] = passes
 
     def of_rows(places: Sequence[int]) -> Record:
         own = [clips[place] for place in places]
-        return {
-            name: {condition: estimate(own, [statistic[places]]) for condition, statistic in conditions.items()}
-            for name, conditions in statistics.items()
-        }
+        return {name: {one: estimate(own, [of[one][places]]) for one in conditions} for name, of in statistics.items()}
 
     return {
         "figures": of_rows(range(len(rows))),
         "clips": len(set(clips)),
         "one_answer": one_answer(rows),
         "normalizer": normalizer if "wer" in statistics else None,
-        "by": {
-            column: {value: {"rows": len(own), "figures": of_rows(own)} for value, own in grouped(rows, column).items()}
-            for column in by
-        },
+        "by": {column: grouped(rows, column, "figures", of_rows) for column in by},
     }
+
+
+def clips_of(rows: Sequence[Record]) -> list[str | int]:
+    """Return each row's clip. A row without media stands alone."""
+    return [row.get("clip") or place for place, row in enumerate(rows)]
+
+
+def grouped(rows: Sequence[Record], column: str, key: str, of_rows: Callable[[Sequence[int]], Record]) -> Record:
+    """Return, for each of a column's values, the number of its rows, and under `key` what `of_rows` makes of them."""
+    groups = defaultdict(list)
+    for place, row in enumerate(rows):
+        value = columns_of(row).get(column)
+        groups["(none)" if value is None else str(value)].append(place)
+    return {value: {"rows": len(places), key: of_rows(places)} for value, places in sorted(groups.items())}
+
+
+def require_by(by: Sequence[str], rows: Iterable[Record]) -> None:
+    """Raise DataError unless some row has each column of `by`. The rows are given as their columns."""
+    present = list(dict.fromkeys(name for row in rows for name, value in row.items() if is_kept(name, value)))
+    if absent := next((column for column in by if column not in present), None):
+        hint = suggestion(absent, present, f"The rows have {', '.join(present)}.")
+        raise DataError(f"--by {absent} is no column. {hint}")
 
 
 def _passes(row: Record, condition: str, reward: str) -> float | None:

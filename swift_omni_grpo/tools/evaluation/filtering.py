@@ -1,19 +1,34 @@
 """Chooses the rows that can teach: GRPO learns nothing from a group whose answers all score alike."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.tools.data.convert import Conversion, Request
-from swift_omni_grpo.tools.data.reader import Row
-from swift_omni_grpo.tools.evaluation.identity import have_digest
-from swift_omni_grpo.tools.evaluation.results import WHOLE
-from swift_omni_grpo.tools.evaluation.saved import Record, samples
+from swift_omni_grpo.tools.data.convert import Request, source_files
+from swift_omni_grpo.tools.data.writing import media_folder, require_loadable, write_rows
+from swift_omni_grpo.tools.evaluation.identity import source_rows
+from swift_omni_grpo.tools.evaluation.results import WHOLE, Record, read_result, samples
+from swift_omni_grpo.utils.files import require_free
 from swift_omni_grpo.utils.wording import suggestion
 
 KEPT = "kept"
+
+
+def write_kept(result: Path, output: Path, reward: str | None, without: Sequence[str], overwrite: bool) -> str:
+    """Write the rows of a result's source that can teach, and return how many were kept and dropped, and why."""
+    record = read_result(result)
+    found = verdicts(record, reward, without)
+    counts = Counter(found.values()) + Counter({"not answered": record["rows_in_file"] - len(found)})
+    summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    require_free(output, itertools.chain([result], source_files(Request(**record["importer"]))), overwrite=overwrite)
+    require_loadable(output)
+    if KEPT not in counts:
+        raise DataError(f"No row is left: {summary}. Nothing was written.")
+    rows = source_rows(record, media_folder(output))
+    write_rows(output, (row.values for row in rows if found.get(row.index) == KEPT))
+    return f"Of {record['rows_in_file']} rows: {summary}."
 
 
 def verdicts(record: Record, reward: str | None, without: Sequence[str]) -> dict[int, str]:
@@ -40,20 +55,3 @@ def _verdict(row: Record, reward: str, without: Sequence[str]) -> str:
         if (hidden := row[name]["scores"][reward]) is not None and hidden >= row[WHOLE]["scores"][reward]:
             return f"as good when {name}"
     return KEPT
-
-
-def kept_rows(record: Record, found: dict[int, str], media_folder: Path) -> Iterator[dict[str, Any]]:
-    """Return the rows to keep, by reading the source again as the evaluation read it."""
-    if KEPT not in found.values():
-        raise DataError(f"No row is left: {summary(record, found)}. Nothing was written.")
-    rows = [
-        row for row in Conversion(Request(**record["importer"]), media_folder).as_swift_reads() if isinstance(row, Row)
-    ]
-    if not have_digest(rows, record["digest"]):
-        raise DataError(f"{record['dataset']} has changed since it was evaluated. Run `omni-grpo eval` on it again.")
-    return (row.values for row in rows if found.get(row.index) == KEPT)
-
-
-def summary(record: Record, found: dict[int, str]) -> str:
-    counts = Counter(found.values()) + Counter({"not answered": record["rows_in_file"] - len(found)})
-    return ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())

@@ -1,22 +1,28 @@
 """Turns a result's rows into statistics: the rewards' means, and corpus WER, CER, BLEU and chrF."""
 
+import functools
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
+import regex
 from sacrebleu.metrics import BLEU, CHRF
+from whisper_normalizer.basic import BasicTextNormalizer
+from whisper_normalizer.english import EnglishTextNormalizer
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rewards import translation
 from swift_omni_grpo.rewards.answers import listed
 from swift_omni_grpo.rewards.auto import route
-from swift_omni_grpo.tools.evaluation.error_rates import errors
+from swift_omni_grpo.rewards.normalization import Normalizer, Words, answer_words, characters, fewest_errors, normalize
 from swift_omni_grpo.tools.evaluation.intervals import Array, Statistic, mean_of
-from swift_omni_grpo.tools.evaluation.saved import Record, samples, under
+from swift_omni_grpo.tools.evaluation.results import Record, samples, under
 
+STANDARD = "standard"
 CORPUS_FIGURES = {"omni_wer": "wer", "omni_cer": "cer", "omni_bleu": "bleu", "omni_chrf": "chrf"}
 ERROR_RATES = ("wer", "cer")
+_NOT_LATIN = regex.compile(r"[^\P{L}\p{Latin}\p{Common}]")
 
 
 def corpus_figure(reward: str, columns: Mapping[str, object]) -> str | None:
@@ -27,25 +33,57 @@ def corpus_figure(reward: str, columns: Mapping[str, object]) -> str | None:
         return None
 
 
-def measures(rows: Sequence[Record], rewards: Iterable[str], condition: str, normalizer: str) -> dict[str, Statistic]:
-    """Return each reward's mean, and the corpus figures of the rows that are transcribed or translated."""
-    found = {name: mean_of([under(row, condition)["scores"][name] for row in rows]) for name in rewards}
-    kinds = [{corpus_figure(name, row.get("columns", {})) for name in found} for row in rows]
+def measures(
+    rows: Sequence[Record], rewards: Sequence[str], conditions: Sequence[str], normalizer: str
+) -> dict[str, dict[str, Statistic]]:
+    """Return each reward's mean, and the corpus figures of transcribed or translated rows, under each condition."""
+    found = {
+        name: {one: mean_of([under(row, one)["scores"][name] for row in rows]) for one in conditions}
+        for name in rewards
+    }
+    kinds = [{corpus_figure(name, row.get("columns", {})) for name in rewards} for row in rows]
     for names in (ERROR_RATES, ("bleu", "chrf")):
-        answers = {
-            place: (row["solution"], [one["completion"] for one in samples(row, condition)])
-            for place, row in enumerate(rows)
-            if kinds[place].intersection(names)
-        }
-        for name in names if answers else ():
-            if name in ERROR_RATES:
-                own = Statistic(np.array([errors(name, *one, normalizer) for one in answers.values()]), high=math.inf)
-            else:
-                own = _translation(BLEU(force=True) if name == "bleu" else CHRF(), answers.values())
-            counts = np.full((len(rows), own.counts.shape[1]), np.nan)
-            counts[list(answers)] = own.counts
-            found[name] = Statistic(counts, own.of_sums, high=own.high)
+        if places := [place for place, own in enumerate(kinds) if own.intersection(names)]:
+            for name in names:
+                found[name] = {one: _corpus(name, rows, places, one, normalizer) for one in conditions}
     return found
+
+
+def _corpus(name: str, rows: Sequence[Record], places: list[int], condition: str, normalizer: str) -> Statistic:
+    """Return a corpus figure in which only the rows at `places` count."""
+    answers = [(rows[at]["solution"], [one["completion"] for one in samples(rows[at], condition)]) for at in places]
+    if name in ERROR_RATES:
+        own = Statistic(np.array([errors(name, *one, normalizer) for one in answers]), high=math.inf)
+    else:
+        own = _translation(BLEU(force=True) if name == "bleu" else CHRF(), answers)
+    counts = np.full((len(rows), own.counts.shape[1]), np.nan)
+    counts[places] = own.counts
+    return Statistic(counts, own.of_sums, high=own.high)
+
+
+def errors(rate: str, solution: object, completions: Sequence[str], normalizer: str) -> tuple[float, float]:
+    """Return the edits and the closest reference's length, both on average over the completions."""
+    texts = [str(text) for text in listed(solution) if text is not None] or [""]
+    if normalizer == "english" and any(map(_NOT_LATIN.search, texts)):  # it would drop their vowel marks
+        normalizer = STANDARD
+    join: Callable[[Words], str] = characters if normalizer == STANDARD else " ".join
+    units: Callable[[Words], Sequence[str]] = tuple if rate == "wer" else join
+    references = [units(_words(text, normalizer)) for text in texts]
+    edits, length = np.mean([fewest_errors(references, units(_words(one, normalizer))) for one in completions], axis=0)
+    return edits, length
+
+
+@functools.lru_cache(maxsize=1 << 16)  # each rate and each saving of the result asks again
+def _words(text: str, normalizer: str) -> Words:
+    return answer_words(text, _normalizer(normalizer)) or ()
+
+
+@functools.cache
+def _normalizer(name: str) -> Normalizer:
+    if name == STANDARD:
+        return normalize
+    clean = {"english": EnglishTextNormalizer(), "basic": BasicTextNormalizer(preserve_marks=True), "none": str}[name]
+    return lambda text: tuple(clean(text).split())
 
 
 def _translation(metric: BLEU | CHRF, answers: Iterable[tuple[object, list[str]]]) -> Statistic:

@@ -5,32 +5,27 @@ import dataclasses
 import io
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
 
 import torch
 from swift.arguments import InferArguments
+from swift.infer_engine.protocol import ChatCompletionResponse
 from swift.pipelines.infer.infer import SwiftInfer
 from swift.utils import parse_args
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
-from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media.reach import MediaReach
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
-from swift_omni_grpo.tools.evaluation.ablation import TICKET, Ablation, enable_ablation
+from swift_omni_grpo.tools.evaluation.ablation import REQUEST_INDEX, Ablation, enable_ablation
 from swift_omni_grpo.tools.evaluation.results import Answer
 from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import suggestion
 
-if TYPE_CHECKING:
-    from swift.infer_engine.protocol import ChatCompletionResponse
-
 _ENGINE_BATCH = 64  # answers at a time for an engine that does its own batching
 
 
-def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
-    """Return `swift infer`'s arguments, and notes for the user. This loads the plugins, but no weights."""
+def parse_arguments(flags: list[str]) -> InferArguments:
+    """Return `swift infer`'s arguments. This loads the plugins, but no weights."""
     try:
         with contextlib.redirect_stderr(io.StringIO()) as said:
             args, unknown = parse_args(InferArguments, flags)
@@ -42,8 +37,7 @@ def parse_arguments(flags: list[str]) -> tuple[Any, list[str]]:
     spec = spec_of(args)
     if args.infer_backend == "vllm" and args.adapters and not (spec.vllm_takes_adapters or args.merge_lora):
         raise ConfigError(f"vLLM takes no adapter for {spec.title}. Add --merge_lora true, or use transformers.")
-    # The plugin has restored them already, but its notes went to the log.
-    return args, active_settings.restore(args)[1:] if Settings.load().remember_media else []
+    return args
 
 
 class SwiftModel:
@@ -57,14 +51,14 @@ class SwiftModel:
         self._config = dataclasses.replace(args.get_request_config(), return_details=True, stream=False)
         is_plain = args.infer_backend == "transformers" and args.max_batch_size > 0
         self.batch_size = max((args.max_batch_size if is_plain else _ENGINE_BATCH) // num_samples, 1)
-        self.num_samples, self._reach = num_samples, MediaReach(self._engine.template)
+        self._reach = MediaReach(self._engine.template)
         self.drops_video_audio = not getattr(self._engine.template, "use_audio_in_video", True)
 
     def answer(self, rows: Sequence[Row], hidden: str | None) -> list[Answer | Problem]:
         for row in rows:
             self._reach.check(row.values)
         ablation = self._engine.template.omni_ablation = Ablation(hidden)
-        requests = [deepcopy(row.values) | {TICKET: ticket} for ticket, row in enumerate(rows)]
+        requests = [deepcopy(row.values) | {REQUEST_INDEX: index} for index, row in enumerate(rows)]
         try:
             responses = self._engine.infer(requests, self._config, use_tqdm=False, **self._pipeline.infer_kwargs)
         except (ValueError, torch.cuda.OutOfMemoryError) as error:  # one long prompt can fail its whole batch
@@ -73,13 +67,13 @@ class SwiftModel:
                 return [self.answer([row], hidden)[0] for row in rows]
             responses = [error]
         return [
-            _problem(row, response) if isinstance(response, Exception) else _answer(response, ablation, ticket)
-            for ticket, (row, response) in enumerate(zip(rows, responses, strict=True))
+            _problem(row, response) if isinstance(response, Exception) else _answer(response, ablation, index)
+            for index, (row, response) in enumerate(zip(rows, responses, strict=True))
         ]
 
 
-def _answer(response: "ChatCompletionResponse", ablation: Ablation, ticket: int) -> Answer:
-    choice, found, unreachable = response.choices[0], ablation.found[ticket], ablation.unreachable[ticket]
+def _answer(response: ChatCompletionResponse, ablation: Ablation, index: int) -> Answer:
+    choice, found, unreachable = response.choices[0], ablation.found[index], ablation.unreachable[index]
     text, tokens = choice.message.content, response.usage.prompt_tokens
     return Answer(text, tokens, choice.finish_reason, list(choice.token_ids or ()), found - unreachable, unreachable)
 

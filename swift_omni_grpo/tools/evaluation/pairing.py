@@ -3,17 +3,15 @@
 import json
 import os
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS, Conversion, Request
 from swift_omni_grpo.tools.data.files import URL
 from swift_omni_grpo.tools.data.reader import Row
-from swift_omni_grpo.tools.evaluation.identity import have_digest, identify, media_items
-from swift_omni_grpo.tools.evaluation.results import CONVERTED, stored_columns
-from swift_omni_grpo.tools.evaluation.saved import Record
+from swift_omni_grpo.tools.evaluation.identity import media_items, source_rows
+from swift_omni_grpo.tools.evaluation.results import CONVERTED, Record, row_record
 
 Pair = tuple[Record, Record]
 _REMEDY = "Evaluate both on one data set."
@@ -37,13 +35,10 @@ def paired(first: Record, second: Record) -> tuple[list[Pair], list[str]]:
         instructions = [record.get("importer", {}).get("instruction") for record in (first, second)]
         content = ["solution", "prompt" if instructions[0] == instructions[1] else "question", "media"]
         by_place, pairs = pairs, _matched(sides, lambda row: json.dumps([row[name] for name in content]))
-        if all(a[place] == b[place] for a, b in pairs):  # else a subset has numbered its rows anew
-            _require_alike(by_place, place, content)
-        else:
-            taken = {id(row) for pair in pairs for row in pair}
-            # Places mean nothing then, but two sets that merely overlap each keep most of their rows to themselves.
-            if 2 * len(pairs) < min(map(len, sides)):
-                _require_alike([pair for pair in by_place if taken.isdisjoint(map(id, pair))], place, content)
+        taken = {id(row) for pair in pairs for row in pair}
+        # Places mean nothing where a subset has numbered its rows anew. Sets that merely overlap share few rows.
+        if all(a[place] == b[place] for a, b in pairs) or 2 * len(pairs) < min(map(len, sides)):
+            _require_alike([pair for pair in by_place if taken.isdisjoint(map(id, pair))], place, content)
     if not pairs:
         raise DataError(f"The two have no row in common. {_REMEDY}")
     if not any("clip" in row for row in pairs[0]):
@@ -55,19 +50,12 @@ def _tells_apart(rows: Sequence[Record], name: str) -> bool:
     return len({str(row[name]) for row in rows if row.get(name) is not None}) == len(rows)
 
 
-def _matched(sides: Sequence[list[Record]], key: Callable[[Record], Hashable]) -> list[Pair]:
+def _matched(sides: Sequence[list[Record]], key: Callable[[Record], str]) -> list[Pair]:
     """Pair rows with equal keys, and those that share a key in their order."""
-
-    def keyed(rows: list[Record]) -> dict[Hashable, Record]:
-        seen: Counter[Hashable] = Counter()
-        found: dict[Hashable, Record] = {}
-        for row in rows:
-            seen[own := key(row)] += 1
-            found[own, seen[own]] = row
-        return found
-
-    first, second = map(keyed, sides)
-    return [(row, second[own]) for own, row in first.items() if own in second]
+    waiting = defaultdict(list)
+    for row in reversed(sides[1]):
+        waiting[key(row)].append(row)
+    return [(row, waiting[key(row)].pop()) for row in sides[0] if waiting[key(row)]]
 
 
 def _require_alike(pairs: Sequence[Pair], place: str, content: Sequence[str]) -> None:
@@ -102,26 +90,21 @@ def _identified(record: Record) -> list[Record]:
     source = record["dataset"]
     if not (os.path.isabs(source) and os.path.exists(source)):
         raise DataError(f"{source} is not on this machine.")
-    request, changed = Request(**record.get("importer", {"source": source})), f"{source} no longer reads as it did."
+    place, renamed = "index" if "digest" in record else "line", record.get("importer", {}).get("columns", {})
     with tempfile.TemporaryDirectory() as folder:
-        read = [row for row in Conversion(request, Path(folder)).as_swift_reads() if isinstance(row, Row)]
-        if "digest" in record and not have_digest(read, record["digest"]):
-            raise DataError(changed)
-        place = "index" if "digest" in record else "line"
-        given, rows = {getattr(row, place): row.values for row in read}, []
+        given, rows = {getattr(row, place): row.values for row in source_rows(record, Path(folder))}, []
         for row in record["rows"]:
-            values = {request.columns.get(name, name): value for name, value in given.get(row[place], {}).items()}
+            values = {renamed.get(name, name): value for name, value in given.get(row[place], {}).items()}
             if "messages" not in values or values.get("solution") != row["solution"]:
-                raise DataError(changed)
-            for item in (item for column in MEDIA_COLUMNS for item in media_items(values, column)):
+                raise DataError(f"{source} no longer reads as it did.")
+            for item in media_items(values):
                 if isinstance(item, str) and not (item.startswith(URL) or os.path.exists(item)):
                     raise DataError(f"{item:.200} is not on this machine.")
-            rows.append({"id": values.get("id"), "columns": stored_columns(values)} | row | identify(values))
+            rows.append(row_record(Row(row["line"], values)) | {"index": None} | row)
     return rows
 
 
 def _completed(row: Record, other: Record) -> Record:
-    shared = {name: other.get(name) if row.get(name) is None else row[name] for name in ("id", "clip")}
-    if "columns" in row or "columns" in other:
-        shared["columns"] = other.get("columns", {}) | row.get("columns", {})
-    return row | shared
+    """Return the row with what only its partner knows, as where one is of an earlier release."""
+    known = {name: other[name] for name in ("id", "clip", "user_text") if name in other and row.get(name) is None}
+    return row | known | {"columns": other.get("columns", {}) | row.get("columns", {})}

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.errors import ConfigError, DataError
-from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS, Conversion, Request
+from swift_omni_grpo.tools.data.convert import Conversion, Request
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.identity import media_items
-from swift_omni_grpo.tools.evaluation.results import CONVERTED
-from swift_omni_grpo.tools.evaluation.saved import read_result
+from swift_omni_grpo.tools.evaluation.results import CONVERTED, read_result
 from swift_omni_grpo.utils.checkpoints import TRAINED_WITH
 from swift_omni_grpo.utils.recipe import as_flags
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
@@ -33,16 +32,6 @@ _REPLACED = {
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """The flags of `omni-grpo eval` that `swift infer` does not have."""
-
-    num_samples: int = 1
-    by: Sequence[str] = ()
-    normalizer: str | None = None
-    resume: bool = False
-
-
-@dataclass(frozen=True)
 class EvaluationPlan:
     """The checkpoint, the rows, the rewards and the flags of one evaluation."""
 
@@ -54,16 +43,18 @@ class EvaluationPlan:
     flags: list[str]  # for `swift infer`
     training: dict[str, Any]  # the checkpoint's args.json
     notes: list[str]
-    wishes: Wishes
+    num_samples: int
 
 
 def make_plan(
-    checkpoint: str, request: Request, flags: Sequence[str], wishes: Wishes, media_folder: Path
+    checkpoint: str, request: Request, flags: Sequence[str], num_samples: int, media_folder: Path
 ) -> EvaluationPlan:
     checkpoint = _locate(checkpoint)
     is_adapter = Path(checkpoint, "adapter_config.json").is_file()
     training = _training_arguments(Path(checkpoint, "args.json"))
     given, others = _split(flags)
+    if given.reward_funcs == []:
+        raise ConfigError("--reward_funcs needs at least one name, as in --reward_funcs omni_choice.")
     names = {flag.partition("=")[0].replace("-", "_").replace("__", "--") for flag in others}
     for flag, instead in _REPLACED.items():
         if flag in names and not (flag == "--model" and is_adapter):
@@ -83,12 +74,9 @@ def make_plan(
         notes.append(f"{CONVERTED} {conversion.layout.title}.")
         notes += [f"Spans that pass their clip's end:\n{conversion.overlong}"] * bool(conversion.overlong.count)
         notes += [f"Rows with an empty media cell:\n{conversion.lacking}"] * bool(conversion.lacking.count)
-    defaults = {
+    defaults: dict[str, object] = {
         "adapters" if is_adapter else "model": checkpoint,
-        "temperature": 0 if wishes.num_samples == 1 else training.get("temperature") or 1.0,
-        **(
-            {} if wishes.num_samples == 1 else {"top_k": training.get("top_k", -1), "top_p": training.get("top_p", 1.0)}
-        ),
+        "temperature": 0 if num_samples == 1 else training.get("temperature") or 1.0,
         "max_batch_size": _BATCH,
         "columns": {} if converts else request.columns,
         "stream": False,
@@ -96,18 +84,17 @@ def make_plan(
         "max_new_tokens": training.get("max_completion_length") or _NEW_TOKENS,
         **{name: training[name] for name in _REMEMBERED if training.get(name) is not None},
     }
-    defaults = {name: value if isinstance(value, str) else json.dumps(value) for name, value in defaults.items()}
+    if num_samples > 1:
+        defaults |= {"top_k": training.get("top_k", -1), "top_p": training.get("top_p", 1.0)}
     # Of a flag given twice, the last counts.
     flags = [*as_flags(defaults), *others, "--external_plugins", str(PLUGIN_PATH), *plugins]
     rewards = list(dict.fromkeys(rewards or ["omni_auto"]))
-    return EvaluationPlan(checkpoint, request, rows, bad_rows, rewards, flags, training, notes, wishes)
+    return EvaluationPlan(checkpoint, request, rows, bad_rows, rewards, flags, training, notes, num_samples)
 
 
 def files_read(plan: EvaluationPlan, output: Path) -> Iterator[Path | str]:
     """Yield the rows' media, and what the flags name: the plugins, a system prompt's file, and the models' files."""
-    for row in plan.rows:
-        for column in MEDIA_COLUMNS:
-            yield from (item for item in media_items(row.values, column) if isinstance(item, str))
+    yield from (item for row in plan.rows for item in media_items(row.values) if isinstance(item, str))
     named = [Path(flag.rpartition("=")[2] if flag.startswith("--") else flag) for flag in plan.flags if flag]
     yield from named
     try:
@@ -142,13 +129,10 @@ def _training_arguments(path: Path) -> dict[str, Any]:
 
 def _split(flags: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """Parse --reward_funcs and --external_plugins out of `flags`: they take several values, which Click cannot do."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--reward_funcs", "--reward-funcs", nargs="+", action="extend")
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--reward_funcs", "--reward-funcs", nargs="*", action="extend")
     parser.add_argument("--external_plugins", "--external-plugins", nargs="*", action="extend")
-    try:
-        return parser.parse_known_args(flags)
-    except argparse.ArgumentError as error:
-        raise ConfigError(f"--reward_funcs needs at least one name ({error.message}).") from error
+    return parser.parse_known_args(flags)
 
 
 def _plugins(given: list[str] | None, remembered: list[str]) -> tuple[list[str], list[str]]:

@@ -3,19 +3,17 @@
 import functools
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from datasets import Dataset
+from swift.arguments import InferArguments
 from swift.dataset import AutoPreprocessor, RowPreprocessor
 from swift.infer_engine import InferRequest
 
 from swift_omni_grpo.tools.data.reader import Problem, Row
 
-if TYPE_CHECKING:
-    from swift.arguments import InferArguments
 
-
-def standardise(rows: Sequence[Row], args: "InferArguments") -> tuple[list[Row], list[Problem]]:
+def standardise(rows: Sequence[Row], args: InferArguments) -> tuple[list[Row], list[Problem]]:
     """Return the rows as training sees them, and the problems of those that it cannot use.
 
     Columns are renamed, messages are built, and a closing reference answer is taken off.

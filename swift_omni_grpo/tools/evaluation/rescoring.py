@@ -4,12 +4,10 @@ import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
 from swift_omni_grpo import rewards
 from swift_omni_grpo.errors import ConfigError, DataError
-from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE
-from swift_omni_grpo.tools.evaluation.saved import Record, columns_of, samples
+from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE, Record, columns_of, pooled, samples
 
 
 @functools.cache
@@ -22,33 +20,26 @@ def scoring_version() -> str:
 def can_rescore(name: str, rows: Sequence[Record]) -> bool:
     if name not in rewards.__all__ or name not in rewards.names() or (reward := rewards.lookup(name)).is_async:
         return False
-    # Without the columns, a reward would silently lack the optional ones, such as `options`.
+    # Without the prompt and the columns, a reward would silently lack the options.
     present = {column for row in rows for column in columns_of(row)}
-    return all("columns" in row for row in rows) and present.issuperset(reward.required_columns)
+    return all("user_text" in row for row in rows) and present.issuperset(reward.required_columns)
 
 
-def rescored(rows: Sequence[Record], name: str) -> tuple[list[Record], list[str]]:
-    """Return the rows with new scores, and notes. A row that the reward cannot score keeps what it had."""
-    reward, found, failures = rewards.lookup(name), [], []
-    for row in rows:
-        row, columns = dict(row), dict.fromkeys(reward.required_columns) | columns_of(row)
+def rescore(rows: Sequence[Record], name: str) -> list[str]:
+    """Give the rows new scores, and return notes. A row that the reward cannot score keeps what it had."""
+    reward, failures = rewards.lookup(name), {}
+    for place, row in enumerate(rows):
+        columns = dict.fromkeys(reward.required_columns) | columns_of(row)
+        columns["messages"] = [{"role": "user", "content": row["user_text"]}]
         for condition in filter(row.__contains__, (WHOLE, *HIDES)):
-            answers = samples(row, condition)
-            texts = [one["completion"] for one in answers]
-            try:
-                scores = reward.score(texts, {column: [value] * len(texts) for column, value in columns.items()})
-            except (DataError, ConfigError) as error:
-                failures += [f"line {row['line']}: {error}"] * (condition == WHOLE)
-                scores = [one["scores"].get(name) for one in answers]
-            known = [score for score in scores if score is not None]
-            row[condition] = _with_score(row[condition], name, fmean(known) if known else None)
-            if len(answers) > 1:
-                row[condition]["samples"] = [
-                    _with_score(one, name, score) for one, score in zip(answers, scores, strict=True)
-                ]
-        found.append(row)
-    return found, [f"{name} could not score {len(failures)} rows again, such as {first}" for first in failures[:1]]
-
-
-def _with_score(answer: Record, name: str, score: float | None) -> Record:
-    return answer | {"scores": answer["scores"] | {name: score}}
+            answers = []
+            for one in samples(row, condition):
+                try:
+                    (score,) = reward.score([one["completion"]], {column: [value] for column, value in columns.items()})
+                except (DataError, ConfigError) as error:
+                    score, failures[place] = one["scores"].get(name), f"line {row['line']}: {error}"
+                answers.append(one | {"scores": one["scores"] | {name: score}})
+            row[condition] = pooled(answers)
+    if not failures:
+        return []
+    return [f"{name} could not score {len(failures)} rows again, such as {failures[min(failures)]}"]

@@ -1,30 +1,28 @@
-"""Holds an evaluation's answers and scores, and makes its stored record of them."""
+"""Defines the result file of an evaluation: how its rows and totals are made, and how they are read."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from swift_omni_grpo.errors import DataError
+from swift_omni_grpo.rewards.options import question
 from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.identity import identify
 from swift_omni_grpo.utils.secrets import redact
 
+Record = dict[str, Any]  # a result, or one of its rows
+
 FORMAT = 1
 CONVERTED = "The rows were converted from"  # how a note begins
-WHOLE, UNREACHABLE = "whole", "cannot be hidden"
+WHOLE = "whole"
 HIDES = {"muted": "audio", "blanked": "image"}  # each other condition, and the modality that it takes away
 
-
+_UNREACHABLE = "cannot be hidden"
 _RECORDED = ("completion", "finish_reason", "prompt_tokens", "scores")
-_NOT_COLUMNS = ("messages", "solution", "id", *MEDIA_COLUMNS)
-
-
-def stored_columns(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the columns that a result keeps, by which it is grouped and scored again."""
-    columns = {name: value for name, value in values.items() if name not in _NOT_COLUMNS and value is not None}
-    return {name: value for name, value in columns.items() if not isinstance(value, dict | bytes)}
 
 
 @dataclass
@@ -40,95 +38,114 @@ class Answer:
     scores: dict[str, float | None] = field(default_factory=dict)
 
 
-@dataclass
-class Answered:
-    """A row with its answers under each condition."""
-
-    row: Row
-    answers: dict[str, list[Answer]]  # each sample's, only under the conditions that change this row
-
-    @classmethod
-    def restored(cls, row: Row, record: dict[str, Any], unreachable: set[str]) -> "Answered":
-        stored = {name: record[name].get("samples") or [record[name]] for name in (WHOLE, *HIDES) if name in record}
-        return cls(row, {name: [Answer(**one, unreachable=unreachable) for one in own] for name, own in stored.items()})
-
-    @cached_property
-    def _identity(self) -> dict[str, str | None]:
-        return identify(self.row.values)
-
-    def under(self, condition: str) -> list[Answer]:
-        return self.answers.get(condition, self.answers[WHOLE])
-
-    def score(self, reward: str, condition: str) -> float | None:
-        scores = [score for answer in self.under(condition) if (score := answer.scores[reward]) is not None]
-        return fmean(scores) if scores else None
-
-    def record(self, conditions: Sequence[str]) -> dict[str, Any]:
-        """Return the row's record. Of several samples, a condition has the first one's text and their mean scores."""
-        row, values = self.row, self.row.values
-        record = {"line": row.line, "index": row.index, "id": values.get("id"), "solution": values.get("solution")}
-        record |= {"columns": stored_columns(values), **self._identity}
-        for condition in filter(self.answers.__contains__, conditions):
-            each = [{name: getattr(answer, name) for name in _RECORDED} for answer in self.answers[condition]]
-            means = {"scores": {reward: self.score(reward, condition) for reward in each[0]["scores"]}}
-            record[condition] = each[0] | means | ({"samples": each} if len(each) > 1 else {})
-        return record
+Answered = tuple[Row, dict[str, list[Answer]]]  # each sample's answer, under the conditions that change the row
 
 
 @dataclass
 class Results:
-    """The answered rows of an evaluation so far, and the rows that failed."""
+    """The records of the rows that an evaluation has answered so far, and the rows that failed."""
 
     rewards: Sequence[str]
-    rows: list[Answered] = field(default_factory=list)
+    rows: list[Record] = field(default_factory=list)
     bad_rows: list[Problem] = field(default_factory=list)
     reward_failures: list[Problem] = field(default_factory=list)
+    unreachable: set[str] = field(default_factory=set)
 
-    def restore(self, earlier: dict[str, Any], rows: list[Row]) -> list[Row]:
+    def add(self, answered: Iterable[Answered]) -> None:
+        for row, answers in answered:
+            self.unreachable |= answers[WHOLE][0].unreachable
+            self.rows.append(record := row_record(row))
+            for condition, own in answers.items():
+                record[condition] = pooled([{name: getattr(one, name) for name in _RECORDED} for one in own])
+
+    def restore(self, earlier: Record, rows: list[Row]) -> list[Row]:
         """Take over an earlier result's answers, and return the rows that are left, its bad ones too."""
         done = {row["index"]: row for row in earlier["rows"]}
-        unreachable = {HIDES[name] for name, reason in earlier["left_out"].items() if UNREACHABLE in reason}
-        self.rows = [Answered.restored(row, done[row.index], unreachable) for row in rows if row.index in done]
-        lines = {row.row.line for row in self.rows}
+        self.unreachable = {HIDES[name] for name, reason in earlier["left_out"].items() if _UNREACHABLE in reason}
+        self.rows = [done[row.index] | row_record(row) for row in rows if row.index in done]
+        lines = {row["line"] for row in self.rows}
         self.reward_failures = [Problem(**one) for one in earlier["reward_failures"] if one["line"] in lines]
         return [row for row in rows if row.index not in done]
 
-    def left_out(self) -> dict[str, str]:
-        """Return the conditions that do not apply, each with the reason."""
-        reasons = {}
+    def record(self) -> Record:
+        """Return the totals and the rows, without the conditions that do not apply."""
+        left_out = {}
         for condition, modality in HIDES.items():
-            if any(modality in row.under(WHOLE)[0].unreachable for row in self.rows):
-                reasons[condition] = f"this model's template reads the files itself, so the {modality} {UNREACHABLE}"
-            elif not self._changed(condition):
-                reasons[condition] = f"the model gets no {modality} from any row"
-        return reasons
-
-    def summary(self) -> dict[str, Any]:
-        left_out = self.left_out()
-        conditions = [WHOLE, *(name for name in HIDES if name not in left_out)]
+            if modality in self.unreachable:
+                left_out[condition] = f"this model's template reads the files itself, so the {modality} {_UNREACHABLE}"
+            elif not any(condition in row for row in self.rows):
+                left_out[condition] = f"the model gets no {modality} from any row"
+        conditions = [name for name in (WHOLE, *HIDES) if name not in left_out]
+        rows = [{name: value for name, value in row.items() if name not in left_out} for row in self.rows]
         return {
-            "rows_scored": len(self.rows),
-            "scores": {name: {under: self._score(name, under) for under in conditions} for name in self.rewards},
-            "conditions": {under: {"rows": self._changed(under), "cut_off": self._cut(under)} for under in conditions},
+            "rows_scored": len(rows),
+            "scores": {name: {one: self._score(name, one) for one in conditions} for name in self.rewards},
+            "conditions": {one: self._counts(one) for one in conditions},
             "left_out": left_out,
             "bad_rows": [
                 {"line": problem.line, "cause": redact(problem.cause)}  # it may quote a URL with its token
                 for problem in sorted(self.bad_rows, key=lambda problem: problem.line)
             ],
             "reward_failures": [asdict(problem) for problem in self.reward_failures],
+            "rows": sorted(rows, key=lambda row: row["index"]),
         }
 
-    def row_records(self) -> list[dict[str, Any]]:
-        conditions = [name for name in (WHOLE, *HIDES) if name not in self.left_out()]
-        return [row.record(conditions) for row in sorted(self.rows, key=lambda answered: answered.row.index)]
+    def _counts(self, condition: str) -> Record:
+        cut_off = sum(one["finish_reason"] == "length" for row in self.rows for one in samples(row, condition))
+        return {"rows": sum(condition in row for row in self.rows), "cut_off": cut_off}
 
-    def _changed(self, condition: str) -> int:
-        return sum(condition in row.answers for row in self.rows)
+    def _score(self, reward: str, condition: str) -> Record:
+        scores = [under(row, condition)["scores"][reward] for row in self.rows]
+        return {"mean": _mean(scores), "scored": len(scores) - scores.count(None), "missing": scores.count(None)}
 
-    def _cut(self, condition: str) -> int:
-        return sum(answer.finish_reason == "length" for row in self.rows for answer in row.under(condition))
 
-    def _score(self, reward: str, condition: str) -> dict[str, Any]:
-        scores = [score for row in self.rows if (score := row.score(reward, condition)) is not None]
-        mean = fmean(scores) if scores else None
-        return {"mean": mean, "scored": len(scores), "missing": len(self.rows) - len(scores)}
+def row_record(row: Row) -> Record:
+    """Return what a result keeps of a row beside its answers: enough to pair it, group it and score it again."""
+    values = row.values
+    columns = {name: value for name, value in values.items() if name not in ("id", "solution") and is_kept(name, value)}
+    record = {"line": row.line, "index": row.index, "id": values.get("id"), "solution": values.get("solution")}
+    return record | {"columns": columns, "user_text": question(values.get("messages")), **identify(values)}
+
+
+def is_kept(column: str, value: object) -> bool:
+    """Tell whether a result keeps this cell, so that its rows can be grouped by the column."""
+    may_hold_file = isinstance(value, dict | bytes) and column != "options"
+    return not (column in ("messages", *MEDIA_COLUMNS) or value is None or may_hold_file)
+
+
+def pooled(answers: list[Record]) -> Record:
+    """Return a row's record under one condition. Of several samples, it has the first one's text and mean scores."""
+    means = {name: _mean(one["scores"][name] for one in answers) for name in answers[0]["scores"]}
+    return answers[0] | {"scores": means} | ({"samples": answers} if len(answers) > 1 else {})
+
+
+def _mean(scores: Iterable[float | None]) -> float | None:
+    known = [score for score in scores if score is not None]
+    return fmean(known) if known else None
+
+
+def read_result(path: Path) -> Record:
+    try:
+        record = json.loads(path.read_bytes())
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+    except ValueError as error:
+        raise DataError(f"{path} is not JSON ({error}). Give the result file that `omni-grpo eval` wrote.") from error
+    if not (isinstance(record, dict) and {"format", "scores", "rows"} <= record.keys()):
+        raise DataError(f"{path} is no result with rows. Give the file that `omni-grpo eval` wrote to --output.")
+    if record["format"] != FORMAT:
+        raise DataError(f"{path} has format {record['format']}, and this release reads {FORMAT}. Upgrade it.")
+    return record
+
+
+def under(row: Record, condition: str) -> Record:
+    """Return a row's record under a condition. A row that the condition does not change keeps its whole answer."""
+    return row[condition if condition in row else WHOLE]
+
+
+def samples(row: Record, condition: str = WHOLE) -> list[Record]:
+    return under(row, condition).get("samples") or [under(row, condition)]
+
+
+def columns_of(row: Record) -> Record:
+    return {"id": row.get("id"), "solution": row["solution"]} | row.get("columns", {})

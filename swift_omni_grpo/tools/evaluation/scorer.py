@@ -1,11 +1,11 @@
 """Calls any reward that `--reward_funcs` can name, guarded as in training and with the same columns."""
 
 import dataclasses
+import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 from swift.arguments import RLHFArguments
 from swift.dataset import RowPreprocessor
@@ -13,13 +13,13 @@ from swift.rewards import orms
 
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.records import reward_row
-from swift_omni_grpo.rewards.guard import Failure, GuardedBatch
+from swift_omni_grpo.rewards.guard import BatchReward, Failure, GuardedBatch
 from swift_omni_grpo.rewards.registry import require_columns
 from swift_omni_grpo.rewards.scoring import dataset_columns
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.measures import ERROR_RATES, corpus_figure
-from swift_omni_grpo.tools.evaluation.results import Answered
+from swift_omni_grpo.tools.evaluation.results import Answered, Record
 from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import suggestion
 
@@ -27,15 +27,15 @@ from swift_omni_grpo.utils.wording import suggestion
 class Scorer:
     """Scores answers with the named rewards."""
 
-    def __init__(self, names: Sequence[str], rows: Sequence[Row], arguments: Mapping[str, Any]) -> None:
+    def __init__(self, names: Sequence[str], rows: Sequence[Row], flags: Record, settings: Settings) -> None:
         """Build the rewards, and check that the rows have their columns.
 
-        `arguments` are for rewards that read flags, such as `cosine`. Training's defaults fill the gaps.
+        `flags` are for rewards that read them, such as `cosine`. Training's defaults fill the gaps.
         """
-        self._settings = Settings.load()
+        self._settings = settings
         self._columns = dict.fromkeys(name for row in rows for name in row.values)
         fields = dataclasses.fields(RLHFArguments)
-        args = SimpleNamespace(**{field.name: field.default for field in fields} | dict(arguments))
+        args = SimpleNamespace(**{field.name: field.default for field in fields} | flags)
         self._rewards = {name: _build(name, args) for name in names}
         self._in_a_row: Counter[str] = Counter()
         for name, reward in self._rewards.items():
@@ -43,17 +43,16 @@ class Scorer:
 
     def __call__(self, rows: Sequence[Answered]) -> list[Problem]:
         """Fill in each answer's scores, and return the rows on which a reward failed."""
-        return [problem for name in self._rewards for problem in self._score(name, rows)] if rows else []
+        return [problem for name in self._rewards for problem in self._score(name, rows)]
 
     def _score(self, name: str, rows: Sequence[Answered]) -> list[Problem]:
         cases = []
-        for row in rows:
-            values = row.row.values
-            for answer in (answer for answers in row.answers.values() for answer in answers):
+        for row, answers in rows:
+            for answer in itertools.chain(*answers.values()):
                 answer.scores[name] = None
                 # A clip without words has no rate of its own. The corpus's counts it.
-                if not (values.get("solution") == "" and corpus_figure(name, values) in ERROR_RATES):
-                    cases.append((values, answer))
+                if not (row.values.get("solution") == "" and corpus_figure(name, row.values) in ERROR_RATES):
+                    cases.append((row.values, answer))
         if not cases:
             return []
         given = [reward_row(self._columns | row, a.completion, a.finish_reason, a.token_ids) for row, a in cases]
@@ -67,7 +66,7 @@ class Scorer:
             return []
         if len(rows) > 1:  # so that one row does not cost the others their scores
             return [problem for row in rows for problem in self._score(name, [row])]
-        return [self._settle(name, rows[0].row.line, batch.failures[0])]
+        return [self._settle(name, rows[0][0].line, batch.failures[0])]
 
     def _settle(self, name: str, line: int, failure: Failure) -> Problem:
         where = f"On line {line}, the reward {name}"
@@ -83,7 +82,7 @@ class Scorer:
         return Problem(line, f"{name} {failure.cause}")
 
 
-def _build(name: str, args: Any) -> Any:
+def _build(name: str, args: SimpleNamespace) -> BatchReward:
     if name not in orms:
         hint = f"{suggestion(name, orms, '')} Load one of your own with --external_plugins."
         raise ConfigError(f"There is no reward named {name!r}. {hint.strip()}")

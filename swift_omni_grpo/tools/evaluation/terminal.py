@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from rich.table import Column, Table
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.tools.data.reader import Problem, listing
-from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE
+from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE, Record
+
+_CHANGED = 10  # rows that `compare` lists
 
 
 @contextlib.contextmanager
@@ -40,70 +42,52 @@ def progress_alone(log: Path) -> Iterator[Progress]:
             yield progress
 
 
-def show(record: Mapping[str, Any]) -> None:
+def show(record: Record) -> None:
     """Print each figure under each condition, with the 95% interval for the unaltered rows."""
-    console, conditions = _console(), list(record["conditions"])
 
-    def cells(name: str, figures: Mapping[str, Any], missing: Mapping[str, Any]) -> list[str]:
-        values = [_cell(figures[under]["value"], missing.get(under, {}).get("missing")) for under in conditions]
-        return [name, *values, _interval(figures[WHOLE]["interval"])]
+    def table_rows(part: Record) -> Iterator[list[str]]:
+        for name, figures in part["figures"].items():
+            scores = part.get("scores", {}).get(name, {})
+            values = [_cell(one["value"], scores.get(under, {}).get("missing")) for under, one in figures.items()]
+            if figures[WHOLE]["value"] is not None or name in record["scores"]:
+                yield [name, *values, _interval(figures[WHOLE]["interval"])]
 
-    rows = [cells(name, figures, record["scores"].get(name, {})) for name, figures in record["figures"].items()]
-    console.print(_table(["reward"], [*conditions, "95% of whole"], rows))
-    for column, groups in record["by"].items():
-        rows = [
-            [f"{value} ({own['rows']})", *cells(name, figures, {})]
-            for value, own in groups.items()
-            for name, figures in own["figures"].items()
-            if figures[WHOLE]["value"] is not None or name in record["scores"]
-        ]
-        console.print("", _table([column, "reward"], [*conditions, "95% of whole"], rows))
-    console.print("", *_remarks(record), sep="\n", soft_wrap=True)
+    _print_tables(record, [*record["conditions"], "95% of whole"], table_rows)
+    print("", *_remarks(record), sep="\n")
 
 
-def show_comparison(record: Mapping[str, Any], most: int = 10) -> None:
-    console, numbers = _console(), ["A", "B", "B - A", "95%"]
+def show_comparison(record: Record) -> None:
+    def table_rows(part: Record) -> Iterator[list[str]]:
+        for name, one in part["differences"].items():
+            values = [_cell(one["first"]), _cell(one["second"]), f"{one['difference']:+.3f}"]
+            yield [name, *values, _interval(one["interval"], "+")]
 
-    def cells(name: str, one: Mapping[str, Any]) -> list[str]:
-        return [
-            name,
-            _cell(one["first"]),
-            _cell(one["second"]),
-            f"{one['difference']:+.3f}",
-            _interval(one["interval"], "+"),
-        ]
-
-    console.print(f"A: {record['checkpoints'][0]}\nB: {record['checkpoints'][1]}\n", soft_wrap=True)
-    console.print(_table(["reward"], numbers, [cells(*one) for one in record["differences"].items()]))
-    for column, groups in record["by"].items():
-        rows = [
-            [f"{value} ({own['rows']})", *cells(*one)]
-            for value, own in groups.items()
-            for one in own["differences"].items()
-        ]
-        console.print("", _table([column, "reward"], numbers, rows))
+    print("A: {}\nB: {}\n".format(*record["checkpoints"]))
+    _print_tables(record, ["A", "B", "B - A", "95%"], table_rows)
     changed, lines = record["changed"], [f"\nPaired over {record['rows']} rows, {record['condition']}."]
     lines += [*_clustering(record["rows"], record["clips"]), *record["notes"]]
     lines += [_one_answer(letter, one) for letter, one in zip("AB", record["one_answer"], strict=True) if one]
     if any(record["unpaired"]):
         lines.append("Left out: {} rows that only A has, and {} that only B has.".format(*record["unpaired"]))
-    lines.append(
-        f"{len(changed)} rows changed their score"
-        + (f"; --json lists all. The first {most}:" if len(changed) > most else ".")
-    )
-    for row in changed[:most]:
+    more = f"; --json lists all. The first {_CHANGED}:" if len(changed) > _CHANGED else "."
+    lines.append(f"{len(changed)} rows changed their score{more}")
+    for row in changed[:_CHANGED]:
         scores = ", ".join(f"{name} {a:.3g} to {b:.3g}" for name, (a, b) in row["scores"].items())
         first, second = (repr(text[-40:]) for text in row["completions"])
         lines.append(f"  {row['id'] or 'line ' + str(row['line'])}: {scores}; {first} to {second}")
-    console.print(*lines, "", record["verdict"]["sentence"], sep="\n", soft_wrap=True)
+    print(*lines, "", record["verdict"]["sentence"], sep="\n")
 
 
-def _console() -> Console:
-    """Return a console so wide that no figure is broken over two lines."""
-    return Console(highlight=False, markup=False, emoji=False, width=200)
+def _print_tables(record: Record, numbers: list[str], table_rows: Callable[[Record], Iterator[list[str]]]) -> None:
+    """Print the table of all rows, and one for each column of `--by`. `numbers` are the figures' headings."""
+    console = Console(highlight=False, markup=False, emoji=False, width=200)  # so that no figure is broken in two
+    console.print(_table(["reward"], numbers, table_rows(record)))
+    for column, groups in record["by"].items():
+        rows = [[f"{value} ({part['rows']})", *row] for value, part in groups.items() for row in table_rows(part)]
+        console.print("", _table([column, "reward"], numbers, rows))
 
 
-def _table(texts: list[str], numbers: list[str], rows: list[list[str]]) -> Table:
+def _table(texts: list[str], numbers: list[str], rows: Iterable[list[str]]) -> Table:
     columns = [*(Column(name, overflow="fold") for name in texts), *(Column(name, justify="right") for name in numbers)]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
@@ -126,12 +110,12 @@ def _clustering(rows: int, clips: int) -> Iterator[str]:
         yield f"The rows are of {clips} clips, by which the intervals are clustered."
 
 
-def _one_answer(who: str, found: Mapping[str, Any]) -> str:
+def _one_answer(who: str, found: Record) -> str:
     answer = repr(found["answer"][:60]) if found["answer"] else "no final answer"
     return f"Warning: {who} gives nearly one answer to everything: {answer}, {found['share']:.0%} of the time."
 
 
-def _remarks(record: Mapping[str, Any]) -> Iterator[str]:
+def _remarks(record: Record) -> Iterator[str]:
     rows, conditions = record["rows_scored"], record["conditions"]
     yield f"Means over {rows} of the file's {record['rows_in_file']} rows."
     yield from _clustering(rows, record["clips"])

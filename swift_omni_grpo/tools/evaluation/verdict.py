@@ -4,8 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from swift_omni_grpo.tools.evaluation.intervals import Estimate, Statistic, estimate
 from swift_omni_grpo.tools.evaluation.measures import ERROR_RATES
-from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE
-from swift_omni_grpo.tools.evaluation.saved import Record
+from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE, Record
 
 ByCondition = Mapping[str, Statistic]
 _ACTS = {"muted": "muting", "blanked": "blanking"}

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from matplotlib.ticker import MaxNLocator
 
@@ -15,7 +15,7 @@ _COLUMNS = 160  # steps beyond this are pooled
 _DOTS = 40
 _LOG_FROM = 100  # the ratio of the largest value to the smallest
 
-Column = dict[int, list[float]]
+Point = tuple[float, float]
 Place = Callable[[float], float]
 
 
@@ -25,10 +25,6 @@ class Series:
     colour: int
     points: Points
     dashed: bool = False  # an evaluation's
-
-    @property
-    def label(self) -> str:
-        return f"{self.name} in evaluation" if self.dashed else self.name
 
 
 @dataclass(frozen=True)
@@ -42,25 +38,25 @@ class Mark:
 
 @dataclass(frozen=True)
 class Shape:
-    """One series as it is drawn: the SVG paths of its line and its area, and its dots."""
+    """One series as it is drawn: the SVG paths of its line and of the band around pooled steps, and its dots."""
 
     series: Series
-    line: str = ""
-    area: str = ""
-    dots: Sequence[tuple[float, float]] = ()
+    line: str
+    area: str
+    dots: list[Point]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Chart:
     title: str
     caption: str
-    log: bool = False
-    pooled: int = 1
-    shapes: list[Shape] = field(default_factory=list)
-    x_ticks: list[tuple[float, str]] = field(default_factory=list)
-    y_ticks: list[tuple[float, str]] = field(default_factory=list)
-    marks: list[tuple[float, Mark]] = field(default_factory=list)
-    hovers: list[tuple[float, float, str]] = field(default_factory=list)  # left, width, text
+    log: bool
+    pooled: int
+    shapes: list[Shape]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    marks: list[tuple[float, Mark]]
+    hovers: list[tuple[float, float, str]]  # left, width, text
 
 
 class Plotter:
@@ -73,59 +69,43 @@ class Plotter:
     def lines(
         self, title: str, caption: str, series: list[Series], marks: Sequence[Mark] = (), *, may_log: bool = False
     ) -> Chart:
-        series = [one for one in series if one.points]
         values = [value for one in series for _, value in one.points if math.isfinite(value)]
         positive = [value for value in values if value > 1e-30]
         log = may_log and bool(positive) and max(positive) > _LOG_FROM * min(positive)
-        odd = [Mark(step, "bad", "Not finite") for one in series for step, y in one.points if not math.isfinite(y)]
-        chart, y = self._frame(title, caption, series, [*marks, *odd], positive if log else values, log)
-        for one in series:
-            columns = [(self._x(step), pool) for step, pool in self._pools(one.points).items()]
-            finite = [(x, pool) for x, whole in columns if (pool := list(filter(math.isfinite, whole)))]
-            # A step without a finite value breaks the line.
-            stretches = itertools.groupby([(x, mean(pool)) for x, pool in columns], lambda point: point[1] is None)
-            drawn = [[(x, y(value)) for x, value in stretch if value is not None] for _, stretch in stretches]
-            band = [(x, y(max(pool))) for x, pool in finite] + [(x, y(min(pool))) for x, pool in reversed(finite)]
-            dots = [p for part in drawn if len(part) == 1 or (one.dashed and len(finite) <= _DOTS) for p in part]
-            chart.shapes.append(Shape(one, "".join(map(_path, drawn)), _path(band) if self._width > 1 else "", dots))
-        return chart
-
-    def stack(self, title: str, caption: str, series: list[Series], marks: Sequence[Mark] = ()) -> Chart:
-        pools = [self._pools(one.points) for one in series]
-        steps = sorted(set().union(*pools))
-        levels = [[0.0] * len(steps)]
-        for pool in pools:
-            levels.append([low + (mean(pool.get(step, ())) or 0) for step, low in zip(steps, levels[-1], strict=True)])
-        chart, y = self._frame(title, caption, series, marks, levels[-1], False)
-        edges = [[(self._x(step), y(value)) for step, value in zip(steps, level, strict=True)] for level in levels]
-        for one, (low, high) in zip(series, itertools.pairwise(edges), strict=True):
-            chart.shapes.append(Shape(one, area=_path(high + low[::-1])))
-        return chart
-
-    def _frame(
-        self, title: str, caption: str, series: list[Series], marks: Sequence[Mark], values: list[float], log: bool
-    ) -> tuple[Chart, Place]:
-        chart = Chart(title, caption, log, self._width)
-        y, chart.y_ticks = _axis(values, log)
+        y, y_ticks = _axis(positive if log else values, log)
         steps = map(int, _ticks(self._first, self._last, integer=True))
-        chart.x_ticks = [(self._x(step), f"{step:,}") for step in steps if self._first <= step <= self._last]
-        # One mark for each column: its gravest.
-        columns = {self._column(mark.step): mark for mark in sorted(marks, key=lambda mark: mark.tone == "bad")}
-        chart.marks = [(self._x(mark.step), mark) for mark in columns.values()]
-        texts = defaultdict(list)
+        x_ticks = [(self._x(step), f"{step:,}") for step in steps if self._first <= step <= self._last]
+        odd = [Mark(step, "bad", "Not finite") for one in series for step, at in one.points if not math.isfinite(at)]
+        # Each column shows its gravest mark.
+        gravest = {self._column(one.step): one for one in sorted([*marks, *odd], key=lambda one: one.tone == "bad")}
+        placed = [(self._x(mark.step), mark) for mark in gravest.values()]
+        shapes = [self._shape(one, y) for one in series if one.points]
+        return Chart(title, caption, log, self._width, shapes, x_ticks, y_ticks, placed, self._hovers(series))
+
+    def _shape(self, series: Series, y: Place) -> Shape:
+        columns = [(self._x(step), pool) for step, pool in self._pools(series.points).items()]
+        finite = [(x, pool) for x, whole in columns if (pool := list(filter(math.isfinite, whole)))]
+        # A step without a finite value breaks the line.
+        stretches = itertools.groupby([(x, mean(pool)) for x, pool in columns], lambda point: point[1] is None)
+        drawn = [[(x, y(value)) for x, value in stretch if value is not None] for _, stretch in stretches]
+        band = [(x, y(max(pool))) for x, pool in finite] + [(x, y(min(pool))) for x, pool in reversed(finite)]
+        dots = [point for part in drawn if len(part) == 1 or (series.dashed and len(finite) <= _DOTS) for point in part]
+        return Shape(series, "".join(map(_path, drawn)), _path(band) if self._width > 1 else "", dots)
+
+    def _hovers(self, series: list[Series]) -> list[tuple[float, float, str]]:
+        texts: dict[int, str] = {}
         for one in series:
             for step, pool in self._pools(one.points).items():
-                texts[step].append(f"{one.label}: {figure(pool[0] if len(pool) == 1 else mean(pool))}")
-        width = min(100 / max(len(texts) - 1, 1), 5)
-        for step, lines in texts.items():
-            label = f"Step {step:,}" if self._width == 1 else f"The {self._width} steps from {step:,}"
-            chart.hovers.append((round(self._x(step) - width / 2, 2), round(width, 2), "\n".join([label, *lines])))
-        return chart, y
+                heading = f"Step {step:,}" if self._width == 1 else f"The {self._width} steps from {step:,}"
+                label = f"{one.name} in evaluation" if one.dashed else one.name
+                texts[step] = f"{texts.get(step, heading)}\n{label}: {figure(mean(pool) if pool[1:] else pool[0])}"
+        width = round(min(100 / max(len(texts) - 1, 1), 5), 2)
+        return [(round(self._x(step) - width / 2, 2), width, text) for step, text in texts.items()]
 
     def _column(self, step: int) -> int:
         return step - (step - self._first) % self._width
 
-    def _pools(self, points: Points) -> Column:
+    def _pools(self, points: Points) -> dict[int, list[float]]:
         pools = defaultdict(list)
         for step, value in points:
             pools[self._column(step)].append(value)
@@ -156,5 +136,5 @@ def _ticks(low: float, high: float, *, integer: bool) -> list[float]:
     return list(map(float, MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=integer).tick_values(low, high)))
 
 
-def _path(points: Sequence[tuple[float, float]]) -> str:
+def _path(points: Sequence[Point]) -> str:
     return "M" + " ".join(f"{x:g},{y:g}" for x, y in points) if points else ""

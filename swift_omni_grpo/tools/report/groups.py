@@ -13,7 +13,7 @@ from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.media.job import Job, Source
 from swift_omni_grpo.models import spec_named
 from swift_omni_grpo.tools.report.previews import Preview
-from swift_omni_grpo.tools.report.records import Record, listed, number, parse, spread, whole
+from swift_omni_grpo.tools.report.records import Record, integer, listed, number, parse, spread
 from swift_omni_grpo.tools.report.stored_run import Run
 from swift_omni_grpo.utils.wording import shorten
 
@@ -107,7 +107,7 @@ def _logged(run: Run, most: int) -> Iterator[Record]:
     """Yield sample groups from completions.jsonl, where each line is a table of one batch that begins with a group."""
     steps = set()
     for table in _tables(run.folder / "completions.jsonl", most):
-        texts, step = listed(table.get("completion")), whole(_cell(table, "step", 0))
+        texts, step = listed(table.get("completion")), integer(_cell(table, "step", 0))
         if not texts or step is None or step in steps:
             continue
         steps.add(step)
@@ -124,7 +124,7 @@ def _logged(run: Run, most: int) -> Iterator[Record]:
                     "rewards": [_cell(table, name, row) for name in names],
                     "advantage": _cell(table, "advantages", row),
                 }
-                for row, text in enumerate(texts[: whole(run.args.get("num_generations")) or 1])
+                for row, text in enumerate(texts[: integer(run.args.get("num_generations")) or 1])
             ],
         }
 

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 
 from swift_omni_grpo.rollout.sample_file import writer_is_alive
 from swift_omni_grpo.tools.report.figures import duration, spelt
-from swift_omni_grpo.tools.report.records import Record, number, whole
+from swift_omni_grpo.tools.report.records import Record, integer, number
 from swift_omni_grpo.tools.report.stored_run import LOG, Run
 from swift_omni_grpo.utils.checkpoints import how_to_resume
 from swift_omni_grpo.utils.events import SIGTERM_FILE
@@ -71,7 +71,7 @@ def step_of(record: Record) -> int | None:
 
     A record counts the steps finished before it, while the log numbers the step itself.
     """
-    step = whole(record.get("step"))
+    step = integer(record.get("step"))
     return None if step is None else step + (record.get("event") not in ("unanswered", "left_out", "preempted"))
 
 
@@ -111,7 +111,7 @@ def status(run: Run) -> Status:
 def _fatal_event(run: Run) -> Record | None:
     """Return the event that ended the run, unless the run has been resumed since in the same folder."""
     last = run.events[-1] if run.events else {}
-    if last.get("event") not in _FATAL or last.get("earlier") or (whole(last.get("step")) or 0) < run.step:
+    if last.get("event") not in _FATAL or last.get("earlier") or (integer(last.get("step")) or 0) < run.step:
         return None
     return None if run.samples and _seconds(run.samples[-1]) > _seconds(last) else last
 

@@ -1,8 +1,9 @@
 """Chooses the curves and the headline figures for a run."""
 
 import math
-import statistics
 from dataclasses import dataclass
+
+import numpy as np
 
 from swift_omni_grpo.tools.report.charts import Chart, Mark, Plotter, Series
 from swift_omni_grpo.tools.report.figures import duration, figure, mean
@@ -15,7 +16,7 @@ _GAP, _STOCK_GAP = "omni/logprob_gap", "rollout_correction/log_ppl_abs_diff"
 _SECONDS = "omni/seconds/"
 _OTHERS = (
     ("completions/mean_length", "Completion length", "Tokens, on average."),
-    ("frac_reward_zero_std", "Groups without a signal", "The share with all rewards equal."),
+    ("frac_reward_zero_std", "Zero-variance groups", "The share with all rewards equal."),
     ("kl", "KL to the reference", "Per token."),
 )
 _ENTROPIES = ("entropy/mean", "entropy/entropy_mean", "omni/entropy")  # --log_entropy's in each trainer; our estimate
@@ -37,8 +38,7 @@ class Phase:
 
     series: Series
     seconds: float  # a step, on average
-    start: float  # percent of the step
-    share: float
+    share: float  # percent of the step
 
 
 class Metrics:
@@ -76,7 +76,7 @@ class Metrics:
 
     def time(self) -> Chart:
         series = [phase.series for phase in self.phases]
-        return self._plotter.stack("Over the run", "Seconds a step, on the rank that logs.", series, self.marks)
+        return self._plotter.lines("Over the run", "Seconds a step, on the rank that logs.", series, self.marks)
 
     def tiles(self) -> list[Tile]:
         run, kinds = self._run, [one.kind for one in self._incidents]
@@ -86,16 +86,15 @@ class Metrics:
             total = duration(sum(phase.seconds for phase in self.phases))
             tiles.append(Tile("A step takes", total, f"{slowest.share:.0f}% in {slowest.series.name}"))
         if self._gaps:
-            alarms, worst = kinds.count("drift"), max((value for _, value in self._gaps), key=_nan_first)
+            alarms, worst = kinds.count("drift"), np.max([value for _, value in self._gaps])
             tone = "warn" if alarms or not math.isfinite(worst) else ""
-            tiles.append(
-                Tile("Largest mismatch", figure(worst), plural(alarms, "alarm") if alarms else "no alarm", tone)
-            )
+            remark = plural(alarms, "alarm") if alarms else "no alarm"
+            tiles.append(Tile("Largest mismatch", figure(worst), remark, tone))
         if norms := [value for _, value in run.series("grad_norm")]:
             finite, skipped = list(filter(math.isfinite, norms)), kinds.count("skipped_step")
             odd = len(norms) - len(finite)
             trouble = f"{plural(skipped, 'step')} skipped" if skipped else f"{odd:,} not finite" if odd else ""
-            median = figure(statistics.median(finite) if finite else math.nan)
+            median = figure(float(np.median(finite)) if finite else math.nan)
             remark = trouble or f"at most {figure(max(finite))}"
             tiles.append(Tile("Median gradient norm", median, remark, "bad" if trouble else ""))
         count = sum(one.tone != "good" for one in self._incidents)
@@ -109,12 +108,8 @@ class Metrics:
             for index, name in enumerate(self._run.names(_SECONDS)[:_COLOURS])
         ]
         seconds = [max(mean(value for _, value in one.points) or 0, 0) for one in series]
-        if not (total := sum(seconds)):
-            return []
-        return [
-            Phase(one, seconds[index], 100 * sum(seconds[:index]) / total, 100 * seconds[index] / total)
-            for index, one in enumerate(series)
-        ]
+        total = sum(seconds)
+        return [Phase(one, own, 100 * own / total) for one, own in zip(series, seconds, strict=True) if total]
 
 
 def _trend(label: str, points: Points) -> Tile | None:
@@ -125,7 +120,3 @@ def _trend(label: str, points: Points) -> Tile | None:
     first, last = mean(values[:count]), mean(values[-count:])
     remark = f"from {figure(first)}" if len(points) > 1 and first is not None else f"at step {points[-1][0]:,}"
     return Tile(label, figure(values[-1] if last is None else last), remark, "bad" if last is None else "")
-
-
-def _nan_first(value: float) -> float:
-    return math.inf if math.isnan(value) else value

@@ -12,6 +12,7 @@ from pathlib import Path
 import jinja2
 
 from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.report import incidents, previews
 from swift_omni_grpo.tools.report.figures import duration, figure, spelt
 from swift_omni_grpo.tools.report.groups import groups_of
@@ -66,7 +67,7 @@ def write_report(
     require_free(path, (), overwrite=overwrite or _is_report(path), remedy="It is no report. ")
     status, shown = incidents.status(run), groups_of(run, groups)
     if media:
-        previews.fill([preview for group in shown for preview in group.media], fetch_urls=fetch_urls)
+        previews.fill([one for group in shown for one in group.media], Settings.load(), fetch_urls=fetch_urls)
     run.notes = list(dict.fromkeys(run.notes))
     write_whole(path, [_render(run, status=status, groups=shown)], errors="backslashreplace")
     return Report(path, status, run.notes)

@@ -44,7 +44,7 @@ class Preview:
         return shorten(source.name.partition("?")[0] if source.is_url else source.name, 300)  # a query may hold a key
 
 
-def fill(previews: list[Preview], *, fetch_urls: bool) -> None:
+def fill(previews: list[Preview], settings: Settings, *, fetch_urls: bool) -> None:
     """Decode each preview's media, and fill in its frames and audio, or the reason why it has none."""
     wanted = []
     for preview in previews:
@@ -56,7 +56,7 @@ def fill(previews: list[Preview], *, fetch_urls: bool) -> None:
             wanted.append(preview)
     if not wanted:
         return
-    engine = MediaEngine(Settings.load())
+    engine = MediaEngine(settings)
     try:
         for start in range(0, len(wanted), _AT_ONCE):
             some = wanted[start : start + _AT_ONCE]

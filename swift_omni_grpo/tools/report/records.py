@@ -49,7 +49,7 @@ def number(value: object) -> float | None:
     return max(-_HUGE, min(result, _HUGE)) if math.isfinite(result) else result
 
 
-def whole(value: object) -> int | None:
+def integer(value: object) -> int | None:
     result = number(value)
     return int(result) if result is not None and 0 <= result < 1e12 else None
 

@@ -8,7 +8,7 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.media import quarantine
 from swift_omni_grpo.rollout import sample_file
 from swift_omni_grpo.tools.report import records
-from swift_omni_grpo.tools.report.records import Record, number, whole
+from swift_omni_grpo.tools.report.records import Record, integer, number
 from swift_omni_grpo.utils import events
 from swift_omni_grpo.utils.checkpoints import resumed_from
 
@@ -84,7 +84,7 @@ def _load(folder: Path, seen: set[Path]) -> Run:
             run.events.append(event)
     run.quarantined = list(records.read(ours / quarantine.FILE, run.notes, quarantine.FORMAT))
     for record in records.read(ours / sample_file.FILE, run.notes, sample_file.FORMAT):
-        _append(run.samples, record | {"step": whole(record.get("step")) or 0})
+        _append(run.samples, record | {"step": integer(record.get("step")) or 0})
     if checkpoint := resumed_from(run.args):
         if checkpoint.isprintable():
             _join_earlier(run, Path(checkpoint), seen)
@@ -101,7 +101,7 @@ def _read_args(run: Run) -> None:
     if args is None:
         run.notes.append("args.json is missing or damaged, so the recipe is not shown.")
     run.args = args or {}
-    run.max_steps = whole(run.args.get("max_steps") or run.args.get("train_iters")) or 0
+    run.max_steps = integer(run.args.get("max_steps") or run.args.get("train_iters")) or 0
 
 
 def _read_log(run: Run) -> None:
@@ -109,11 +109,11 @@ def _read_log(run: Run) -> None:
         done, _, total = str(record.get("global_step/max_steps") or record.get("iteration")).partition("/")
         if "log_history" in record:
             run.finished &= not run.ended  # a second closing line is another attempt's
-            run.ended, run.step = True, max(whole(record.get("global_step")) or 0, run.step)
+            run.ended, run.step = True, max(integer(record.get("global_step")) or 0, run.step)
         elif "last_model_checkpoint" in record:  # Megatron's closing line, which does not say how the run ended
             run.ended, run.finished = True, 0 < run.max_steps <= run.step
-        elif (step := whole(done)) is not None:
-            run.step, run.max_steps = step, whole(total) or 0
+        elif (step := integer(done)) is not None:
+            run.step, run.max_steps = step, integer(total) or 0
             if any(key.startswith("eval_") for key in record):
                 _append(run.evals, record | {"step": step})
                 continue

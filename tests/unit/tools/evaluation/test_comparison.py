@@ -10,7 +10,7 @@ from swift_omni_grpo.tools.data.convert import digest
 from swift_omni_grpo.tools.data.reader import Row
 from swift_omni_grpo.tools.evaluation.comparison import compare
 from swift_omni_grpo.tools.evaluation.identity import have_digest, identify
-from swift_omni_grpo.tools.evaluation.results import Answer, Answered, Results
+from swift_omni_grpo.tools.evaluation.results import Answer, Results
 from tests.support.media import row, write_rows
 from tests.unit.test_cli import invoke
 
@@ -24,16 +24,16 @@ def result(rows, reward="omni_choice", said="A", **scores):
     results, scores = Results([reward]), {"whole": [1.0] * len(rows)} | scores
     for at, values in enumerate(rows):
         answers = {name: [Answer(said, 1, "stop", scores={reward: float(own[at])})] for name, own in scores.items()}
-        results.rows.append(Answered(Row(at + 1, values, at), answers))
+        results.add([(Row(at + 1, values, at), answers)])
     about = {"format": 1, "checkpoint": "model", "dataset": "rows.jsonl", "scoring": "now", "digest": "same"}
-    return about | results.summary() | {"rows": results.row_records()}
+    return about | results.record()
 
 
 def earlier(release, path, rows, **arguments):
     """Return what the first or the second release would store, and write its source."""
     record = result(rows, **arguments) | {"dataset": str(write_rows(path, rows))}
     record["digest"] = digest(Row(at + 1, values, at) for at, values in enumerate(rows))
-    absent = {"scoring", "prompt", "question", "media", "clip"}
+    absent = {"scoring", "user_text", "prompt", "question", "media", "clip"}
     absent |= {"digest", "index", "id", "columns"} if release == 1 else set()
     record["rows"] = [{name: one[name] for name in one.keys() - absent} for one in record["rows"]]
     return {name: record[name] for name in record.keys() - absent}
@@ -149,6 +149,22 @@ def test_rows_that_have_since_gained_a_recording_are_still_a_results_rows():
     stored = digest([Row(1, row("Which?"))])
     assert have_digest([Row(1, row("Which?") | {"recording": "long.wav"})], stored)
     assert not have_digest([Row(1, row("Who?") | {"recording": "long.wav"})], stored)
+
+
+@pytest.mark.parametrize(
+    "asked", [row("Which pet?\nA. cat\nB. dog"), row("Which pet?") | {"options": {"A": "cat", "B": "dog"}}]
+)
+def test_answers_are_scored_again_with_the_rows_options(asked):
+    """A names the right option by its text, and B by its letter, so neither is better."""
+    rows = [asked | {"id": number} for number in range(30)]
+    found = compare(result(rows, "mine", "cat"), result(rows, said="A"), [], "whole")
+    assert found["differences"]["omni_choice"]["first"] == 1 and found["verdict"]["outcome"] == "no evidence"
+
+
+def test_a_column_that_only_rows_without_a_partner_have_stops_no_comparison():
+    rows = questions(4)
+    whole = result([rows[0] | {"task": "music"}, *rows[1:]]) | {"by": {"task": {}}}
+    assert compare(whole, result(rows[1:]), [], "whole")["by"]["task"]["(none)"]["rows"] == 3
 
 
 def test_rewards_that_cannot_score_again_are_named():

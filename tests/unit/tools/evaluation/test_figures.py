@@ -1,7 +1,6 @@
 """Error rates, intervals, `compare` and `filter`, on results without a model."""
 
 import json
-from pathlib import Path
 
 import jiwer
 import numpy as np
@@ -13,7 +12,7 @@ from whisper_normalizer.english import EnglishTextNormalizer
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rewards import omni_cer, omni_wer
-from swift_omni_grpo.tools.evaluation import error_rates, filtering
+from swift_omni_grpo.tools.evaluation import filtering, measures
 from swift_omni_grpo.tools.evaluation.comparison import compare
 from swift_omni_grpo.tools.evaluation.figures import figures
 from tests.unit.test_cli import invoke
@@ -59,9 +58,9 @@ def released(scores, reward="omni_choice", solutions=None, completions=None):
     return about | {"scores": {reward: {}}, "conditions": {"whole": {}}, "rows": rows}
 
 
-def corpus(references, said, normalizer=None, reward="omni_wer"):
+def corpus(references, said, normalizer="standard", reward="omni_wer"):
     record = released([0] * len(said), reward, references, said) | {"num_samples": 1}
-    found = figures(record, record["rows"], [], normalizer)["figures"]
+    found = figures(record, [], normalizer)["figures"]
     return {name: one["whole"]["value"] for name, one in found.items() if name != reward}
 
 
@@ -83,7 +82,7 @@ def test_corpus_rates_are_jiwers_on_clean_text(script):
     assert corpus(*texts, "none") == pytest.approx({"wer": jiwer.wer(*texts), "cer": jiwer.cer(*texts)})
 
 
-@pytest.mark.parametrize("normalizer", [None, "english", "basic", "none"])
+@pytest.mark.parametrize("normalizer", ["standard", "english", "basic", "none"])
 def test_a_wrong_vowel_is_a_wrong_word(normalizer):
     assert corpus(["मेरा नाम राम है"], ["मेरी नीम रोम हो"], normalizer)["wer"] == 1
 
@@ -92,12 +91,12 @@ def test_spaces_between_chinese_words_are_no_errors():
     assert corpus(["甚至 出现 交易"], ["甚至出现交易"]) == {"wer": 0, "cer": 0}
 
 
-@pytest.mark.parametrize("normalizer", [None, "english"])
+@pytest.mark.parametrize("normalizer", ["standard", "english"])
 @pytest.mark.parametrize("more", ["café", "你好"])
 def test_no_row_changes_anothers_errors(normalizer, more):
     references, said = ["The colour of twenty cats isn't grey"] * 20, ["the color of 20 cats is not gray"] * 20
     record = released([0] * 21, "omni_wer", [*references, more], [*said, more]) | {"num_samples": 1}
-    english = figures(record, record["rows"], ["solution"], normalizer)["by"]["solution"][references[0]]
+    english = figures(record, ["solution"], normalizer)["by"]["solution"][references[0]]
     assert english["figures"]["wer"]["whole"]["value"] == corpus(references, said, normalizer)["wer"]
 
 
@@ -119,9 +118,9 @@ def test_a_rows_reward_is_one_minus_its_error_rate(references, text, frame):
 
 def test_the_normalisers():
     said = "<think>Hm.</think><answer>The color of 20 cats</answer>"
-    assert error_rates.errors("wer", "The colour of twenty cats.", [said], "english") == (0, 5)
-    assert error_rates.errors("wer", "The colour of twenty cats.", [said], "standard") == (2, 5)
-    assert error_rates.errors("wer", "dab", ["a b c d"], "english") == (4, 1), "a rate may pass 100%"
+    assert measures.errors("wer", "The colour of twenty cats.", [said], "english") == (0, 5)
+    assert measures.errors("wer", "The colour of twenty cats.", [said], "standard") == (2, 5)
+    assert measures.errors("wer", "dab", ["a b c d"], "english") == (4, 1), "a rate may pass 100%"
 
 
 def test_corpus_bleu_and_chrf_are_sacrebleus():
@@ -153,7 +152,7 @@ def test_corpus_bleu_and_chrf_are_sacrebleus():
 )
 def test_nearly_one_answer_to_everything_is_noticed(said, solutions, expected):
     record = released([0] * len(said), "omni_choice", solutions, said) | {"num_samples": 1}
-    assert figures(record, record["rows"], [], None)["one_answer"] == expected
+    assert figures(record, [], "standard")["one_answer"] == expected
 
 
 def right_or_wrong(random, rows):
@@ -206,7 +205,7 @@ def test_compare_pairs_an_old_result_with_a_new_one(tmp_path):
     assert "--num_samples 8" in invoke("filter", tmp_path / "a", "-o", tmp_path / "kept.jsonl").output
 
 
-def test_what_compare_and_filter_cannot_do_gets_its_cause():
+def test_what_compare_and_filter_cannot_do_gets_its_cause(tmp_path):
     one, elsewhere = released([1]), released([1])
     elsewhere["rows"][0]["line"] = 9
     for other, by, condition, cause in (
@@ -219,8 +218,9 @@ def test_what_compare_and_filter_cannot_do_gets_its_cause():
             compare(one, other, by, condition)
     with pytest.raises(DataError, match="has no reward omni_wer"):
         filtering.verdicts(one, "omni_wer", [])
-    with pytest.raises(DataError, match="No row is left"):
-        filtering.kept_rows(one | {"rows_in_file": 1}, {0: "always right"}, Path())
+    one["rows"][0]["index"] = 0
+    (tmp_path / "a").write_text(json.dumps(one | {"rows_in_file": 1, "num_samples": 2, "importer": {"source": "rows"}}))
+    assert "No row is left: 1 always right" in invoke("filter", tmp_path / "a", "-o", tmp_path / "kept.jsonl").output
 
 
 def test_which_rows_teach():

@@ -1,14 +1,13 @@
 import json
 import os
-from unittest import mock
 
 import pytest
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.tools.data.convert import Request
 from swift_omni_grpo.tools.data.reader import Problem, Row
-from swift_omni_grpo.tools.evaluation.answering import run
-from swift_omni_grpo.tools.evaluation.plan import Wishes, make_plan
+from swift_omni_grpo.tools.evaluation.answering import answer_batch
+from swift_omni_grpo.tools.evaluation.plan import make_plan
 from swift_omni_grpo.tools.evaluation.results import Answer, Results
 from swift_omni_grpo.tools.evaluation.terminal import progress_alone
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
@@ -29,13 +28,13 @@ def folder(tmp_path, monkeypatch):
 
 
 def plan_for(checkpoint, dataset, flags):
-    return make_plan(checkpoint, Request(str(dataset)), flags, Wishes(), dataset.parent)
+    return make_plan(checkpoint, Request(str(dataset)), flags, 1, dataset.parent)
 
 
 def test_the_checkpoint_fills_in_what_the_user_leaves_out(folder):
     plan = plan_for("run/checkpoint-5", folder / "rows.jsonl", [])
     assert plan.rewards == ["a"] and "gone.py, which is not here" in plan.notes[0]
-    assert " ".join(plan.flags).endswith(f"--enable_thinking false --external_plugins {PLUGIN_PATH}")
+    assert " ".join(plan.flags).endswith(f"--enable_thinking False --external_plugins {PLUGIN_PATH}")
 
 
 def test_the_users_flags_come_last(folder):
@@ -86,15 +85,10 @@ def test_a_row_that_fails_muted_counts_nowhere_and_media_out_of_reach_give_no_fi
         fine = Answer("A", 1, "stop", [], modalities={"audio"}, unreachable={"image"}, scores={"a": 1.0})
         return [Problem(2, "fault") if hidden and each.line == 2 else fine for each in rows]
 
-    results = Results(["a"])
-    run(
-        mock.Mock(batch_size=2, num_samples=1, answer=answer),
-        lambda _: [],
-        [Row(1, {}), Row(2, {})],
-        results,
-        lambda _: None,
-    )
-    summary = results.summary()
+    answered, problems = answer_batch(answer, [Row(1, {}), Row(2, {})], 1)
+    results = Results(["a"], bad_rows=problems)
+    results.add(answered)
+    summary = results.record()
     assert {name: score["scored"] for name, score in summary["scores"]["a"].items()} == {"whole": 1, "muted": 1}
     assert summary["bad_rows"] == [{"line": 2, "cause": "fault"}]
     assert "cannot be hidden" in summary["left_out"]["blanked"]
@@ -102,5 +96,5 @@ def test_a_row_that_fails_muted_counts_nowhere_and_media_out_of_reach_give_no_fi
 
 def test_a_bad_rows_cause_is_stored_without_a_key(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "made-up-0123456789")
-    (stored,) = Results(["a"], bad_rows=[Problem(1, "made-up-0123456789 was refused")]).summary()["bad_rows"]
+    (stored,) = Results(["a"], bad_rows=[Problem(1, "made-up-0123456789 was refused")]).record()["bad_rows"]
     assert stored == {"line": 1, "cause": "*** was refused"}
