@@ -26,6 +26,7 @@ from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
 from swift_omni_grpo.patches.megatron_rope import default_rope
 from swift_omni_grpo.patches.merged_model import portable_conversion, portable_merge
 from swift_omni_grpo.patches.reward_models import reward_model_template
+from swift_omni_grpo.patches.reward_threads import daemon_reward_threads
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
 from swift_omni_grpo.patches.zero3_loading import experts_by_layer
 from swift_omni_grpo.server import vllm_setup
@@ -49,6 +50,7 @@ def hook_into_swift() -> None:
     if Settings.load().processor_proxy:
         token_counts.install_proxy()
     rewards.subscribe(_publish)
+    daemon_reward_threads()
     data_loading.solutions_as_typed()
     media_decoding.whole_audio()
     families.register_families()

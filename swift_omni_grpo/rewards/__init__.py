@@ -2,9 +2,9 @@
 
 from swift_omni_grpo.rewards.auto import omni_auto
 from swift_omni_grpo.rewards.choice import omni_choice, omni_multi_choice
+from swift_omni_grpo.rewards.formatting import omni_format
 from swift_omni_grpo.rewards.judge import omni_judge
 from swift_omni_grpo.rewards.labels import omni_label, omni_yes_no
-from swift_omni_grpo.rewards.layout import omni_format
 from swift_omni_grpo.rewards.number import omni_number, omni_relative_error
 from swift_omni_grpo.rewards.overlap import omni_cer, omni_rouge, omni_wer
 from swift_omni_grpo.rewards.probe import check_setup, probe_answers

@@ -8,7 +8,7 @@ from typing import TypeVar
 import regex
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.rewards.doubt import CLAUSE_END, REASON, casts_doubt, is_doubtful, takes_back
+from swift_omni_grpo.rewards.hedges import CLAUSE_END, REASON, hedges_what_follows, is_hedged, retracts
 from swift_omni_grpo.rewards.pleasantries import without_pleasantries
 
 Reading = TypeVar("Reading", bound=Hashable)
@@ -32,7 +32,7 @@ _DECORATION = re.compile(r"\\(?:boxed|text(?:bf|it)?|math(?:rm|bf)|[()\[\]])|[*_
 
 _VERB = r"\s{0,3}(?:is\b|are\b|(?:would|should|must) be\b|(?:应该|应当|应|就)?[是为]|[:】\]])(?:\s{0,3}:)?"
 _CUE = rf"(?:(?<!this )(?<!that )\banswers?\b|答案)[*_]{{0,2}}{_VERB}"
-# A result ends with its sentence or at its reason; not at "Mr.", nor at a label that its text or a rival follows.
+# A result ends with its sentence or at its reason; not at "Mr.", nor at a label that its text or another label follows.
 _CUED = re.compile(
     rf"(?i:{_CUE}(?:[\s*]*(?:(?:so|the|my|final|correct) ){{0,3}}{_CUE})?)[*_:\s]*(?P<result>.*?)"
     r"(?=$|\n(?![-*( ]{0,3}[A-J][.)])|。|,? (?:because|since) |,因为|!(?:\s|$)|(?<!\b[MD]r)(?<!\b[Mr]s)"
@@ -114,7 +114,7 @@ def boxes(answer: str) -> list[str]:
 def statements(answer: str) -> list[str]:
     """Return the parts that a box or "the answer is" marks, or else the whole answer.
 
-    The result is [""] if the text around the marks casts doubt on them.
+    The result is [""] if the text around the marks hedges or retracts them.
     """
     answer = without_pleasantries(answer)
     marks = list(_boxes(answer))
@@ -124,10 +124,10 @@ def statements(answer: str) -> list[str]:
         return [answer]
     leads = zip([0, *(end for _, _, end in marks)], marks, strict=False)
     # A box ends a sentence of working, which may deny other things.
-    if any(casts_doubt(answer[since:at], 20 if answer[at] == "\\" else 200) for since, (at, _, _) in leads):
+    if any(hedges_what_follows(answer[since:at], 20 if answer[at] == "\\" else 200) for since, (at, _, _) in leads):
         return [""]
     rest = REASON.sub("", answer[marks[-1][2] :])
-    if is_doubtful(CLAUSE_END.split(rest, maxsplit=1)[0]) or takes_back(rest, undecorated(marks[-1][1])):
+    if is_hedged(CLAUSE_END.split(rest, maxsplit=1)[0]) or retracts(rest, undecorated(marks[-1][1])):
         return [""]
     return list(dict.fromkeys(result for _, result, _ in marks))
 
@@ -145,7 +145,7 @@ def references(name: str, solution: object, read: Callable[[str], Reading | None
     """Return the solution, or each of a list of solutions, as parsed by `read`. An unreadable one raises DataError."""
 
     def gold(item: object) -> Reading:
-        # NaN is how pandas spells an empty cell. A worked solution's box stands, whatever its text doubts.
+        # NaN is how pandas spells an empty cell. A worked solution's box stands, whatever its text hedges.
         if item is not None and item == item:
             for text in (str(item), " ".join(rf"\boxed{{{held}}}" for held in boxes(str(item)))):
                 if (reading := read(text)) is not None and reading not in ("", (), frozenset()):

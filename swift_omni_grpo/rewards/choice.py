@@ -3,7 +3,7 @@
 import re
 
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, listed, references, statements
-from swift_omni_grpo.rewards.doubt import CLAUSE_END, OR, is_doubtful
+from swift_omni_grpo.rewards.hedges import CLAUSE_END, OR, is_hedged
 from swift_omni_grpo.rewards.labels import read_label
 from swift_omni_grpo.rewards.options import Options, read_options
 from swift_omni_grpo.rewards.registry import reward
@@ -24,7 +24,7 @@ _SEPARATOR = re.compile(r"[,;、&\n]|(?<!\d)/|/(?!\d)|\band\b", re.I)
 def _named(options: Options, clause: str) -> set[str]:
     """Return the options that a clause names, by letter or by text.
 
-    A letter that is not framed as a choice, as in "vitamin C", adds "?": it counts as a rival, and never as the answer.
+    A letter that is not framed as a choice, as in "vitamin C", adds "?", so that it is never the one answer.
     """
     letters = [match for match in _LETTER.finditer(clause) if match["frame"] is not None or match[2].isupper()]
     loose = {"?" for match in letters if match["frame"] is None}
@@ -57,7 +57,7 @@ def _all_chosen(statement: str, options: Options) -> set[str]:
         text = re.sub(r"(?<=[A-Za-z])\s+", ",", text)
     text = re.sub(r",\s*not [^,]*$", "", text)  # any other denial may reach over the commas
     named = [_named(options, clause) for clause in CLAUSE_END.split(text)]
-    return set() if is_doubtful(text) else set().union(*named) - {"?"}
+    return set() if is_hedged(text) else set().union(*named) - {"?"}
 
 
 def _items(statement: str) -> set[str]:

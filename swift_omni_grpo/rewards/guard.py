@@ -6,13 +6,13 @@ import functools
 import inspect
 import math
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.rewards import loop
-from swift_omni_grpo.rewards.guard_deadline import Overdue, release_stuck_workers, within
+from swift_omni_grpo.rewards.registry import required_parameters
+from swift_omni_grpo.rewards.timeout import RewardTimeout, release_stuck_workers, with_timeout
 from swift_omni_grpo.utils.secrets import redact
 
 BatchReward = Callable[..., Any]
@@ -40,8 +40,7 @@ def required_columns(reward: BatchReward) -> list[str]:
     if registered := getattr(reward, "omni_reward", None):
         return list(registered.required_columns)
     # A decorator may supply arguments itself, so the function inside it says nothing certain.
-    parameters = list(inspect.signature(reward, follow_wrapped=False).parameters.values())[1:]
-    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    return list(required_parameters(inspect.signature(reward, follow_wrapped=False)))
 
 
 class GuardedBatch:
@@ -51,9 +50,9 @@ class GuardedBatch:
     """
 
     def __init__(
-        self, rewards: Sequence[BatchReward], timeout: float | None, alive: Callable[[], object] = object
+        self, rewards: Sequence[BatchReward], timeout: float | None, heartbeat: Callable[[], object] = object
     ) -> None:
-        self._rewards, self._timeout, self._alive = rewards, timeout, alive
+        self._rewards, self._timeout, self._heartbeat = rewards, timeout, heartbeat
         self._awaited: dict[int, Any] = {}
         self.failures: list[Failure] = []
 
@@ -63,12 +62,12 @@ class GuardedBatch:
         if is_async(self._rewards[index]):
             call = functools.partial(self._await, index, completions, columns)
         elif self._timeout:
-            call = functools.partial(within, self._timeout, call, self._alive)
+            call = functools.partial(with_timeout, self._timeout, call, self._heartbeat)
         if not self._timeout:
             return call()
         try:
             return _numbers(call(), len(completions))
-        except (Exception, Overdue) as error:
+        except (Exception, RewardTimeout) as error:
             self.failures.append(self._failure(index, error, completions))
             # A batch function that calls a `@reward` one might have changed those scores further.
             kept = getattr(error, "omni_scores", None) if hasattr(self._rewards[index], "omni_reward") else None
@@ -77,11 +76,11 @@ class GuardedBatch:
     def _await(self, index: int, completions: Sequence[str], columns: Mapping[str, Any]) -> Any:
         """Return an async reward's scores. The first such call runs all the async rewards concurrently."""
         if not self._awaited:
-            self._awaited = {i: Overdue() for i, reward in enumerate(self._rewards) if is_async(reward)}
-            everything = functools.partial(loop.run, self._await_all(completions, columns))
+            self._awaited = {i: RewardTimeout() for i, reward in enumerate(self._rewards) if is_async(reward)}
+            everything = functools.partial(_run, self._await_all(completions, columns))
             if self._timeout:  # the loop cannot keep a deadline while a coroutine blocks it
-                with contextlib.suppress(Overdue):  # each reward that has not finished is marked so already
-                    within(self._timeout + _GRACE, everything, self._alive)
+                with contextlib.suppress(RewardTimeout):  # each reward that has not finished is marked so already
+                    with_timeout(self._timeout + _GRACE, everything, self._heartbeat)
             else:
                 everything()
         if isinstance(outcome := self._awaited[index], BaseException):
@@ -93,8 +92,8 @@ class GuardedBatch:
             try:
                 self._awaited[index] = await self._rewards[index](completions, **columns)
             except asyncio.CancelledError as cancelled:  # its traceback shows where the reward was waiting
-                self._awaited[index] = Overdue().with_traceback(cancelled.__traceback__)
-            except (Exception, Overdue) as error:
+                self._awaited[index] = RewardTimeout().with_traceback(cancelled.__traceback__)
+            except (Exception, RewardTimeout) as error:
                 self._awaited[index] = error
 
         tasks = [asyncio.create_task(one(index)) for index in self._awaited]
@@ -107,12 +106,35 @@ class GuardedBatch:
 
     def _failure(self, index: int, error: BaseException, completions: Sequence[str]) -> Failure:
         trace, rows = redact("".join(traceback.format_exception(error))), _rows_of(error, completions)
-        if isinstance(error, Overdue):
+        if isinstance(error, RewardTimeout):
             cause = f"did not return within {self._timeout:g} s (OMNI_GRPO_REWARD_TIMEOUT)"
             return Failure(index, "timeout", cause, trace, rows)
         if isinstance(error, ConfigError):
             return Failure(index, "misconfigured", redact(str(error)), trace, rows)
         return Failure(index, "raised", redact(f"raised {type(error).__name__}: {error}"), trace, rows)
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """Return the one event loop of all async rewards. It outlives a batch, so a reward may keep a client."""
+    return asyncio.new_event_loop()
+
+
+def _run(coroutine: Coroutine[None, None, None]) -> None:
+    """Run a coroutine like `asyncio.run`, also inside a running loop such as a notebook's, which waits meanwhile.
+
+    It runs on the caller's thread: on another, a reward could not use signals, and one that blocks could not be ended.
+    """
+    if _loop().is_running():  # on a thread that was given up at its deadline
+        _loop.cache_clear()
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    task = _loop().create_task(coroutine)
+    try:
+        _loop().run_until_complete(task)
+    finally:
+        task.cancel()  # if interrupted, it must not go on with the next batch
+        asyncio._set_running_loop(outer)
 
 
 def _numbers(output: Any, count: int) -> Scores:

@@ -1,17 +1,16 @@
-"""The HTTP client of `omni_judge`. It bounds concurrent requests, and gives each a deadline and a few retries."""
+"""Asks the judge of `omni_judge` through the `openai` client, and tells its transient errors from permanent ones."""
 
 import ast
 import asyncio
 import functools
 import json
-import random
 import re
 import time
 from collections import Counter
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import httpx
+import openai
 
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.rewards.verdicts import INSTRUCTIONS, Case
@@ -19,15 +18,13 @@ from swift_omni_grpo.settings import PREFIX, Settings
 from swift_omni_grpo.utils.secrets import redact
 from swift_omni_grpo.utils.upstream import logger
 
-ATTEMPTS = 3
-FIRST_PAUSE = 0.5
 _SHARE_OF_DEADLINE = 0.8  # the rows that were graded must come back before the reward's own deadline drops them all
 _QUIET_SECONDS = 30
 _MOST_UNGRADED = 16  # prompts in a row whose requests the judge answers, but with no verdict
 _DEFAULTS = {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}  # for judges that take them
 _ABOUT_CONTENT = (400, 403, 413, 422, 451)  # how a judge may refuse one overlong or filtered answer
 _NO_QUOTA = re.compile(r"insufficient.?(quota|balance|credit|funds)|billing_(hard_limit|not_active)", re.I)
-_HARMLESS = Case("What is 1 + 1?", "2", "2")
+_PROBE = Case("What is 1 + 1?", "2", "2")
 _KEY = f"Check {PREFIX}JUDGE_API_KEY."
 _QUOTA = f"Add credit to its account, or change {PREFIX}JUDGE_API_KEY."
 _REMEDIES = {401: _KEY, 402: _QUOTA, 403: _KEY, 429: _QUOTA}
@@ -35,11 +32,27 @@ _REQUEST = f"Check {PREFIX}JUDGE_URL, {PREFIX}JUDGE_MODEL, {PREFIX}JUDGE_MAX_TOK
 
 
 class NoVerdict(Exception):
-    """The judge gave no grade. `may_pass` says that a retry may succeed, after at least `pause` seconds."""
+    """The judge gave no grade. `transient` says that it was unreachable or busy, rather than unable to grade."""
 
-    def __init__(self, cause: str, detail: str = "", *, may_pass: bool = False, pause: float = 0) -> None:
+    def __init__(self, cause: str, detail: str = "", *, transient: bool = False) -> None:
         super().__init__(f"{cause}: {redact(detail)!r:.300}" if detail else cause)
-        self.cause, self.may_pass, self.pause = cause, may_pass, pause
+        self.cause, self.transient = cause, transient
+
+
+class _HttpClient(httpx.AsyncClient):
+    """The HTTP client under `openai`'s retries. It bounds each attempt as a whole, and says which errors to retry."""
+
+    async def send(self, request: httpx.Request, *, stream: bool = False, **options: Any) -> httpx.Response:
+        try:  # httpx's own timeouts start again with each byte that arrives
+            response = await asyncio.wait_for(super().send(request, **options), self.timeout.read)
+        except asyncio.TimeoutError:
+            raise httpx.ReadTimeout("The reply did not end in time.") from None
+        response.headers["x-should-retry"] = str(_is_transient(response.status_code, response.text)).lower()
+        return response
+
+
+def _is_transient(status: int, reply: str) -> bool:
+    return status in (408, 409, 425) or (status == 429 and not _NO_QUOTA.search(reply)) or status == 500 or status > 501
 
 
 class Judge:
@@ -47,17 +60,16 @@ class Judge:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._url, self._instructions = settings, _endpoint(settings), _instructions(settings)
-        self._place = self._url.netloc.decode()  # without any credentials that the URL holds
-        key = settings.judge_api_key.get_secret_value().strip() if settings.judge_api_key else ""
-        if not (key.isascii() and key.isprintable()):
+        self._host = self._url.netloc.decode()  # without any credentials that the URL holds
+        self._key = settings.judge_api_key.get_secret_value().strip() if settings.judge_api_key else ""
+        if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError(f"{PREFIX}JUDGE_API_KEY holds characters that no key has. Copy it again.")
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._tls = httpx.create_ssl_context()  # slow to make, and bound to no event loop
-        self._slots = functools.lru_cache(64)(lambda loop: asyncio.Semaphore(settings.judge_concurrency))
+        self._semaphore = functools.lru_cache(64)(lambda loop: asyncio.Semaphore(settings.judge_concurrency))
         self._fields = _fields(settings)
         self._defaults = {name: value for name, value in _DEFAULTS.items() if name not in self._fields}
         self._ungraded: set[tuple[str, str]] = set()
-        self._silent_since: float | None = None
+        self._failing_since: float | None = None
         self._missed: Counter[str] = Counter()
         self._quiet_until: dict[str, float] = {}
 
@@ -71,31 +83,21 @@ class Judge:
         # A batch's rows all start together, so a deadline for each, queueing included, is one for the batch.
         deadline = _SHARE_OF_DEADLINE * self._settings.reward_timeout
         try:
-            grade = await asyncio.wait_for(self._ask_with_retries(case), deadline)
+            grade = await asyncio.wait_for(self._ask(case), deadline)
         except asyncio.TimeoutError:
             self._report(NoVerdict(f"the batch was not graded within {deadline:g} s (see {PREFIX}REWARD_TIMEOUT)"))
         except NoVerdict as failure:
-            if not failure.may_pass:
+            if not failure.transient:
                 self._count_ungraded(case, failure)
             self._report(failure)
         else:
             self._ungraded.clear()
-            self._silent_since = None
+            self._failing_since = None
             return grade
         return None
 
-    async def _ask_with_retries(self, case: Case) -> float:
-        for attempt in range(ATTEMPTS - 1):
-            try:
-                return await self._ask(case)
-            except NoVerdict as failure:
-                if not failure.may_pass:
-                    raise
-                await asyncio.sleep(max(FIRST_PAUSE * (2**attempt + random.random()), failure.pause))
-        return await self._ask(case)
-
     async def _ask(self, case: Case) -> float:
-        async with self._slots(asyncio.get_running_loop()):
+        async with self._semaphore(asyncio.get_running_loop()):
             defaults = self._defaults
             response = await self._send(case, defaults)
             if response.status_code in _ABOUT_CONTENT:
@@ -121,45 +123,42 @@ class Judge:
         Default fields that the judge refuses are dropped from later requests.
         """
         defaults = self._defaults
-        while (response := await self._send(_HARMLESS, defaults)).status_code in _ABOUT_CONTENT:
+        while (response := await self._send(_PROBE, defaults)).status_code in _ABOUT_CONTENT:
             if not defaults:
                 raise self._refusal(response)
             refused = next((name for name in reversed(defaults) if name in response.text), next(reversed(defaults)))
             defaults = {name: value for name, value in defaults.items() if name != refused}
         for name in self._defaults.keys() - defaults.keys():
-            logger.error(
-                f"The judge at {self._place} refuses {name} {json.dumps(_DEFAULTS[name])}, so it uses its own."
-            )
+            logger.error(f"The judge at {self._host} refuses {name} {json.dumps(_DEFAULTS[name])}, so it uses its own.")
         self._defaults = {name: value for name, value in self._defaults.items() if name in defaults}
 
     async def _send(self, case: Case, defaults: dict[str, Any]) -> httpx.Response:
         """Return a success, or a refusal that may concern the case alone. Any other outcome raises."""
-        seconds = self._settings.judge_timeout
-        body = {**defaults, **self._fields, "messages": case.messages(self._instructions)}
-        try:
-            # httpx's own timeouts start again with each byte that arrives.
-            response = await asyncio.wait_for(self._post({k: v for k, v in body.items() if v is not None}), seconds)
-        except asyncio.TimeoutError:
-            raise NoVerdict(f"no reply within {seconds:g} s ({PREFIX}JUDGE_TIMEOUT)", may_pass=True) from None
-        except (httpx.HTTPError, OSError) as error:
-            raise NoVerdict(type(error).__name__, str(error), may_pass=True) from error
-        status = response.status_code
-        if response.is_success or status in _ABOUT_CONTENT:
-            return response
-        busy = status in (408, 409, 425) or (status == 429 and not _NO_QUOTA.search(response.text))
-        if busy or (status >= 500 and status != 501):
-            raise NoVerdict(f"HTTP {status}", response.text, may_pass=True, pause=_pause(response.headers))
-        raise self._refusal(response)
-
-    async def _post(self, body: dict[str, Any]) -> httpx.Response:
+        url, seconds = str(self._url), self._settings.judge_timeout
+        fields = {**defaults, **self._fields, "messages": case.messages(self._instructions)}
+        body = {name: value for name, value in fields.items() if value is not None}
         is_local = self._url.host in ("localhost", "127.0.0.1", "::1")  # no proxy can reach it
         # A client for each request: a kept one would belong to one event loop, and nothing would close it.
-        async with httpx.AsyncClient(verify=self._tls, timeout=None, trust_env=not is_local) as client:
-            return await client.post(self._url, json=body, headers=self._headers)
+        async with _HttpClient(verify=self._tls, timeout=seconds, trust_env=not is_local) as http:
+            # Without a key of ours, the client would send the user's OPENAI_API_KEY to the judge.
+            client = openai.AsyncOpenAI(base_url=url, api_key=self._key or "EMPTY", http_client=http)
+            try:
+                return await client.post(url, body=body, cast_to=httpx.Response)
+            except openai.APITimeoutError:
+                raise NoVerdict(f"no reply within {seconds:g} s ({PREFIX}JUDGE_TIMEOUT)", transient=True) from None
+            except openai.APIConnectionError as error:
+                raise NoVerdict(type(error.__cause__).__name__, str(error.__cause__), transient=True) from None
+            except openai.APIStatusError as error:
+                response = error.response
+        if response.status_code in _ABOUT_CONTENT:
+            return response
+        if _is_transient(response.status_code, response.text):
+            raise NoVerdict(f"HTTP {response.status_code}", response.text, transient=True)
+        raise self._refusal(response)
 
     def _refusal(self, response: httpx.Response) -> ConfigError:
         return ConfigError(
-            f"The judge at {self._place} refused omni_judge with HTTP {response.status_code}: "
+            f"The judge at {self._host} refused omni_judge with HTTP {response.status_code}: "
             f"{redact(response.text)!r:.300}. {_REMEDIES.get(response.status_code, _REQUEST)}"
         )
 
@@ -167,15 +166,15 @@ class Judge:
         self._ungraded.add((case.question, case.reference))
         if len(self._ungraded) >= _MOST_UNGRADED:
             raise ConfigError(
-                f"The judge at {self._place} replies, but has graded none of the last {_MOST_UNGRADED} prompts. "
+                f"The judge at {self._host} replies, but has graded none of the last {_MOST_UNGRADED} prompts. "
                 f"The latest cause: {failure}. {_REQUEST}"
             ) from None
 
     def _report(self, failure: NoVerdict) -> None:
-        self._silent_since = self._silent_since or time.monotonic()
-        if time.monotonic() - self._silent_since > (patience := self._settings.recovery_timeout):
+        self._failing_since = self._failing_since or time.monotonic()
+        if time.monotonic() - self._failing_since > (patience := self._settings.recovery_timeout):
             raise RewardError(
-                f"The judge at {self._place} has given no verdict for {patience:g} s ({PREFIX}RECOVERY_TIMEOUT). "
+                f"The judge at {self._host} has given no verdict for {patience:g} s ({PREFIX}RECOVERY_TIMEOUT). "
                 f"The latest cause: {failure}."
             ) from None
         self._missed[failure.cause] += 1
@@ -183,18 +182,9 @@ class Judge:
             self._quiet_until[failure.cause] = time.monotonic() + _QUIET_SECONDS
             # An error, since ms-swift prints warnings from the first rank only.
             logger.error(
-                f"omni_judge gives no score, since the judge at {self._place} gave no verdict: {failure}. "
+                f"omni_judge gives no score, since the judge at {self._host} gave no verdict: {failure}. "
                 f"Completions unscored for this cause so far: {self._missed[failure.cause]}."
             )
-
-
-def _pause(headers: httpx.Headers) -> float:
-    """Return the seconds that the server's Retry-After headers ask to wait, or 0."""
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        if (asked := headers.get(name, "")).replace(".", "", 1).isdecimal():
-            return float(asked) * unit
-    date = parsedate_tz(asked)
-    return mktime_tz(date) - time.time() if date else 0
 
 
 _judge_of = functools.lru_cache(maxsize=1)(Judge)

@@ -3,7 +3,7 @@
 import re
 
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, references, statements, undecorated
-from swift_omni_grpo.rewards.doubt import CLAUSE_END, CONTRAST, HEDGE, is_doubtful, takes_back
+from swift_omni_grpo.rewards.hedges import CLAUSE_END, CONTRAST, HEDGE, is_hedged, retracts
 from swift_omni_grpo.rewards.options import read_options
 from swift_omni_grpo.rewards.registry import reward
 from swift_omni_grpo.rewards.spelling import tokens
@@ -53,7 +53,7 @@ def omni_label(completion: str, solution: object, options: object = None) -> flo
 def _aside(contrast: re.Match[str]) -> str:
     """Drop the "but" before a new fact, as in "No, but there is a cat". That of "No, but there is" stays."""
     clause = contrast["clause"]
-    contradicts = not clause.strip() or is_doubtful(clause) or _ONLY_A_VERDICT.fullmatch(clause)
+    contradicts = not clause.strip() or is_hedged(clause) or _ONLY_A_VERDICT.fullmatch(clause)
     return contrast[0] if contradicts else f", {clause.strip()}"
 
 
@@ -62,11 +62,11 @@ def _verdict(answer: str) -> bool | None:
     if {"yes", "no"} <= said or {"true", "false"} <= set(tokens(text)) or HEDGE.search(text):
         return None
     clauses = CLAUSE_END.split(text)
-    found = [match for match in map(_VERDICT.fullmatch, clauses) if match and not is_doubtful(match["lead"] or "")]
+    found = [match for match in map(_VERDICT.fullmatch, clauses) if match and not is_hedged(match["lead"] or "")]
     verdict = agreed(bool(match["yes"]) for match in found)
     rest = "\n".join([clause for clause in clauses if not _VERDICT.fullmatch(clause)] + [m["rest"] for m in found])
     rest = rest if verdict else re.sub(r"(?i)\bnot?\b|n't|[不没无]", "", rest)  # "No, it is not" takes nothing back
-    return None if takes_back(rest, "yes") else verdict
+    return None if retracts(rest, "yes") else verdict
 
 
 def gold_yes_no(solution: str) -> bool | None:

@@ -1,4 +1,4 @@
-"""The process in which math-verify runs. It reads [gold, answer] on a line, and replies with one word.
+"""The process in which math-verify runs. It reads [gold, answer] from the socket that is its stdin, and replies there.
 
 `9^9^9^9` holds the GIL, so no handler in Python can end it. The kernel ends a forked child when its CPU time is spent,
 and the parent, which has the imports, forks another.
@@ -13,6 +13,7 @@ import sys
 from typing import Any
 
 import psutil
+from math_verify import LatexExtractionConfig, parse, verify
 
 _SPARE_MEMORY = 1 << 30
 _SOLUTION_SECONDS = 10
@@ -25,18 +26,10 @@ _WARM_UP = [
 
 
 def _parse(expression: str) -> Any:
-    from math_verify import LatexExtractionConfig, parse
-
     return parse(f"\\boxed{{{expression}}}", [LatexExtractionConfig()], parsing_timeout=None)
 
 
-def _equal(gold: Any, answer: str) -> bool:
-    from math_verify import verify
-
-    return verify(gold, _parse(answer), timeout_seconds=None)
-
-
-def _serve(replies: int, seconds: float) -> None:
+def _serve(seconds: float) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_AS)
     wanted = psutil.Process().memory_info().vms + _SPARE_MEMORY
     resource.setrlimit(resource.RLIMIT_AS, (wanted if most == resource.RLIM_INFINITY else min(wanted, most), most))
@@ -45,27 +38,25 @@ def _serve(replies: int, seconds: float) -> None:
         signal.setitimer(signal.ITIMER_PROF, _SOLUTION_SECONDS)
         gold = _parse(solution)
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        equal = _equal(gold, answer)
+        equal = verify(gold, _parse(answer), timeout_seconds=None)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        os.write(replies, b"equal" if equal else b"unequal")
+        os.write(sys.stdin.fileno(), b"equal" if equal else b"unequal")
 
 
 def main(seconds: float) -> int:
     """Answer requests in a forked child, and fork another when one is killed for using `seconds` of CPU time."""
-    replies = os.dup(1)
-    os.dup2(2, 1)  # whatever a library prints is no reply
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off
     for gold, answer in _WARM_UP:
-        _equal(_parse(gold), answer)
+        verify(_parse(gold), _parse(answer), timeout_seconds=None)
     while child := os.fork():
         status = os.waitpid(child, 0)[1]
         if not os.WIFSIGNALED(status):
             return os.WEXITSTATUS(status)
         if os.WTERMSIG(status) == signal.SIGKILL:
             return 1  # not an answer's doing; if the child was idle, a reply now would go to the wrong question
-        os.write(replies, b"killed")
+        os.write(sys.stdin.fileno(), b"killed")
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    _serve(replies, seconds)
+    _serve(seconds)
     return 0
 
 

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, references, statements, undecorated
-from swift_omni_grpo.rewards.doubt import asserted
+from swift_omni_grpo.rewards.hedges import asserted
 from swift_omni_grpo.rewards.numerals import SCALES, as_digits, improper
 from swift_omni_grpo.rewards.registry import reward
 from swift_omni_grpo.rewards.units import converted, unit_after
@@ -29,6 +29,7 @@ _ARITHMETIC = (
     r"|0 (?:squared|cubed|(?:hundred|thousand|dozen|third|quarter"
     r"|[a-z]{2,12}(?:ie|n|f|r|x|h|d)th(?<!month)(?<!birth))s?\b|grand\b)"
     r"|\b(?:double|triple) 0|0 per (?:hundred|thousand)|0 negative\W*$|0的?[平立]方\W*$"
+    r"|0 ?(?:[x\u00d7÷·]|\\?times|\\cdot|\\div) ?\d"
 )
 _BOUND = (
     r"[<>≤≥≦≧⩽⩾≲≳]|\\(?:[lg](?:eq?|t)|[lg]eqslant)\b"

@@ -9,9 +9,9 @@ from typing import Any
 import regex
 
 from swift_omni_grpo.rewards.answers import agreed, boxes, final_answers, fold_signs, statements, undecorated
-from swift_omni_grpo.rewards.doubt import asserted
-from swift_omni_grpo.rewards.spelling import MASKS, loose_pattern, skeleton, strict_pattern
-from swift_omni_grpo.rewards.words import UNSPACED
+from swift_omni_grpo.rewards.hedges import asserted
+from swift_omni_grpo.rewards.normalization import UNSPACED
+from swift_omni_grpo.rewards.spelling import MASKS, alphanumerics, loose_pattern, strict_pattern
 
 _LABEL = re.compile(rf"(?:(?<![^\s,;:?>。{UNSPACED}])|(?=[(\[【]))[(\[【]?([A-Z])[.):\]】、]")
 _SENTENCE_END = re.compile(r"(?<!\b[MD]r)(?<!\b[Mr]s)[.?!]\s|。")
@@ -25,7 +25,7 @@ class Options:
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self.texts = {key: text.strip() for key, text in texts.items()}
-        self._skeletons = {key: skeleton(_plain(text)) for key, text in self.texts.items()}
+        self._alphanumerics = {key: alphanumerics(_plain(text)) for key, text in self.texts.items()}
         self._first = {text: key for key, text in reversed(self.texts.items())}
         self._keys = {chr(0xE000 + index): key for index, key in enumerate(self._first.values())}
 
@@ -53,10 +53,10 @@ class Options:
 
     def _masked(self, text: str) -> str:
         # Patterns are slow to compile, so only those of options whose letters are in the text are tried.
-        letters = skeleton(_plain(text))
-        present = [(mask, key) for mask, key in self._keys.items() if self._skeletons[key] in letters]
+        letters = alphanumerics(_plain(text))
+        present = [(mask, key) for mask, key in self._keys.items() if self._alphanumerics[key] in letters]
         # Markdown's characters stay only where they may be what tells two options apart.
-        text = text if any(self._similar(key) or not self._skeletons[key] for _, key in present) else _plain(text)
+        text = text if any(self._similar(key) or not self._alphanumerics[key] for _, key in present) else _plain(text)
         # The longest first, so that "electric guitar" does not name "guitar" too.
         for mask, key in sorted(present, key=lambda item: -len(self.texts[item[1]])):
             text = regex.sub(self._pattern(key), mask, text)
@@ -64,12 +64,14 @@ class Options:
 
     def _similar(self, key: str) -> list[str]:
         """Return the other options that differ from this one only in punctuation, spaces or case."""
-        same = (self.texts[other] for other, letters in self._skeletons.items() if letters == self._skeletons[key])
+        same = (
+            self.texts[other] for other, letters in self._alphanumerics.items() if letters == self._alphanumerics[key]
+        )
         return [text for text in same if text != self.texts[key]]
 
     def _pattern(self, key: str) -> str:
         option = self.texts[key]
-        if not self._skeletons[key]:  # a symbol
+        if not self._alphanumerics[key]:  # a symbol
             return rf"(?<!\S)(\*\*|[`$])?{re.escape(option)}(?(1)\1)(?=\.?$)" if option else "(?!)"
         if (letter := option.removesuffix(".")).upper() in self.texts and len(letter) == 1:
             # Alone it is a label, unless its case says otherwise.

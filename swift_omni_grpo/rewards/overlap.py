@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from swift_omni_grpo.rewards.answers import LONGEST_ANSWER, NO_ANSWER, answer_blocks, references
+from swift_omni_grpo.rewards.answers import LONGEST_ANSWER, NO_ANSWER, references
 from swift_omni_grpo.rewards.normalization import (
     Normalizer,
     Words,
@@ -21,8 +21,7 @@ def _read(name: str, completion: str, solution: object, normalizer: Normalizer) 
         name, solution, lambda text: text if answer_words(text, plain_words) else None, "the text that is spoken"
     )
     # An answer so much longer than the solution would score next to nothing, and slowly.
-    runs_on = any(len(block) > LONGEST_ANSWER + 10 * len(str(solution)) for block in answer_blocks(completion))
-    answer = None if runs_on else answer_words(completion, normalizer)
+    answer = answer_words(completion, normalizer, LONGEST_ANSWER + 10 * len(str(solution)))
     return [answer_words(text, normalizer) or () for text in texts], answer
 
 

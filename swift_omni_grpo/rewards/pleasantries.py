@@ -2,10 +2,10 @@
 
 import re
 
-from swift_omni_grpo.rewards.doubt import CONTRAST, DENIAL, HEDGE
+from swift_omni_grpo.rewards.hedges import CONTRAST, HEDGE, NEGATION
 from swift_omni_grpo.rewards.numerals import as_digits
 
-_COURTESY = re.compile(
+_PLEASANTRY = re.compile(
     r"let me know|tell me|feel free|hesitate|reach out|just ask|\bhope\w* .{0,40}(?:help|useful|clar|clear|answers)"
     r"|(?:happy|glad|here) (?:to|i could)|you(?:'d| would)? (?:like|want|need)|want me to|anything else|else can i"
     r"|(?:other|more|further|any|additional|follow-up) (?:questions?|help|details?|assistance)|another question"
@@ -29,16 +29,18 @@ _HARMLESS = re.compile(
     re.I,
 )
 # A letter, a number, or the mask that stands for an option's text.
-_RIVAL = re.compile(r"(?<![A-Za-z'])(?:[A-HJ-Z]|[b-h])(?![A-Za-z])|\d|[\ue000-\uf8ff]|(?i:\b(?:yes|true)\b|answer is)")
+_OTHER_ANSWER = re.compile(
+    r"(?<![A-Za-z'])(?:[A-HJ-Z]|[b-h])(?![A-Za-z])|\d|[\ue000-\uf8ff]|(?i:\b(?:yes|true)\b|answer is)"
+)
 
 
 def _kept(remark: re.Match[str]) -> str:
     text = _HARMLESS.sub(" ", remark[0])
-    if not _COURTESY.search(remark[0]) or _RIVAL.search(as_digits(text)):
+    if not _PLEASANTRY.search(remark[0]) or _OTHER_ANSWER.search(as_digits(text)):
         return remark[0]
-    return remark[0] if any(pattern.search(text) for pattern in (HEDGE, DENIAL, CONTRAST)) else " "
+    return remark[0] if any(pattern.search(text) for pattern in (HEDGE, NEGATION, CONTRAST)) else " "
 
 
 def without_pleasantries(answer: str) -> str:
-    """Return the answer without its courtesies. One that names a candidate or voices a doubt is kept."""
+    """Return the answer without its pleasantries. One that names another answer or hedges is kept."""
     return _REMARK.sub(_kept, answer).strip()

@@ -8,20 +8,13 @@ from typing import Any
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rewards.answers import answer_blocks, listed
 from swift_omni_grpo.rewards.auto import route
+from swift_omni_grpo.rewards.formatting import format_tags
 from swift_omni_grpo.rewards.labels import gold_yes_no
-from swift_omni_grpo.rewards.layout import format_tags
+from swift_omni_grpo.rewards.registry import is_built_in
 from swift_omni_grpo.rewards.spatial import gold_boxes
 from swift_omni_grpo.rewards.temporal import gold_spans
 
-_WRONG = {
-    **dict.fromkeys(["omni_choice", "omni_multi_choice"], "Z"),
-    **dict.fromkeys(["omni_label", "omni_yes_no", "omni_wer", "omni_cer", "omni_rouge", "omni_auto"], "qwfp"),
-    **dict.fromkeys(["omni_number", "omni_relative_error", "omni_math"], "-987654321"),
-    **dict.fromkeys(["omni_temporal_iou", "omni_temporal_iou_r1"], "987654 to 987655"),
-    **dict.fromkeys(["omni_bleu", "omni_chrf"], "\u2603"),
-    "omni_box_iou": "[987654, 987654, 987655, 987655]",
-    "omni_point": "[987654, 987654]",
-}
+_WRONG = "qwfp"  # no reward reads it as an answer, or as a word of one
 
 
 def check_setup(name: str) -> None:
@@ -42,9 +35,9 @@ def probe_answers(name: str, row: Mapping[str, Any]) -> tuple[str, str] | None:
     if name == "omni_auto":
         with contextlib.suppress(DataError):
             name = route(row.get("problem_type")).name
-    if name not in _WRONG:
+    if name in ("omni_format", "omni_judge") or not is_built_in(name):
         return None
-    solution, wrong = row.get("solution"), _WRONG[name]
+    solution, wrong = row.get("solution"), _WRONG
     items = ["".join(answer_blocks(str(item))[:1]) for item in listed(solution)]
     right = ", ".join(items if name == "omni_multi_choice" else items[:1])
     if name == "omni_yes_no":

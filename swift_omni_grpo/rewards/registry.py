@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.wording import suggestion
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Outcome = float | None | Exception
+Outcome = float | None | BaseException
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Reward:
 
     @property
     def required_columns(self) -> tuple[str, ...]:
-        return tuple(p.name for p in self._named() if p.default is p.empty)
+        return required_parameters(inspect.signature(self.function))
 
     def score(self, completions: Sequence[str], columns: Mapping[str, Any]) -> list[float | None]:
         """Return a score for each completion. If rows raise, the others are still scored first; see `_scores`."""
@@ -42,28 +43,17 @@ class Reward:
     async def score_async(self, completions: Sequence[str], columns: Mapping[str, Any]) -> list[float | None]:
         """Return what `score` does, for an async function. The completions are scored concurrently."""
 
-        async def one(text: str, row: Mapping[str, Any]) -> Outcome:
-            try:
-                return self._number(await self.function(text, **row))
-            except Exception as error:
-                return error
+        async def one(text: str, row: Mapping[str, Any]) -> float | None:
+            return self._number(await self.function(text, **row))
 
-        tasks = [asyncio.create_task(one(*row)) for row in self._rows(completions, columns)]
-        try:
-            return _scores(await asyncio.gather(*tasks))
-        finally:
-            # After an interruption, the rest would run on in a loop that outlives this batch.
-            for task in tasks:
-                task.cancel()
-
-    def _named(self) -> list[inspect.Parameter]:
-        parameters = list(inspect.signature(self.function).parameters.values())[1:]
-        return [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        rows = self._rows(completions, columns)
+        return _scores(await asyncio.gather(*(one(text, row) for text, row in rows), return_exceptions=True))
 
     def _rows(self, completions: Sequence[str], columns: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         require_columns(self.name, self.required_columns, "rows", columns)
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
-        wanted = list(columns) if takes_all else [p.name for p in self._named() if p.name in columns]
+        parameters = list(inspect.signature(self.function).parameters.values())[1:]
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        wanted = list(columns) if takes_all else [p.name for p in parameters if p.name in columns]
         for index, text in enumerate(completions):
             # Columns are lists; anything else, such as trainer_state, belongs to the whole batch.
             yield text, {k: columns[k][index] if isinstance(columns[k], list) else columns[k] for k in wanted}
@@ -77,6 +67,12 @@ class Reward:
                 "return one number, or None for no score."
             )
         return float(value)
+
+
+def required_parameters(signature: inspect.Signature) -> tuple[str, ...]:
+    """Return the names of the parameters without a default, after the first, which takes the completions."""
+    parameters = list(signature.parameters.values())[1:]
+    return tuple(p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
 
 
 def require_columns(name: str, needed: Iterable[str], rows: str, columns: Collection[str]) -> None:
@@ -96,9 +92,9 @@ def _scores(outcomes: Sequence[Outcome]) -> list[float | None]:
 
     The exception carries its row's position as `omni_row_index`, and all the scores as `omni_scores`.
     """
-    scores = [None if isinstance(outcome, Exception) else outcome for outcome in outcomes]
+    scores = [None if isinstance(outcome, BaseException) else outcome for outcome in outcomes]
     for index, outcome in enumerate(outcomes):
-        if isinstance(outcome, Exception):
+        if isinstance(outcome, BaseException):
             vars(outcome).update(omni_row_index=index, omni_scores=scores)
             raise outcome
     return scores
@@ -118,11 +114,7 @@ def reward(function: Any = None, /, *, name: str | None = None) -> Any:
     The function comes back unchanged. Defining a name again replaces the reward, as a notebook needs.
     """
     if not callable(function):
-        return lambda later: _register(later, name or function)
-    return _register(function, name)
-
-
-def _register(function: Function, name: str | None) -> Function:
+        return functools.partial(reward, name=name or function)
     entry = Reward(name or function.__name__, function)
     if not inspect.signature(function).parameters:
         raise ConfigError(f"The reward {entry.name} takes no argument. Its first must be the completion.")
@@ -150,3 +142,8 @@ def lookup(name: str) -> Reward:
         return _rewards[name]
     hint = suggestion(name, _rewards, f"The rewards are {', '.join(names())}.")
     raise ConfigError(f"There is no reward named {name!r}. {hint} For one of your own, load the file that defines it.")
+
+
+def is_built_in(name: str) -> bool:
+    """Return whether `name` is one of this package's rewards, and no user's function has replaced it."""
+    return name in _rewards and (_rewards[name].function.__module__ or "").startswith("swift_omni_grpo.rewards.")

@@ -1,9 +1,9 @@
-"""Runs ms-swift's scoring with every reward guarded, and settles what went wrong on all ranks together."""
+"""Runs ms-swift's scoring with every reward guarded, and handles their failures on all ranks together."""
 
 import functools
-from collections import Counter
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 
@@ -11,18 +11,14 @@ from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import ConfigError, RewardError
 from swift_omni_grpo.guards.learning import AnswerWatch
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.rewards import check_setup, probe_answers
+from swift_omni_grpo.rewards import check_setup
 from swift_omni_grpo.rewards.answers import NO_ANSWER
-from swift_omni_grpo.rewards.guard import Failure, GuardedBatch, required_columns
-from swift_omni_grpo.rewards.missing import fill_within_groups
-from swift_omni_grpo.rewards.registry import require_columns
+from swift_omni_grpo.rewards.guard import BatchReward, Failure, GuardedBatch, required_columns
+from swift_omni_grpo.rewards.registry import is_built_in, require_columns
 from swift_omni_grpo.utils.checkpoints import how_to_resume
 from swift_omni_grpo.utils.rows import describe
 from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import some_of
-
-if TYPE_CHECKING:
-    from swift_omni_grpo.rewards.guard import BatchReward
 
 
 class Scoring:
@@ -42,28 +38,29 @@ class Scoring:
         """Return all ranks' scores, as (completions, rewards). `stock` is ms-swift's scoring, given the rewards."""
         backend, rewards, guarded = self._backend, self._rewards, self._backend.settings.reward_guard
         batch = GuardedBatch(rewards, backend.settings.reward_timeout if guarded else None, backend.tick)
-        unread: dict[int, list[str]] = {}
+        unanswered: dict[int, list[str]] = {}
 
         def call(index: int, completions: list[str], /, **columns: object) -> list[float | None]:
             given = batch.score(index, completions, **columns)
-            unread[index] = [text[-200:] for text, score in zip(completions, given, strict=False) if score is NO_ANSWER]
+            scored = zip(completions, given, strict=False)
+            unanswered[index] = [text[-200:] for text, score in scored if score is NO_ANSWER]
             return given
 
         # A reward model may be sharded: interrupted on one rank, it would leave the others in a collective.
         calls = [r if isinstance(r, torch.nn.Module) else functools.partial(call, i) for i, r in enumerate(rewards)]
         scores = stock(calls)
-        self._count_unread(unread, len(scores))
+        self._log_no_answers(unanswered, len(scores))
         if not guarded:
             return scores
         failures = batch.failures + self._never_finite(scores, len(samples))
-        self._settle([(failure, _rows(samples, failure.rows)) for failure in failures])
-        return self._without_gaps(scores, samples)
+        self._handle_failures([(failure, _rows(samples, failure.rows)) for failure in failures])
+        return self._fill_missing(scores, samples)
 
-    def _count_unread(self, local: dict[int, list[str]], total: int) -> None:
+    def _log_no_answers(self, local: dict[int, list[str]], total: int) -> None:
         backend, ranks = self._backend, self._backend.gather([local])
         for index in local:
             name, texts = self._names[index], [text for rank in ranks for text in rank[index]]
-            if not (texts or self._answers.knows(name) or probe_answers(name, {}) or name == "omni_judge"):
+            if not (texts or self._answers.knows(name) or (is_built_in(name) and name != "omni_format")):
                 continue  # it may read no answer at all
             share = len(texts) / max(total, 1)
             backend.log({f"omni/no_answer/{name}": share})
@@ -94,7 +91,7 @@ class Scoring:
                 if not isinstance(reward, torch.nn.Module):
                     require_columns(name, [c for c in dataset_columns(reward) if c not in supplied], rows, columns)
 
-    def _settle(self, local: list[tuple[Failure, list[str]]]) -> None:
+    def _handle_failures(self, local: list[tuple[Failure, list[str]]]) -> None:
         """Gather all ranks' failures and log them. Raise if a reward is misconfigured, or has failed too often."""
         backend, step = self._backend, self._backend.step
         failed: dict[int, tuple[Failure, list[str]]] = {}
@@ -124,7 +121,7 @@ class Scoring:
         backend.events.record("gave_up", step=backend.step, cause=f"{name} {failure.cause}", checkpoint=checkpoint)
         return f" {how_to_resume(checkpoint)}" if checkpoint else ""
 
-    def _without_gaps(self, scores: torch.Tensor, samples: list[OmniSample]) -> torch.Tensor:
+    def _fill_missing(self, scores: torch.Tensor, samples: list[OmniSample]) -> torch.Tensor:
         """Return `scores`, (completions, rewards), with missing and non-finite ones filled in from their group.
 
         Every rank holds the same scores, so all take the same branches.
@@ -154,7 +151,23 @@ class Scoring:
         self._backend.events.record("reward_failure", step=step, reward=name, kind=kind, cause=cause, rows=rows, **more)
 
 
-def dataset_columns(reward: "BatchReward") -> list[str]:
+def fill_within_groups(scores: torch.Tensor, groups: Sequence[Hashable]) -> torch.Tensor:
+    """Return `scores`, (completions, rewards), with each NaN replaced by its group's mean for that reward.
+
+    ms-swift's sum of rewards counts a NaN as 0, whereas the mean neither rewards nor punishes. Where a whole group has
+    no score from a reward, the NaNs stay: that reward then adds the same to each member.
+    """
+    members: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for index, group in enumerate(groups):
+        members[group].append(index)
+    filled = scores.to("cpu", torch.float64, copy=True)  # in which the mean of equal scores is that score
+    for indices in members.values():
+        block = filled[indices]
+        filled[indices] = torch.where(block.isnan(), block.nanmean(0), block)
+    return filled.to(scores)
+
+
+def dataset_columns(reward: BatchReward) -> list[str]:
     """Return the columns that the data set must have for a reward, beyond those that the trainer supplies."""
     supplied = {*OmniSample(messages=[]).to_reward_row(), "trainer_state"}
     return [column for column in required_columns(reward) if column not in supplied]

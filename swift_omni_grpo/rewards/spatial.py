@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, listed, statements, unusable
-from swift_omni_grpo.rewards.doubt import is_doubtful
+from swift_omni_grpo.rewards.hedges import is_hedged
 from swift_omni_grpo.rewards.registry import reward
 
 Coordinates = tuple[float, ...]
@@ -35,7 +35,7 @@ def _read(text: str, size: int) -> frozenset[Coordinates]:
         stated = "; ".join(statements(_FIELDS.sub(_in_order, _NAME.sub(" ", answer))))
         runs = [re.findall(_VALUE, run) for run in _RUN.findall(stated)]
         values = [float(value) for run in runs for value in run]
-        if is_doubtful(stated) or len(values) % size or any(len(run) != 2 and len(run) % size for run in runs):
+        if is_hedged(stated) or len(values) % size or any(len(run) != 2 and len(run) % size for run in runs):
             return frozenset()
         return frozenset(tuple(values[at : at + size]) for at in range(0, len(values), size))
 

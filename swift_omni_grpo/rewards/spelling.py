@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import regex
 
-from swift_omni_grpo.rewards.words import LETTER, UNSPACED
+from swift_omni_grpo.rewards.normalization import LETTER, UNSPACED
 
 MASKS = "\ue000-\uf8ff"  # each option's text is replaced by one of these, so that its words are not read as ours
 
@@ -28,7 +28,7 @@ def tokens(text: str) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def skeleton(text: str) -> str:
+def alphanumerics(text: str) -> str:
     """Return only the letters and digits of a text, in one case."""
     return _NOT_A_LETTER.sub("", text.casefold())
 
@@ -52,7 +52,7 @@ def loose_pattern(text: str, written: str) -> str:
             pattern += r"\s?" * (token == "-")
         pattern += (",?" if token.isdigit() and len(token) > 3 else "'?").join(map(re.escape, token))
         previous = token
-    asks = "(?:[?]'?)?" * text.endswith(("?", "?'"))  # its own question mark is no doubt
+    asks = "(?:[?]'?)?" * text.endswith(("?", "?'"))  # its own question mark is no hedge
     return _alone(rf"(?![A-Z][.)] )(?i:{pattern}){asks}|{re.escape(text)}|{re.escape(written)}", text)
 
 

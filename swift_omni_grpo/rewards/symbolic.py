@@ -9,21 +9,23 @@ import socket
 import subprocess
 import sys
 import threading
+from typing import NamedTuple
 
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, boxes, final_answers, references, statements, undecorated
-from swift_omni_grpo.rewards.doubt import OR, is_doubtful
+from swift_omni_grpo.rewards.hedges import OR, is_hedged
+from swift_omni_grpo.rewards.normalization import UNSPACED, plain_words
 from swift_omni_grpo.rewards.number import read_number
 from swift_omni_grpo.rewards.numerals import improper
 from swift_omni_grpo.rewards.registry import reward
-from swift_omni_grpo.rewards.words import UNSPACED, words
+from swift_omni_grpo.rewards.units import disagree, unit_after
 from swift_omni_grpo.utils.processes import start_helper
 from swift_omni_grpo.utils.upstream import logger
 
 CPU_SECONDS = 0.8
 _REPLY_TIMEOUT = 100  # of the clock, and so with room for imports from a network file system
 _LONGEST_EXPRESSION = 1000
-_DOUBTED = "?"
+_HEDGED = "?"
 _DELIMITED = re.compile(r"\$\$?([^$]{1,1000})\$|\\[(\[]((?:[^\\]|\\[^()\[\]]){1,1000})\\[)\]]")
 _CONJUNCTION = re.compile(rf",?\s?(?:\\text\{{\s?(?:or|and|或|和)\s?\}}|\band\b|和|{OR})", re.I)
 _DEGREES = re.compile(r"(?<=[\d}])\s?(?:°|度|\^\{?\\circ\}?|\\?degrees?\b)")
@@ -31,6 +33,10 @@ _COMMAND = re.compile(r"\\(?:text\w{0,2}|mathrm|begin|end|operatorname)\{[^{}]{0
 _FUNCTION = re.compile(r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])")
 _RADICAND = re.compile(r"\\sqrt\s?(?:\(([^()]{1,100})\)|(\d+))")
 _PROSE = re.compile(rf"[a-zA-Z]{{4}}|\b(?:is|it|so|the|not)\b|\d [a-z]{{3}}|[{UNSPACED}]", re.I)
+# math-verify takes whatever closes an expression for a unit, and drops it: the t of 2s + 3t, or \text{ million}.
+_LAST_VARIABLE = re.compile(r"(?<=[\d}\s])[a-z]$")
+_NUMBER_AND_TEXT = re.compile(r"-?(?:[\d./]|,\d{3})+[\\,;~ ]*\\text\{[^{}]*\}")
+_CONSTANT = re.compile(r"(?:\w ?= ?)?(?:\\(?:[dt]?frac|sqrt|pi|times|cdot)|[^\w\\]|\d)+(?:\\[ ,;:!]|\s)*")
 _SYMBOLS = str.maketrans({"√": " sqrt", "π": " pi ", "\u00d7": r"\times ", "÷": r"\div ", "∞": r"\infty ", "、": ","})
 
 
@@ -62,14 +68,14 @@ class Verifier:
     def _ask(self, request: bytes) -> bytes:
         if self._process is None or self._process.poll() is not None:
             self.close()
-            self._line, theirs = socket.socketpair()
-            self._line.settimeout(_REPLY_TIMEOUT)
+            self._socket, theirs = socket.socketpair()
+            self._socket.settimeout(_REPLY_TIMEOUT)
             command = [sys.executable, "-m", "swift_omni_grpo.rewards.math_worker", str(CPU_SECONDS)]
             env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
             with theirs:  # the worker ends when our side closes, however we die
-                self._process = start_helper(command, stdin=theirs.fileno(), stdout=theirs.fileno(), env=env)
-        self._line.sendall(request)
-        if not (reply := self._line.recv(16)):
+                self._process = start_helper(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=env)
+        self._socket.sendall(request)
+        if not (reply := self._socket.recv(16)):
             raise ConnectionError("it ended")
         return reply
 
@@ -78,45 +84,66 @@ class Verifier:
             if self._process.poll() is None:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
-            self._line.close()
+            self._socket.close()
             self._process = None
 
 
 _verifier = Verifier()
 
 
-def _expression(statement: str) -> str:
-    """Return a statement as LaTeX. Several results become a set, which equals no single one of them."""
-    if is_doubtful(_CONJUNCTION.sub(" ", re.sub(r"\\neq?\b|≠", "", statement))):
-        return _DOUBTED + " ".join(words(undecorated(statement)))  # for a solution such as "no solution"
-    statement = statement if re.search("sin|cos|tan|cot|sec|csc", statement) else _DEGREES.sub("", statement)
-    statement = statement.replace("$", "") if re.search(OR, statement, re.I) else statement  # a rival may be bare
-    marked = dict.fromkeys(dollars or brackets for dollars, brackets in _DELIMITED.findall(statement))
-    text = re.sub(r"(?<=[\w)])\*\*(?=[\w(])", "^", ", ".join(marked) or statement).replace("**", "")
+class Result(NamedTuple):
+    """An answer as LaTeX, with the units that it was given in."""
+
+    latex: str
+    units: frozenset[str] = frozenset()
+
+
+def _result(statement: str) -> Result:
+    """Return a statement's result. Several become a set, which equals no single one of them."""
+    if is_hedged(_CONJUNCTION.sub(" ", re.sub(r"\\neq?\b|≠", "", statement))):
+        return Result(_HEDGED + " ".join(plain_words(undecorated(statement))))  # for a solution such as "no solution"
+    bare = statement if re.search("sin|cos|tan|cot|sec|csc", statement) else _DEGREES.sub("", statement)
+    bare = bare.replace("$", "") if re.search(OR, bare, re.I) else bare  # an alternative may stand outside them
+    marked = dict.fromkeys(dollars or brackets for dollars, brackets in _DELIMITED.findall(bare))
+    text = re.sub(r"(?<=[\w)])\*\*(?=[\w(])", "^", ", ".join(marked) or bare).replace("**", "")
     text = _FUNCTION.sub(r"\\\1", _CONJUNCTION.sub(",", text.translate(_SYMBOLS))).strip("`.。 \n")
     text = _RADICAND.sub(lambda match: f"\\sqrt{{{match[1] or match[2]}}}", text)
     text = re.sub(r"(?<=\d)\s+(?=\d)", ", ", improper(text))  # math-verify would add them
-    if not _PROSE.search(_COMMAND.sub(" ", text)):
-        return text
+    if not (_PROSE.search(_COMMAND.sub(" ", text)) or _NUMBER_AND_TEXT.fullmatch(text)):
+        unit = _unit(text)
+        return Result(text, frozenset([unit])) if unit else Result(_LAST_VARIABLE.sub(r"\g<0>\\;", text))
     # math-verify would take the last number of a sentence, whatever else that offers.
-    if number := read_number(text):
-        return f"{number.value}\\%" if number.is_percent else str(number.value)
-    return f"\\text{{{text.casefold()}}}"
+    if number := read_number(statement):
+        return Result(f"{number.value}\\%" if number.is_percent else str(number.value), number.units)
+    return Result(f"\\text{{{text.casefold()}}}")
 
 
-def read_expression(text: str) -> str | None:
-    """Return the one expression that `text` commits to, as LaTeX, or None."""
+def _unit(latex: str) -> str:
+    """Return the unit that follows a constant, or "". math-verify drops it without comparing it."""
+    constant = _CONSTANT.match(latex)
+    if constant is None or constant[0].count("{") != constant[0].count("}"):
+        return ""
+    rest = undecorated(latex[constant.end() :])
+    return rest if rest == unit_after(rest) else ""
+
+
+def _read(text: str) -> Result | None:
+    """Return the one result that `text` commits to, or None."""
     answers = [_CONJUNCTION.sub(",", answer) if boxes(answer)[1:] else answer for answer in final_answers(text)]
-    return agreed(", ".join(dict.fromkeys(map(_expression, statements(answer)))) for answer in answers)
+    results = [[_result(statement) for statement in statements(answer)] for answer in answers]
+    latex = agreed(", ".join(dict.fromkeys(part.latex for part in parts)) for parts in results)
+    return (
+        Result(latex, frozenset(unit for parts in results for part in parts for unit in part.units)) if latex else None
+    )
 
 
 @reward
 def omni_math(completion: str, solution: object) -> float:
-    """Return 1 if the completion's result is mathematically equal to the solution, else 0."""
-    golds = references("omni_math", solution, read_expression, r"'\frac{1}{2}'")
-    answer = read_expression(completion)
+    """Return 1 if the completion's result is mathematically equal to the solution, and in no other unit; else 0."""
+    golds, answer = references("omni_math", solution, _read, r"'\frac{1}{2}'"), _read(completion)
     if answer in golds:
         return 1.0
-    if not answer or _DOUBTED in answer or len(answer) > _LONGEST_EXPRESSION:
+    if not answer or _HEDGED in answer.latex or len(answer.latex) > _LONGEST_EXPRESSION:
         return NO_ANSWER
-    return float(any(_verifier.equal(gold, answer) for gold in golds))
+    comparable = [gold.latex for gold in golds if not disagree(answer.units, gold.units)]
+    return float(answer.latex in comparable or any(_verifier.equal(gold, answer.latex) for gold in comparable))

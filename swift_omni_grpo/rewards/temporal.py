@@ -6,7 +6,7 @@ from typing import Any
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, listed, statements, undecorated, unusable
-from swift_omni_grpo.rewards.doubt import is_doubtful
+from swift_omni_grpo.rewards.hedges import is_hedged
 from swift_omni_grpo.rewards.number import clock_seconds
 from swift_omni_grpo.rewards.numerals import as_digits
 from swift_omni_grpo.rewards.registry import reward
@@ -86,7 +86,7 @@ def read_spans(text: str) -> Spans | None:
 
     def read(answer: str) -> Spans | None:
         stated = undecorated(_OBJECT.sub(_start_first, "; ".join(statements(answer))))
-        return None if is_doubtful(stated) else _merged(_spans_in(stated) or _spans_in(as_digits(stated)))
+        return None if is_hedged(stated) else _merged(_spans_in(stated) or _spans_in(as_digits(stated)))
 
     return agreed(map(read, final_answers(text)))
 

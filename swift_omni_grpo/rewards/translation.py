@@ -2,7 +2,8 @@
 
 import regex
 
-from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, answer_blocks, boxes, fold, references
+from swift_omni_grpo.rewards.answers import NO_ANSWER, fold, references
+from swift_omni_grpo.rewards.normalization import answer_words
 from swift_omni_grpo.rewards.registry import reward
 
 # Each character of these scripts is a token. sacreBLEU's own tokenizers for them need the language, or a download.
@@ -12,16 +13,13 @@ _UNSPACED = regex.compile(
 _WORD = regex.compile(r"[\w\p{S}]+")
 
 
-def read(text: str, longest: int) -> str | None:
-    """Return the final answer with spaces around unspaced scripts' characters, or None if overlong or ambiguous."""
-    blocks = answer_blocks(text)
-    if any(len(block) > longest for block in blocks):
-        return None
-    folded = (fold(" ".join(boxes(block)) or block) for block in blocks)
-    return agreed(" ".join(_UNSPACED.sub(r" \g<0> ", block).split()) for block in folded)
+def read(text: str, longest: int) -> str:
+    """Return the final answer with spaces around unspaced scripts' characters, or "" if it is overlong or ambiguous."""
+    words = answer_words(text, lambda block: tuple(_UNSPACED.sub(r" \g<0> ", fold(block)).split()), longest)
+    return " ".join(words or ())
 
 
-def _both(name: str, completion: str, solution: object) -> tuple[str | None, list[str]]:
+def _both(name: str, completion: str, solution: object) -> tuple[str, list[str]]:
     # An answer so much longer than the solution would score next to nothing, and fill sacreBLEU's caches.
     longest = 500 + 10 * len(str(solution))
     return read(completion, longest), references(name, solution, lambda text: read(text, longest), "its translation")

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
@@ -89,6 +90,12 @@ def _expression(unit: str) -> str | None:
             elif sign > 0:
                 return None
     return " * ".join(factors).removesuffix(" ** 1") or None
+
+
+def disagree(units: Collection[str], others: Collection[str]) -> bool:
+    """Return whether both sides name units that Pint knows, and have none in common."""
+    pairs = [(unit, other) for unit in units for other in others if _expression(unit) and _expression(other)]
+    return bool(pairs) and all(converted(Fraction(1), *pair) != 1 for pair in pairs)
 
 
 def converted(value: Fraction, unit: str, target: str) -> Fraction | None:

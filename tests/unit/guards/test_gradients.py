@@ -8,7 +8,7 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.guards.learning import SignalWatch
 from swift_omni_grpo.guards.norms import Squares, worst_modules
 from swift_omni_grpo.guards.spikes import FILE, NormHistory
-from swift_omni_grpo.rewards.missing import fill_within_groups
+from swift_omni_grpo.rewards.scoring import fill_within_groups
 from swift_omni_grpo.settings import Settings
 
 CPU = torch.device("cpu")

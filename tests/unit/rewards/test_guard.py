@@ -101,9 +101,12 @@ def test_a_rewards_own_alarm_works_and_does_not_cancel_the_deadline():
 
 def test_stuck_threads_do_not_keep_the_process_alive():
     program = """
-import asyncio, sys, time
+import asyncio, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
+from swift_omni_grpo.patches.reward_threads import daemon_reward_threads
 from swift_omni_grpo.rewards.guard import GuardedBatch
+
+daemon_reward_threads()
 
 def pooled(texts):
     with ThreadPoolExecutor() as pool:
@@ -114,6 +117,9 @@ async def threaded(texts):
 
 batch = GuardedBatch([pooled, threaded], 0.1)
 batch.score(0, ["a"]), batch.score(1, ["a"])
+later = threading.Thread()
+later.start()
+assert not later.daemon
 sys.exit(5 + len(batch.failures))
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 7

@@ -11,6 +11,7 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
+import anyio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -59,7 +60,7 @@ def judge(monkeypatch):
     server.unknown_fields, server.complaint = set(), "Unsupported value: '{}'"
     server.thinks, server.pause = False, ("Retry-After", "60")
     monkeypatch.setenv("OMNI_GRPO_JUDGE_URL", f"http://127.0.0.1:{server.server_port}/v1/")
-    monkeypatch.setattr(judge_client, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
     monkeypatch.setattr(judge_client.logger, "error", server.log.append)
     judge_client._judge_of.cache_clear()
     with server:
@@ -86,6 +87,13 @@ def test_the_judge_sees_the_question_the_solution_and_the_final_answer(judge, mo
     system, user = (message["content"] for message in body["messages"])
     assert system.startswith("严格 {strict}")
     assert json.loads(user) == {"question": "What barks?", "reference": "a dog", "answer": "a puppy"}
+
+
+def test_the_url_keeps_its_query_and_openais_own_key_is_not_sent(judge, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "for-another-service")
+    monkeypatch.setenv("OMNI_GRPO_JUDGE_URL", f"http://127.0.0.1:{judge.server_port}/v1?api-version=1")
+    assert grade("a dog") == [1]
+    assert judge.requests[0][:2] == ("/v1/chat/completions?api-version=1", "Bearer EMPTY")
 
 
 def test_no_answer_two_answers_or_a_megabyte_score_0_without_a_request(judge):
@@ -131,7 +139,7 @@ def test_a_completion_cannot_write_its_own_verdict(judge):
 
 @pytest.mark.parametrize(
     ("reply", "requests", "cause"),
-    [(503, 3, "HTTP 503"), (b"<html>", 1, "not a chat"), ("Hm.", 1, "no readable grade")],
+    [(503, 3, "HTTP 503"), (425, 3, "HTTP 425"), (b"<html>", 1, "not a chat"), ("Hm.", 1, "no readable grade")],
 )
 def test_trap_an_outage_scored_as_0(judge, reply, requests, cause):
     judge.reply = lambda answer: "MARKER: 0" if answer == "a cat" else reply
@@ -210,9 +218,9 @@ def test_a_field_that_the_user_set_is_never_dropped(judge, monkeypatch):
     ],
 )
 def test_the_pause_that_the_judge_asks_for_is_kept(judge, monkeypatch, header, seconds):
-    replies, pauses, sleep = [429, "MARKER: 5"], [], asyncio.sleep
+    replies, pauses, sleep = [429, "MARKER: 5"], [], anyio.sleep
     judge.reply, judge.pause = lambda answer: replies.pop(0), (header[0], header[1] or formatdate(time.time() + 90))
-    monkeypatch.setattr(asyncio, "sleep", lambda pause: pauses.append(pause) or sleep(0))
+    monkeypatch.setattr(anyio, "sleep", lambda pause: pauses.append(pause) or sleep(0))
     assert grade("a dog") == [1]
     assert max(pauses) == pytest.approx(seconds, abs=0.01, rel=0.2)
 
@@ -278,6 +286,7 @@ def test_requests_are_concurrent_up_to_the_limit_in_any_loop_and_thread(judge, m
         (301, "Moved", "JUDGE_URL"), (400, "No such model", "JUDGE_MODEL"), (401, "Revoked", "JUDGE_API_KEY"),
         (402, "Pay first", "credit"), (403, "Not for you", "JUDGE_API_KEY"), (404, "Not found", "JUDGE_URL"),
         (422, "Bad field", "JUDGE_EXTRA_BODY"), (429, '{"code": "insufficient_quota"}', "credit"),
+        (501, "Not implemented", "JUDGE_URL"),
     ],
 )  # fmt: skip
 def test_a_permanent_error_is_raised_at_once_with_its_cause(judge, has_worked, status, cause, remedy):
@@ -286,6 +295,7 @@ def test_a_permanent_error_is_raised_at_once_with_its_cause(judge, has_worked, s
     with pytest.raises(ConfigError, match=f"HTTP {status}: .*{cause}.*{remedy}"):
         grade("a dog")
     assert judge.log == []
+    assert status in (400, 403, 422) or len(judge.requests) == 1 + has_worked  # those three draw a harmless request
 
 
 @pytest.mark.parametrize("status", [400, 403, 413, 422])

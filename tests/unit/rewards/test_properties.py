@@ -136,7 +136,7 @@ def test_a_frozen_math_worker_is_an_error_and_is_ended(monkeypatch):
     worker = psutil.Process(symbolic._verifier._process.pid)
     family = [worker, *worker.children()]
     os.killpg(worker.pid, signal.SIGSTOP)
-    symbolic._verifier._line.settimeout(0.1)
+    symbolic._verifier._socket.settimeout(0.1)
     with pytest.raises(HostError, match="omni_math's worker gave no reply"):
         omni_math("6/2", "3")
     psutil.wait_procs(family, timeout=1)
@@ -144,6 +144,6 @@ def test_a_frozen_math_worker_is_an_error_and_is_ended(monkeypatch):
 
 
 def test_importing_the_rewards_imports_no_heavy_library():
-    heavy = {"torch", "numpy", "sympy", "jiwer", "httpx", "pydantic", "pint", "sacrebleu"}
+    heavy = {"torch", "numpy", "sympy", "jiwer", "httpx", "openai", "pydantic", "pint", "sacrebleu"}
     code = f"import sys, swift_omni_grpo.rewards; sys.exit(sorted({heavy} & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-c", code], check=True)

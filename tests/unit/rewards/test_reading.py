@@ -8,7 +8,15 @@ from decimal import Decimal
 
 import pytest
 
-from swift_omni_grpo.rewards import lookup, omni_choice, omni_label, omni_number, omni_relative_error, omni_yes_no
+from swift_omni_grpo.rewards import (
+    lookup,
+    omni_choice,
+    omni_label,
+    omni_math,
+    omni_number,
+    omni_relative_error,
+    omni_yes_no,
+)
 
 DASHES = "-‐‑‒–—―−﹣－➖"
 # Each group: a solution, the completions that earn 1, and those that earn 0.
@@ -21,7 +29,8 @@ QUANTITIES = [
          "min. 3", "upwards of 3", "exceeds 3", "within 3", "3 plus", "3 and above", "3ish", "3 ≤", "\\geq 3",
          "three quarters", "3 tenths", "three twentieths", "three point five", "3‰", "万分之三", "三成", "三个半",
          "3个多", "3米多", "3以内", "起码3个", "低于3", "将近3", "最低3", "三四个", "两三个", "根号3",
-         "3的平方", "negative three", "3 at the most", "minimum: 3", "3 mil", "3兆", "double 3"]),
+         "3的平方", "negative three", "3 at the most", "minimum: 3", "3 mil", "3兆", "double 3",
+         "3 x 3", "3 * 3", "3 times 3"]),
     (-3, [*(f"{dash}3" for dash in DASHES), "− 3", "It is –3.", "minus three", "零下三度", "-$3", "$-3"], ["3", "2-3"]),
     (2, [], ["two thirds", "two-thirds", "2 fifths", "two and a half", "三分之二"]),
     ("2/3", ["two thirds", "Two-thirds of them", "0.667", "三分之二"], ["a third", "0.6"]),
@@ -58,6 +67,26 @@ QUANTITIES = [
 def test_a_quantity_is_its_sign_magnitude_and_unit(solution, right, wrong):
     assert [text for text in right if omni_number(text, solution) != 1] == []
     assert [text for text in wrong if omni_number(text, solution) != 0] == []
+
+
+EXPRESSIONS = [
+    ("5 kg", ["5", "5kg", "5 kilograms", "五公斤", "5\\text{ kg}"],
+             ["5 g", "5g", "5米", "x = 5 m", "\\frac{10}{2}\\,\\mathrm{g}", "It weighs 5 grams in total."]),
+    ("4\\pi\\text{ cm}^2", ["4\\pi", "4π\\text{ cm}^{2}", "4\\pi\\text{ square units}"], ["4\\pi\\text{ cm}^3", "4\\pi m^2"]),
+    ("5", ["5 kg", "5\\text{ ways}"], ["5\\text{ million}", "5\\text{ or more}", "5 or more"]),
+    ("3 dogs", ["3 puppies"], []),
+    ("2s + 3t", ["3t + 2s", "s + s + 3 t"], ["2s + 3", "2s + 3h"]),
+    ("\\sin t", ["\\sin(t)"], ["\\sin s"]),
+    ("\\frac{3}{a^2}", ["3a^{-2}"], []),
+    ("a, t", ["t, a"], ["a"]),
+    ("x^2", ["x x", "x \\cdot x", "y = x^2"], ["x^2t"]),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("solution", "right", "wrong"), EXPRESSIONS, ids=[group[0] for group in EXPRESSIONS])
+def test_what_closes_an_expression_is_not_dropped_unread(solution, right, wrong):
+    assert [text for text in right if omni_math(text, solution) != 1] == []
+    assert [text for text in wrong if omni_math(text, solution) != 0] == []
 
 
 def test_the_relative_error_is_taken_in_the_solutions_unit():

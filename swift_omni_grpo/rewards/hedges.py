@@ -1,6 +1,6 @@
-"""Detects the hedges and denials that keep a text from committing to an answer.
+"""Detects the hedges and negations that keep a text from committing to an answer.
 
-The patterns lean towards doubt, since a false alarm costs less than rewarding a wrong answer.
+The patterns err towards finding one, since a false alarm costs less than rewarding a wrong answer.
 """
 
 import re
@@ -21,7 +21,7 @@ HEDGE = re.compile(
 _OPEN = rf"{OR}|\b(?:either|if|whether|unless|possible)\b|如果|是否"
 CONTRAST = re.compile(r"\b(?:but|however|(?:al)?though)\b|但是?|不过|可是", re.I)
 _BUT = rf"{CONTRAST.pattern}|\b(?:also|as well)\b|\btoo\W*$|也"
-DENIAL = re.compile(
+NEGATION = re.compile(
     r"\b(?:not?|nope|never|neither|nor|none|nothing|cannot|without|hardly|barely|except|unlike|than|instead|wrong"
     r"|incorrect|false|untrue|impossible|(?:anything|everything|all) but|far from|rul\w+ out|(?:exclud|eliminat)\w+"
     r"|reject\w*|opposite|at (?:the )?(?:very )?(?:least|most)|and up)\b"
@@ -29,17 +29,17 @@ DENIAL = re.compile(
     re.I,
 )
 _UNDECIDED = re.compile(f"{HEDGE.pattern}|{_OPEN}|{_BUT}", re.I)
-_SUPPOSED = re.compile(f"{DENIAL.pattern}|{_OPEN}", re.I)
+_SUPPOSED = re.compile(f"{NEGATION.pattern}|{_OPEN}", re.I)
 _SUBJECT = r"(?:(?:it|that|this|which|i)(?:'s| \w+){0,2}? ?|这个?)?"
-_TAKES_BACK = re.compile(rf"\W*(?:{_OPEN}|{_BUT}|{_SUBJECT}(?:{DENIAL.pattern})(?: ?\w+)?[.!)\s]*$)", re.I)
+_RETRACTION = re.compile(rf"\W*(?:{_OPEN}|{_BUT}|{_SUBJECT}(?:{NEGATION.pattern})(?: ?\w+)?[.!)\s]*$)", re.I)
 _RESTATED = re.compile(r"\W*(?:(?i:it(?:'s| is| should be))|应该是)\s*([A-J\ue000-\uf8ff]|\d[\d.]*?)\W*$")
 REASON = re.compile(r"(?:,? (?:because|since) |,因为)(?:[^.。\n]|\.\d)*")
 CLAUSE_END = re.compile(r"[;。\n]|(?<!\d),|,(?!\d)|(?<=[.!])\s|(?=rather than|instead of|而不是|而非)")
 
 
-def is_doubtful(text: str) -> bool:
-    """Return whether `text` holds a hedge, an alternative, a contrast or a denial."""
-    return bool(_UNDECIDED.search(text) or DENIAL.search(text))
+def is_hedged(text: str) -> bool:
+    """Return whether `text` holds a hedge, an alternative, a contrast or a negation."""
+    return bool(_UNDECIDED.search(text) or NEGATION.search(text))
 
 
 def asserted(text: str, find: Callable[[str], set[Any]]) -> set[Any]:
@@ -48,26 +48,26 @@ def asserted(text: str, find: Callable[[str], set[Any]]) -> set[Any]:
         return set()
     said, denied = set[Any](), set[Any]()
     for clause in set(CLAUSE_END.split(text)):
-        found, denies = find(clause), DENIAL.search(clause)
+        found, denies = find(clause), NEGATION.search(clause)
         if denies and not found:
             return set()
         (denied if denies else said).update(found)
     return set() if said & denied else said
 
 
-def casts_doubt(lead: str, reach: int) -> bool:
+def hedges_what_follows(lead: str, reach: int) -> bool:
     """Return whether the sentence before a marked answer hedges it, or denies it within `reach` characters."""
     sentence = re.split(r"[。\n]|[.!?]\s", lead.rstrip(": \n\\[$") + " ")[-1]
     clause = CLAUSE_END.split(sentence)[-1]
     return bool(HEDGE.search(sentence) or _SUPPOSED.search(clause, max(len(clause) - reach, 0)))
 
 
-def takes_back(rest: str, stated: str) -> bool:
+def retracts(rest: str, stated: str) -> bool:
     """Return whether the text after an answer withdraws it. That text may explain the answer, and deny others."""
     again = re.compile(rf"(?<!\w){re.escape(stated)}(?!\w)")
     return bool(HEDGE.search(rest)) or any(
-        _TAKES_BACK.match(clause)
-        or (DENIAL.search(clause) and again.search(clause))
+        _RETRACTION.match(clause)
+        or (NEGATION.search(clause) and again.search(clause))
         or ((other := _RESTATED.match(clause)) and other[1] not in stated)
         for clause in set(CLAUSE_END.split(REASON.sub("", rest)))
     )
