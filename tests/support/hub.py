@@ -6,7 +6,38 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import pyarrow.parquet as pq
+import yaml
+
+from tests.support import media, sources
+
 SHA = "0" * 40
+
+
+def librispeech(folder):
+    """Write a repository with the configurations, splits and columns of openslr/librispeech_asr, and return it."""
+    import datasets
+
+    splits = {
+        "all": "train.clean.100 train.clean.360 train.other.500 "
+        "validation.clean validation.other test.clean test.other",
+        "clean": "train.100 train.360 validation test",
+        "other": "train.500 validation test",
+    }
+    root, ids, card = folder / "librispeech_asr", [f"2277-149896-000{at}" for at in range(2)], []
+    clips = sources.embedded(media.wave(folder / f"{name}.flac", 0.5, seed=at) for at, name in enumerate(ids))
+    for config, names in splits.items():
+        files = [{"split": split, "path": f"{config}/{split}/*.parquet"} for split in names.split()]
+        card.append({"config_name": config, "data_files": files, "default": config == "all"})
+        for split in names.split():
+            columns = {"file": [f"/home/uploader/LibriSpeech/{name}.flac" for name in ids], "audio": clips}
+            columns |= {"text": [f"{config} {split} {at}".upper() for at in range(2)]}
+            columns |= {"speaker_id": [2277] * 2, "chapter_id": [149896] * 2, "id": ids}
+            (root / config / split).mkdir(parents=True)
+            table = sources.with_features(columns, audio=datasets.Audio(sampling_rate=16000))
+            pq.write_table(table, root / config / split / "0000.parquet")
+    (root / "README.md").write_text(f"---\n{yaml.safe_dump({'configs': card})}---\n")
+    return root
 
 
 @contextlib.contextmanager

@@ -1,22 +1,9 @@
 """Defines the command line of `omni-grpo convert`, and the importer's options that `eval` shares."""
 
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
-
-
-class FormatName(str, Enum):
-    avqa_r1_6k = "avqa-r1-6k"
-    r1_aqa = "r1-aqa"
-    r1_omni = "r1-omni"
-    time_r1 = "time-r1"
-    mmau = "mmau"
-    mmar = "mmar"
-    daily_omni = "daily-omni"
-    tvgbench = "tvgbench"
-
 
 SOURCES = "JSON, CSV, TSV, .xlsx, Parquet or tar shards, a folder, or a Hub id."
 Split = Annotated[str | None, typer.Option(help="Which one, if the source has several. Of a workbook, the sheet.")]
@@ -33,6 +20,7 @@ Task = Annotated[
         show_default="the only one that the rows allow",
     ),
 ]
+FORMAT_NAMES = "avqa-r1-6k, r1-aqa, r1-omni, time-r1, mmau, mmar, daily-omni or tvgbench."
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result. An input is never replaced.")]
 
 
@@ -48,7 +36,7 @@ def convert(
     columns: Columns = None,
     media_root: MediaRoot = None,
     format_name: Annotated[
-        FormatName | None, typer.Option("--format", case_sensitive=False, show_default="told from the fields")
+        str | None, typer.Option("--format", help=FORMAT_NAMES, show_default="told from the fields")
     ] = None,
     instruction: Instruction = None,
     skip_bad: Annotated[
@@ -65,8 +53,8 @@ def convert(
     from swift_omni_grpo.tools.data.names import read_columns
     from swift_omni_grpo.tools.data.request import Request
 
-    root, published = str(media_root.expanduser()) if media_root else None, format_name and format_name.value
-    request = Request(source, split, subset, read_columns(columns), root, published, instruction, task)
+    root = str(media_root.expanduser()) if media_root else None
+    request = Request(source, split, subset, read_columns(columns), root, format_name, instruction, task)
     output = output.expanduser() if output else _beside(Path(source).expanduser(), split)
     Export(request, output, hold_out, skip_bad=skip_bad, overwrite=overwrite).run()
 

@@ -33,6 +33,7 @@ _TAKEN = {
     "margin", "questions", "completion", "completions", "prompt_id", "request_id", "finish_reason", "rewards",
     "advantages", "chat_template_kwargs", "teacher_prompt", "rejected_response", "id", "recording",
 }  # fmt: skip
+Named = Callable[[str], Problem]  # gives the problem of the row at hand, from its cause
 
 
 @dataclass
@@ -61,13 +62,10 @@ class Conversion:
         self._request, self._flags = request, flags
         self._source = source = open_source(request.source, request.split, request.subset, request.columns)
         self.layout = Layout(source, request)
-        root, inner = (
-            Path(request.media_root or source.root),
-            self.layout.format.media_folder if self.layout.format else "",
-        )
-        self.files = MediaFiles(
-            root if request.media_root and not (root / inner).is_dir() else root / inner, media_folder
-        )
+        root, published = Path(request.media_root or source.root), self.layout.format
+        if published and (not request.media_root or (root / published.media_folder).is_dir()):
+            root /= published.media_folder
+        self.files = MediaFiles(root, media_folder)
         self.missing, self.lacking, self.overlong = Tally(), Tally(), Tally()
         self.has_unfit_spans = False
         self.video_forms: set[type] = set()  # str for a file, and list for frames
@@ -88,11 +86,9 @@ class Conversion:
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return (
-            self.layout.format.variables
-            if self.layout.format
-            else ("USE_AUDIO_IN_VIDEO=true",) * self._reads_video_audio
-        )
+        """Return the environment variables to train with. Call it once the rows have been read."""
+        published = self.layout.format
+        return published.variables if published else ("USE_AUDIO_IN_VIDEO=true",) * self._reads_video_audio
 
     @property
     def unused(self) -> list[str]:
@@ -113,21 +109,14 @@ class Conversion:
             )
         if self.overlong.count:
             yield f"the spans of {self.overlong.count} of these rows pass their clip's end:\n{self.overlong}"
-        if not self.layout.has_media:
+        if not (self.layout.format or self.layout.roles.has_media):
             yield "no column names audio, an image or a video. If one does, say so, as in --columns clip=audio."
         if TRANSLATION in self._kinds and not self._request.instruction:
             yield 'the prompt names no language. Name it, as in --instruction "Translate the speech into German."'
 
     def as_swift_reads(self) -> Iterator[Row | Problem]:
         """Return the rows as ms-swift would get them: converted, unless they are ms-swift rows already."""
-        if not self.layout.is_for_swift:
-            return self.converted(for_training=False)
-        return self._each(
-            lambda row, _: (
-                row.values
-                | {name: self._extracted(name, row.values[name]) for name in MEDIA_COLUMNS if row.values.get(name)}
-            )
-        )
+        return self._each(self._as_it_is) if self.layout.is_for_swift else self.converted(for_training=False)
 
     def converted(self, *, strict: bool = False, for_training: bool = True) -> Iterator[Row | Problem]:
         """Yield ms-swift's rows. With `strict`, a row without its media is a Problem too.
@@ -137,7 +126,7 @@ class Conversion:
         self.layout.settle(self.files, self._flags)
         return self._each(lambda row, problem: self._swift_row(row, problem, strict, for_training))
 
-    def _each(self, convert: Callable[[Row, Callable[[str], Problem]], dict[str, Any]]) -> Iterator[Row | Problem]:
+    def _each(self, convert: Callable[[Row, Named], dict[str, Any]]) -> Iterator[Row | Problem]:
         for index, row in enumerate(self._source.rows()):
             if isinstance(row, Row):
                 problem = functools.partial(self._problem, row, index)
@@ -155,17 +144,20 @@ class Conversion:
         ids = [f", id {value}" for name, value in row.values.items() if plain(name) == self.layout.roles.column("id")]
         return Problem(row.line, f"row {index + 1}{''.join(ids)}: {cause}")
 
+    def _as_it_is(self, row: Row, _: object) -> dict[str, Any]:
+        """Return one of ms-swift's own rows, with its embedded media written to files."""
+        values = row.values
+        return values | {name: self._extracted(name, values[name]) for name in MEDIA_COLUMNS if values.get(name)}
+
     def _extracted(self, column: str, items: Any) -> Any:
         if isinstance(items, list):
             return [self._extracted(column, item) for item in items]
         is_embedded = isinstance(items.get("bytes") if isinstance(items, dict) else items, bytes)
         return self.files.locate(column[:-1], items) if is_embedded else items
 
-    def _swift_row(
-        self, row: Row, problem: Callable[[str], Problem], strict: bool, for_training: bool
-    ) -> dict[str, Any]:
+    def _swift_row(self, row: Row, problem: Named, strict: bool, for_training: bool) -> dict[str, Any]:
         values = named(row.values)
-        task, instruction = self.layout.task(values), self._request.instruction
+        task = self.layout.task(values)
         if for_training or task.problem_type != SPEECH:
             if not task.solution:
                 raise ValueError("its transcript is empty, so no reward can score it")
@@ -174,48 +166,43 @@ class Conversion:
             kind: [self._located(kind, item) for item in (items if isinstance(items, list) else [items])]
             for kind, items in task.media.items()
         }
-        extras = self._apply_span(task, files, values, lambda cause: self.overlong.add(problem(cause)))
-        if "video" in files:
-            files["video"] = [
-                video if isinstance(video, list) else frames_in(video) or video for video in files["video"]
-            ]
+        extras: dict[str, Any] = {"options": task.options, "duration": task.duration}
+        if task.span or task.duration:
+            extras |= self._apply_span(task, files, values, lambda cause: self.overlong.add(problem(cause)))
+        if videos := files.get("video"):
+            files["video"] = [video if isinstance(video, list) else frames_in(video) or video for video in videos]
+            self._reads_video_audio |= task.problem_type in (SPEECH, TRANSLATION) and "audio" not in files
         self._check_media(files, problem, strict)
         self._kinds.add(task.problem_type)
-        self._reads_video_audio |= (
-            task.problem_type in (SPEECH, TRANSLATION) and "video" in files and "audio" not in files
-        )
         self.video_forms.update(map(type, files.get("video", ())))
-        options = task.options if task.lists_options else ()
-        lines = [task.question, *options, task.instruction if instruction is None else instruction]
-        prompt = "".join(f"<{kind}>" * len(names) for kind, names in files.items()) + "\n".join(filter(None, lines))
-        swift: dict[str, Any] = {"messages": [{"role": "user", "content": prompt}]}
-        swift |= {f"{kind}s": names for kind, names in files.items()}
+        tags, media = "", {}
+        for kind, names in files.items():
+            tags += f"<{kind}>" * len(names)
+            media[f"{kind}s"] = names
+        swift = {"messages": [{"role": "user", "content": tags + task.prompt(self._request.instruction)}], **media}
         swift |= {"solution": task.solution, "problem_type": task.problem_type}
-        extras = {"options": task.options, "duration": task.duration, **extras}
         return swift | {name: value for name, value in extras.items() if value} | self._kept(row.values, values)
 
     def _located(self, kind: str, item: Any) -> str | list[str]:
         is_frames = kind == "video" and isinstance(item, list)
         return [self.files.locate("image", frame) for frame in item] if is_frames else self.files.locate(kind, item)
 
-    def _check_media(self, files: dict[Any, list[Any]], problem: Callable[[str], Problem], strict: bool) -> None:
-        names = (
-            name for items in files.values() for item in items for name in (item if type(item) is list else [item])
-        )
+    def _check_media(self, files: dict[str, list[Any]], problem: Named, strict: bool) -> None:
+        items = [item for items in files.values() for item in items]
+        names = [name for item in items for name in (item if isinstance(item, list) else [item])]
         if absent := [name for name in names if not (name.startswith(URL) or os.path.isfile(name))]:
             if strict:
                 raise ValueError(f"no file {', '.join(absent)}")
             self.missing.add(problem(f"no file {', '.join(absent)}"))
         columns = () if self.layout.format else self.layout.roles.columns
-        if empty := [
-            kind for kind in (*MEDIA, "file") if kind in columns and (not files or kind not in (*files, "file"))
-        ]:
+        found = (*files, "file") if files else ()
+        if empty := [kind for kind in (*MEDIA, "file") if kind in columns and kind not in found]:
             if strict and not files:
                 raise ValueError(f"it has no {' and no '.join(empty)}")
             self.lacking.add(problem(f"it has no {' and no '.join(empty)}"))
 
     def _apply_span(
-        self, task: Task, files: dict[Any, list[Any]], values: dict[str, Any], warn: Callable[[str], None]
+        self, task: Task, files: dict[str, list[Any]], values: dict[str, Any], warn: Callable[[str], None]
     ) -> dict[str, Any]:
         """Cut audio and frames. Return the further columns: their recording, and the window of a video file."""
         window = None if task.window is None or is_cut(files["video"][0], *task.window) else task.window
@@ -275,8 +262,9 @@ def digest(rows: Iterable[Row]) -> str:
 
 def _as_text(value: Any) -> str:
     """Return a cell as text, without its records and embedded files."""
-    items = value if isinstance(value, list) else [value]
-    return ", ".join(str(item) for item in items if item is not None and not isinstance(item, dict | list | bytes))
+    if not isinstance(value, list):
+        return "" if isinstance(value, dict | bytes) else str(value)
+    return ", ".join(str(item) for item in value if item is not None and not isinstance(item, dict | list | bytes))
 
 
 def _cause(error: ValueError) -> str:

@@ -1,40 +1,43 @@
 """Reads folders that are data sets: Kaldi's, and those with a folder for each label."""
 
-import contextlib
 import os
 import re
 import sqlite3
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.data.names import KINDS
-from swift_omni_grpo.tools.data.reader import Problem, Row, text_lines
+from swift_omni_grpo.tools.data.reader import Problem, Row, Source, text_lines
 
-KALDI_TABLES = ("wav.scp", "segments", "utt2spk")
+_TABLES = ("wav.scp", "segments", "utt2spk")
 _UNPACKED = re.compile(r"flac(?: -\S+)* (\S+) ?\|")  # LibriSpeech's recipe. FFmpeg reads the file itself
 
 
-def kaldi_rows(folder: Path) -> Iterator[Row | Problem]:
-    """Yield a row for each line of a Kaldi folder's `text`.
+def kaldi_source(folder: Path) -> Source:
+    """Open a Kaldi folder, which has a row for each line of its `text`.
 
-    The other files are joined on disk, so their size and order do not matter.
+    The other files are joined on disk, so their size and order do not matter. Paths start where Kaldi's scripts run.
     """
     if not (folder / "text").is_file():
         raise DataError(f"{folder} has Kaldi's wav.scp, but no file named text with the transcripts.")
-    with contextlib.closing(sqlite3.connect("")) as index:
-        index.execute("create table entries (file, key, rest, primary key (file, key)) without rowid")
-        files = [name for name in KALDI_TABLES if (folder / name).is_file()]
-        for name in files:
-            for line, key, rest in _entries(folder / name):
-                if not index.execute("insert or ignore into entries values (?, ?, ?)", (name, key, rest)).rowcount:
-                    raise DataError(f"{folder / name}, line {line}: {key} is listed twice. Keep one.")
+    index, files = sqlite3.connect("", check_same_thread=False), [name for name in _TABLES if (folder / name).is_file()]
+
+    def rows() -> Iterator[Row | Problem]:
         for line, key, transcript in _entries(folder / "text"):
             try:
                 yield Row(line, _utterance(index, files, key) | {"transcript": transcript})
             except ValueError as error:
                 yield Problem(line, str(error))
+
+    weakref.finalize(rows, index.close)
+    index.execute("create table entries (file, key, rest, primary key (file, key)) without rowid")
+    for name in files:
+        for line, key, rest in _entries(folder / name):
+            if not index.execute("insert or ignore into entries values (?, ?, ?)", (name, key, rest)).rowcount:
+                raise DataError(f"{folder / name}, line {line}: {key} is listed twice. Keep one.")
+    return Source(str(folder), Path.cwd(), rows, [folder / name for name in ("text", *files)])
 
 
 def _entries(path: Path) -> Iterator[tuple[int, str, str]]:
@@ -43,7 +46,7 @@ def _entries(path: Path) -> Iterator[tuple[int, str, str]]:
             yield line, parts[0], "".join(parts[1:])
 
 
-def _utterance(index: sqlite3.Connection, files: list[str], key: str) -> dict[str, Any]:
+def _utterance(index: sqlite3.Connection, files: list[str], key: str) -> dict[str, str]:
     def entry(file: str, key: str) -> str:
         if found := index.execute("select rest from entries where file = ? and key = ?", (file, key)).fetchone():
             return found[0]
@@ -58,12 +61,15 @@ def _utterance(index: sqlite3.Connection, files: list[str], key: str) -> dict[st
         recording = parts[0]
         values |= {"start": parts[1], "end": "" if re.fullmatch(r"-1(\.0*)?", parts[2]) else parts[2]}
     audio = entry("wav.scp", recording)
-    if audio.endswith("|") and not _UNPACKED.fullmatch(audio):
+    if unpacked := _UNPACKED.fullmatch(audio):
+        audio = unpacked[1]
+    elif audio.endswith("|"):
         raise ValueError(f"wav.scp gives a command for {recording}, and none is run. Name its file: {audio[:80]}")
-    return values | {"audio": _UNPACKED.sub(r"\1", audio)}
+    return values | {"audio": audio}
 
 
 def labelled_rows(folder: Path) -> Iterator[Row]:
+    """Yield a row for each media file under a subfolder, whose name is its label."""
     files = (path for label in subfolders(folder) for path in media_files(label))
     for number, path in enumerate(files, 1):
         name = path.relative_to(folder)

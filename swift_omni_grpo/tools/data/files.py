@@ -2,20 +2,13 @@
 
 import functools
 import hashlib
-import io
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import av
-import numpy as np
-import soundfile
-
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.media.audio import AudioTrack, default_track
-from swift_omni_grpo.media.timeline import Unreadable
 from swift_omni_grpo.tools.data.names import KINDS
 from swift_omni_grpo.tools.data.roles import kind_of, natural
 from swift_omni_grpo.utils.files import replacing
@@ -50,18 +43,17 @@ class MediaFiles:
     def find(self, kind: str, name: str) -> list[str]:
         """Return the files of a kind that a bare id names. A video may also be a folder of frames."""
         path = self._path(name)
-        endings = (spelt for ending, its in KINDS.items() if its == kind for spelt in (ending, ending.upper()))
-        found = {
-            os.stat(file).st_ino: file
-            for file in reversed([f"{path}.{end}" for end in endings])
-            if os.path.isfile(file)
-        }
+        endings = [spelt for ending, its in KINDS.items() if its == kind for spelt in (ending.upper(), ending)]
+        files = filter(os.path.isfile, (f"{path}.{ending}" for ending in endings))
+        found = {os.stat(file).st_ino: file for file in files}  # where case is ignored, two names are one file
         return sorted(found.values()) or ([path] if kind == "video" and name and frames_in(path) else [])
 
     def locate(self, kind: str, item: Any) -> str:
         """Return the path or URL of an item, which is a name, bytes, or a record as `datasets` stores one."""
         if isinstance(item, dict) and item.get("array") is not None:
-            return self._store_audio(_mono(item["array"]), item["sampling_rate"])
+            from swift_omni_grpo.tools.data.audio import encoded
+
+            return self._store(*encoded(item["array"], item["sampling_rate"]))
         name, content = (item.get("path"), item.get("bytes")) if isinstance(item, dict) else (item, None)
         name = str(name) if type(name) is int else name  # a bare id
         if isinstance(item, bytes):
@@ -98,36 +90,13 @@ class MediaFiles:
 
     def cut(self, audio: str, start: float, end: float | None, warn: Callable[[str], None]) -> str:
         """Return a file that holds the span alone, so that every model and tool gets the same audio."""
+        from swift_omni_grpo.tools.data.audio import encoded, span_of
+
         length = length_of(audio)
         start, end = within(audio, length, start, end, warn)
         if start == 0 and end >= length - _ROUNDING:
             return audio
-        try:
-            with av.open(audio, metadata_errors="ignore") as container:
-                if (stream := default_track(container)) is None:
-                    raise Unreadable("it has no audio")
-                zero = float((stream.start_time or 0) * stream.time_base)
-                track = AudioTrack(stream, stream.rate, zero + start, zero + end)
-                if start > 1:
-                    container.seek(int((zero + start - 1) * av.time_base))
-                for packet in container.demux(stream):
-                    if packet.pts is not None and packet.pts * stream.time_base > zero + end + 1:
-                        break
-                    if packet.size:
-                        track.feed(packet)
-                samples, rate = track.samples(), stream.rate
-        except (av.FFmpegError, Unreadable) as error:
-            raise ValueError(f"{audio} cannot be cut ({getattr(error, 'strerror', error)})") from error
-        return self._store_audio(samples, rate)
-
-    def _store_audio(self, samples: np.ndarray, rate: int) -> str:
-        """Store samples in the smallest format that neither clips nor coarsens them."""
-        content = io.BytesIO()
-        if np.abs(samples).max(initial=0) > 1:  # in RF64, since libsndfile puts the time of writing in a float WAV
-            soundfile.write(content, samples, rate, "FLOAT", format="RF64")
-            return self._store(content.getvalue(), "wav")
-        soundfile.write(content, samples, rate, "PCM_24" if np.any(samples * 2**15 % 1) else "PCM_16", format="FLAC")
-        return self._store(content.getvalue(), "flac")
+        return self._store(*encoded(*span_of(audio, start, end)))
 
     def _store(self, content: bytes, ending: str) -> str:
         digest = hashlib.sha256(content).hexdigest()[:32]
@@ -150,16 +119,10 @@ def frames_in(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in sorted(frames, key=natural)]
 
 
-def _mono(array: Any) -> np.ndarray:
-    """Return the mean of a decoded array's channels, which `datasets` puts first and soundfile last."""
-    samples = np.asarray(array)
-    if samples.dtype.kind in "iu" and np.abs(samples).max(initial=0) > 1:
-        raise ValueError("its audio is an array of integers, whose full scale is unknown. Store floats from -1 to 1")
-    return (samples.mean(int(np.argmin(samples.shape))) if samples.ndim == 2 else samples).astype(np.float32)
-
-
 @functools.lru_cache(maxsize=1024)  # a recording's spans follow one another
 def _length(path: str, _changed: int) -> float:
+    import av  # slow to import
+
     try:
         with av.open(path, metadata_errors="ignore") as container:
             return (container.duration or 0) / av.time_base
@@ -168,6 +131,7 @@ def _length(path: str, _changed: int) -> float:
 
 
 def length_of(path: str) -> float:
+    """Return a media file's length in seconds."""
     if not os.path.isfile(path):
         raise ValueError(f"no file {path}, and a span needs it on this machine")
     return _length(path, os.stat(path).st_mtime_ns)
@@ -176,6 +140,7 @@ def length_of(path: str) -> float:
 def within(
     name: str, length: float, start: float, end: float | None, warn: Callable[[str], None]
 ) -> tuple[float, float]:
+    """Return the part of a span that lies within `length` seconds, and warn if it passes that end."""
     if start >= length:
         raise UnfitSpan(f"its span starts at {start:g} s, and {name} lasts {length:.2f} s")
     if end is not None and end > length + _ROUNDING:

@@ -2,25 +2,12 @@
 
 import re
 from dataclasses import replace
-from string import ascii_uppercase
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
-from swift_omni_grpo.tools.data.task import (
-    ANSWERS,
-    BRIEF,
-    CHOICE,
-    LABEL,
-    REASON,
-    SPAN,
-    Kind,
-    Task,
-    answer_in,
-    choice_task,
-    lettered,
-    question_in,
-)
+from swift_omni_grpo.tools.data.choices import choice_task, lettered, unlettered
+from swift_omni_grpo.tools.data.task import BRIEF, CHOICE, LABEL, REASON, SPAN, Task, answer_in, question_in, span_task
 
 _TIMES = re.compile(r"\s*(\d+(?:\.\d+)?)\s*-\s*(\d+(?:\.\d+)?)\s*")
 Text = Annotated[str, StringConstraints(min_length=1)]
@@ -29,10 +16,12 @@ OptionalSeconds = Annotated[Seconds | None, BeforeValidator(lambda value: None i
 
 
 class Format(BaseModel):
+    """A row of a published data set. Each subclass declares the fields of one set."""
+
     model_config = ConfigDict(str_strip_whitespace=True, coerce_numbers_to_str=True)
     title: ClassVar[str]
-    problem_kind: ClassVar[str]  # the usual problem_type
-    rewards: ClassVar[str]  # what --reward_funcs suit that type
+    problem_kind: ClassVar[str] = CHOICE  # the usual problem_type
+    rewards: ClassVar[str] = "omni_choice"  # what --reward_funcs suit that type
     variables: ClassVar[tuple[str, ...]] = ()
     also_has: ClassVar[tuple[str, ...]] = ()  # fields that tell it from other sets with the same usual names
     media_folder: ClassVar[str] = ""  # beside its file
@@ -46,38 +35,29 @@ class Format(BaseModel):
         return {*cls.required(), *cls.also_has} <= values.keys()
 
     def task(self) -> Task:
-        """Raises ValueError where the fields contradict each other."""
+        """Return what the row asks. Raise ValueError where its fields contradict each other."""
         raise NotImplementedError
 
 
 class AvqaR1(Format):
     title = "AVQA-R1-6K"
-    problem_kind = CHOICE
     rewards = "omni_choice omni_format"
 
     problem: Text
     problem_type: Text
     solution: Text
-    path: dict[Kind, str | None] | str
+    path: dict[Literal["image", "video", "audio"], str | None] | str
     data_type: str | None = None
     options: list[Text] | None = None
 
     def task(self) -> Task:
-        kind = " ".join(re.split(r"[\s_-]+", self.problem_type.lower()))
-        is_choice = kind == CHOICE
-        options, solution = lettered(self.options or []), answer_in(self.solution)
-        if is_choice and solution.upper() not in [option[0] for option in options]:
-            raise ValueError(f"the solution {solution!r} is not the letter of one of its {len(options)} options")
-        return Task(
-            question_in(self.problem),
-            REASON.format(ANSWERS.get(kind, "only your answer")),
-            solution.upper() if is_choice else solution,
-            CHOICE if is_choice else self.problem_type,
-            self._media(),
-            options,
-        )
+        options, solution, media = self.options or [], answer_in(self.solution), self._media()
+        if re.split(r"[\s_-]+", self.problem_type.lower()) == CHOICE.split():
+            return replace(choice_task(self.problem, options, solution, "answer_letter", media), instruction=REASON)
+        shown = lettered(unlettered(options))
+        return Task("\n".join([question_in(self.problem), *shown]), solution, self.problem_type, media, REASON, shown)
 
-    def _media(self) -> dict[Kind, str]:
+    def _media(self) -> dict[str, str]:
         paths: dict[Any, Any] = self.path if isinstance(self.path, dict) else {self.data_type: self.path}
         media = {kind: paths[kind] for kind in ("image", "video", "audio") if paths.get(kind)}
         if isinstance(self.path, str) and self.path and not media:
@@ -85,12 +65,11 @@ class AvqaR1(Format):
         for kind in re.findall("image|video|audio", self.data_type or ""):
             if kind not in media and not (kind == "audio" and "video" in media):
                 raise ValueError(f"data_type is {self.data_type!r}, but path names no {kind}")
-        return media  # type: ignore[return-value]
+        return media
 
 
 class R1Aqa(Format):
     title = "R1-AQA"
-    problem_kind = CHOICE
     rewards = "omni_choice omni_format"
     variables = ("OMNI_GRPO_FORMAT_TAGS=answer",)
 
@@ -100,12 +79,8 @@ class R1Aqa(Format):
     audio_path: Text
 
     def task(self) -> Task:
-        options = lettered(self.multi_choice)
-        if not 0 <= self.answer < len(options):
-            raise ValueError(f"answer is {self.answer}, but there are {len(options)} options, counted from 0")
-        instruction = BRIEF.format(ANSWERS[CHOICE])
-        letter = ascii_uppercase[self.answer]
-        return Task(question_in(self.question_text), instruction, letter, CHOICE, {"audio": self.audio_path}, options)
+        media = {"audio": self.audio_path}
+        return choice_task(self.question_text, self.multi_choice, str(self.answer), "answer_index", media)
 
 
 class Turn(BaseModel):
@@ -127,8 +102,8 @@ class R1Omni(Format):
         if speakers not in (["human", "gpt"], ["user", "assistant"]):
             raise ValueError(f"conversations must hold one human turn and then one gpt turn, not {speakers}")
         question, answer = (turn.value for turn in self.conversations)
-        instruction = "" if "<answer>" in question else REASON.format(ANSWERS[LABEL])
-        return Task(question_in(question), instruction, answer_in(answer), LABEL, {"video": self.video})
+        instruction = "" if "<answer>" in question else REASON
+        return Task(question_in(question), answer_in(answer), LABEL, {"video": self.video}, instruction)
 
 
 class TimeR1(Format):
@@ -155,53 +130,36 @@ class TimeR1(Format):
             window = (first, first + self.duration if self.video_end is None else self.video_end)
             if window[0] >= window[1]:
                 raise ValueError(f"video_end ({window[1]}) must come after video_start ({window[0]})")
-        return Task(
-            f'When does this happen in the video: "{question_in(self.sentence)}"',
-            REASON.format(ANSWERS[SPAN]),
-            f"{round(start, 3)} to {round(end, 3)}",
-            SPAN,
-            {"video": self.video},
-            duration=self.duration,
-            window=window,
-        )
+        task = span_task(question_in(self.sentence), [self.timestamp], {"video": self.video}, self.duration)
+        return replace(task, instruction=REASON, window=window)
 
 
-class _AboutAudio(Format):
-    """The answer is an option's text."""
-
-    problem_kind = CHOICE
-    rewards = "omni_choice"
+class Mmau(Format):
+    title, also_has = "MMAU", ("task",)
 
     question: Text
     choices: list[str]
     answer: Text
-
-    def about(self, audio: str) -> Task:
-        if self.answer not in self.choices:
-            raise ValueError(f"the answer {self.answer!r} is none of its options")
-        return choice_task(self.question, self.choices, self.choices.index(self.answer), {"audio": audio})
-
-
-class Mmau(_AboutAudio):
-    title, also_has = "MMAU", ("task",)
     audio_id: Text
 
     def task(self) -> Task:
-        return self.about(self.audio_id)
+        return choice_task(self.question, self.choices, self.answer, "answer_text", {"audio": self.audio_id})
 
 
-class Mmar(_AboutAudio):
+class Mmar(Format):
     title, also_has = "MMAR", ("modality",)
+
+    question: Text
+    choices: list[str]
+    answer: Text
     audio_path: Text
 
     def task(self) -> Task:
-        return self.about(self.audio_path)
+        return choice_task(self.question, self.choices, self.answer, "answer_text", {"audio": self.audio_path})
 
 
 class DailyOmni(Format):
     title = "Daily-Omni"
-    problem_kind = CHOICE
-    rewards = "omni_choice"
     variables = ("USE_AUDIO_IN_VIDEO=true",)
     media_folder = "Videos"
 
@@ -211,10 +169,8 @@ class DailyOmni(Format):
     video_id: Text
 
     def task(self) -> Task:
-        if self.answer.upper() not in list(letters := ascii_uppercase[: len(self.choice)]):
-            raise ValueError(f"the answer {self.answer!r} is not the letter of one of its {len(letters)} options")
         video = f"{self.video_id}/{self.video_id}_video.mp4"
-        return choice_task(self.question, self.choice, letters.index(self.answer.upper()), {"video": video})
+        return choice_task(self.question, self.choice, self.answer, "answer_letter", {"video": video})
 
 
 class TvgBench(Format):
@@ -241,7 +197,7 @@ class TvgBench(Format):
         end += 0.001 * (start == end)  # a few are an instant, which no answer overlaps; papers count them all the same
         fields = {"video": self.path, "sentence": self.question, "timestamp": (start, end), "duration": self.duration}
         task = TimeR1.model_validate(fields | {"video_start": self.start, "video_end": self.end}).task()
-        return replace(task, instruction=BRIEF.format(ANSWERS[SPAN]))
+        return replace(task, instruction=BRIEF)
 
 
 _PUBLISHED = (AvqaR1, R1Aqa, R1Omni, TimeR1, Mmau, Mmar, DailyOmni, TvgBench)

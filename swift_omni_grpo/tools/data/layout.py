@@ -8,14 +8,13 @@ from swift_omni_grpo.errors import ConfigError, DataError
 from swift_omni_grpo.tools.data.cells import fits
 from swift_omni_grpo.tools.data.files import MediaFiles
 from swift_omni_grpo.tools.data.formats import FORMATS, Format
-from swift_omni_grpo.tools.data.names import CONVERSATIONS, MEDIA, ROLES, SEVERAL, TASKS, plain, read_task
+from swift_omni_grpo.tools.data.names import CONVERSATIONS, MEDIA, ROLES, SEVERAL, one_of, plain
 from swift_omni_grpo.tools.data.paying import require_paid
-from swift_omni_grpo.tools.data.reader import Problem, Row, listing
+from swift_omni_grpo.tools.data.reader import Problem, Row, Source, listing
 from swift_omni_grpo.tools.data.readings import MOST_LABELS, Reading, Survey
 from swift_omni_grpo.tools.data.request import Request
 from swift_omni_grpo.tools.data.roles import Roles, Values
-from swift_omni_grpo.tools.data.sources import Source
-from swift_omni_grpo.tools.data.task import PROBLEM_TYPES, Task, answer_in
+from swift_omni_grpo.tools.data.task import TASKS, Task, answer_in
 from swift_omni_grpo.tools.data.usual import Usual
 
 _SAMPLE = 200
@@ -30,22 +29,22 @@ class Layout:
         self._given = {plain(column): plain(role) for column, role in request.columns.items()}
         first = list(itertools.islice(source.rows(), _SAMPLE))
         if not (rows := [row for row in first if isinstance(row, Row)]):
-            problems = [row for row in first if isinstance(row, Problem)]
-            raise DataError(
-                f"{source.name} holds no rows" + (f" that can be read:\n{listing(problems)}" if first else ".")
-            )
+            problems = listing([row for row in first if isinstance(row, Problem)])
+            raise DataError(f"{source.name} holds no rows" + (f" that can be read:\n{problems}" if first else "."))
         self.present = list(dict.fromkeys(name for row in rows for name in row.values))
         self.shares_lines = len({row.line for row in rows}) < len(rows)
-        self._task, sample = read_task(request.task), [_plain(row.values) for row in rows]
+        self._task, sample = one_of(TASKS, request.task, "task"), [_plain(row.values) for row in rows]
         self.format = self._format(sample)
         self.roles = Roles(sample, self._given, {plain(column): kind for column, kind in source.kinds.items()})
+        self._names = set(self._renamed(self.roles.present))
+        self.has_messages = not self.format and not self._names.isdisjoint(CONVERSATIONS)  # the rows are conversations
         self._usual: Usual | None = None
 
     def _format(self, sample: list[Values]) -> type[Format] | None:
         fitting = ([kind for kind in FORMATS.values() if kind.fits(self._renamed(values))] for values in sample)
-        name = self._request.format
+        name = one_of(FORMATS, self._request.format, "format")
         found = FORMATS[name] if name else next((kinds[0] for kinds in fitting if len(kinds) == 1), None)
-        if not (found and self._task) or PROBLEM_TYPES[self._task] == found.problem_kind:
+        if not (found and self._task) or TASKS[self._task].problem_type == found.problem_kind:
             return found
         if name:
             raise ConfigError(f"{found.title} is no {self._task} task. Leave out --task or --format.")
@@ -53,21 +52,8 @@ class Layout:
 
     def _renamed(self, values: Values) -> Values:
         """Return a row under the names that the user gave. A column whose name went to another steps aside."""
-        given = self._given
-        return {
-            given.get(name, name): value
-            for name, value in values.items()
-            if name in given or name not in given.values()
-        }
-
-    @property
-    def _names(self) -> set[str]:
-        return set(self._renamed(self.roles.present))
-
-    @property
-    def has_messages(self) -> bool:
-        """Whether the rows are conversations already."""
-        return not self.format and not self._names.isdisjoint(CONVERSATIONS)
+        given, taken = self._given, set(self._given.values()) - self._given.keys()
+        return {given.get(name, name): value for name, value in values.items() if name not in taken}
 
     @property
     def is_for_swift(self) -> bool:
@@ -97,11 +83,6 @@ class Layout:
         task = f"{self._usual.name}: " if self._usual and self._usual.name else ""
         return f"{self._source.name} ({task}{roles})"
 
-    @property
-    def has_media(self) -> bool:
-        """Whether a column holds media."""
-        return bool(self.format) or self.roles.has_media
-
     def uses(self, column: str) -> bool:
         """Return whether a column goes into the prompt or the solution."""
         if self.format:
@@ -126,9 +107,9 @@ class Layout:
         if len(possible) != 1 or possible[0][0].doubt:
             lacks = next((f"The task {usual.name} needs {usual.lacks}." for _, usual in candidates if usual.lacks), "")
             raise DataError(self._choose(possible, flags) or self._no_task(lacks))
-        ((reading, usual),) = possible
-        self.roles = usual.roles
-        self._usual = Usual(usual.roles, reading.task, self._labels(usual) if reading.task == "label" else ())
+        ((_, usual),) = possible
+        usual.labels = self._labels(usual) if usual.name == "label" else ()
+        self._usual, self.roles = usual, usual.roles
 
     def _choose(self, possible: list[tuple[Reading, Usual]], flags: Sequence[str]) -> str:
         """Return the refusal that offers each reading under which some rows convert."""
@@ -195,7 +176,7 @@ class Layout:
 
 
 def _plain(values: Values) -> Values:
-    return {plain(column): value for column, value in values.items()}
+    return dict(zip(map(plain, values), values.values(), strict=True))
 
 
 def named(values: Values) -> Values:

@@ -59,22 +59,8 @@ ROLES: dict[str, tuple[str, ...]] = {
 ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
 MEDIA = ("image", "video", "audio")
 SEVERAL = (*MEDIA, "file", "options")  # the roles that several columns can share
-WAYS = ("answer_text", "answer_letter", "answer_index", "answer_number")  # to name the right option
-# Each task, and the roles that can hold its solution.
-TASKS = {
-    "choice": ("answer", *WAYS, "label"),
-    "yes-no": ("answer", "answer_text", "label"),
-    "number": ("answer", "answer_text", "answer_number", "label"),
-    "label": ("label", "answer", "answer_text"),
-    "transcription": ("transcript", "answer"),
-    "translation": ("translation", "answer", "transcript"),
-    "caption": ("caption", "transcript", "answer"),
-    "span": ("span", "answer"),
-    "box": ("box", "box_xywh", "answer"),
-    "point": ("box", "box_xywh", "answer"),
-    "free-text": ("answer", "answer_text", "label", "caption", "transcript"),
-}
-TARGETS = tuple(dict.fromkeys(role for roles in TASKS.values() for role in roles))
+# The roles that name the right option, and by what.
+WAYS = {"answer_text": "text", "answer_letter": "letter", "answer_index": "index (from 0)", "answer_number": "number"}
 CONVERSATIONS = ("messages", "conversation", "conversations")
 
 
@@ -84,22 +70,20 @@ def plain(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower()).strip("_")
 
 
-def read_task(text: str | None) -> str | None:
-    """Return the task that --task names."""
-    task = text and plain(text).replace("_or_", "_").replace("_", "-")
-    if task is not None and task not in TASKS:
-        raise ConfigError(f"There is no task {text!r}. {suggestion(task, TASKS, '')} The tasks are {', '.join(TASKS)}.")
-    return task
+def one_of(names: Collection[str], text: str | None, noun: str) -> str | None:
+    """Return the name that the value of a flag, such as --task, spells."""
+    name = text and plain(text).replace("_or_", "_").replace("_", "-")
+    if name is not None and name not in names:
+        hint = suggestion(name, names, "")
+        raise ConfigError(f"There is no {noun} {text!r}. {hint} The {noun}s are {', '.join(names)}.")
+    return name
 
 
 def read_columns(text: str | None) -> dict[str, str]:
     """Parse --columns, which is `old=new,old=new` or, as in ms-swift, a JSON object."""
+    text = text or ""
     try:
-        pairs = (
-            json.loads(text).items()
-            if text and "{" in text
-            else [pair.split("=") for pair in (text or "").split(",") if pair]
-        )
+        pairs = json.loads(text).items() if "{" in text else [pair.split("=") for pair in text.split(",") if pair]
         return {old.strip(): new.strip() for old, new in pairs}
     except (ValueError, AttributeError) as error:
         raise ConfigError(f"--columns {text} cannot be read. Write it as words=transcript,clip=audio.") from error

@@ -1,23 +1,22 @@
-"""Streams JSON or JSON Lines, whatever the file's name, and remembers the line on which each row begins."""
+"""Defines a source and its rows, and streams text, JSON and JSON Lines with the line on which each row begins."""
 
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
 from swift_omni_grpo.errors import DataError
 
-SPACE = re.compile(r"[ \t\n\ufeff]*")  # Files joined with `cat` keep their byte order marks.
-DECODER = json.JSONDecoder()
+_BETWEEN_ROWS = re.compile(r"[\[\], \t\n\ufeff]*")  # Files joined with `cat` keep their byte order marks.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CHUNK = 1 << 16
 _LONGEST_TOKEN = 16  # an error this near the end of what has been read may be a cut literal or escape
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     """One row of a source, with its place there."""
 
@@ -34,12 +33,22 @@ class Problem:
     cause: str
 
 
+@dataclass(frozen=True)
+class Source:
+    """An opened source of rows, whatever its file format."""
+
+    name: str
+    root: Path  # where its relative paths start
+    rows: Callable[[], Iterator[Row | Problem]]  # from the first, at each call
+    files: Sequence[Path] = ()  # those on this machine from which its rows are read
+    kinds: dict[str, str] = field(default_factory=dict)  # columns that it declares to be audio, image or video
+    classes: dict[str, list[str]] = field(default_factory=dict)  # and the labels that it declares
+
+
 def listing(problems: Sequence[Problem], most: int = 5, total: int | None = None) -> str:
     """Return the first `most` problems, one a line. `total` counts all, where only the first have been kept."""
-    lines, more = (
-        [f"  line {problem.line}: {problem.cause}" for problem in problems[:most]],
-        (total or len(problems)) - most,
-    )
+    lines = [f"  line {problem.line}: {problem.cause}" for problem in problems[:most]]
+    more = (total or len(problems)) - most
     return "\n".join(lines + [f"  and {more} more"] * (more > 0))
 
 
@@ -66,9 +75,44 @@ def text_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def json_rows(path: Path) -> Iterator[Row]:
-    """Raises DataError with the line and the cause."""
+    """Yield the rows of JSON Lines or of JSON arrays, or raise DataError with the line and the cause.
+
+    `json` reads each row from a buffer. ijson would tell no line, and refuses the NaN that Python and pandas write.
+    """
+    decode, text, at = json.JSONDecoder().raw_decode, "", 0
+    line, count, depth = 1, 0, 0  # at that place in the text: its line, the rows before it, and the open arrays
+
+    def refusal(cause: str) -> DataError:
+        row = f" It is row {count + 1}." * (count >= first)  # where rows share lines
+        return DataError(f"{path}, line {first}: {cause}{row}")
+
     with opened(path) as file:
-        yield from _Reader(path, file).rows()
+        while gap := _BETWEEN_ROWS.match(text, at):
+            start, first = gap.end(), line + gap[0].count("\n")
+            inside = depth + gap[0].count("[") - gap[0].count("]")
+            if start < len(text) and text[start] != "{":
+                found = text[start : start + 30].partition("\n")[0]
+                raise refusal(f"expected a row in {{braces}}, found {found!r}. The file must be JSON or JSON Lines.")
+            try:
+                values, end = decode(text, start)
+            except json.JSONDecodeError as error:
+                is_cut = error.pos > len(text) - _LONGEST_TOKEN or error.msg.startswith("Unterminated")
+                if is_cut and (more := file.read(max(_CHUNK, len(text) - at))):  # doubling keeps a long row linear
+                    text, at = decoded(text[at:] + more, path, line), 0
+                    continue
+                if start < len(text):
+                    faulty = line + text.count("\n", at, error.pos)
+                    cause = f"{error.msg.removesuffix(' at')} at line {faulty}, column {error.colno}"
+                    raise refusal(f"this row is not valid JSON ({cause}).") from error
+                if inside > 0:
+                    raise refusal("the file ends before its closing ]. Was it cut short?") from None
+                return
+            except (ValueError, RecursionError) as error:
+                raise refusal(f"this row cannot be read ({error}).") from error
+            if depth > 0 and not gap[0].strip():
+                raise refusal("a comma is missing between two rows.")
+            yield Row(first, values)
+            at, line, count, depth = end, first + text.count("\n", start, end), count + 1, inside
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -76,75 +120,3 @@ def read_rows(path: Path) -> list[Row]:
     if rows := list(json_rows(path)):
         return rows
     raise DataError(f"{path} holds no rows.")
-
-
-class _Reader:
-    """Steps over the brackets and commas between rows. `json` reads the rows themselves."""
-
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self.file, self.text, self.at, self.line = path, file, "", 0, 1
-        self.count = 0  # of the rows read
-
-    def rows(self) -> Iterator[Row]:
-        while self._peek():
-            if self._take("["):
-                yield from self._array()
-            else:
-                yield self._row()
-
-    def _array(self) -> Iterator[Row]:
-        while not self._take("]"):
-            if not self._peek():
-                raise self._error("the file ends before its closing ]. Was it cut short?")
-            yield self._row()
-            if not self._take(",") and self._peek() not in ("]", ""):
-                raise self._error("a comma is missing between two rows.")
-
-    def _row(self) -> Row:
-        if self._peek() != "{":
-            found = self.text[self.at : self.at + 30].partition("\n")[0]
-            raise self._error(f"expected a row in {{braces}}, found {found!r}. The file must be JSON or JSON Lines.")
-        while True:
-            try:
-                values, end = DECODER.raw_decode(self.text, self.at)
-                break
-            except json.JSONDecodeError as error:
-                is_cut = error.pos > len(self.text) - _LONGEST_TOKEN or error.msg.startswith("Unterminated")
-                if not (is_cut and self._read_on()):
-                    line = self.line + self.text.count("\n", self.at, error.pos)
-                    cause = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
-                    raise self._error(f"this row is not valid JSON ({cause}).") from error
-            except (ValueError, RecursionError) as error:
-                raise self._error(f"this row cannot be read ({error}).") from error
-        row = Row(self.line, values)
-        self._move_to(end)
-        self.count += 1
-        return row
-
-    def _read_on(self) -> bool:
-        """Read at least as much again as is left, so that a long row takes linear time. Return False at the end."""
-        left = self.text[self.at :]
-        if more := self.file.read(max(_CHUNK, len(left))):
-            self.text, self.at = decoded(left + more, self.path, self.line), 0
-        return bool(more)
-
-    def _peek(self) -> str:
-        if self.text.startswith("{", self.at):
-            return "{"
-        while space := SPACE.match(self.text, self.at):
-            self._move_to(space.end())
-            if self.at < len(self.text) or not self._read_on():
-                break
-        return self.text[self.at : self.at + 1]
-
-    def _take(self, mark: str) -> bool:
-        found = self._peek() == mark
-        self.at += found
-        return found
-
-    def _move_to(self, end: int) -> None:
-        self.line, self.at = self.line + self.text.count("\n", self.at, end), end
-
-    def _error(self, cause: str) -> DataError:
-        row = f" It is row {self.count + 1}." * (self.count >= self.line)  # where rows share lines
-        return DataError(f"{self.path}, line {self.line}: {cause}{row}")

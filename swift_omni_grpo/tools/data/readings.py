@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from swift_omni_grpo.rewards.labels import gold_yes_no
 from swift_omni_grpo.tools.data import cells
-from swift_omni_grpo.tools.data.choices import LETTER, options_of, positions
+from swift_omni_grpo.tools.data.choices import LETTER, options_of, position
 from swift_omni_grpo.tools.data.files import MediaFiles
-from swift_omni_grpo.tools.data.names import MEDIA, ROLE_OF, TASKS, WAYS
+from swift_omni_grpo.tools.data.names import MEDIA, ROLE_OF, WAYS
 from swift_omni_grpo.tools.data.roles import Roles, Values, hinted_kinds
-from swift_omni_grpo.tools.data.task import answer_in
+from swift_omni_grpo.tools.data.task import TASKS, answer_in
 
 MOST_LABELS = 200  # that a prompt lists
 _PROBED = 20  # rows whose files are looked for
@@ -95,15 +95,18 @@ class Survey:
             self.files.window(path, start or 0, None, cells.seconds("fps", roles.get(values, "fps")), lambda _: None)
 
     def _named(self, roles: Roles, task: str) -> list[Reading]:
+        role = roles.first_of(TASKS[task].roles)
         if task == "choice":
-            return self._choices(roles) or [Reading(task)]
-        is_placed = roles.first_of(TASKS[task]) or (task == "span" and "start" in roles)
-        if task in ("box", "point") and is_placed:
-            return self._boxes(roles, task, roles.column(roles.first_of(TASKS[task]))) or [Reading(task)]
-        return [Reading(task)] if is_placed else self._places(roles, task) or [Reading(task)]
+            found = self._choices(roles)
+        elif task in ("box", "point") and role:
+            found = self._boxes(roles, task, roles.column(role))
+        else:
+            is_placed = role or (task == "span" and "start" in roles)
+            found = [] if is_placed or task not in ("span", "box", "point") else self._places(roles, task)
+        return found or [Reading(task)]
 
     def _inferred(self, roles: Roles) -> list[Reading]:
-        target = roles.first_of(TASKS["choice"])
+        target = roles.first_of(TASKS["choice"].roles)
         is_asked = "question" in roles or "options" in roles or roles.first_of(_TASK_OF) == ""
         other = roles.first_of((target, *_TASK_OF, "span", "box", "box_xywh"))
         if not (target and is_asked) or (other != target and target not in roles.chosen):
@@ -179,15 +182,14 @@ class Survey:
 
     def _ways(self, roles: Roles, given: dict[str, str], *, required: bool) -> list[Reading]:
         """Return the ways of naming an option that fit most rows. Unless `required`, few rows are too few."""
-        target = roles.first_of(TASKS["choice"])
+        target = roles.first_of(TASKS["choice"].roles)
 
         def named(values: Values) -> dict[str, str]:
             try:
-                options = options_of(roles, values)
-                found = positions(answer_in(str(roles.get(values, target))), options)
+                options, answer = options_of(roles, values), answer_in(str(roles.get(values, target)))
+                return {way: options[at] for way in WAYS if (at := position(answer, options, way)) is not None}
             except ValueError:  # it is reported when the row is converted
                 return {}
-            return {way: options[at] for way, at in found.items()}
 
         least = 1 if "problem_type" in roles else len(roles.sample) / 2
         if not target or (not required and sum(bool(named(values)) for values in roles.sample) < least):
@@ -199,7 +201,8 @@ class Survey:
             for way, option in named(values).items():
                 counts[way] += 1
                 picks[way] = hash((picks[way], seen, option))
-            if seen == len(roles.sample) and sorted(counts.values())[-2:] == [0, seen]:
+            # One way fits the whole sample, and each other misses a tenth. A later row that it misses is faulty.
+            if seen == len(roles.sample) == max(counts.values()) and sorted(counts.values())[-2] <= 0.9 * seen:
                 break
         best = {picks[way]: way for way in reversed(WAYS) if counts[way] == max(counts.values())}
         column = roles.column(target)

@@ -1,10 +1,11 @@
 """Holds what the user asked to convert, and builds the command line that asks for it."""
 
+import itertools
 import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from swift_omni_grpo.tools.data.names import plain
 
@@ -32,15 +33,7 @@ class Request:
         columns = ",".join(f"{column}={role}" for column, role in self.columns.items())
         if any(re.search("[,={]", column) for column in self.columns):
             columns = json.dumps(self.columns, ensure_ascii=False)
-        options = {
-            "--task": self.task,
-            "--columns": columns or None,
-            "--split": self.split,
-            "--subset": self.subset,
-            "--media-root": self.media_root,
-            "--format": self.format,
-            "--instruction": self.instruction,
-        }
-        words = [word for option, value in options.items() if value is not None for word in (option, value)]
+        options = {"task": self.task} | asdict(self) | {"source": None, "columns": columns or None}
+        given = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value is not None}
         source = f"./{self.source}" if self.source.startswith("-") else self.source
-        return shlex.join(["omni-grpo", "convert", source, *words, *flags])
+        return shlex.join(["omni-grpo", "convert", source, *itertools.chain(*given.items()), *flags])

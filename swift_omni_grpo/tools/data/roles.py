@@ -8,7 +8,8 @@ from string import ascii_lowercase
 from typing import Any
 
 from swift_omni_grpo.tools.data import cells
-from swift_omni_grpo.tools.data.names import KINDS, MEDIA, ROLE_OF, ROLES, TARGETS
+from swift_omni_grpo.tools.data.names import KINDS, MEDIA, ROLE_OF, ROLES
+from swift_omni_grpo.tools.data.task import TASKS
 
 Values = dict[str, Any]  # a row, by the plain names of its columns
 _OPTION_STEMS = ("option", "options", "choice", "choices", "opt", "candidate", "a", "")
@@ -100,7 +101,7 @@ class Roles:
     def has_target(self) -> bool:
         """Whether the rows have something to train towards, and something to ask about."""
         has_subject = self.has_media or "question" in self or any(map(hinted_kinds, self.ids))
-        return has_subject and bool(self.first_of(TARGETS))
+        return has_subject and any(self.first_of(task.roles) for task in TASKS.values())
 
     @property
     def spare(self) -> list[str]:

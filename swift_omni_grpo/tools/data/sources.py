@@ -5,15 +5,16 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.data import corpora
+from swift_omni_grpo.tools.data.library import streamed
 from swift_omni_grpo.tools.data.names import KINDS
-from swift_omni_grpo.tools.data.reader import Problem, Row, json_rows
-from swift_omni_grpo.tools.data.tables import table_rows
+from swift_omni_grpo.tools.data.reader import Source, json_rows, opened
+from swift_omni_grpo.tools.data.tables import table_rows, workbook_rows
 
 _TABLES = (".csv", ".tsv", ".tab", ".txt")
 _BUILDERS = {".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".tar": "webdataset", ".tgz": "webdataset"}
@@ -28,26 +29,12 @@ _UNREAD = {
 }
 
 
-@dataclass(frozen=True)
-class Source:
-    """An opened source of rows, whatever its file format."""
-
-    name: str
-    root: Path  # where its relative paths start
-    rows: Callable[[], Iterator[Row | Problem]]  # from the first, at each call
-    kinds: dict[str, str] = field(default_factory=dict)  # columns that it declares to be audio, image or video
-    classes: dict[str, list[str]] = field(default_factory=dict)  # and the labels that it declares
-    files: Sequence[Path] = ()  # those on this machine from which its rows are read
-
-
 def open_source(name: str, split: str | None = None, subset: str | None = None, mapped: Collection[str] = ()) -> Source:
     path = Path(name).expanduser()
     if path.is_dir():
         source = _folder(path, split, subset, mapped)
         return replace(source, files=[*source.files, *_descriptions(path)])
     if path.is_file() and _suffix(path) in (".xlsx", ".xlsm") and not subset:
-        from swift_omni_grpo.tools.data.workbook import workbook_rows  # only a workbook needs openpyxl
-
         return Source(str(path), path.parent, functools.partial(workbook_rows, path, split, mapped), files=[path])
     if path.exists():
         if split or subset:
@@ -57,17 +44,14 @@ def open_source(name: str, split: str | None = None, subset: str | None = None, 
         return _shards(name, list(map(Path, shards)))
     is_file_name = path.suffix.lower() in (*_TABLES, *_BUILDERS, ".json", ".jsonl", ".xlsx")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (is_file_name or path.parent.exists()):
-        return _streamed(name, name, Path.cwd(), split, subset)
+        return streamed(name, name, Path.cwd(), split, name=subset)
     raise DataError(f"{path} cannot be read: No such file or directory.")
 
 
 def _file(path: Path, mapped: Collection[str]) -> Source:
     suffix = _suffix(path)
-    try:
-        with path.open("rb") as file:
-            start = file.read(32)
-    except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+    with opened(path) as file:
+        start = file.buffer.read(32)
     for mark, what in _UNREAD.items():
         if start.startswith(mark) and not (suffix == ".tgz" and what.startswith("compressed")):
             raise DataError(f"{path} is {what}.")
@@ -91,19 +75,17 @@ def _folder(folder: Path, split: str | None, subset: str | None, mapped: Collect
             raise DataError(f"{folder} is one data set, with no split {split}. Leave --split out.")
         if table:
             return _file(table, mapped)
-        if "wav.scp" in names:  # Kaldi's paths start where its scripts run
-            files = [folder / name for name in ("text", *corpora.KALDI_TABLES)]
-            return Source(str(folder), Path.cwd(), functools.partial(corpora.kaldi_rows, folder), files=files)
+        if "wav.scp" in names:
+            return corpora.kaldi_source(folder)
         saved = json.loads(names["state.json"].read_bytes())["_data_files"]  # by `save_to_disk`
         return _shards(str(folder), [folder / one["filename"] for one in saved])
     if inner and ("dataset_dict.json" in names or all(_SPLITS.fullmatch(path.name) for path in inner)):
         if split or len(inner) > 1:
-            raise DataError(
-                f"{folder} has the splits {', '.join(path.name for path in inner)}. Choose one with --split."
-            )
+            splits = ", ".join(path.name for path in inner)
+            raise DataError(f"{folder} has the splits {splits}. Choose one with --split.")
         return _folder(inner[0], None, subset, mapped)
     if any(_suffix(Path(name)) in _BUILDERS for *_, files in os.walk(folder) for name in files):
-        return _streamed(str(folder), str(folder.absolute()), folder, split, subset)  # as the Hub lays it out
+        return streamed(str(folder), str(folder.absolute()), folder, split, name=subset)  # as the Hub lays it out
     if len(labels := [path.name for path in inner if any(corpora.media_files(path))]) > 1 and not split:
         return Source(str(folder), folder, functools.partial(corpora.labelled_rows, folder), classes={"label": labels})
     raise DataError(
@@ -122,16 +104,7 @@ def _shards(name: str, paths: list[Path]) -> Source:
     if len(paths) > 1 and not {_suffix(path) for path in paths} <= _BUILDERS.keys():
         raise DataError(f"{name} names {len(paths)} files. Only Parquet, Arrow and tar shards are read as one.")
     files = [glob.escape(str(path.absolute())) for path in paths]
-    return _streamed(name, _BUILDERS.get(_suffix(paths[0]), "parquet"), paths[0].parent, None, data_files=files)
-
-
-def _streamed(
-    title: str, path: str, root: Path, split: str | None, subset: str | None = None, **options: object
-) -> Source:
-    from swift_omni_grpo.tools.data.library import Stream  # its import takes seconds
-
-    stream = Stream.open(title, path, split, name=subset, **options)
-    return Source(title, root, stream.rows, stream.kinds, stream.classes, stream.files)
+    return streamed(name, _BUILDERS.get(_suffix(paths[0]), "parquet"), paths[0].parent, None, data_files=files)
 
 
 def _suffix(path: Path) -> str:

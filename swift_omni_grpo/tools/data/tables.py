@@ -3,9 +3,11 @@
 A cell stays the text that was typed, so `007` and `NA` survive.
 """
 
+import contextlib
 import csv
 import itertools
 import re
+import zipfile
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -43,34 +45,45 @@ def table_rows(path: Path, mapped: Collection[str] = ()) -> Iterator[Row | Probl
     yield from _rows(header, records, f"Quote text that holds {separator!r}")
 
 
-def sheet_rows(path: Path, lines: Iterator[Cells], mapped: Collection[str]) -> Iterator[Row | Problem]:
-    """Yield the rows under the header of a workbook's sheet."""
-    top = list(itertools.islice(lines, _TITLE_LINES))
-    at, header = _header(path, top, mapped)
-    padded = (
-        (line, cells + [""] * (len(header) - len(cells))) for line, cells in itertools.chain(top[at + 1 :], lines)
-    )
-    yield from _rows(header, padded, "Give each column a heading")
+def workbook_rows(path: Path, name: str | None, mapped: Collection[str]) -> Iterator[Row | Problem]:
+    """Yield the rows of the sheet with this name, or of the only sheet that is not empty."""
+    import openpyxl  # slow to import
+
+    try:
+        with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # some programs record a wrong size, which would cut rows off
+            if not (filled := [sheet.title for sheet in book.worksheets if any(map(any, sheet.values))]):
+                raise DataError(f"{path} holds no rows.")
+            if name not in filled and (name or len(filled) > 1):
+                raise DataError(f"{path} has the sheets {', '.join(filled)}. Choose one with --split.")
+            rows = book[name or filled[0]].values
+            lines = enumerate((["" if cell is None else str(cell).strip() for cell in row] for row in rows), 1)
+            top = list(itertools.islice(lines, _TITLE_LINES))
+            at, header = _header(path, top, mapped)
+            below = itertools.chain(top[at + 1 :], lines)
+            padded = ((line, cells + [""] * (len(header) - len(cells))) for line, cells in below)
+            yield from _rows(header, padded, "Give each column a heading")
+    except (OSError, KeyError, ValueError, SyntaxError, zipfile.BadZipFile) as error:
+        raise DataError(f"{path} cannot be read as a workbook ({error}). Save it again as .xlsx.") from error
 
 
 def _rows(header: list[str], records: Iterable[Cells | Problem], remedy: str) -> Iterator[Row | Problem]:
     names = [name or f"column_{at}" for at, name in enumerate(header, 1)]
     nested = [name for name in header if plain(name) in _NESTED]
-    unnamed, least = [name for name in names if name not in header], len(_trimmed(header))
+    least = max(at for at, name in enumerate(header, 1) if name)
     for record in records:
         if isinstance(record, Problem):
             yield record
             continue
         line, cells = record
-        if not any(cells) or [cells[0].lstrip("\ufeff"), *cells[1:]] == header:  # files that were joined repeat it
+        is_header = cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0]  # joined files repeat it
+        if is_header or not any(cells):
             continue
         if any(cells[len(header) :]) or len(cells) < least:
             yield Problem(line, f"it has {len(cells)} cells under {len(header)} headings. {remedy}")
             continue
-        values = dict(zip(names, cells, strict=False))
-        for name in unnamed:
-            if not values.get(name):
-                values.pop(name, None)
+        values = {name: cell for name, cell in zip(names, cells, strict=False) if cell or name in header}
         yield Row(line, values | {name: literal(values[name]) for name in nested})
 
 
@@ -92,10 +105,6 @@ def _header(path: Path, readings: list[Cells], mapped: Collection[str]) -> tuple
     return at, header
 
 
-def _trimmed(header: list[str]) -> list[str]:
-    return header if header[-1] else _trimmed(header[:-1])
-
-
 def _records(path: Path, lines: Lines, separator: str, width: int) -> Iterator[Cells | Problem]:
     for line, text in lines:
         cells = text.rstrip("\n").split(separator)
@@ -103,7 +112,7 @@ def _records(path: Path, lines: Lines, separator: str, width: int) -> Iterator[C
             cells = [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
         elif '"' in text:
             # A quoted cell may hold line breaks.
-            rest, taken = itertools.tee(itertools.chain([text], (more for _, more in lines)))
+            rest = itertools.chain([text], (more for _, more in lines))
             reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
             try:
                 cells = next(reader)
@@ -111,18 +120,15 @@ def _records(path: Path, lines: Lines, separator: str, width: int) -> Iterator[C
                 raise DataError(
                     f'{path}, line {line}: its quotes do not pair up ({error}). Within a quoted cell, write " twice.'
                 ) from error
-            if reader.line_num > 1 and _are_rows(list(itertools.islice(taken, reader.line_num)), separator, width):
+            if reader.line_num > 1 and _are_rows(separator.join(cells), separator, width):
                 last = line + reader.line_num - 1
-                yield Problem(
-                    line,
-                    f"a quote joins it to line {last}, but each line looks like a row. Pair up its quotes",
-                )
+                yield Problem(line, f"a quote joins it to line {last}, but each line looks like a row. Pair its quotes")
                 continue
-        yield line, [cell.strip() for cell in cells]
+        yield line, list(map(str.strip, cells))
 
 
-def _are_rows(texts: list[str], separator: str, width: int) -> bool:
+def _are_rows(record: str, separator: str, width: int) -> bool:
     """Return whether the lines of one record each have a row's cells, and name a file if the first does."""
-    texts = [text for text in texts if text.strip()]
+    texts = [text for text in record.split("\n") if text.strip()]
     has_cells = all(text.count(separator) >= width - 1 for text in texts)
-    return has_cells and (not _FILE_NAME.search(texts[0]) or any(map(_FILE_NAME.search, texts[1:])))
+    return has_cells and len(texts) > 1 and (not _FILE_NAME.search(texts[0]) or any(map(_FILE_NAME.search, texts[1:])))

@@ -1,34 +1,39 @@
-"""Defines `Task`, which is what a row asks, whatever its source calls that."""
+"""Defines the tasks, and `Task`, which is what one row asks, whatever its source calls that."""
 
 import re
-from dataclasses import dataclass, field
-from string import ascii_uppercase
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from swift_omni_grpo.tools.data.names import WAYS
 
 CHOICE, LABEL, SPAN = "multiple choice", "label", "temporal grounding"
 SPEECH, FREE, NUMBER, TRANSLATION, POINT = "ASR", "free-form", "numerical", "translation", "point"
-PROBLEM_TYPES = {
-    "choice": CHOICE,
-    "yes-no": "judge",
-    "number": NUMBER,
-    "label": LABEL,
-    "transcription": SPEECH,
-    "translation": TRANSLATION,
-    "caption": FREE,
-    "span": SPAN,
-    "box": "box",
-    "point": POINT,
-    "free-text": FREE,
+
+
+class TaskType(NamedTuple):
+    """What a value of --task stands for."""
+
+    problem_type: str
+    roles: tuple[str, ...]  # that can hold its solution, the likeliest first
+
+
+TASKS = {
+    "choice": TaskType(CHOICE, ("answer", *WAYS, "label")),
+    "yes-no": TaskType("judge", ("answer", "answer_text", "label")),
+    "number": TaskType(NUMBER, ("answer", "answer_text", "answer_number", "label")),
+    "label": TaskType(LABEL, ("label", "answer", "answer_text")),
+    "transcription": TaskType(SPEECH, ("transcript", "answer")),
+    "translation": TaskType(TRANSLATION, ("translation", "answer", "transcript")),
+    "caption": TaskType(FREE, ("caption", "transcript", "answer")),
+    "span": TaskType(SPAN, ("span", "answer")),
+    "box": TaskType("box", ("box", "box_xywh", "answer")),
+    "point": TaskType(POINT, ("box", "box_xywh", "answer")),
+    "free-text": TaskType(FREE, ("answer", "answer_text", "label", "caption", "transcript")),
 }
-
-Kind = Literal["image", "video", "audio"]
-
-_MEDIA_TAG = re.compile(r"<(?:image|video|audio)>\s*")
-_ANSWER_BLOCK = re.compile(r"<answer>(.*?)</answer>", re.I | re.S)
-_LABELLED = re.compile(r"\(?([A-Z])(?:[.)、]|:\s)\s*(.+)", re.S)
 REASON = "Reason inside <think> </think> tags, then give {} inside <answer> </answer> tags."
 BRIEF = "Give {} inside <answer> </answer> tags."
-ANSWERS = {
+_ANSWERS = {
     CHOICE: "only the letter of your option",
     LABEL: "only the label",
     SPAN: 'the start and the end in seconds, as "START to END",',
@@ -38,22 +43,30 @@ ANSWERS = {
     NUMBER: "only the number",
     "regression": "only the number",
 }
+_MEDIA_TAG = re.compile(r"<(?:image|video|audio)>\s*")
+_ANSWER_BLOCK = re.compile(r"<answer>(.*?)</answer>", re.I | re.S)
+Media = dict[str, Any]  # for each kind, a path or an embedded file, or a list of them
 
 
-@dataclass(frozen=True)
+@dataclass
 class Task:
     """The question, the media and the solution of one row."""
 
-    question: str
-    instruction: str
+    question: str  # with its options
     solution: str
     problem_type: str
-    media: dict[Kind, Any]  # a path or an embedded file, or a list of them
-    options: list[str] = field(default_factory=list)
+    media: Media
+    instruction: str = BRIEF  # in which {} stands for the form of the answer
+    options: Sequence[str] = ()
     duration: float | None = None
     window: tuple[float, float] | None = None  # of the source video, which the file may have been cut from already
     span: tuple[float, float | None] | None = None  # of its audio or video, which is not cut yet
-    lists_options: bool = True  # False if the question's own text lists them
+
+    def prompt(self, instruction: str | None) -> str:
+        """Return the question, followed by the user's `instruction` or else by the task's own."""
+        if instruction is None:
+            instruction = self.instruction.format(_ANSWERS.get(self.problem_type.lower(), "only your answer"))
+        return f"{self.question}\n{instruction}".strip("\n")
 
 
 def question_in(text: str) -> str:
@@ -74,33 +87,8 @@ def answer_in(text: str) -> str:
     return answers.pop()
 
 
-def lettered(options: list[str]) -> list[str]:
-    """Return the options as "A.
-
-    text". Existing labels count only if all options have one: "A. A. Milne" is a name, and "A:min" a chord.
-    """
-    if len(options) > len(ascii_uppercase):
-        raise ValueError(f"it has {len(options)} options, more than there are letters")
-    matches = map(_LABELLED.fullmatch, options)
-    bare = [match[2] for letter, match in zip(ascii_uppercase, matches, strict=False) if match and match[1] == letter]
-    if len(bare) == sum(map(bool, options)):  # an empty option has no label
-        options = [text and bare.pop(0) for text in options]
-    return [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, options, strict=False)]
-
-
-def choice_task(question: str, options: list[str], right: int, media: dict[Kind, Any]) -> Task:
-    """Return the multiple-choice task whose solution is the option at index `right`.
-
-    An option that is itself a letter, as a note's name is, moves to that letter: else "D" would name two.
-    """
-    texts = [(option[3:], index == right) for index, option in enumerate(lettered(options)) if option[3:].strip()]
-    if not any(is_right for _, is_right in texts):
-        raise ValueError("its right option is empty")
-    for place, letter in enumerate(ascii_uppercase[: len(texts)] if any(len(text) <= 2 for text, _ in texts) else ""):
-        if (
-            at := next((at for at, (text, _) in enumerate(texts) if text.upper().rstrip(".") == letter), None)
-        ) is not None:
-            texts[place], texts[at] = texts[at], texts[place]
-    shown = [f"{letter}. {text}" for letter, (text, _) in zip(ascii_uppercase, texts, strict=False)]
-    solution = next(option[0] for option, (_, is_right) in zip(shown, texts, strict=True) if is_right)
-    return Task(question_in(question), BRIEF.format(ANSWERS[CHOICE]), solution, CHOICE, media, shown)
+def span_task(event: str, spans: Iterable[tuple[float, float]], media: Media, duration: float | None) -> Task:
+    """Return the task of finding the spans in which an event happens."""
+    question = f'When does this happen in the {next(iter(media), "text")}: "{event}"'
+    solution = ", ".join(f"{round(start, 3)} to {round(end, 3)}" for start, end in spans)
+    return Task(question, solution, SPAN, media, duration=duration)

@@ -2,42 +2,26 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 from swift_omni_grpo.rewards.labels import gold_yes_no
 from swift_omni_grpo.tools.data import cells
-from swift_omni_grpo.tools.data.choices import LETTER, options_of, positions
-from swift_omni_grpo.tools.data.names import MEDIA, TASKS
+from swift_omni_grpo.tools.data.choices import LETTER, choice_task, options_of
+from swift_omni_grpo.tools.data.names import MEDIA, WAYS
 from swift_omni_grpo.tools.data.roles import Roles, Values, cell, kind_of
-from swift_omni_grpo.tools.data.task import (
-    ANSWERS,
-    BRIEF,
-    CHOICE,
-    NUMBER,
-    PROBLEM_TYPES,
-    Task,
-    answer_in,
-    choice_task,
-    question_in,
-)
+from swift_omni_grpo.tools.data.task import CHOICE, NUMBER, TASKS, Media, Task, answer_in, question_in, span_task
 
 _TEXTS = ("question", "caption", "transcript", "label")  # that can say what to look for
 _LOCATING = ("span", "box", "point")
-_REQUESTS = {
-    "transcription": "Transcribe the speech.",
-    "translation": "Translate the {}.",
-    "caption": "Describe the {}.",
-}
+_REQUESTS = {"transcription": "Transcribe the {}.", "translation": "Translate the {}.", "caption": "Describe the {}."}
 
 
 class Usual:
     """Poses one task from columns with known roles. Without a `name`, each row's `problem_type` says which task."""
 
-    def __init__(self, roles: Roles, name: str | None, labels: Sequence[str] = ()) -> None:
-        """Choose the columns for the task `name`. `labels` are listed in the prompt of a label task."""
-        self.name, self._labels = name, labels
-        self.target = roles.first_of(TASKS[name or "choice"])
+    def __init__(self, roles: Roles, name: str | None) -> None:
+        """Choose the columns for the task `name`."""
+        self.name, self.target = name, roles.first_of(TASKS[name or "choice"].roles)
+        self.labels: Sequence[str] = ()  # which the prompt of a label task lists
         self._take(roles)
 
     def _take(self, roles: Roles) -> None:
@@ -59,7 +43,7 @@ class Usual:
     def lacks(self) -> str:
         """What the task needs and no column holds, or an empty string."""
         if not self.target and not (self.name == "span" and self._has_window):
-            return f"a column with the role {TASKS[self.name or 'choice'][0].partition('_')[0]}"
+            return f"a column with the role {TASKS[self.name or 'choice'].roles[0]}"
         if self.name in _LOCATING and not self._asks:
             return "a column with the role question, which says what to find"
         return "" if self._media_columns or self._asks else "a column with the role audio, image, video or question"
@@ -67,9 +51,8 @@ class Usual:
     @property
     def lacks_question(self) -> bool:
         """Whether nothing in the prompt would say what is asked."""
-        return self.name in (None, "choice", "yes-no", "number", "free-text") and not (
-            self._asks or "options" in self.roles
-        )
+        needs_one = self.name in (None, "choice", "yes-no", "number", "free-text")
+        return needs_one and not self._asks and "options" not in self.roles
 
     def task(self, values: Values) -> Task:
         """Return what a row asks. Raise ValueError for a faulty row."""
@@ -92,66 +75,60 @@ class Usual:
             task = self._choice(question, answer_in(str(answer)), media, values)
         else:
             task = self._open(question, str(answer).strip(), media, values)
-        return replace(task, span=window) if window and self.name != "span" else task
+        task.span = None if self.name == "span" else window
+        return task
 
     def _is_choice(self, values: Values) -> bool:
         has_options = "options" in self.roles and options_of(self.roles, values)
         return bool(has_options) or self.roles.get(values, "problem_type") == CHOICE
 
-    def _choice(self, question: str, answer: str, media: dict[Any, Any], values: Values) -> Task:
-        instruction, is_listed = BRIEF.format(ANSWERS[CHOICE]), "options" in self.roles
-        if not (options := options_of(self.roles, values)):
-            if is_listed or not (letter := LETTER.fullmatch(answer)):
-                raise ValueError("it has no options")
-            return Task(question, instruction, letter[1].upper(), CHOICE, media)  # they are in the image or the audio
-        way = self.target if self.target.startswith("answer_") else "answer_letter"
-        if (right := positions(answer, options).get(way)) is None:
-            part = way.removeprefix("answer_")
-            raise ValueError(f"the answer {answer!r:.60} is not the {part} of one of its {len(options)} options")
-        if is_listed:
-            return choice_task(question or "Which fits?", options, right, media)
-        return Task(question, instruction, options[right][0], CHOICE, media, options, lists_options=False)
+    def _choice(self, question: str, answer: str, media: Media, values: Values) -> Task:
+        inline, way = "options" not in self.roles, self.target if self.target in WAYS else "answer_letter"
+        if options := options_of(self.roles, values):
+            return choice_task(question or "Which fits?", options, answer, way, media, inline)
+        if inline and (letter := LETTER.fullmatch(answer)):  # the options are in the image or the audio
+            return Task(question, letter[1].upper(), CHOICE, media)
+        raise ValueError("it has no options")
 
-    def _open(self, question: str, answer: str, media: dict[Any, Any], values: Values) -> Task:
+    def _open(self, question: str, answer: str, media: Media, values: Values) -> Task:
         name, noun = self.name, next(iter(media), "text")
-        kind = PROBLEM_TYPES[name] if name else self.roles.get(values, "problem_type")
+        kind = TASKS[name].problem_type if name else str(self.roles.get(values, "problem_type") or "")
         if not kind:
             raise ValueError("it has no problem_type")
         if name in _REQUESTS:
-            request = _REQUESTS[name].format("speech" if name == "translation" and noun in ("audio", "video") else noun)
-            is_written = name == "transcription" and noun == "image"
-            return Task(question, "Transcribe the text." if is_written else request, answer, kind, media)
+            if name == "transcription":
+                noun = "text" if noun == "image" else "speech"
+            elif name == "translation" and noun in ("audio", "video"):
+                noun = "speech"
+            return Task(question, answer, kind, media, _REQUESTS[name].format(noun))
         answer = answer_in(answer)
         if name == "label":
             question = question or f"Which label fits the {noun}?"
-            question += f" The labels are: {', '.join(self._labels)}." if self._labels else ""
+            question += f" The labels are: {', '.join(self.labels)}." if self.labels else ""
         elif name == "yes-no":
             if (verdict := gold_yes_no(answer)) is None:
                 raise ValueError(f"its answer {answer!r:.60} is neither yes nor no")
             answer = "yes" if verdict else "no"
         elif kind in (NUMBER, "counting", "regression") and isinstance(self.roles.get(values, self.target), str):
             answer = cells.number(answer, self._mark)
-        return Task(question, BRIEF.format(ANSWERS.get(kind, "only your answer")), answer, kind, media)
+        return Task(question, answer, kind, media)
 
-    def _located(self, text: str, answer: object, media: dict[Any, Any], values: Values) -> Task:
-        kind, noun, duration = PROBLEM_TYPES[str(self.name)], next(iter(media), "text"), None
+    def _located(self, text: str, answer: object, media: Media, values: Values) -> Task:
         answer = answer_in(answer) if isinstance(answer, str) else answer
         if self.name == "span":
-            solution = ", ".join(f"{round(start, 3)} to {round(end, 3)}" for start, end in cells.spans(answer))
-            asked = f'When does this happen in the {noun}: "{text}"'
-            if self.target or "end" in self.roles:  # else it is the span's own length
-                duration = cells.seconds("duration", self.roles.get(values, "duration"))
+            is_clips = self.target or "end" in self.roles  # else the duration is the span's own
+            duration = cells.seconds("duration", self.roles.get(values, "duration")) if is_clips else None
+            task = span_task(text, cells.spans(answer), media, duration)
         else:
             found = cells.boxes(answer, sized=self.target == "box_xywh")
-            solution, asked = (
-                json.dumps(found if len(found) > 1 else found[0]),
-                f'Where is this in the {noun}: "{text}"',
-            )
-        question = text if text.endswith(("?", "\uff1f")) else asked
-        return Task(question, BRIEF.format(ANSWERS[kind]), solution, kind, media, duration=duration)
+            question = f'Where is this in the {next(iter(media), "text")}: "{text}"'
+            task = Task(question, json.dumps(found if len(found) > 1 else found[0]), str(self.name), media)
+        if text.endswith(("?", "\uff1f")):
+            task.question = text
+        return task
 
-    def _media(self, values: Values) -> dict[Any, Any]:
-        media: dict[Any, Any] = {}
+    def _media(self, values: Values) -> Media:
+        media: Media = {}
         for role, column in self._media_columns:
             if not (item := cells.literal(cell(values, column))) and item != 0:
                 continue

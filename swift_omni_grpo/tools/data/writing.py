@@ -1,6 +1,5 @@
 """Writes rows so that ms-swift can load them, whole or not at all."""
 
-import itertools
 import json
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -41,4 +40,5 @@ def _lines(rows: Iterable[dict[str, Any]], folder: Path) -> Iterator[str]:
                 seen, firsts[index] = seen | row.keys(), line
         moved = firsts if max(firsts, default=0) >= _TYPED_FROM else {}
         spool.seek(0)
-        yield from itertools.chain(moved.values(), (line for index, line in enumerate(spool) if index not in moved))
+        yield from moved.values()
+        yield from (line for index, line in enumerate(spool) if index not in moved) if moved else spool

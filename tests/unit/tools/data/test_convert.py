@@ -1,11 +1,12 @@
 import itertools
 import json
 import os
+import re
 from unittest import mock
 
 import pytest
 
-from swift_omni_grpo.tools.data.command import FormatName
+from swift_omni_grpo.tools.data.command import FORMAT_NAMES
 from swift_omni_grpo.tools.data.formats import FORMATS
 from tests.support.media import write_rows
 from tests.support.published import SAMPLES, WINDOW, aqa, avqa, omni, time_r1, write_media
@@ -37,8 +38,10 @@ def prompt(row):
     return message["content"]
 
 
-def test_the_flag_offers_every_format():
-    assert [name.value for name in FormatName] == list(FORMATS) == list(SAMPLES)
+def test_the_flag_offers_every_format(run):
+    assert re.split(", | or ", FORMAT_NAMES.rstrip(".")) == list(FORMATS) == list(SAMPLES)
+    assert run([aqa()], "--format", "R1-AQA").rows
+    assert "Did you mean r1-aqa?" in run([aqa()], "--format", "r1-aq").output
 
 
 def test_avqa(run, root):
@@ -100,8 +103,8 @@ def test_however_it_was_saved_the_result_is_the_same(run, name):
         (avqa(), avqa(path={"image": "images/0.png"}), "path names no audio"),
         (avqa(), avqa(path="images/0.png"), "data_type must be image, video or audio"),
         (avqa(), aqa(), "it has no problem"),
-        (aqa(), aqa(answer=4), "answer is 4, but there are 4 options, counted from 0"),
-        (aqa(), aqa(answer=-1), "answer is -1"),
+        (aqa(), aqa(answer=4), "'4' is not the index (from 0) of one of its 4 options"),
+        (aqa(), aqa(answer=-1), "'-1' is not the index"),
         (aqa(), aqa(answer="a phone"), "answer is 'a phone'"),
         (aqa(), aqa(question_text=None), "question_text is None"),
         (omni(), omni() | {"conversations": []}, "one human turn and then one gpt turn"),

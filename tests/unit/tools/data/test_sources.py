@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -18,8 +20,10 @@ from swift_omni_grpo.tools.data import reader
 from swift_omni_grpo.tools.data.convert import Conversion, Request
 from swift_omni_grpo.tools.data.tables import table_rows
 from tests.support import media, sources
-from tests.support.hub import hub
+from tests.support.hub import hub, librispeech
 from tests.support.sources import WORDS, convert
+
+REPOSITORY = Path(__file__).parents[4]
 
 
 def prompt(row):
@@ -64,28 +68,35 @@ def test_embedded_videos_with_options(tmp_path):
     assert Path(*rows[1]["videos"]).read_bytes() == (tmp_path / "1.mp4").read_bytes()
 
 
+def from_hub(endpoint, folder, *arguments):
+    """Run a command in a process of its own, whose Hub is the stand-in at `endpoint`."""
+    env = {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_HOME": str(folder / "home"), "no_proxy": "*"}
+    env |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(REPOSITORY)}
+    # Nor may it ask the Hub's other host for a data set's features.
+    program = "import datasets.config as c; c.USE_PARQUET_EXPORT = False; from swift_omni_grpo.cli import app; app()"
+    command = [sys.executable, "-c", program, *arguments]
+    return subprocess.run(command, env=os.environ | env, cwd=folder, capture_output=True, text=True)
+
+
 @pytest.mark.waits
 def test_a_hub_id(tmp_path):
-    source = sources.hub_layout(tmp_path)[0]
-    with hub("someone/pets", source) as endpoint:
-        env = {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "home"), "no_proxy": "*"}
-        env |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        # Nor may it ask the Hub's other host for a data set's features.
-        program = (
-            "import datasets.config as c; c.USE_PARQUET_EXPORT = False; from swift_omni_grpo.cli import app; app()"
-        )
-        found, absent = (
-            subprocess.run(
-                [sys.executable, "-c", program, "convert", name, "--split", "train"],
-                env=os.environ | env,
-                cwd=tmp_path,
-                capture_output=True,
-                text=True,
-            )
-            for name in ("someone/pets", "someone/else")
-        )
+    with hub("someone/pets", sources.hub_layout(tmp_path)[0]) as endpoint:
+        found = from_hub(endpoint, tmp_path, "convert", "someone/pets", "--split", "train")
+        absent = from_hub(endpoint, tmp_path, "convert", "someone/else", "--split", "train")
     assert "Wrote 4 rows" in found.stdout and (tmp_path / "pets.train.swift.jsonl").exists(), found.stderr
     assert "someone/else is no file here, and from the Hub it cannot be read" in absent.stderr
+
+
+@pytest.mark.waits
+def test_the_docs_hub_example(tmp_path):
+    (command,) = re.findall("^omni-grpo (convert openslr/.*)", (REPOSITORY / "docs/data.md").read_text(), re.M)
+    with hub("openslr/librispeech_asr", librispeech(tmp_path)) as endpoint:
+        result = from_hub(endpoint, tmp_path, *shlex.split(command))
+    assert "--reward_funcs omni_wer" in result.stdout and "Warning" not in result.stderr, result.stderr
+    rows = list(map(json.loads, (tmp_path / "dev.jsonl").read_text().splitlines()))
+    assert [row["solution"] for row in rows] == [f"CLEAN VALIDATION {at}" for at in range(2)]
+    for at, row in enumerate(rows):
+        assert Path(*row["audios"]).read_bytes() == (tmp_path / f"2277-149896-000{at}.flac").read_bytes()
 
 
 CLEAN = 'audio,start,end,sentence\nlong.wav,0.5,1.25,"Yes, ""007"""\nlong.wav,2,3,NA\n'

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swift_omni_grpo.rewards import lookup
+from swift_omni_grpo.rewards.options import read_options
 from swift_omni_grpo.tools.data import cells, paying
 from swift_omni_grpo.tools.data.convert import Conversion, Request, digest
-from swift_omni_grpo.tools.data.names import TASKS
+from swift_omni_grpo.tools.data.task import TASKS
 from tests.support import media, sources
 from tests.support.sources import offered, run_offered
 from tests.unit.test_cli import invoke
@@ -189,6 +190,25 @@ def test_ten_options(run):
 def test_an_option_that_is_a_letter_with_a_full_stop_names_one_option(run):
     (row,) = run(asked("C", image="i.png", options=["A. A.", "B. F.", "C. B.", "D. K."])).rows
     assert row["options"][1] == "B. B." and [score(row, letter) for letter in "ABCD"] == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize("form", ["Which?\n{}\nAnswer A, B or C.", "Which? {}", "Which?"])
+@pytest.mark.parametrize("texts", ["D A G E B", "R B C A", "f d a b", "a A x", "C 3 two", "B C A"])
+def test_an_option_that_is_a_letter_moves_to_it_in_a_column_and_in_the_question(run, form, texts):
+    texts, letters = texts.split(), "ABCDE"[: len(texts.split())]
+    lines = [f"({letter}) {text}" for letter, text in zip(letters, texts, strict=True)]
+    given = {"question": form.format(("\n" if "\n" in form else " ").join(lines))}
+    given |= {} if "{}" in form else {"options": texts}
+    rows = run([given | {"image": "i.png", "answer_letter": letter} for letter in letters]).rows
+    for row, right in zip(rows, texts, strict=True):
+        assert [score(row, text) for text in texts] == [text == right for text in texts]
+        assert [score(row, letter) for letter in letters] == [letter == row["solution"] for letter in letters]
+        assert read_options(None, row["messages"]).texts == read_options(row["options"]).texts
+        assert ("\nAnswer A, B or C.\n" in prompt(row)) == ("Answer" in form)
+
+
+def test_a_late_answer_that_breaks_the_samples_way_of_counting_is_named(run):
+    assert "line 301: the answer '2' is not the index" in run(asked(*[0, 1] * 150, 2, options=["x", "y"])).output
 
 
 def test_several_images(run, root):
