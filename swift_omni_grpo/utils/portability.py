@@ -58,14 +58,14 @@ def make_portable(model: Path, variables: Mapping[str, str], max_pixels: int | N
     if not (model / "args.json").exists() or TRAINED_WITH in (args := arguments_of(model)):
         return
     plugins = [Path(name).expanduser().absolute() for name in args.get("external_plugins") or ()]
-    theirs = [path for path in plugins if path.name != PLUGIN_PATH.name and path.is_file()]
+    theirs = {path: _with_imports(path) for path in plugins if path.name != PLUGIN_PATH.name and path.is_file()}
     needs_package = _is_ours(args)
     # Reward files stay behind: they may hold keys, or import what a serving machine lacks.
-    needed = [path for path in theirs if any(_REGISTERS.search(file.read_bytes()) for file in _with_imports(path))]
+    needed = [path for path in theirs if any(_REGISTERS.search(file.read_bytes()) for file in theirs[path])]
     if not (needed or needs_package or _is_stock(args)):  # registered by an installed package that one of them imports
-        needed = theirs
+        needed = list(theirs)
     for number, plugin in enumerate(needed):
-        for file in _with_imports(plugin):
+        for file in theirs[plugin]:
             copy = model / PLUGINS / f"{number:02}" / file.relative_to(plugin.parent)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)

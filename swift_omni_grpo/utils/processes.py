@@ -10,16 +10,17 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
+from swift_omni_grpo.errors import DeadlineExceeded, OmniGRPOError
 from swift_omni_grpo.utils.caches import leave_read_only_home
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_STOP = signal.SIGUSR2  # tells `_keep` to end its command; SIGTERM may come from a job scheduler
-_LONGEST_FAREWELL = 900.0  # seconds from SIGTERM, for a checkpoint
+_STOP = signal.SIGUSR2  # tells `_supervise` to end its command; SIGTERM may come from a job scheduler
+_PREEMPTION_GRACE = 900.0  # seconds from SIGTERM, for a checkpoint
 
 
 def die_with_parent(signal_number: int = signal.SIGKILL) -> None:
@@ -45,11 +46,11 @@ def swift_command(*arguments: str | Path) -> list[str]:
     return [sys.executable, "-m", "swift.cli.main", *map(str, arguments)]
 
 
-def log_tail(log: Path, lines: int = 12) -> str:
-    """Return the last lines of a log, without the frames of its tracebacks."""
+def log_tail(log: Path) -> str:
+    """Return the last 12 lines of a log, without the frames of its tracebacks."""
     frames = r'Traceback \(most recent call last\):\n|  File ".*\n(    .*\n)*'
     text = re.sub(frames, "", log.read_text(errors="replace"))
-    return "\n".join([line for line in text.splitlines() if line.strip()][-lines:])
+    return "\n".join([line for line in text.splitlines() if line.strip()][-12:])
 
 
 def kill_all(processes: Iterable[psutil.Process], grace: float = 0) -> None:
@@ -113,18 +114,31 @@ class Child:
         log: Path | None = None,
         cwd: str | Path | None = None,
     ) -> None:
-        output: IO[bytes] | None = log.open("ab") if log else None
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(os.getpid()), *command],
-            env=env,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT if output else None,
-            start_new_session=True,
-        )
-        if output:
-            output.close()
+        self._log = log
+        with log.open("ab") if log else contextlib.nullcontext() as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(os.getpid()), *command],
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def finish(self, what: str, timeout: float) -> None:
+        """Wait for the command to end, or stop it after `timeout` seconds. Raise an error about `what` if it failed."""
+        try:
+            code = self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            raise DeadlineExceeded(f"{what} took more than {timeout:g} s. {self._last_output()}") from None
+        finally:
+            self.stop()
+        if code:
+            raise OmniGRPOError(f"{what} failed with code {code}. {self._last_output()}")
+
+    def _last_output(self) -> str:
+        return f"The end of {self._log}:\n{log_tail(self._log)}" if self._log else "Its output is above."
 
     def members(self) -> list[psutil.Process]:
         return [process for process in descendants(self.process.pid) if is_alive(process)]
@@ -152,31 +166,27 @@ class Child:
         self.stop()
 
 
-def _keep(owner: int, command: Sequence[str]) -> int:
+def _supervise(owner: int, command: Sequence[str]) -> int:
     """Run `command`, adopt its orphans, and end them all once it ends, we are told to, or `owner` dies."""
-    heard: set[int] = set()
+    received: set[int] = set()
     for number in (signal.SIGTERM, _STOP):
-        signal.signal(number, lambda number, _: heard.add(number))
+        signal.signal(number, lambda number, _: received.add(number))
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     leave_read_only_home()  # before the command imports anything
     child = subprocess.Popen(command)
-    while child.poll() is None and not heard and os.getppid() == owner:
+    while child.poll() is None and not received and os.getppid() == owner:
         time.sleep(0.1)
-    if heard == {signal.SIGTERM}:  # a trainer that is saving outlives the processes that started it
-        give_up = time.monotonic() + _LONGEST_FAREWELL
+    if received == {signal.SIGTERM}:  # a trainer that is saving outlives the processes that started it
+        give_up = time.monotonic() + _PREEMPTION_GRACE
         _signal_all(descendants(os.getpid()), signal.SIGTERM)
-        while _STOP not in heard and time.monotonic() < give_up and any(map(is_alive, descendants(os.getpid()))):
+        while _STOP not in received and time.monotonic() < give_up and any(map(is_alive, descendants(os.getpid()))):
             time.sleep(0.1)
-    grace = 3.0
-    while alive := [process for process in descendants(os.getpid()) if is_alive(process)]:
-        kill_all(alive, grace)
-        if not grace:
-            break
-        grace = 0
+    kill_all(descendants(os.getpid()), grace=3)
+    kill_all(descendants(os.getpid()))  # any that were started meanwhile
     code = child.wait()
     return code if code >= 0 else 128 - code
 
 
 if __name__ == "__main__":
-    sys.exit(_keep(int(sys.argv[1]), sys.argv[2:]))
+    sys.exit(_supervise(int(sys.argv[1]), sys.argv[2:]))

@@ -19,13 +19,13 @@ _WAIT = 1.0
 
 def answer_stack_requests() -> None:
     """Let `read_stacks` work on this process. The file has no name, so nothing is left behind."""
-    _offer(os.getpid())
+    _listen(os.getpid())
 
 
 @functools.cache  # by process, since a fork inherits the descriptors but not the thread
-def _offer(pid: int) -> None:
-    requests, bell = os.pipe()
-    descriptor, path = tempfile.mkstemp(prefix=f"{_PREFIX}{pid}-{bell}-")
+def _listen(pid: int) -> None:
+    requests, pipe = os.pipe()
+    descriptor, path = tempfile.mkstemp(prefix=f"{_PREFIX}{pid}-{pipe}-")
     os.unlink(path)
 
     def answer() -> None:
@@ -47,12 +47,12 @@ def read_stacks(pid: int, *, doomed: bool = False) -> str:
     try:
         if psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             return "The process is stopped by a signal or a debugger, so it cannot write its stacks.\n"
-        if (offer := _find_offer(pid)) is None:
+        if (files := _find_files(pid)) is None:
             return "The process does not offer its stacks.\n"
-        with open(offer[0], errors="replace") as answers, open(offer[1], "r+b", buffering=0) as bell:
+        with open(files[0], errors="replace") as answers, open(files[1], "r+b", buffering=0) as pipe:
             answers.seek(0, os.SEEK_END)
-            os.set_blocking(bell.fileno(), False)
-            bell.write(b"?")
+            os.set_blocking(pipe.fileno(), False)
+            pipe.write(b"?")
             if text := _await_answer(answers):
                 return text
             if not doomed:
@@ -63,7 +63,7 @@ def read_stacks(pid: int, *, doomed: bool = False) -> str:
         return f"The stacks could not be read: {error}\n"
 
 
-def _find_offer(pid: int) -> tuple[str, str] | None:
+def _find_files(pid: int) -> tuple[str, str] | None:
     """Return the paths of the file to which a process writes its stacks, and of the pipe that requests them."""
     folder = f"/proc/{pid}/fd"
     for name in os.listdir(folder):

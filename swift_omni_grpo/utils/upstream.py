@@ -5,8 +5,8 @@ A name that is gone fails at start-up, with the versions to install.
 
 import functools
 import logging
+import pkgutil
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,8 @@ def resolve(path: str) -> Any:
 
     Use it for a patch's target, or for a library that may not be installed.
     """
-    module, _, attributes = path.partition(":")
     try:
-        return functools.reduce(getattr, filter(None, attributes.split(".")), import_module(module))
+        return pkgutil.resolve_name(path if ":" in path else f"{path}:")
     except (ImportError, AttributeError) as error:
         raise HostError(f"swift-omni-grpo needs {path}, which is missing here ({error}). {INSTALL_TESTED}") from error
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from swift_omni_grpo.tools.demo import stages
+from swift_omni_grpo.tools.demo import demos, stages
 from tests.support import media, sources
 from tests.support.report import start_run
 from tests.support.runs import ROOT
@@ -112,7 +112,7 @@ def test_a_report_is_refreshed_but_replaces_no_other_page(tmp_path):
 
 @pytest.fixture
 def earlier_demo(tmp_path):
-    stages.prepare(folder := tmp_path / "demo", [], overwrite=False)
+    stages.Demo(folder := tmp_path / "demo", [], overwrite=False)
     (folder / "result.json").write_text("{}")
     return folder
 
@@ -130,6 +130,6 @@ def test_a_demo_that_is_told_to_overwrite_keeps_its_inputs_and_the_users_runs(ea
     for command in (["demo-speech", "--recordings", folder.parent], ["demo-vision", recipe]):
         assert_refused(recipe, "which the demo would replace", *command, "--output", earlier_demo, "--overwrite")
     (earlier_demo / "runs").mkdir()
-    with mock.patch.object(stages.Demo, "run"):
-        assert invoke("demo", "--output", earlier_demo, "--overwrite").exit_code == 0
+    with mock.patch.object(demos, "build_model", side_effect=KeyboardInterrupt):
+        assert invoke("demo", "--output", earlier_demo, "--overwrite").exit_code == 130
     assert {path.name for path in earlier_demo.glob("[a-z]*")} == {"logs", "runs"}

@@ -1,11 +1,12 @@
 """Draws the vision demo's task: which way does an arrow point?"""
 
-import json
 import math
 import random
 from pathlib import Path
 
 from PIL import Image, ImageDraw
+
+from swift_omni_grpo.tools.demo.task import write_rows
 
 QUESTION = "Which way does the arrow point? Answer up, down, left or right."
 _LABELS = ("right", "down", "left", "up")  # by quarter turns, clockwise
@@ -15,14 +16,12 @@ _SIDE = 256
 
 def write_arrows(folder: Path, name: str, count: int) -> Path:
     """Write `count` images, equally many of each label, and return the file of their rows. `name` seeds them."""
-    draw, path = random.Random(name), folder / f"{name}.jsonl"
+    draw = random.Random(name)
+    examples = [(folder / name / f"{index}.png", _LABELS[index % 4]) for index in range(count)]
     (folder / name).mkdir(parents=True)
-    with path.open("w") as file:
-        for index in range(count):
-            _arrow(index % 4, draw).save(image := folder / name / f"{index}.png")
-            messages = [{"role": "user", "content": f"<image>{QUESTION}"}]
-            print(json.dumps({"messages": messages, "images": [str(image)], "solution": _LABELS[index % 4]}), file=file)
-    return path
+    for image, label in examples:
+        _arrow(_LABELS.index(label), draw).save(image)
+    return write_rows(folder / f"{name}.jsonl", "image", QUESTION, examples)
 
 
 def _arrow(turns: int, draw: random.Random) -> Image.Image:

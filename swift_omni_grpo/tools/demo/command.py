@@ -22,7 +22,7 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Train a miniature with GRPO through real ms-swift and vLLM, and print held-out accuracy before and after."""
-    from swift_omni_grpo.tools.demo.stages import run_demo
+    from swift_omni_grpo.tools.demo.demos import run_demo
 
     run_demo(output.expanduser().resolve(), family.value, overwrite=overwrite)
 
@@ -36,7 +36,7 @@ def demo_speech(
     overwrite: Overwrite = False,
 ) -> None:
     """Teach a small model with Whisper's encoder to label speech: a brief `swift sft`, then GRPO through vLLM."""
-    from swift_omni_grpo.tools.demo.speech import run_speech_demo
+    from swift_omni_grpo.tools.demo.demos import run_speech_demo
 
     run_speech_demo(output.expanduser().resolve(), recordings and recordings.expanduser(), encoder, overwrite=overwrite)
 
@@ -47,6 +47,6 @@ def demo_vision(
     overwrite: Overwrite = False,
 ) -> None:
     """Teach a released model which way arrows point, on the CPU, and compare held-out scores before and after."""
-    from swift_omni_grpo.tools.demo.vision import run_vision_demo
+    from swift_omni_grpo.tools.demo.demos import run_vision_demo
 
     run_vision_demo(output.expanduser().resolve(), recipe, overwrite=overwrite)

@@ -1,39 +1,49 @@
 """Writes a random-weight checkpoint of the real Omni classes, small enough to train on two cores."""
 
+import json
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from swift_omni_grpo.models.omni import OmniSpec
-
-if TYPE_CHECKING:
-    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+from swift_omni_grpo.tools.demo import recipes
+from swift_omni_grpo.tools.demo.task import END, write_split
+from swift_omni_grpo.utils.ports import free_port
 
 WIDTH = 128
-END = "<|im_end|>"
 _SPELLINGS = {
     "qwen2_5_omni": ("IMAGE", "AUDIO", "VIDEO", "vision_bos", "vision_eos", "audio_bos", "audio_eos"),
     "qwen3_omni_moe": ("image_pad", "audio_pad", "video_pad", "vision_start", "vision_end", "audio_start", "audio_end"),
 }
 
 
+def miniature_recipe(folder: str | Path, family: str = "qwen3_omni_moe") -> dict[str, Any]:
+    """Write a miniature model and the demo's 64 clips to `folder`, and return a recipe that trains it on the CPU."""
+    folder = Path(folder).expanduser().resolve()
+    build_miniature(family, folder / "model")
+    rows = write_split(folder / "data", "train", rows=64, seed=1)
+    return recipes.trainer(folder / "model", family, rows, folder / "runs", free_port()) | {"add_version": True}
+
+
 def build_miniature(
     family: str,
     folder: Path,
     *,
-    favoured: tuple[str, ...] = (*"ABCD", END),
+    favoured: Sequence[str] = (*"ABCD", END),
     audio_window: int = 2,
     text_config: dict[str, int] | None = None,
-    whisper: "WhisperEncoder | None" = None,
+    whisper: str | None = None,
 ) -> None:
     """Save model and processor in `folder`.
 
     The model prefers the `favoured` tokens, all alike and whatever the prompt: it knows that an answer is a letter,
     but not which. `audio_window` is the seconds that Qwen2.5-Omni pads all audio to; the released models use 300.
-    A `whisper` encoder becomes Qwen2.5-Omni's audio tower, which has the same layers.
+    The encoder of the model `whisper` becomes Qwen2.5-Omni's audio tower, which has the same layers.
     """
     tokenizer = _tokenizer(family)
     tokenizer.add_tokens([word for word in favoured if word not in tokenizer.get_vocab()])
@@ -44,8 +54,9 @@ def build_miniature(
     width = thinker["text_config"]["hidden_size"]
     thinker["audio_config"]["output_dim"] = thinker["vision_config"]["out_hidden_size"] = width
     if whisper is not None:
+        encoder = transformers.WhisperModel.from_pretrained(whisper).encoder.float()
         shared = ("d_model", "encoder_ffn_dim", "encoder_layers", "encoder_attention_heads", "num_mel_bins")
-        thinker["audio_config"] |= {name: getattr(whisper.config, name) for name in shared}
+        thinker["audio_config"] |= {name: getattr(encoder.config, name) for name in shared}
     config = getattr(transformers, f"{stem}Config")(thinker_config=thinker, enable_audio_output=False)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
@@ -53,7 +64,7 @@ def build_miniature(
         _favour(model.thinker, tokenizer.convert_tokens_to_ids(list(favoured)))
         _rescale_convolutions(model.thinker.audio_tower)
         if whisper is not None:
-            _take_over(model.thinker.audio_tower, whisper)
+            _load_whisper(model.thinker.audio_tower, encoder)
     model.save_pretrained(folder)
 
     patch_size = 16 if is_qwen3 else 14
@@ -136,8 +147,12 @@ def _rescale_convolutions(audio_tower: torch.nn.Module) -> None:
             weight.normal_(std=3 * weight[0].numel() ** -0.5)
 
 
-def _take_over(audio_tower: torch.nn.Module, whisper: "WhisperEncoder") -> None:
+def _load_whisper(audio_tower: torch.nn.Module, whisper: torch.nn.Module) -> None:
     """Copy Whisper's weights into the audio tower, which keeps its own positions and its new last projection."""
     weights = {name: weight for name, weight in whisper.state_dict().items() if name != "embed_positions.weight"}
     weights |= {f"ln_post.{part}": weights.pop(f"layer_norm.{part}") for part in ("weight", "bias")}
     audio_tower.load_state_dict(audio_tower.state_dict() | weights)
+
+
+if __name__ == "__main__":
+    build_miniature(sys.argv[1], Path(sys.argv[2]), **json.loads(sys.argv[3]))

@@ -1,7 +1,6 @@
 """Provides labelled recordings for the speech demo: the user's own, or digits that espeak-ng speaks."""
 
 import io
-import json
 import random
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ from swift_omni_grpo.tools.data.files import length_of
 
 Recordings = list[tuple[Path, str]]
 
-QUESTION = "<audio>What is said?"
+QUESTION = "What is said?"
 WINDOW = 10  # the seconds of audio that the model takes
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff", ".webm")
@@ -88,15 +87,3 @@ def _fits(file: Path) -> bool:
     if seconds > WINDOW:
         print(f"Left out {file}: it lasts {seconds:.1f} s, and the demo's model takes {WINDOW} s.", file=sys.stderr)
     return seconds <= WINDOW
-
-
-def write_rows(path: Path, recordings: Recordings, *, answered: bool = False) -> Path:
-    """Write a data set of the recordings, with each label as the solution for GRPO.
-
-    If `answered`, the label is also the assistant's turn, for `swift sft`.
-    """
-    with path.open("w") as file:
-        for audio, label in recordings:
-            messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": label}][: 1 + answered]
-            print(json.dumps({"messages": messages, "audios": [str(audio)], "solution": label}), file=file)
-    return path

@@ -1,12 +1,13 @@
 """Makes the demo's task: clips of a colour and a pitch. Either modality alone leaves two of the four answers open."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import av
 import numpy as np
 
-QUESTION = "<video>Which?"
+END = "<|im_end|>"  # the token that ends an answer
 SECONDS, FPS, SIDE = 0.5, 8, 56
 # answer: (the strong colour channel, the range of the pitch in Hz)
 CLASSES = {"A": (0, (200, 400)), "B": (0, (2000, 3000)), "C": (2, (200, 400)), "D": (2, (2000, 3000))}
@@ -20,7 +21,7 @@ def write_split(folder: Path, name: str, rows: int, seed: int, *, lacking: int =
     """
     random = np.random.default_rng(seed)
     (folder / "clips").mkdir(parents=True, exist_ok=True)
-    lines = []
+    examples = []
     for index in range(rows):
         answer = list(CLASSES)[index % len(CLASSES)]
         channel, pitches = CLASSES[answer]
@@ -35,11 +36,23 @@ def write_split(folder: Path, name: str, rows: int, seed: int, *, lacking: int =
             for letter, (its_channel, its_pitches) in CLASSES.items()
             if (is_black or its_channel == channel) and (is_silent or its_pitches == pitches)
         ]
-        question = [{"role": "user", "content": QUESTION}]
-        row = {"messages": question, "videos": [str(clip)], "solution": right if lacking else answer}
-        lines.append(json.dumps(row) + "\n")
-    path = folder / f"{name}.jsonl"
-    path.write_text("".join(lines))
+        examples.append((clip, right if lacking else answer))
+    return write_rows(folder / f"{name}.jsonl", "video", "Which?", examples)
+
+
+def write_rows(
+    path: Path, kind: str, question: str, examples: Sequence[tuple[Path, object]], *, answered: bool = False
+) -> Path:
+    """Write an ms-swift data set that asks one question of each (file, solution). `kind` is image, video or audio.
+
+    If `answered`, the solution is also the assistant's turn, for `swift sft`.
+    """
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w") as file:
+        for media, solution in examples:
+            turns = [{"role": "user", "content": f"<{kind}>{question}"}, {"role": "assistant", "content": solution}]
+            row = {"messages": turns if answered else turns[:1], f"{kind}s": [str(media)], "solution": solution}
+            print(json.dumps(row), file=file)
     return path
 
 

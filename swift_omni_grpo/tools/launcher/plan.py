@@ -62,7 +62,7 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> LaunchPlan:
     if server:
         address = str(server.values["host"]), whole(server.values, "port", 0)
         serve = Command([*_OURS, "serve", *server.flags], server.environ(environ))
-        environ = environ | _trainers_share(server.gpus or [], environ) | _no_proxy(recipe, environ)
+        environ = environ | _trainer_devices(server.gpus or [], environ) | _no_proxy(recipe, environ)
     arguments = [str(recipe.path), *recipe.flags, *as_flags(added)]
     if program == "megatron" and "NNODES" not in environ:  # it joins a process group even alone
         environ = {"NPROC_PER_NODE": "1"} | environ
@@ -108,7 +108,7 @@ def _server_of_this_node(recipe: Recipe, program: str) -> from_recipe.Server | N
     return from_recipe.local_server(recipe)
 
 
-def _trainers_share(taken: list[str], environ: dict[str, str]) -> dict[str, str]:
+def _trainer_devices(taken: list[str], environ: dict[str, str]) -> dict[str, str]:
     """Return the variables that give the trainer the GPUs that the server has not `taken`."""
     if not taken:
         return {}

@@ -14,12 +14,15 @@ import soundfile
 from PIL import Image
 
 from swift_omni_grpo.errors import ConfigError, DataError
+from swift_omni_grpo.server.from_recipe import SHARED
 from swift_omni_grpo.tools.launcher.plan import ENTRY
-from swift_omni_grpo.tools.launcher.train import Source, left_out, with_overrides, write_recipe
+from swift_omni_grpo.tools.launcher.train import Source, with_overrides
 from swift_omni_grpo.tools.report.previews import data_uri
 from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.processes import Child, log_tail
-from swift_omni_grpo.utils.recipe import Recipe
+from swift_omni_grpo.utils.recipe import as_flags
+
+_KEYS = (*SHARED, "dataset", "columns", "custom_dataset_info")
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,12 @@ def preview(recipe: Source, /, row: int = 0, **overrides: Any) -> Preview:
     values, environ = with_overrides(recipe, overrides)
     if missing := [key for key in ("model", "dataset") if not values.get(key)]:
         raise ConfigError(f"A preview needs the recipe's {' and '.join(missing)}. Add {missing[0]}=... to the call.")
-    with tempfile.TemporaryDirectory(prefix="omni-grpo-") as name:
-        folder = Path(name)
-        path, output, log = write_recipe(values, folder), folder / "row.pickle", folder / "log"
-        flags, variables = left_out(values)
-        environ = Recipe.load(path).env | variables | environ | {notes.FOLDER: name}
+    flags = as_flags({key: value for key, value in values.items() if key.replace("-", "_") in _KEYS})
+    with tempfile.TemporaryDirectory(prefix="omni-grpo-") as folder:
+        output, log = Path(folder, "row.pickle"), Path(folder, "log")
+        environ = {name: str(value) for name, value in values["ENV"].items()} | environ | {notes.FOLDER: folder}
         # In a child, because ms-swift reads the media settings once, from the environment.
-        command = [sys.executable, str(ENTRY / "preview_row.py"), str(path), str(row), str(output), *flags]
+        command = [sys.executable, str(ENTRY / "preview_row.py"), str(row), str(output), *flags]
         with Child(command, env=environ, log=log) as child:
             if child.process.wait():
                 raise DataError(f"Row {row} cannot be shown. {notes.Notes(folder).read(notes.ERROR) or log_tail(log)}")

@@ -54,8 +54,8 @@ class Tail:
 class Progress:
     """Prints a trainer's new steps and warnings at each call of `show`, and collects its `Result`."""
 
-    def __init__(self, log: Path, told: notes.Notes, say: Callable[[str], None], verbose: bool) -> None:
-        self._log, self._notes, self._say, self._verbose = log, told, say, verbose
+    def __init__(self, log: Path, messages: notes.Notes, say: Callable[[str], None], verbose: bool) -> None:
+        self._log, self._notes, self._say, self._verbose = log, messages, say, verbose
         self._output = Tail(log)
         self._steps: Tail | None = None
         self._events: Tail | None = None

@@ -11,7 +11,6 @@ from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.server.from_recipe import listed
-from swift_omni_grpo.tools.doctor.spelling import command_of
 from swift_omni_grpo.tools.launcher import notebook_rewards, watch
 from swift_omni_grpo.tools.launcher.plan import plan
 from swift_omni_grpo.tools.launcher.progress import Result
@@ -46,23 +45,27 @@ def train(
     final = values | read_flags(flags)
     folder = _log_folder(logs, str(final.get("output_dir") or "output"))
     if isinstance(recipe, Mapping) or overrides:
-        path, (secret_flags, variables) = write_recipe(values, folder), left_out(values)
-        flags, environ = (*secret_flags, *flags), variables | environ
+        store_recipe(values, path := folder / "recipe.yaml")
+        # The stored recipe lacks the entries that hold a secret, so those travel as flags and variables.
+        stored = without_secrets(values)
+        left_out = {key: value for key, value in values.items() if key != "ENV" and stored.get(key) != value}
+        flags = (*as_flags(left_out), *flags)
+        environ = {name: str(value) for name, value in values["ENV"].items() if name not in stored["ENV"]} | environ
     else:
         path = Path(recipe)
     plugins = notebook_rewards.write_plugin(listed(final.get("reward_funcs")), folder)
     with environment(environ):
         loaded = Recipe.load(path, flags)
         if resume:
-            found = find_resumption(loaded.values, command_of(loaded) == "megatron rlhf", say)
-            if found.checkpoint and found.is_finished:
-                return Result(found.checkpoint.parent, found.checkpoint, folder, [])
-            loaded = Recipe.load(path, [*flags, *found.flags])
+            resume_flags, final_checkpoint = find_resumption(loaded.values, say)
+            if final_checkpoint:
+                return Result(final_checkpoint.parent, final_checkpoint, folder, [])
+            loaded = Recipe.load(path, [*flags, *resume_flags])
         planned = plan(loaded, plugins)
     if doctor:
         say("Checking the recipe, the environment and the data")
-        watch.examine(planned.doctor, folder, say)
-    return watch.carry_out(planned, folder, say, verbose)
+        watch.run_doctor(planned.doctor, folder, say)
+    return watch.run_plan(planned, folder, say, verbose)
 
 
 def with_overrides(recipe: Source, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -75,19 +78,6 @@ def with_overrides(recipe: Source, overrides: Mapping[str, Any]) -> tuple[dict[s
     values = {key: value for key, value in {**values, **overrides, "ENV": variables}.items() if value is not None}
     environ = {name: value for name, value in os.environ.items() if name not in blocks[1]}
     return json.loads(json.dumps(values, default=_plain)), environ
-
-
-def write_recipe(values: dict[str, Any], folder: Path) -> Path:
-    """Write a recipe without its secrets to `folder`, and return its path. `left_out` returns the secrets."""
-    store_recipe(values, path := folder / "recipe.yaml")
-    return path
-
-
-def left_out(values: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
-    """Return the flags and the variables that a stored recipe lacks, because they hold secrets."""
-    stored = without_secrets(values)
-    flags = as_flags({name: value for name, value in values.items() if name != "ENV" and stored.get(name) != value})
-    return flags, {name: str(value) for name, value in values["ENV"].items() if name not in stored["ENV"]}
 
 
 def _plain(value: object) -> Any:

@@ -29,7 +29,7 @@ class TrainingFailed(OmniGRPOError):
     """The trainer ended with an error."""
 
 
-def examine(doctor: Command, logs: Path, say: Say) -> None:
+def run_doctor(doctor: Command, logs: Path, say: Say) -> None:
     """Run the doctor's command, show its output, and raise ConfigError if it found errors."""
     log = None if sys.stdout.isatty() else logs / "doctor.log"  # a terminal gets its progress bar
     with Child(doctor.words, env=doctor.environ, log=log) as child:
@@ -40,12 +40,13 @@ def examine(doctor: Command, logs: Path, say: Say) -> None:
         raise ConfigError("The doctor found errors, so nothing was started. --no-doctor, or doctor=False, skips it.")
 
 
-def carry_out(plan: LaunchPlan, logs: Path, say: Say, verbose: bool = False) -> Result:
+def run_plan(plan: LaunchPlan, logs: Path, say: Say, verbose: bool = False) -> Result:
     """Start the server and the trainer, show their progress, and return the result or raise the cause of failure."""
     log, server_log = logs / "train.log", logs / "rollout.log"
+    time_to_save = plan.settings.watchdog_deadline + plan.settings.save_timeout
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".notes-", dir=logs))
-        told, server, key = notes.Notes(folder), None, _own_key(plan)
+        messages, server, key = notes.Notes(folder), None, _own_key(plan)
         if plan.server and plan.address:
             # Else the trainer would attach to whichever server holds the port, and overwrite its weights.
             listen(*plan.address, _TAKEN).close()
@@ -55,17 +56,16 @@ def carry_out(plan: LaunchPlan, logs: Path, say: Say, verbose: bool = False) -> 
         say(f"Starting the trainer. Its log is {log}")
         trainer = stack.enter_context(_start(plan.trainer, log, **key, **{notes.FOLDER: folder}))
         signalled = stack.enter_context(_passing_sigterm_to(trainer))
-        progress, give_up = Progress(log, told, say, verbose), float("inf")
+        progress, give_up = Progress(log, messages, say, verbose), float("inf")
         while (code := trainer.process.poll()) is None and time.monotonic() < give_up:
             progress.show()
             if signalled.is_set():
-                give_up = min(give_up, time.monotonic() + plan.settings.watchdog_deadline + plan.settings.save_timeout)
-            elif server and server.process.poll() is not None and not told.read(notes.SERVER_GONE):
-                told.write(notes.SERVER_GONE, "Its supervisor has given up")
+                give_up = min(give_up, time.monotonic() + time_to_save)
+            elif server and server.process.poll() is not None and not messages.read(notes.SERVER_GONE):
+                messages.write(notes.SERVER_GONE, "Its supervisor has given up")
                 # A trainer at work finds the note at its next rollout, and saves a checkpoint.
-                grace = plan.settings.watchdog_deadline + plan.settings.save_timeout if progress.output_dir else 0
-                give_up = min(give_up, time.monotonic() + grace)
-            if told.read(notes.ERROR):
+                give_up = min(give_up, time.monotonic() + (time_to_save if progress.output_dir else 0))
+            if messages.read(notes.ERROR):
                 give_up = min(give_up, time.monotonic() + _EXIT_GRACE)
             time.sleep(_POLL)
         progress.show()
@@ -75,10 +75,10 @@ def carry_out(plan: LaunchPlan, logs: Path, say: Say, verbose: bool = False) -> 
             raise Preempted(f"Pre-empted: {last['cause']}{resume}")
         if code == 0:
             return progress.result()
-        error = last.get("cause") or told.read(notes.ERROR)
+        error = last.get("cause") or messages.read(notes.ERROR)
         if signalled.is_set():
             raise Preempted(f"Pre-empted, with no new checkpoint. {error or ''}".strip())
-        if told.read(notes.SERVER_GONE):
+        if messages.read(notes.SERVER_GONE):
             ended = f"The server is gone, so the trainer was ended. The end of {server_log}:\n{log_tail(server_log)}"
             raise RecoveryFailed(f"{ended}\n\n{error}" if error else ended)
         if error:

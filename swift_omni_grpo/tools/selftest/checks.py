@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from swift_omni_grpo.tools.selftest.runs import STEPS, Outcome
 
@@ -11,7 +12,7 @@ _GRADIENT = {"float32": 1e-4, "bfloat16": 5e-2}
 
 
 class Failed(Exception):
-    pass
+    """A check did not pass."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,6 @@ def _gap(outcome: Outcome, dtype: str, steps: int = STEPS) -> str:
     return f"gap {max(gaps):.1e}"
 
 
-def _before_the_kill(outcome: Outcome, dtype: str) -> str:
-    return _gap(outcome, dtype, STEPS - 1)
-
-
 def _sleep(outcome: Outcome, dtype: str) -> str:
     gap = _gap(outcome, dtype)
     _require(outcome.found["slept"], "vLLM was awake while the trainer worked.")
@@ -51,11 +48,9 @@ def _sleep(outcome: Outcome, dtype: str) -> str:
 
 
 def _load_reports(outcome: Outcome, dtype: str) -> str:
-    noticed = "vLLM skipped" in outcome.found.get("load_report", "")
-    cause = outcome.found.get("load_report") or (
-        "A skipped tensor went unnoticed." if outcome.steps else outcome.failure
-    )
-    _require(noticed, cause)
+    report = outcome.found.get("load_report", "")
+    _require(report or outcome.steps, outcome.failure)
+    _require("vLLM skipped" in report, report or "A skipped tensor went unnoticed.")
     return "a skipped tensor is named"
 
 
@@ -83,7 +78,7 @@ CHECKS = (
     Check("colocate: on-policy", "colocate", _gap),
     Check("colocate: sleep and wake", "colocate", _sleep, "vLLM cannot sleep on a CPU"),
     Check("colocate: load reports", "colocate", _load_reports),
-    Check("server: on-policy over the link", "server", _before_the_kill),
+    Check("server: on-policy over the link", "server", partial(_gap, steps=STEPS - 1)),  # up to the kill
     Check("server: load reports", "server", _load_reports),
     Check("server: a killed engine is recovered", "server", _recovery),
     Check("savings: equal gradients", "savings", _gradients),

@@ -12,7 +12,7 @@ import torch
 
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.selftest.checks import CHECKS, Failed
-from swift_omni_grpo.tools.selftest.runs import Bench, visible_gpus
+from swift_omni_grpo.tools.selftest.runs import Runner, visible_gpus
 from swift_omni_grpo.utils import versions
 
 FORMAT = 1
@@ -26,10 +26,10 @@ def self_test(runs: Sequence[str], dtype: str | None, plugins: list[str], say: C
     """
     settings, started, count = Settings.load(), time.monotonic(), torch.cuda.device_count()
     folder = Path(tempfile.mkdtemp(prefix="omni-grpo-selftest-"))
-    bench = Bench(folder, visible_gpus(count), dtype or ("bfloat16" if count else "float32"), plugins)
+    runner = Runner(folder, visible_gpus(count), dtype or ("bfloat16" if count else "float32"), plugins)
     say(f"Building a miniature in {folder}")
-    bench.build()
-    checks = [row for name in dict.fromkeys(runs) for row in _checked(bench, name, say)]
+    runner.build()
+    checks = [row for name in dict.fromkeys(runs) for row in _checked(runner, name, say)]
     ok = all(row["result"] != "fail" for row in checks)
     if ok:
         shutil.rmtree(folder)
@@ -40,7 +40,7 @@ def self_test(runs: Sequence[str], dtype: str | None, plugins: list[str], say: C
         "ok": ok,
         "checks": checks,
         "devices": f"{count} x {torch.cuda.get_device_name()}" if count else f"CPU ({platform.machine()})",
-        "dtype": bench.dtype,
+        "dtype": runner.dtype,
         "versions": {"swift-omni-grpo": versions.VERSION, "Python": platform.python_version()} | installed | cuda,
         "settings": settings.changed(),
         "seconds": round(time.monotonic() - started),
@@ -48,15 +48,15 @@ def self_test(runs: Sequence[str], dtype: str | None, plugins: list[str], say: C
     }
 
 
-def _checked(bench: Bench, run: str, say: Callable[[str], None]) -> Iterator[dict[str, str]]:
-    obstacle = bench.obstacle(run)
-    if not obstacle:
+def _checked(runner: Runner, run: str, say: Callable[[str], None]) -> Iterator[dict[str, str]]:
+    skip_reason = runner.skip_reason(run)
+    if not skip_reason:
         say(f"Running {run}")
-        outcome = bench.run(run)
+        outcome = runner.run(run)
     for check in (check for check in CHECKS if check.run == run):
-        result, detail = "not run", obstacle or ("" if bench.gpus else check.needs_gpu)
+        result, detail = "not run", skip_reason or ("" if runner.gpus else check.needs_gpu)
         try:
-            result, detail = (result, detail) if detail else ("pass", check.judge(outcome, bench.dtype))
+            result, detail = (result, detail) if detail else ("pass", check.judge(outcome, runner.dtype))
         except Failed as failure:
             result, detail = "fail", str(failure)
         yield {"check": check.name, "result": result, "detail": detail}

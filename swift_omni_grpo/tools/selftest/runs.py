@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,16 +9,16 @@ from typing import Any
 
 from swift_omni_grpo.errors import OmniGRPOError
 from swift_omni_grpo.server.from_recipe import DEVICES
-from swift_omni_grpo.tools.demo import recipes, stages
+from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.tools.demo.command import Family
+from swift_omni_grpo.tools.demo.stages import OMNI_GRPO, STAGE_TIMEOUT, build_model
 from swift_omni_grpo.tools.demo.task import write_split
 from swift_omni_grpo.utils.ports import free_port
-from swift_omni_grpo.utils.processes import Child, log_tail
+from swift_omni_grpo.utils.processes import Child
 
 RUN, FOUND = "SWIFT_OMNI_GRPO_SELFTEST", "found.jsonl"  # the variable that names a run to its probes; their file
 STEPS = 3
 _FAMILY = Family.qwen3_omni_moe.value
-_PATIENCE = 900
 _ON_ANY_DEVICE = ("USE_HF", "HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")
 
 
@@ -34,7 +32,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Bench:
+class Runner:
     """Builds the miniature model and its data in `folder`, and makes the runs there."""
 
     folder: Path
@@ -44,10 +42,9 @@ class Bench:
 
     def build(self) -> None:
         write_split(self.folder / "data", "train", 8, seed=1)
-        if failure := self._finish(["-m", stages.__name__, _FAMILY, str(self.folder / "model")], self.folder):
-            raise OmniGRPOError(f"The miniature could not be built. {failure}")
+        build_model(_FAMILY, self.folder / "model", self.folder / "build.log")
 
-    def obstacle(self, name: str) -> str | None:
+    def skip_reason(self, name: str) -> str | None:
         """Return why the named run cannot be made on this machine, or None."""
         needed = [] if name == "savings" else ["vllm"]
         if name == "megatron":
@@ -60,7 +57,12 @@ class Bench:
         folder = self.folder / name
         folder.mkdir()
         recipe = recipes.write(folder / "recipe.yaml", self.recipe(name))
-        failure = self._finish(["-m", "swift_omni_grpo", "train", str(recipe), "--no-doctor"], folder)
+        command, failure = [*OMNI_GRPO, "train", str(recipe), "--no-doctor"], None
+        run = Child(command, env=recipes.clean_environment(), log=folder / "selftest.log", cwd=folder)
+        try:
+            run.finish("The run", STAGE_TIMEOUT)
+        except OmniGRPOError as error:
+            failure = str(error).rpartition("omni-grpo: ")[2]  # the command's own message, if it left one
         steps = [line for line in _lines(folder / "run" / "logging.jsonl") if "loss" in line]
         return Outcome(steps, {key: value for line in _lines(folder / FOUND) for key, value in line.items()}, failure)
 
@@ -75,15 +77,10 @@ class Bench:
             env = {key: value for key, value in env.items() if key in _ON_ANY_DEVICE or key not in recipes.LOCAL}
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus[: 2 if name == "ranks" else 1])
             recipe |= {"use_cpu": False, "bf16": self.dtype == "bfloat16", "attn_impl": "sdpa"}
+        recipe |= {"ENV": env, "save_strategy": "no"}
         if name == "savings":  # a group spans two micro-batches, and the same rollout is learnt from twice
             recipe |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
-            return recipe | {
-                "ENV": env,
-                "max_steps": 2,
-                "learning_rate": 0.0,
-                "max_grad_norm": 0,
-                "save_strategy": "no",
-            }
+            return recipe | {"max_steps": 2, "learning_rate": 0.0, "max_grad_norm": 0}
         recipe |= recipes.VLLM | {"use_vllm": True, "vllm_mode": "colocate", "vllm_enforce_eager": not self.gpus}
         if name == "server":
             recipe |= recipes.attached(free_port(), free_port())
@@ -93,24 +90,10 @@ class Bench:
             recipe |= {} if self.gpus else {"ddp_backend": "gloo"}
         elif name == "colocate" and self.gpus:
             recipe["sleep_level"] = 2
-        recipe["ENV"] = env
-        if name == "megatron":
-            recipe.pop("attn_impl", None)
+        elif name == "megatron":
+            recipe = {key: value for key, value in recipe.items() if key not in ("attn_impl", "save_strategy")}
             return recipes.for_megatron(recipe) | {"vit_attn_impl": "sdpa", "bf16": self.dtype == "bfloat16"}
-        return recipe | {"save_strategy": "no"}
-
-    def _finish(self, arguments: list[str], folder: Path) -> str | None:
-        """Run Python with `arguments`, and return why it failed, if it did.
-
-        None of its processes is left either way.
-        """
-        log = folder / "selftest.log"
-        with Child([sys.executable, *arguments], env=recipes.clean_environment(), log=log, cwd=folder) as child:
-            try:
-                code = child.process.wait(_PATIENCE)
-            except subprocess.TimeoutExpired:
-                return f"It did not end within {_PATIENCE} s."
-        return (log_tail(log, 8).rpartition("omni-grpo: ")[2] or f"It ended with code {code}.") if code else None
+        return recipe
 
 
 def visible_gpus(count: int) -> list[str]:

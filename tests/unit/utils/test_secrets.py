@@ -100,7 +100,7 @@ def test_findings_and_the_failures_of_rewards_show_no_key():
 
 
 def test_train_hands_keys_to_its_run_and_stores_none(tmp_path, monkeypatch):
-    monkeypatch.setattr(watch, "carry_out", lambda plan, *_: plan)
+    monkeypatch.setattr(watch, "run_plan", lambda plan, *_: plan)
     recipe = {"rlhf_type": "grpo", "output_dir": tmp_path, "model_kwargs": {"fps": 2, "hf_token": f"{KEY}-1"}}
     plan = train(recipe, doctor=False, logs=tmp_path, ENV={"OMNI_GRPO_JUDGE_API_KEY": f"{KEY}-2", "FPS": 1})
     assert KEY not in (tmp_path / "recipe.yaml").read_text()

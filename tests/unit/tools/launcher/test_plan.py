@@ -15,8 +15,7 @@ from swift_omni_grpo.rewards import registry
 from swift_omni_grpo.server.command_line import server_command
 from swift_omni_grpo.tools.launcher import notebook_rewards, watch
 from swift_omni_grpo.tools.launcher.plan import plan
-from swift_omni_grpo.tools.launcher.train import write_recipe
-from swift_omni_grpo.utils.recipe import Recipe, read_flags
+from swift_omni_grpo.utils.recipe import Recipe, read_flags, store_recipe
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 from tests.support.runs import ROOT
 
@@ -42,7 +41,8 @@ def machine(tmp_path, monkeypatch):
 @pytest.fixture
 def planned(tmp_path):
     def make(env, *flags, **values):
-        return plan(Recipe.load(write_recipe({"ENV": env} | SERVED | values, tmp_path), flags))
+        store_recipe({"ENV": env} | SERVED | values, path := tmp_path / "recipe.yaml")
+        return plan(Recipe.load(path, flags))
 
     return make
 
@@ -152,9 +152,9 @@ def test_serve_takes_the_server_out_of_a_training_recipe():
 def test_overrides_beat_the_recipe_and_the_shell_and_none_removes(tmp_path):
     os.environ |= {"A": "shell", "B": "shell", "C": "shell"}
     recipe = {"rlhf_type": "grpo", "beta": 1, "seed": 1, "ENV": {"A": "recipe", "C": "recipe", "D": "recipe"}}
-    with mock.patch.object(watch, "carry_out") as carry_out:
+    with mock.patch.object(watch, "run_plan") as run_plan:
         train(recipe, doctor=False, beta=None, dataset=[tmp_path], ENV={"A": "override", "B": None})
-    trainer = carry_out.call_args.args[0].trainer
+    trainer = run_plan.call_args.args[0].trainer
     assert [trainer.environ.get(name) for name in "ABCD"] == ["override", None, "shell", "recipe"]
     assert Recipe.load(trainer.words[2]).values == {"rlhf_type": "grpo", "seed": 1, "dataset": [str(tmp_path)]}
     assert os.environ["A"] == os.environ["B"] == "shell" and recipe["beta"] == 1

@@ -22,11 +22,11 @@ def save(tmp_path):
 
 
 def found(folder, **values):
-    return find_resumption({"output_dir": folder, "dataset": ["rows.jsonl"]} | values, False, print)
+    return find_resumption({"output_dir": folder, "dataset": ["rows.jsonl"]} | values, print)
 
 
 def test_the_newest_whole_checkpoint_of_the_last_run(save, tmp_path):
-    assert found(tmp_path / "new").flags == []
+    assert found(tmp_path / "new") == ([], None)
     save("v0-old/checkpoint-25", 100)
     save("v1-new/checkpoint-9", 300)
     whole = save("v1-new/checkpoint-10", 200)
@@ -35,17 +35,17 @@ def test_the_newest_whole_checkpoint_of_the_last_run(save, tmp_path):
     save("v1-new/checkpoint-13", 600, others=("optimizer.pt", "checkpoint-is-incomplete.txt"))
     save("v1-new/checkpoint-14-merged", 700)
     expected = f"--resume_from_checkpoint {whole} --output_dir {whole.parent} --add_version false"
-    assert " ".join(found(tmp_path).flags).endswith(expected) and not found(tmp_path).is_finished
+    assert found(tmp_path) == (expected.split(), None)
 
 
 def test_checkpoints_that_cannot_be_resumed_are_left_alone(save, tmp_path):
     save("checkpoint-30", 100, others=())
-    assert found(tmp_path, add_version=False).flags == ["--add_version", "true"]
+    assert found(tmp_path, add_version=False) == (["--add_version", "true"], None)
 
 
 def test_a_finished_run_stays_so_unless_it_is_made_longer(save, tmp_path):
-    save("checkpoint-30", 100)
-    assert found(tmp_path, max_steps=30).is_finished and not found(tmp_path, max_steps=40).is_finished
+    last = save("checkpoint-30", 100)
+    assert found(tmp_path, max_steps=30)[1] == last and found(tmp_path, max_steps=40)[1] is None
 
 
 def test_another_runs_checkpoint_is_refused(save, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from swift_omni_grpo import Settings
 from swift_omni_grpo.errors import ConfigError, RecoveryFailed
 from swift_omni_grpo.tools.launcher.plan import Command, LaunchPlan
-from swift_omni_grpo.tools.launcher.watch import TrainingFailed, carry_out, examine
+from swift_omni_grpo.tools.launcher.watch import TrainingFailed, run_doctor, run_plan
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import is_alive
 
@@ -41,7 +41,7 @@ def command(tmp_path):
 def run(command, tmp_path):
     def start(trainer, server=FOREVER, say=print, port=None, **settings):
         address = ("127.0.0.1", port or free_port())
-        return carry_out(
+        return run_plan(
             LaunchPlan(command(""), command(trainer), Settings(**settings), command(server), address), tmp_path, say
         )
 
@@ -130,5 +130,5 @@ def test_anothers_server_on_the_port_is_never_trained_against(run):
 def test_the_doctors_errors_are_shown_and_stop_the_run(command, tmp_path):
     said = []
     with pytest.raises(ConfigError, match="--no-doctor"):
-        examine(command("exit('error [few-rows]')"), tmp_path, said.append)
+        run_doctor(command("exit('error [few-rows]')"), tmp_path, said.append)
     assert said == ["error [few-rows]"]

@@ -3,12 +3,12 @@
 import pytest
 
 from swift_omni_grpo.tools.selftest.checks import CHECKS, Failed
-from swift_omni_grpo.tools.selftest.runs import Bench, Outcome
+from swift_omni_grpo.tools.selftest.runs import Outcome, Runner
 
 
 def test_gpus_get_their_own_precision_and_devices(tmp_path):
-    bench = Bench(tmp_path, ["2", "5"], "bfloat16", [])
-    colocate, server, ranks = map(bench.recipe, ("colocate", "server", "ranks"))
+    runner = Runner(tmp_path, ["2", "5"], "bfloat16", [])
+    colocate, server, ranks = map(runner.recipe, ("colocate", "server", "ranks"))
     assert (colocate["sleep_level"], colocate["use_cpu"], colocate["bf16"]) == (2, False, True)
     assert not {"TORCHDYNAMO_DISABLE", "VLLM_ENABLE_V1_MULTIPROCESSING"} & set(server["ENV"])
     assert (server["ENV"]["CUDA_VISIBLE_DEVICES"], server["ENV"]["OMNI_GRPO_SERVER_DEVICES"]) == ("2", "5")
@@ -16,8 +16,8 @@ def test_gpus_get_their_own_precision_and_devices(tmp_path):
 
 
 def test_what_cannot_run_has_its_reason(tmp_path):
-    obstacles = list(map(Bench(tmp_path, ["0"], "bfloat16", []).obstacle, ("colocate", "server", "megatron")))
-    assert obstacles == [None, "it needs two GPUs", "transformer_engine cannot be imported"]
+    reasons = list(map(Runner(tmp_path, ["0"], "bfloat16", []).skip_reason, ("colocate", "server", "megatron")))
+    assert reasons == [None, "it needs two GPUs", "transformer_engine cannot be imported"]
 
 
 @pytest.mark.parametrize(("slept", "gap", "cause"), [(False, 1e-3, "was awake"), (True, float("nan"), "The gaps")])

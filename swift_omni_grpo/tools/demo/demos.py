@@ -1,0 +1,101 @@
+"""Defines the three demos, each of which makes its data and its recipe, then trains and scores on the CPU."""
+
+from pathlib import Path
+
+from swift_omni_grpo.models import spec_named
+from swift_omni_grpo.server.from_recipe import listed
+from swift_omni_grpo.tools.demo import arrows, recipes, recordings
+from swift_omni_grpo.tools.demo.stages import OMNI_GRPO, STAGE_TIMEOUT, Demo, build_model
+from swift_omni_grpo.tools.demo.task import END, write_rows, write_split
+from swift_omni_grpo.tools.launcher.train import with_overrides
+from swift_omni_grpo.utils.ports import free_port
+from swift_omni_grpo.utils.processes import Child, swift_command
+from swift_omni_grpo.utils.recipe import read_recipe
+
+_SPEECH_FAMILY = "qwen2_5_omni"
+_SFT_STEPS = 50
+_GRPO_ONLY = ("rlhf_type", "reward_funcs", "num_generations", "max_completion_length", "temperature", "beta")
+
+
+def run_demo(folder: Path, family: str, *, overwrite: bool) -> None:
+    """Teach a miniature with random weights to name a clip's colour and pitch."""
+    demo, model, port = Demo(folder, [], overwrite=overwrite), folder / "model", free_port()
+    print(
+        f"Training a miniature {spec_named(family).title} with GRPO, on the CPU. It has the real classes but "
+        "random weights, and is no released model.\nEach clip is red or blue, with a low or a high tone; "
+        "the answer, A to D, needs both."
+    )
+    demo.say("Building the miniature and its clips")
+    build_model(family, model, demo.logs / "build.log")
+    rows = write_split(demo.data, "train", 64, seed=1, lacking=4)
+    write_split(demo.data, "held_out", 64, seed=2)
+    values = recipes.trainer(model, family, rows, folder / "runs", free_port()) | recipes.WIDE_GROUPS
+    values["add_version"] = True
+    serve = demo.write_recipe("rollout.yaml", recipes.server(model, family, port), "swift rollout")
+    recipe = demo.write_recipe("train.yaml", recipes.with_server(values, port, free_port()), "omni-grpo train")
+    demo.conclude(demo.train_and_score(recipe, "--max_batch_size", "64"), chance=1 / 4)
+    print(f"To train again, after any edit to the recipe:\n  omni-grpo train {recipe}")
+    print(f"With ms-swift's own commands:\n  swift rollout {serve}\n  swift rlhf {recipe}")
+
+
+def run_speech_demo(folder: Path, source: Path | None, encoder: str, *, overwrite: bool) -> None:
+    """Teach a small Qwen2.5-Omni with Whisper's released encoder to label speech: a brief `swift sft`, then GRPO."""
+    given = recordings.split(source) if source else None  # before an earlier demo's folder is emptied
+    demo = Demo(folder, [Path(encoder), *(file for part in given or () for file, _ in part)], overwrite=overwrite)
+    print(
+        f"Teaching a small model to name what is said, on the CPU. It has the encoder of {encoder} in "
+        "Qwen2.5-Omni's classes, and a new language model. This shows the pipeline; it is no Qwen result."
+    )
+    if given is None:
+        demo.say("Making spoken digits with espeak-ng")
+    training, held_out = given or recordings.split(recordings.speak_digits(demo.data / "digits"))
+    labels = sorted({label for _, label in training})
+    rows = write_rows(demo.data / "train.jsonl", "audio", recordings.QUESTION, training)
+    answered = write_rows(demo.data / "sft.jsonl", "audio", recordings.QUESTION, training, answered=True)
+    write_rows(demo.data / "held_out.jsonl", "audio", recordings.QUESTION, held_out)
+
+    demo.say(f"Building the model, for {len(training)} recordings of {len(labels)} labels")
+    options = {"favoured": [*labels, END], "audio_window": recordings.WINDOW, "whisper": encoder}
+    build_model(_SPEECH_FAMILY, folder / "model", demo.logs / "build.log", **options)
+    values = recipes.trainer(_warm_up(demo, answered), _SPEECH_FAMILY, rows, folder / "runs", free_port())
+    values |= recipes.WIDE_GROUPS | {
+        "add_version": True,
+        "reward_funcs": ["omni_label"],
+        "learning_rate": 3e-4,
+        "lr_scheduler_type": "linear",
+        "max_steps": 60,
+        "freeze_aligner": False,
+    }
+    recipe = demo.write_recipe("train.yaml", recipes.with_server(values, free_port(), free_port()), "omni-grpo train")
+    demo.conclude(demo.train_and_score(recipe, "--max_batch_size", "64"), chance=1 / len(labels))
+
+
+def _warm_up(demo: Demo, rows: Path) -> Path:
+    """Run `swift sft` on the speech demo's model, and return the checkpoint."""
+    demo.say(f"Warming it up with {_SFT_STEPS} steps of `swift sft`")
+    values = recipes.trainer(demo.folder / "model", _SPEECH_FAMILY, rows, demo.folder / "sft", free_port()) | {
+        "per_device_train_batch_size": 16,
+        "learning_rate": 1e-3,
+        "max_steps": _SFT_STEPS,
+        "freeze_aligner": False,
+        "save_only_model": True,
+    }
+    recipe = demo.write_recipe("sft.yaml", {k: v for k, v in values.items() if k not in _GRPO_ONLY}, "swift sft")
+    sft = Child(swift_command("sft", recipe), env=recipes.clean_environment(), log=demo.logs / "sft.log")
+    sft.finish("`swift sft`", STAGE_TIMEOUT)
+    return demo.folder / "sft" / f"checkpoint-{_SFT_STEPS}"
+
+
+def run_vision_demo(folder: Path, recipe: Path, *, overwrite: bool) -> None:
+    """Teach the released model of a recipe which way arrows point."""
+    places = {"dataset": [folder / "data" / "train.jsonl"], "output_dir": folder / "run"}
+    values, _ = with_overrides(recipe, recipes.on_this_cpu(free_port()) | places)
+    inputs = [recipe, values["model"], *listed(read_recipe(recipe.expanduser()).get("external_plugins"))]
+    demo = Demo(folder, list(map(Path, inputs)), overwrite=overwrite)
+    demo.say(f"{values['model']} learns, on the CPU: {arrows.QUESTION}")
+    arrows.write_arrows(demo.data, "train", 240)
+    arrows.write_arrows(demo.data, "held_out", 80)
+    scores = demo.train_and_score(recipes.write(demo.logs / "train.yaml", values, "omni-grpo train train.yaml"))
+    for words in (["compare", demo.logs / "before.json", demo.logs / "after.json"], ["report", folder / "run"]):
+        Child([*OMNI_GRPO, *map(str, words)]).finish(f"`omni-grpo {words[0]}`", STAGE_TIMEOUT)
+    demo.conclude(scores, chance=1 / 4)
