@@ -97,7 +97,7 @@ class Settings(BaseSettings):
         return cls._parse(tuple((name, os.environ[name]) for name in os.environ if name.upper().startswith(PREFIX)))
 
     @classmethod
-    @functools.lru_cache(maxsize=8)  # each sample's encoding asks, and parsing takes longer than a text sample does
+    @functools.lru_cache(maxsize=8)  # a reward may ask for each completion, and parsing takes longer than scoring it
     def _parse(cls, variables: tuple[tuple[str, str], ...]) -> "Settings":
         known = [PREFIX + name.upper() for name in cls.model_fields]
         for name, value in variables:

@@ -21,14 +21,12 @@ from swift_omni_grpo.patches import cpu, data_loading, families, media_decoding
 from swift_omni_grpo.patches.families import omni_template, token_counts
 from swift_omni_grpo.patches.families.megatron_deepstack import deepstack_by_position
 from swift_omni_grpo.patches.families.short_audio import short_audio
-from swift_omni_grpo.patches.fsdp_towers import towers_under_fsdp
 from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
-from swift_omni_grpo.patches.megatron_rope import default_rope
-from swift_omni_grpo.patches.merged_model import portable_conversion, portable_merge
+from swift_omni_grpo.patches.megatron import default_rope, portable_conversion
 from swift_omni_grpo.patches.reward_models import reward_model_template
 from swift_omni_grpo.patches.reward_threads import daemon_reward_threads
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
-from swift_omni_grpo.patches.zero3_loading import experts_by_layer
+from swift_omni_grpo.patches.sharding import experts_by_layer, towers_under_fsdp
 from swift_omni_grpo.server import vllm_setup
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.doctor import at_startup
@@ -117,8 +115,6 @@ def configure(args: "BaseArguments") -> tuple[Settings, list[str]]:
         reward_model_template()
     if isinstance(args, RLHFArguments) and args.tuner_type == "lora" and spec.media_roles:
         scoped_lora_targets()
-    if getattr(args, "merge_lora", False) and not is_megatron(args):
-        portable_merge(lambda model: active_settings.make_portable(model, args.max_pixels))
     if (getattr(args, "to_hf", False) or getattr(args, "to_mcore", False)) and args.ckpt_dir:
         portable_conversion(active_settings.CARRIED)
     if serves or colocates or getattr(args, "infer_backend", None) == "vllm":

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from swift_omni_grpo.patches.loader_workers import loaders_outlive_sigterm
+from swift_omni_grpo.patches.data_loading import loaders_outlive_sigterm
 from swift_omni_grpo.utils.events import SIGTERM_FILE
 
 

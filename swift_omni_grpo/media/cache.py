@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import shutil
 import stat
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from swift_omni_grpo.errors import ConfigError
+from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.files import replacing
 from swift_omni_grpo.utils.upstream import logger
 
@@ -18,21 +20,16 @@ _SWEEPS = 16  # for each time that the cache's size is written
 _ABANDONED = 3600  # seconds after which a lock or a draft is taken for a crash's
 
 
-def default_folder() -> Path:
-    """Return the default cache folder, which is on disk.
+def open_cache(settings: Settings) -> "Cache | None":
+    """Return the cache, or None if it is turned off or its folder cannot be written.
 
-    The page cache keeps it in memory while there is room, and /dev/shm is often tiny in a container.
+    By default it is on disk: the page cache keeps it in memory while there is room, and /dev/shm is often tiny.
     """
-    return Path(tempfile.gettempdir(), f"omni-grpo-cache-{os.getuid()}")
-
-
-def open_cache(folder: Path, limit: int) -> "Cache | None":
-    """Return the cache in `folder`, or warn and return None if the folder cannot be written."""
-    try:
-        return Cache(folder, limit)
-    except OSError as error:
-        _warn(folder, error)
-        return None
+    folder = settings.cache_dir or Path(tempfile.gettempdir(), f"omni-grpo-cache-{os.getuid()}")
+    if size := int(settings.cache_gb * 1e9):
+        with _warn_on_failure(folder):
+            return Cache(folder, size)
+    return None
 
 
 class Cache:
@@ -51,58 +48,43 @@ class Cache:
             )
         self._limit = min(limit, shutil.disk_usage(folder).total // 4)
         self._unswept = self._limit
-        self._warned = False
 
     def get(self, key: str) -> tuple[bytes, float] | None:
         """Return an entry and its age in seconds, or None if there is none."""
         path = self._folder / f"{key}.clip"
-        try:
-            with path.open("rb") as file:
-                written = os.fstat(file.fileno()).st_mtime
-                os.utime(file.fileno(), (time.time(), written))  # eviction goes by this; noatime mounts never set it
-                return file.read(), time.time() - written
-        except FileNotFoundError:
-            return None
-        except OSError as error:  # as when a failing disk is remounted read-only
-            self._warn(error)
-            return None
+        with _warn_on_failure(self._folder), contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            written = os.fstat(file.fileno()).st_mtime
+            os.utime(file.fileno(), (time.time(), written))  # eviction goes by this; noatime mounts never set it
+            return file.read(), time.time() - written
+        return None
 
     def put(self, key: str, data: bytes) -> None:
         """Store an entry atomically. A failed write, as on a full disk, only warns, and costs a repeated decode."""
         if len(data) > self._limit // 2:
             return
-        try:
+        with _warn_on_failure(self._folder):
             self._unswept += len(data)
             if self._unswept >= self._limit // _SWEEPS:
                 self._sweep(self._limit - self._limit // _SWEEPS - len(data))
             with replacing(self._folder / f"{key}.clip") as draft:
                 draft.write_bytes(data)
-        except OSError as error:
-            self._warn(error)
 
     @contextlib.contextmanager
-    def turn(self, key: str, patience: float) -> Iterator[None]:
+    def lock(self, key: str, timeout: float) -> Iterator[None]:
         """Hold the lock on `key`, so that one process decodes it at a time.
 
-        The wait ends after `patience` seconds, since the holder may be frozen.
+        The wait ends after `timeout` seconds, since the holder may be frozen.
         """
-        path, give_up = self._folder / f"{key}.lock", time.monotonic() + patience
+        path, give_up = self._folder / f"{key}.lock", time.monotonic() + timeout
         with contextlib.ExitStack() as held:
-            try:
+            with _warn_on_failure(self._folder):
                 self._folder.mkdir(mode=0o700, exist_ok=True)  # a cleaner of /tmp may have removed it
                 lock = held.enter_context(path.open("ab"))
                 while not _locked(lock.fileno()) and time.monotonic() < give_up:
                     time.sleep(0.01)
-                held.callback(self._remove, path)  # by then the result is there for latecomers to find
-            except OSError as error:
-                self._warn(error)
             yield
-
-    def _remove(self, path: Path) -> None:
-        try:
-            path.unlink(missing_ok=True)
-        except OSError as error:
-            self._warn(error)
+            with _warn_on_failure(self._folder):
+                path.unlink(missing_ok=True)  # by now the result is there for latecomers to find
 
     def _sweep(self, size: int) -> None:
         self._unswept, clips = 0, []
@@ -118,15 +100,20 @@ class Cache:
             if size < 0:
                 Path(path).unlink(missing_ok=True)
 
-    def _warn(self, error: OSError) -> None:
-        if not self._warned:
-            self._warned = True
-            _warn(self._folder, error)
+
+@contextlib.contextmanager
+def _warn_on_failure(folder: Path) -> Iterator[None]:
+    """Turn an OSError, as of a full disk or of one that was remounted read-only, into one warning for each cause."""
+    try:
+        yield
+    except OSError as error:
+        _warn(folder, error.strerror)
 
 
-def _warn(folder: Path, error: OSError) -> None:
+@functools.cache
+def _warn(folder: Path, cause: str) -> None:
     logger.warning(
-        f"The media cache {folder} cannot be written ({error.strerror}), so clips may be decoded more than once. "
+        f"The media cache {folder} cannot be written ({cause}), so clips may be decoded more than once. "
         "Free some space, or set OMNI_GRPO_CACHE_DIR."
     )
 

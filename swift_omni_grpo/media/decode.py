@@ -9,12 +9,13 @@ import av
 import numpy as np
 import requests
 from PIL import Image, ImageOps, UnidentifiedImageError
+from qwen_omni_utils import vision_process
 from urllib3 import Retry
 
 from swift_omni_grpo.errors import MediaError
 from swift_omni_grpo.media import sampling
 from swift_omni_grpo.media.audio import AudioTrack, default_track
-from swift_omni_grpo.media.images import as_animated_png, as_shown
+from swift_omni_grpo.media.display import as_animated_png, as_shown
 from swift_omni_grpo.media.job import Clip, Job, Source
 from swift_omni_grpo.media.timeline import Timeline, Unreadable, refuse_if_longer, scan
 from swift_omni_grpo.media.video_track import FramePicker
@@ -25,7 +26,7 @@ _SHORTEST_AUDIO = 0.05  # seconds; less makes no token
 def decode(job: Job, threads: int) -> Clip:
     """Decode a job's media. Raise MediaError for anything that is the file's fault."""
     options = job.options
-    sampling.use_constants(options.get("constants", {}))
+    vars(vision_process).update(options.get("constants", {}))  # such as FPS; a worker serves only this job
     source = job.sources[0] if job.sources else Source(job.name)
     try:
         if job.kind == "frames":
@@ -104,7 +105,7 @@ def _image(file: IO[bytes], options: dict[str, Any]) -> tuple[Image.Image, bool]
     except UnidentifiedImageError:
         raise Unreadable("it is not an image") from None
     _refuse_if_larger(image.width, image.height, options)
-    if max(image.size) > (ratio := sampling.vision_process.MAX_RATIO) * min(image.size):
+    if max(image.size) > (ratio := vision_process.MAX_RATIO) * min(image.size):
         raise Unreadable(f"it is {image.width} x {image.height}, and the model takes no sides beyond {ratio} to 1")
     return as_shown(image)
 
@@ -125,9 +126,10 @@ def _from_images(images: list[Image.Image], options: dict[str, Any]) -> Clip:
         raise Unreadable("it has no frames")
     size = images[0].size  # as a slide show does, each is fitted into the first one's shape
     images = [image if image.size == size else ImageOps.pad(image, size) for image in images]
-    request = {**options["request"], "sample_fps": options["constants"]["FPS"]}
-    frames, pace = sampling.fetch(images, request, options["patch_size"])
-    return _clip(frames.byte().numpy(), pace, None, len(frames) / pace.fps, options)
+    request = {**options["request"], "video": images, "sample_fps": vision_process.FPS}
+    (frames, source), fps = vision_process.fetch_video(request, options["patch_size"], True, True)
+    clip = Clip(frames.byte().numpy(), fps, times=np.divide(source["frames_indices"], source["fps"]))
+    return _with_audio(clip, len(frames) / fps, options["rate"])
 
 
 def _audio(file: IO[bytes], options: dict[str, Any]) -> Clip:
@@ -161,7 +163,7 @@ def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
         _refuse_if_larger(video.width, video.height, options)
         index = scan(container, video, audio, options["max_seconds"])
         timeline = Timeline.of(index, video)
-    ranks, pace = sampling.choose(timeline, request)
+    ranks, fps, times = sampling.choose(timeline, request)
     length = len(timeline.frames) / timeline.rate
     start = min(max(request.get("video_start") or 0, 0), length)
     end = None if request.get("video_end") is None else min(request["video_end"], length)
@@ -189,31 +191,31 @@ def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
             break
     if not by_decord and (lost := len(set(ranks)) - len(picker.frames)) >= len(picker.frames):
         raise Unreadable(f"it is damaged: {lost} of the frames to sample do not decode")
-    frames, pace = _by_decord(file, options) if by_decord else (np.stack(picker.held(ranks)), pace)
+    clip = _by_decord(file, options) if by_decord else Clip(np.stack(picker.held(ranks)), fps, times=times)
     damaged = index.damaged or picker.damaged or not picker.complete or bool(track and track.damaged_packets)
-    return replace(_clip(frames, pace, samples, seconds, options), damaged=damaged)
+    return _with_audio(replace(clip, audio=samples, damaged=damaged), seconds, options["rate"])
 
 
-def _by_decord(file: IO[bytes], options: dict[str, Any]) -> tuple[np.ndarray, sampling.Pace]:
+def _by_decord(file: IO[bytes], options: dict[str, Any]) -> Clip:
     """Return the frames that stock ms-swift reads with decord, which counts frames and ignores their timestamps."""
     file.seek(0)
     try:
-        read = sampling.vision_process._read_video_decord({**options["request"], "video": file})
+        frames, source, fps = vision_process._read_video_decord({**options["request"], "video": file})
     except ImportError:
         raise
     except Exception as error:  # decord's own class, or RuntimeError
         raise Unreadable(f"decord cannot read it: {error}") from error
-    frames, pace = sampling.fetch("", options["request"], options["patch_size"], lambda _: read)
-    return frames.byte().numpy(), pace
+    resize = sampling.Resizer(len(frames), options["request"], options["patch_size"])
+    resized = np.stack([resize(frame) for frame in frames.permute(0, 2, 3, 1).numpy()])
+    return Clip(resized, fps, times=np.divide(source["frames_indices"], source["fps"]))
 
 
-def _clip(
-    frames: np.ndarray, pace: sampling.Pace, audio: np.ndarray | None, seconds: float, options: dict[str, Any]
-) -> Clip:
-    if audio is not None or not options["rate"]:
-        return Clip(frames, pace.fps, audio, times=pace.times)
-    silence = np.zeros(round(max(seconds, _SHORTEST_AUDIO) * options["rate"]), dtype=np.float32)
-    return Clip(frames, pace.fps, silence, made_up_audio=True, times=pace.times)
+def _with_audio(clip: Clip, seconds: float, rate: int | None) -> Clip:
+    """Return a video's clip with silence in the place of a missing audio track, if a `rate` asks for its audio."""
+    if clip.audio is not None or not rate:
+        return clip
+    silence = np.zeros(round(max(seconds, _SHORTEST_AUDIO) * rate), dtype=np.float32)
+    return replace(clip, audio=silence, made_up_audio=True)
 
 
 def _finite(audio: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
-"""Converts a video's frames to what a player shows on an ordinary screen."""
+"""Converts images and a video's frames to what a viewer shows on an ordinary screen: upright, in sRGB, on white."""
 
-from typing import TYPE_CHECKING, Any
+import io
+from typing import IO, TYPE_CHECKING, Any
 
 import av
 import numpy as np
-from PIL import Image
+import pillow_heif
+from PIL import Image, ImageCms, ImageOps, ImageSequence
 
-from swift_omni_grpo.media.images import on_white
 from swift_omni_grpo.media.timeline import Unreadable
 
 if TYPE_CHECKING:
@@ -14,6 +15,38 @@ if TYPE_CHECKING:
 
 _HDR = (16, 18)  # the transfer functions PQ and HLG
 _SDR = "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"  # HDR's reference white stays white
+
+pillow_heif.register_heif_opener()
+
+
+def as_shown(image: Image.Image) -> tuple[Image.Image, bool]:
+    """Return the image in RGB as a viewer shows it, and whether its colour profile was too damaged to use."""
+    profile, image = image.info.get("icc_profile"), ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.asarray(image, dtype=np.float32)
+        white = 65535 if image.mode.startswith("I;16") else next((n for n in (1, 255) if values.max() <= n), 65535)
+        image = Image.fromarray((values * 255 / max(white, values.max())).clip(0).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = _on_white(image.convert("RGBA"))
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile and image.mode in ("RGB", "CMYK") else None
+        if source and "sRGB" not in ImageCms.getProfileDescription(source):
+            image = ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+    except (OSError, ImageCms.PyCMSError):
+        return image.convert("RGB"), True
+    return image.convert("RGB"), False
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def as_animated_png(image: Image.Image) -> IO[bytes]:
+    """Convert an animated WebP, which FFmpeg 8 cannot decode, to a PNG with the same pixels and timing."""
+    file, frames = io.BytesIO(), ImageSequence.all_frames(image)
+    durations = [frame.info.get("duration") or 100 for frame in frames]  # a browser's, for frames that give none
+    frames[0].save(file, "PNG", save_all=True, append_images=frames[1:], duration=durations, compress_level=0)
+    return file
 
 
 class Display:
@@ -30,7 +63,7 @@ class Display:
             frame = self._tone_mapped(frame)
         width = max(round(frame.width * self._aspect), 1)
         if any(part.is_alpha for part in frame.format.components) or frame.format.has_palette:
-            pixels = np.asarray(on_white(Image.fromarray(frame.to_ndarray(format="rgba", width=width))))
+            pixels = np.asarray(_on_white(Image.fromarray(frame.to_ndarray(format="rgba", width=width))))
         else:
             pixels = frame.to_ndarray(format="rgb24", width=width)
         if matrix is None:

@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from safetensors import SafetensorError
 
 from swift_omni_grpo.errors import DeadlineExceeded, MediaError
-from swift_omni_grpo.media.cache import default_folder, open_cache
+from swift_omni_grpo.media.cache import open_cache
 from swift_omni_grpo.media.job import Clip, Job, from_bytes
 from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.pool import Pool, cores_per_rank
@@ -32,8 +32,7 @@ class MediaEngine:
         workers = settings.decode_workers or min(cores_per_rank(), _MOST_WORKERS)
         self.pool = Pool()
         self.timeout = settings.decode_timeout
-        size = int(settings.cache_gb * 1e9)
-        self._cache = open_cache(settings.cache_dir or default_folder(), size) if size else None
+        self._cache = open_cache(settings)
         self._memo: Memo[tuple[Result, float]] = Memo(lambda entry: getattr(entry[0], "nbytes", 0))
         # Taken before a key's lock, so that whoever holds a lock is decoding, not queueing.
         self._slots = threading.Semaphore(workers)
@@ -75,7 +74,7 @@ class MediaEngine:
         with self._slots:
             if self._cache is None:
                 return self._decode(job, key)
-            with self._cache.turn(key, 2 * self.timeout):
+            with self._cache.lock(key, 2 * self.timeout):
                 return self._cached(job, key) or self._decode(job, key)
 
     def _cached(self, job: Job, key: str) -> tuple[Result, float] | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections import Counter, deque
-from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from swift_omni_grpo.media import reading
 from swift_omni_grpo.media.engine import Result
 from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.media.lookahead import Lookahead, Pairs
+from swift_omni_grpo.media.probe import encode
 from swift_omni_grpo.media.quarantine import Quarantine
 from swift_omni_grpo.media.reach import MediaReach
 from swift_omni_grpo.records import OmniSample
@@ -21,6 +21,8 @@ from swift_omni_grpo.utils.upstream import logger
 
 if TYPE_CHECKING:
     from swift.template import Template
+
+_METRICS = ("decodes", "cache_hits", "silent_videos", "damaged_media")
 
 
 class MediaGate:
@@ -34,7 +36,7 @@ class MediaGate:
         self._pairs: Pairs = deque(maxlen=64)  # the data loader runs some batches ahead of the trainer
         self._reach = MediaReach(backend.template)
         self._next_rows: list[Any] = []
-        self._oddities: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()  # already over all ranks
         if self._active:
             reading.engine().pool.start()
 
@@ -107,7 +109,7 @@ class MediaGate:
                 verdicts.append((key, clips))
         for clips in dict(self._backend.gather(verdicts)).values():
             for name, silent, damaged in clips:
-                self._oddities.update(silent_videos=silent, damaged_media=damaged)
+                self._counts.update(silent_videos=silent, damaged_media=damaged)
                 if damaged:
                     logger.warning_once(f"{name} is damaged. It is read as a player plays it.", hash_id=name)
             if backend.training:
@@ -118,14 +120,9 @@ class MediaGate:
         """Return the media metrics since the last rollout, summed over all ranks and servers."""
         if not self._active:
             return {}
-        counts = sum(self._backend.gather([reading.engine().take_counts() + server_counts]), Counter[str]())
-        oddities, self._oddities = self._oddities, Counter()
-        return {
-            "omni/decodes": counts["decodes"],
-            "omni/cache_hits": counts["cache_hits"],
-            "omni/silent_videos": oddities["silent_videos"],
-            "omni/damaged_media": oddities["damaged_media"],
-        }
+        counts = sum(self._backend.gather([reading.engine().take_counts() + server_counts]), self._counts)
+        self._counts = Counter()
+        return {f"omni/{name}": counts[name] for name in _METRICS}
 
     def _start(self, rows: list[Any]) -> None:
         for row in {prompt_key(row): row for row in rows}.values() if self._active else ():
@@ -154,10 +151,8 @@ def plan(template: "Template", sample: OmniSample) -> list[Job]:
 
 
 def _unencodable(template: "Template", sample: OmniSample) -> RowFailure | None:
-    template = copy(template)
-    template.mode, template.max_length = "transformers", None
     try:
-        template.encode(sample.as_row())
+        encode(template, sample.as_row())
     except HostError:
         raise
     except Exception as error:

@@ -2,8 +2,8 @@
 
 import contextlib
 import ctypes
-import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -59,15 +59,9 @@ class Pool:
 
     def run(self, job: Job, timeout: float) -> bytes:
         """Decode a job, and return the serialised Clip or MediaError. The timeout counts from the worker's start."""
-        order = {
-            "kind": job.kind,
-            "options": job.options,
-            "sources": [(source.location, len(source.content or b"")) for source in job.sources],
-            "threads": min(cores_per_rank(), _MOST_THREADS),
-        }
         # Anonymous shared memory: the size of /dev/shm does not limit it, and a crash leaves nothing behind.
         with open(_anonymous_file(), "r+b") as memory:
-            memory.writelines([json.dumps(order).encode() + b"\n", *(source.content or b"" for source in job.sources)])
+            pickle.dump((job, min(cores_per_rank(), _MOST_THREADS)), memory)
             memory.flush()
             if reason := self._supervise(memory.fileno(), job, timeout):
                 return to_bytes(MediaError(job.name, reason))

@@ -28,8 +28,13 @@ def probe_row(kinds: Collection[str], count: int = 1) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": "What is this?"}], **row}
 
 
-def encode(template: "Template", row: dict[str, Any], mode: str = "transformers") -> dict[str, Any]:
-    """Encode a row without truncating it. Threads share the template, so a copy takes the mode."""
+def untruncated(template: "Template", mode: str = "transformers") -> "Template":
+    """Return a copy of a template that encodes in `mode` and never truncates. Threads share the original."""
     template = copy(template)
     template.mode, template.max_length = mode, None
-    return template.encode(row)
+    return template
+
+
+def encode(template: "Template", row: dict[str, Any], mode: str = "transformers") -> dict[str, Any]:
+    """Encode a row without truncating it."""
+    return untruncated(template, mode).encode(row)

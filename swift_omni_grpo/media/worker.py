@@ -4,8 +4,8 @@ multiprocessing's fork server would do, but it is one per program, imports the u
 to daemonic processes such as a data loader's workers.
 """
 
-import json
 import os
+import pickle
 import select
 import signal
 import socket
@@ -16,7 +16,7 @@ import torch
 
 from swift_omni_grpo.errors import MediaError
 from swift_omni_grpo.media.decode import decode
-from swift_omni_grpo.media.job import Job, Source, to_bytes
+from swift_omni_grpo.media.job import to_bytes
 from swift_omni_grpo.utils.processes import die_with_parent
 
 
@@ -50,11 +50,10 @@ def _work(line_descriptor: int, memory_descriptor: int) -> None:
     try:
         with open(memory_descriptor, "r+b") as memory:
             memory.seek(0)
-            order = json.loads(memory.readline())
-            sources = tuple(Source(place, None if place else memory.read(size)) for place, size in order["sources"])
-            torch.set_num_threads(max(order["threads"] // 2, 1))  # the decoder runs beside it
+            job, threads = pickle.load(memory)
+            torch.set_num_threads(max(threads // 2, 1))  # the decoder runs beside it
             try:
-                result = to_bytes(decode(Job(order["kind"], sources, order["options"]), order["threads"]))
+                result = to_bytes(decode(job, threads))
             except MediaError as error:
                 result = to_bytes(error)
             memory.seek(0)

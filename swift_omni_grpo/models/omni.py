@@ -37,9 +37,6 @@ class OmniSpec(QwenSpec):
     def language_model(self, model: "PreTrainedModel") -> Any:
         return self.core(model).model
 
-    def head(self, model: "PreTrainedModel") -> Any:
-        return self.core(model).lm_head
-
     def towers(self, model: "PreTrainedModel") -> tuple[Any, ...]:
         return self.core(model).visual, self.core(model).audio_tower
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from swift_omni_grpo.models.qwen import QwenSpec
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, ProcessorMixin
+    from transformers import PreTrainedModel
 
 
 class QwenVL(QwenSpec):
@@ -15,11 +15,6 @@ class QwenVL(QwenSpec):
 
     def towers(self, model: "PreTrainedModel") -> tuple[Any, ...]:
         return (next(module.visual for module in model.modules() if "visual" in module._modules),)
-
-    def media_token_ids(self, processor: "ProcessorMixin") -> dict[str, int]:
-        """Return each role's token id. The markers are spelt out, since Qwen2.5-VL's processor does not name them."""
-        spellings = (processor.image_token, processor.video_token, "<|vision_start|>", "<|vision_end|>")
-        return dict(zip(self.media_roles, processor.tokenizer.convert_tokens_to_ids(list(spellings)), strict=True))
 
 
 class Qwen2_5VL(QwenVL):

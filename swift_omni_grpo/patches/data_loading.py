@@ -1,6 +1,9 @@
-"""Fixes how and when ms-swift loads a data set."""
+"""Fixes how and when ms-swift loads a data set, and how a data loader's workers end."""
 
 import functools
+import os
+import signal
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -50,3 +53,19 @@ def data_before_weights(target: str, load: Callable[[Any], Any]) -> None:
     @wrap("swift.arguments:BaseArguments.load_dataset")
     def _once(original: Callable[..., Any], args: "BaseArguments") -> Any:
         return early.pop()[1] if early and early[0][0] is args else original(args)
+
+
+@patch("torch.utils.data._utils.signal_handling:_set_worker_signal_handlers", "torch 2.11", "workers can ignore it")
+def loaders_outlive_sigterm(target: str) -> None:
+    """torch raises in the trainer, wherever it is, once a data loader's worker dies of another process's SIGTERM."""
+
+    def obey_the_trainer() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    @wrap(target)
+    def _(original: Callable[..., None]) -> None:
+        original()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_the_trainer, daemon=True).start()

@@ -1,8 +1,6 @@
 """Keeps LoRA where ms-swift's flags put it."""
 
 from collections.abc import Callable
-from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from swift_omni_grpo.patches import patch
@@ -14,11 +12,8 @@ if TYPE_CHECKING:
 
 
 @patch("peft.utils.transformers_weight_conversion:_resolve_string_target_modules", "peft 0.20", "it keeps the paths")
-def scoped_lora_targets(target: str) -> bool:
+def scoped_lora_targets(target: str) -> None:
     """With experts, peft cuts a pattern down to names like `q_proj`, so LoRA trains a frozen audio tower."""
-    module, name = target.split(":")
-    if find_spec(module) is None or not hasattr(import_module(module), name):
-        return False
     matches = resolve("peft.tuners.tuners_utils:check_target_module_exists")
 
     @wrap(target)
@@ -31,5 +26,3 @@ def scoped_lora_targets(target: str) -> bool:
     ) -> set[str]:
         paths = {path for path, _ in model.named_modules() if matches(config, path)}
         return paths | (original(config, model, *args, **kwargs) - {path.rpartition(".")[2] for path in paths})
-
-    return True

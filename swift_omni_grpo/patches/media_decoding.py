@@ -16,6 +16,7 @@ from swift_omni_grpo.errors import MediaError
 from swift_omni_grpo.media import audio_window, pixels
 from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.media.memo import Memo
+from swift_omni_grpo.media.probe import untruncated
 from swift_omni_grpo.media.reading import engine, jobs_of
 from swift_omni_grpo.models import SPECS, spec_of
 from swift_omni_grpo.patches import patch
@@ -110,9 +111,7 @@ def whole_audio(target: str) -> None:
             encoded = original(template, inputs)
         # Raw audio goes to vLLM's own processor, which would cut it out of sight. The trainer's encoding tells.
         if untouched and any(_may_be_cut(audio, extractor) for audio in encoded.get("audios", ())):
-            clone = copy(template)
-            clone.mode, clone.max_length = "transformers", None
-            clone._encode_truncated(untouched)
+            untruncated(template)._encode_truncated(untouched)
         return encoded
 
 
@@ -132,11 +131,11 @@ def one_processor_pass(target: str) -> None:
             return original(template, inputs)
         memo = memos.setdefault(template.processor, Memo(_bytes_of))
         clone = copy(template)  # the processor that ms-swift saves and hands to others stays as it is
-        clone.processor = _Remembering(template, memo)
+        clone.processor = _CachedProcessor(template, memo)
         return original(clone, inputs)
 
 
-class _Remembering:
+class _CachedProcessor:
     """A proxy for a template's processor, or for one `part` of it, that caches the results of recent calls."""
 
     def __init__(self, template: "Template", memo: Memo[Any], part: str = "") -> None:
@@ -145,7 +144,7 @@ class _Remembering:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._called, name)
-        return _Remembering(self._template, self._memo, name) if name in _PARTS else found
+        return _CachedProcessor(self._template, self._memo, name) if name in _PARTS else found
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         as_bytes, key = spec_of(self._template).packs_media, self._part + _digest([args, kwargs])

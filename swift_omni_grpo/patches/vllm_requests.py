@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from copy import copy
 from typing import TYPE_CHECKING, Any
 
+from swift_omni_grpo.media.probe import untruncated
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.rollout.engine_input import (
@@ -45,8 +45,7 @@ def trainer_encoding(target: str) -> None:
         fits = spec.fits_vllm or (getattr(template, "fits_vllm", False) and given <= set(spec.kinds))
         if template.mode != "vllm" or not fits:
             return original(template, inputs)
-        clone = copy(template)  # threads share the template, so its mode must not change
-        clone.mode, clone.max_length = "transformers", None  # the trainer never truncates either
+        clone = untruncated(template)  # the trainer never truncates either
         clone.wants_bytes = True  # which `one_processor_pass` reads, and `pixels_as_bytes` makes up for
         encoded = original(clone, inputs)
         kept = {key: encoded.get(key) for key in ("input_ids", "labels", "length")}

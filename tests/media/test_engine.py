@@ -188,7 +188,7 @@ def test_the_cache_is_private(tmp_path):
 
 def test_a_frozen_holder_of_a_lock_is_not_waited_for_for_ever(tmp_path):
     cache, entered = Cache(tmp_path / "cache", 1), []
-    with cache.turn("key", 1), cache.turn("key", 0.05):
+    with cache.lock("key", 1), cache.lock("key", 0.05):
         entered.append(True)
     assert entered and not os.listdir(tmp_path / "cache")
 

@@ -125,6 +125,8 @@ def test_a_stream_without_timestamps_is_counted(tmp_path):
         {"fps": 0.7, "max_pixels": 9000},
         {"video_start": 0.9, "video_end": 3.1},
         {"total_pixels": 10**5},
+        {"min_pixels": 40000},
+        {"resized_height": 70, "resized_width": 100},
     ],
     ids=str,
 )

@@ -7,7 +7,7 @@ from transformers.integrations import HfDeepSpeedConfig
 
 import tests.support.zero_probe  # noqa: F401 (its variables)
 from swift_omni_grpo.patches.cpu import cpu_deepspeed
-from swift_omni_grpo.patches.zero3_loading import experts_by_layer
+from swift_omni_grpo.patches.sharding import experts_by_layer
 from swift_omni_grpo.utils.upstream import resolve, wrap
 
 Model, fused = transformers.Qwen3OmniMoeForConditionalGeneration, []

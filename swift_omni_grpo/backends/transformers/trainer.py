@@ -25,7 +25,7 @@ from swift_omni_grpo.guards.parity import Parity
 from swift_omni_grpo.guards.placeholders import Placeholders
 from swift_omni_grpo.media.gate import MediaGate
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.patches.zero3_trace import zero3_trace_before_generation
+from swift_omni_grpo.patches.sharding import zero3_trace_before_generation
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.rewards.scoring import Scoring
 from swift_omni_grpo.rollout.client import GuardedClient

@@ -12,7 +12,6 @@ import torch
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches import patch
 from swift_omni_grpo.patches.cpu.bidirectional import cpu_bidirectional_images
-from swift_omni_grpo.patches.cpu.quantization import cpu_trainable_4bit
 from swift_omni_grpo.utils.upstream import is_megatron, logger, on_cpu, replace, resolve, wrap
 
 if TYPE_CHECKING:
@@ -86,6 +85,12 @@ def cpu_random_streams(target: str) -> None:
 def cpu_numbered_device(target: str) -> None:
     """With several ranks, transformers loads the optimizer onto "cpu:0", a place that torch.load does not know."""
     resolve(target)(99, lambda storage: None, lambda storage, place: storage if place.startswith("cpu:") else None)
+
+
+@patch("bitsandbytes.nn.modules:has_avx512bf16", "bitsandbytes 0.51", "training undoes the repacking")
+def cpu_trainable_4bit(target: str) -> None:
+    """With AVX512-BF16, the first sampling repacks 4-bit weights for good, for a kernel that has no backward pass."""
+    replace(target, lambda: False)
 
 
 @patch("vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm", "vLLM 0.23, 0.32", "a reload repacks")
@@ -203,16 +208,18 @@ def cpu_idle_queues(target: str) -> None:
         condition.busy_loop_s = min(condition.busy_loop_s, 0.002)
 
 
+def with_cpu_backend(
+    original: Callable[..., Any], state: "PartialState", cpu: bool = False, *args: object, **kwargs: object
+) -> Any:
+    """Make accelerate choose its backend as it does with --use_cpu."""
+    return original(state, True, *args, **kwargs)
+
+
 @patch("accelerate.state:PartialState._prepare_backend", "DeepSpeed 0.18", "accelerate runs it on gloo")
 def cpu_deepspeed(target: str) -> None:
     """accelerate refuses DeepSpeed with --use_cpu and picks NCCL without it; gloo's all-gather fails under autograd."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
-
-    @wrap(target)
-    def _backend(
-        original: Callable[..., Any], state: "PartialState", cpu: bool = False, *args: object, **kwargs: object
-    ) -> Any:
-        return original(state, True, *args, **kwargs)
+    wrap(target)(with_cpu_backend)
 
     @wrap("deepspeed.comm.torch:TorchBackend.all_gather_into_tensor")
     def _gather(

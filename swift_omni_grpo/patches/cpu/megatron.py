@@ -9,16 +9,13 @@ import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.patches.cpu import plain_layers
+from swift_omni_grpo.patches.cpu import plain_layers, with_cpu_backend
 from swift_omni_grpo.utils.upstream import on_cpu, replace, resolve, wrap
-
-if TYPE_CHECKING:
-    from accelerate import PartialState
 
 _SHARES = ("output_split_sizes", "input_split_sizes")
 _FACTORIES = ("tensor", "as_tensor", "empty", "empty_like", "zeros", "ones", "full", "arange", "rand", "randn")
@@ -105,12 +102,7 @@ def cpu_transformer_engine(target: str) -> None:
 @patch("accelerate.state:PartialState._prepare_backend", "accelerate 1.16", "it follows torch.distributed")
 def cpu_accelerate_state(target: str) -> None:
     """Unless told to use the CPU, accelerate treats each rank as a separate run, and gathers nothing."""
-
-    @wrap(target)
-    def _(
-        original: Callable[..., Any], state: "PartialState", cpu: bool = False, *args: object, **kwargs: object
-    ) -> Any:
-        return original(state, True, *args, **kwargs)
+    wrap(target)(with_cpu_backend)
 
 
 def _nothing(*_: object, **__: object) -> None: ...

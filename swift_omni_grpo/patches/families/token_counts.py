@@ -1,5 +1,6 @@
 """Makes the Omni processors answer vLLM's multimodal profiling, directly and through every proxy."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +45,8 @@ def tokenizer_counts(target: str) -> None:
     @wrap(target)
     def _(original: Callable[..., None], processor: "ProcessorMixin", *args: object, **kwargs: object) -> None:
         original(processor, *args, **kwargs)
-        setattr(processor.tokenizer, COUNT, _Counter(processor))
+        parts = {name: getattr(processor, name) for name in _PARTS}
+        setattr(processor.tokenizer, COUNT, functools.partial(_count, type(processor), parts))
 
 
 def install_proxy() -> None:
@@ -54,17 +56,8 @@ def install_proxy() -> None:
     tokenizer_proxy()
 
 
-class _Counter:
-    """A callable that counts media tokens as the processor does.
-
-    It holds the processor's parts without its tokenizer, so that copying or pickling a tokenizer meets no cycle.
-    """
-
-    def __init__(self, processor: "ProcessorMixin") -> None:
-        self._class = type(processor)
-        self._parts = {name: getattr(processor, name) for name in _PARTS}
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        processor = object.__new__(self._class)
-        vars(processor).update(self._parts)
-        return count_tokens(processor, *args, **kwargs)
+def _count(cls: type["ProcessorMixin"], parts: dict[str, object], *args: Any, **kwargs: Any) -> Any:
+    """Count media tokens as a processor does, from its parts without its tokenizer, so that copying meets no cycle."""
+    processor = object.__new__(cls)
+    vars(processor).update(parts)
+    return count_tokens(processor, *args, **kwargs)

@@ -54,8 +54,7 @@ def video_positions(target: str) -> None:
     ) -> Any:
         kinds = (ids == model.config.image_token_id) + 2 * (ids == model.config.video_token_id)
         index = position_source("transformers:Qwen2_5_VLModel", model.config).get_rope_index
-        typed = {"mm_token_type_ids": kinds} if "mm_token_type_ids" in inspect.signature(index).parameters else {}
-        return index(ids, image_grid_thw=images, video_grid_thw=videos, second_per_grid_ts=seconds, **typed)
+        return index(ids, kinds, image_grid_thw=images, video_grid_thw=videos, second_per_grid_ts=seconds)
 
     replace(target, _positions_by(rope_index, "image_grid_thw video_grid_thw second_per_grid_ts"))
 

@@ -1,34 +1,19 @@
-"""Fixes what ms-swift saves with a merged or a converted model."""
+"""Fixes the saving of a model that is trained with Megatron, or converted from or to its format."""
 
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from swift.utils import is_master
 
 from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.upstream import wrap
+from swift_omni_grpo.utils.upstream import resolve, wrap
 
 if TYPE_CHECKING:
     from swift.pipelines.base import SwiftPipeline
-    from transformers import PreTrainedModel, ProcessorMixin
-
-
-@patch("swift.pipelines.export.merge_lora:save_checkpoint", "ms-swift 4.6", "a model can hold its plugins")
-def portable_merge(target: str, make_portable: Callable[[Path], None]) -> None:
-    """A merged model's args.json names this machine's plugin files, so `swift infer` ends on any other."""
-
-    @wrap(target)
-    def _(
-        original: Callable[..., None],
-        model: "PreTrainedModel",
-        processor: "ProcessorMixin",
-        output_dir: str,
-        **options: object,
-    ) -> None:
-        original(model, processor, output_dir, **options)
-        make_portable(Path(output_dir))
+    from transformers import PretrainedConfig
 
 
 @patch("swift.pipelines.base:SwiftPipeline.main", "ms-swift 4.6", "it copies a checkpoint's other files")
@@ -44,3 +29,17 @@ def portable_conversion(target: str, carried: list[str]) -> None:
             elif source.exists():
                 shutil.copy(source, args.output_dir)
         return result
+
+
+@patch("mcore_bridge.model.rope:EXTENDED_ROPE_INIT_FUNCTIONS", "mcore-bridge 1.6 with transformers 5.19", "it is local")
+def default_rope(target: str) -> None:
+    """mcore-bridge's default RoPE replaces transformers' own but cannot read its configs, so saving a model fails."""
+    functions = resolve(target)
+    original = functions["default"]
+
+    def compute(config: "PretrainedConfig", *args: object, **kwargs: object) -> Any:
+        if not hasattr(config, "rope_theta"):
+            config = SimpleNamespace(**config.to_dict() | config.rope_parameters)
+        return original(config, *args, **kwargs)
+
+    functions["default"] = compute
