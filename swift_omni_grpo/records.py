@@ -51,10 +51,16 @@ class Turn:
 
 @dataclass
 class OmniSample(GRPOSample):
-    """A GRPO sample that also carries vLLM's view of each turn, or the reason why its rollout failed."""
+    """One completion on its way from sampling to the loss.
+
+    ms-swift's fields hold its messages, media, tokens (`encoded`) and advantage. These add what ms-swift drops.
+    """
 
     # A data set's column of the same name as a field would be taken for it.
-    vllm_turns: tuple[Turn, ...] = ()
+    vllm_turns: tuple[Turn, ...] = ()  # with the sampler's log-probs
+    weights_version: int | None = None  # how many optimizer steps the weights that sampled it had taken
+    reward_scores: list[float] = field(default_factory=list)  # one for each reward function
+    needs_pass: bool = True  # False in a zero-variance group whose passes are skipped
     by_scheduler: bool = False  # a scheduler may have cut or replaced what was sampled
     rollout_failure: RowFailure | None = None
     unanswered: bool = False  # stands in for an evaluation row that cannot be served
@@ -98,11 +104,15 @@ class MicroBatch(GRPOBatch):
     """ms-swift's micro-batch, with its samples and what the train-inference mismatch check needs."""
 
     samples: list[OmniSample] = field(default_factory=list)  # encoded, without their pixels
-    awaits_policy: bool = False  # the next pass is the policy's first, which is compared with vLLM's log-probs
-    policy_logps: torch.Tensor | None = None  # of that pass
+    policy_logps: torch.Tensor | None = None  # of the policy's first pass, which are compared with vLLM's
     perturbed_logps: torch.Tensor | None = None  # of a perturbed forward pass, if the mismatch check asks
     probe: tuple[torch.Tensor, torch.Tensor] | None = None  # a few (row, column) places, and that pass's logits there
     computed_rows: torch.Tensor | None = None  # (rows,), where zero-variance groups are left out
+
+    @property
+    def awaits_policy(self) -> bool:
+        """Return whether the policy has yet to score this batch. One without samples is never checked."""
+        return bool(self.samples) and self.policy_logps is None
 
     def ordinals(self, places: torch.Tensor) -> torch.Tensor:
         """Return how many computed tokens precede each (row, column) place, as (n,) for `places` of shape (n, 2)."""

@@ -19,6 +19,7 @@ from swift_omni_grpo.guards.stall import MonitorConfig
 from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media import settings as stored_media
+from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.checkpoints import INCOMPLETE, how_to_resume, resumed_from
 from swift_omni_grpo.utils.events import OPTIMIZATIONS, EventLog
@@ -28,7 +29,8 @@ from swift_omni_grpo.utils.wording import on_and_off
 
 if TYPE_CHECKING:
     from swift.megatron.arguments import MegatronRLHFArguments
-    from swift.rlhf_trainers import GRPOConfig
+    from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
+    from swift.rlhf_trainers import GRPOConfig, GRPOTrainer
     from swift.template import Template
 
     from swift_omni_grpo.rollout.client import GuardedClient
@@ -43,13 +45,14 @@ class BaseBackend(Backend):
 
     def __init__(
         self,
+        trainer: "GRPOTrainer | MegatronGRPOTrainer",
         args: "GRPOConfig | MegatronRLHFArguments",
         template: "Template",
-        rank: int,
-        world_size: int,
         device: torch.device,
     ) -> None:
-        self.args, self.template, self.rank, self.world_size, self.device = args, template, rank, world_size, device
+        """Create the backend before the trainer's own set-up, which already contacts the server."""
+        rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self._trainer, self.args, self.template, self.rank, self.device = trainer, args, template, rank, device
         self.settings, self.watchdog = Settings.load(), Watchdog(rank)
         self.events = EventLog(Path(args.output_dir, "omni_grpo"), writes=rank == 0)
         self.resumed_from = resumed_from(vars(args))
@@ -57,6 +60,17 @@ class BaseBackend(Backend):
         self._first_step: int | None = None
         self._timed_step = 0
         self._announced: list[Optimizations] = []
+
+    @property
+    def dataset(self) -> Any:
+        return self._trainer.train_dataset
+
+    @property
+    def group_size(self) -> int:
+        return self._trainer.num_generations if self.training else self._trainer.num_generations_eval
+
+    def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
+        return self._trainer._preprocess_inputs(samples)
 
     def gather(self, items: list[T]) -> list[T]:
         return gather_object(items)
@@ -128,8 +142,9 @@ class BaseBackend(Backend):
         can_save = isinstance(error, OmniGRPOError) and not isinstance(error, RecoveryFailed) and not is_recorded
         if self.world_size > 1 and not isinstance(error, OmniGRPOError):  # torchrun may end this rank while it waits
             logger.error(f"Rank {self.rank} has failed.", exc_info=error)
-        able = can_save + sum(other.can_save for other in self.watchdog.fail(cause, can_save))
-        if able == self.world_size and (checkpoint := self.save(keep_all=True)):
+        others = self.watchdog.fail(cause, can_save)
+        all_can_save = can_save and len(others) == self.world_size - 1 and all(other.can_save for other in others)
+        if all_can_save and (checkpoint := self.save(keep_all=True)):
             logger.warning(f"The run has stopped after step {self.step}. {how_to_resume(checkpoint)}")
         if not is_recorded:
             self.events.record("gave_up", step=self.step, cause=cause, checkpoint=checkpoint)

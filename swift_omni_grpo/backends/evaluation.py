@@ -26,7 +26,7 @@ def batches_of(rows: int, size: int, unit: int) -> list[list[int]]:
 
 
 class EvaluationScores:
-    """Collects one evaluation's rewards, without those of the rows that only fill its last batch."""
+    """Collects an evaluation's rewards, without those of the rows that only fill its last batch."""
 
     def __init__(self, rows: int, group: int) -> None:
         self._completions, self._group = rows * group, group
@@ -36,11 +36,11 @@ class EvaluationScores:
         """Add one batch's rewards, gathered from all ranks, of shape (completions, reward functions)."""
         self._scores.append(scores)
 
-    def metrics(self, names: list[str], weights: torch.Tensor, scale_rewards: str) -> dict[str, float]:
-        """Return ms-swift's reward metrics over all rows together."""
+    def take_metrics(self, names: list[str], weights: torch.Tensor, scale_rewards: str) -> dict[str, float]:
+        """Return ms-swift's reward metrics over all rows together, and start afresh for the next evaluation."""
         if not self._scores:
             return {}
-        scores = torch.cat(self._scores)[: self._completions]
+        scores, self._scores = torch.cat(self._scores)[: self._completions], []
         found = compute_reward_metrics((scores * weights).nansum(1), scores, names, self._group, scale_rewards)
         return {
             "reward": found.reward_mean,

@@ -7,7 +7,8 @@ window that is shorter than the keys needs one, and so does attention in both di
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -46,14 +47,14 @@ def shared_prefix_attention(
     pieces = [states.to(dtype).squeeze(0).transpose(0, 1).split(sizes) for states in (query, key, value)]
     outputs = []
     for index, block in enumerate(blocks):
-        if block.kept and not block.prompt:
-            prompts = block.kept.read(module, dtype)
+        if block.cache and not block.prompt:
+            prompts = block.cache.read(module, dtype)
         else:
             queries, keys, values = (piece[2 * index].unflatten(0, (block.groups, block.prompt)) for piece in pieces)
             outputs.append(_attend(queries, keys, values, dropout, scaling, window, block.spans).flatten(0, 1))
             prompts = keys, values
-            if block.kept:
-                block.kept.meet(module, keys, values)
+            if block.cache:
+                block.cache.write(module, keys, values)
         if block.width:
             queries, keys, values = (block.rectangle(piece[2 * index + 1]) for piece in pieces)
             in_reach = slice(-window if window else None, None)
@@ -134,6 +135,12 @@ class _Switch:
         module.config = self._shared if BLOCKS in options else self._usual
 
 
+def _run_layer(layer: torch.nn.Module, forward: Callable[..., object], *args: object, **options: Any) -> Any:
+    """Run a decoder layer's `forward`, through the prefix KV cache if the call computes a prompt that has one."""
+    block, run = options.get(BLOCKS, [None])[0], functools.partial(forward, *args, **options)
+    return block.cache.run_layer(layer, run) if block and block.cache and block.prompt else run()
+
+
 def no_mask(blocks: Sequence[Block]) -> dict[str, torch.Tensor]:
     """Return a dummy 4D `attention_mask` argument, which stops transformers from building a mask of its own."""
     return {"attention_mask": torch.zeros(1, 1, 1, 1, device=blocks[0].spread.device)}
@@ -150,6 +157,7 @@ def packed_as(blocks: Sequence[Block], language_model: "PreTrainedModel") -> Ite
         hooked = getattr(layer, "self_attn", layer)
         if any(isinstance(hook, _Switch | SharedRecurrence) for hook in hooked._forward_pre_hooks.values()):
             continue
+        layer.forward = functools.partial(_run_layer, layer, layer.forward)  # a hook could not skip the layer
         if hooked is layer:
             SharedRecurrence(layer)
         else:

@@ -18,11 +18,11 @@ class Block:
 
     groups: int
     members: int
-    prompt: int  # tokens in each prompt. If 0, the prompt is read from `kept`
+    prompt: int  # tokens in each prompt. If 0, the prompt is read from `cache`
     width: int  # tokens in the longest completion
     spread: torch.Tensor  # the packed completion token in each cell of a (completions x width) rectangle
     filled: torch.Tensor  # the cells that are no padding
-    kept: PrefixCache | None = None  # the prefix KV cache, for a block of one group
+    cache: PrefixCache | None = None  # the prefix KV cache, for a block of one group
     spans: torch.Tensor | None = None  # (groups, prompt): tokens with one number above 0 attend to each other
 
     @property

@@ -53,7 +53,7 @@ class Encoder(Tower):
         self, module: torch.nn.Module, run: Callable[[list[Clip]], torch.Tensor], dummy: Clip, sharded: bool
     ) -> None:
         super().__init__(module, sharded=sharded)
-        self._run, self._spare = run, dummy
+        self._run, self._dummy_clip = run, dummy
 
     def merged(self, embeddings: torch.Tensor, places: torch.Tensor, clips: list[Clip]) -> torch.Tensor:
         """Return `embeddings`, as (rows, tokens, hidden size), with the clips' features where `places` is true."""
@@ -62,7 +62,7 @@ class Encoder(Tower):
             is_awaited = self._sharded or (torch.is_grad_enabled() and torch.distributed.is_initialized())
             if not (clips or is_awaited):
                 return embeddings
-            features = self._features(clips, self._run) if clips else self._run([self._spare])
+            features = self._features(clips, self._run) if clips else self._run([self._dummy_clip])
         features = features.to(embeddings.device, embeddings.dtype)
         if not clips:
             return embeddings + features[0] * 0
@@ -73,7 +73,7 @@ class Encoder(Tower):
         return clip.shape[0]
 
     def _dummy(self, like: Clip) -> Clip:
-        return self._spare
+        return self._dummy_clip
 
 
 class Encoders(Towers):

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from swift_omni_grpo.utils.overrides import temporarily
-
 SUPPRESSED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too
 _LOGITS = 2**22  # in one slice on a CPU, where that suits the caches. A GPU takes 16 times as many
 
@@ -37,20 +35,33 @@ class Head:
         full logits of the `probed` targets, as (probed, vocabulary). Everything happens in one call of `module`, so
         that ZeRO-3 gathers its weight once on every rank.
         """
-        original, probes = module.forward, []
+        is_linear = type(module) is torch.nn.Linear  # with an adapter, say, only its own forward will do
+        selected, probes, autocast = [], [], contextlib.ExitStack()
 
-        def forward(hidden: torch.Tensor) -> torch.Tensor:
-            hidden = hidden.flatten(0, -2)[predictors.to(hidden.device)]
-            if probed is not None:
-                with torch.no_grad():
-                    probes.append(self._suppress(original(hidden[probed.to(hidden.device)]), 0, SUPPRESSED_LOGIT))
-            if type(module) is not torch.nn.Linear:  # it has an adapter, say, so only its own forward will do
-                return self._from_logits(original(hidden), targets, entropy)
+        def select(_module: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+            hidden = inputs[0].flatten(0, -2)[predictors.to(inputs[0].device)]
+            if not is_linear:
+                return hidden
+            selected.append(hidden)
+            autocast.enter_context(torch.autocast(hidden.device.type, enabled=False))  # it would copy the whole weight
+            return hidden[:0].to(module.weight.dtype)  # a linear head is left no rows to compute
+
+        def score(_module: torch.nn.Module, _inputs: object, logits: torch.Tensor) -> torch.Tensor:
+            autocast.close()
+            if not is_linear:
+                if probed is not None:
+                    probes.append(self._suppress(logits.detach()[probed.to(logits.device)], 0, SUPPRESSED_LOGIT))
+                return self._from_logits(logits, targets, entropy)
             weight, device = module.weight, module.weight.device
             dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
-            return _Chunked.apply(hidden.to(device, dtype), weight, module.bias, targets.to(device), self, entropy)
+            hidden = selected.pop().to(device, dtype)
+            if probed is not None:
+                with torch.no_grad():
+                    probes.append(self._suppress(module.forward(hidden[probed.to(device)]), 0, SUPPRESSED_LOGIT))
+            return _Chunked.apply(hidden, weight, module.bias, targets.to(device), self, entropy)
 
-        with temporarily(module, forward=forward):
+        # `score` goes first, before the hook with which ZeRO-3 or FSDP releases the weight.
+        with autocast, module.register_forward_pre_hook(select), module.register_forward_hook(score, prepend=True):
             yield probes
 
     def _from_logits(self, logits: torch.Tensor, targets: torch.Tensor, entropy: bool) -> torch.Tensor:
@@ -102,11 +113,8 @@ class _Chunked(torch.autograd.Function):
     ) -> torch.Tensor:
         chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
         # Sums are kept relative to the largest logit so far: one log-sum-exp would round at the logits' size.
-        peak, mass, weighted = (
-            torch.full_like(chosen, SUPPRESSED_LOGIT),
-            torch.zeros_like(chosen),
-            torch.zeros_like(chosen),
-        )
+        peak = torch.full_like(chosen, SUPPRESSED_LOGIT)
+        mass, weighted = torch.zeros_like(chosen), torch.zeros_like(chosen)
         for part, logits in head._slices(hidden, weight, bias):
             columns, here = _find(targets, part, logits)
             chosen = torch.where(here, logits.gather(1, columns)[:, 0], chosen)

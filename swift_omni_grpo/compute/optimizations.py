@@ -5,8 +5,8 @@ The doctor and the trainers ask the same rules.
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
 
 from swift_omni_grpo.compute.proof import other_attention
 from swift_omni_grpo.models import ModelSpec
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from swift.rlhf_trainers import GRPOConfig
     from transformers import PreTrainedModel
 
-TITLES = {
+Name = Literal["towers", "prefix", "logits", "old_pass", "zero_variance"]
+Obstacles = dict[str, tuple[object, tuple[Name, ...]]]  # by cause: whether this run has it, and what it rules out
+
+TITLES: dict[Name, str] = {
     "towers": "tower reuse",
     "prefix": "shared prefix",
     "logits": "chunked log-probs",
@@ -26,14 +29,9 @@ TITLES = {
     "zero_variance": "no pass for zero-variance groups",
 }
 ALL = tuple(TITLES)
-NEED_THE_HEAD = ("logits", "prefix", "zero_variance")
-NEED_THE_TOWERS = (
-    "towers",
-    "prefix",
-    "zero_variance",
-)  # where the model's own forward pass would skip a tower on some ranks
-
-Obstacles = dict[str, tuple[Any, tuple[str, ...]]]  # by cause: whether this run has it, and what it rules out
+NEED_THE_HEAD: tuple[Name, ...] = ("logits", "prefix", "zero_variance")
+# For a model whose own forward pass would skip a tower on some ranks.
+NEED_THE_TOWERS: tuple[Name, ...] = ("towers", "prefix", "zero_variance")
 
 
 @dataclass(frozen=True)
@@ -54,47 +52,19 @@ class Facts:
 
 @dataclass(frozen=True)
 class Optimizations:
-    """Says which optimizations are on. It follows from the recipe and the model alone, so all ranks decide alike."""
+    """The set of optimizations that are on. It follows from the recipe and the model, so all ranks decide alike."""
 
-    towers: bool = True
-    prefix: bool = True
-    logits: bool = True
-    old_pass: bool = True
-    zero_variance: bool = True
-    causes: Mapping[str, str] = field(default_factory=dict)  # for each that is off
+    causes: Mapping[Name, str] = field(default_factory=dict)  # for each that is off
+
+    def __contains__(self, name: Name) -> bool:
+        return name not in self.causes
 
     def __bool__(self) -> bool:
         return len(self.causes) < len(ALL)
 
-    @classmethod
-    def for_transformers(
-        cls, args: "RLHFArguments | GRPOConfig", spec: ModelSpec, model: "PreTrainedModel", facts: Facts
-    ) -> "Optimizations":
-        """Return the optimizations that apply under `swift rlhf`. `model` need not have weights."""
-        return cls()._without_all(_obstacles(args, spec, model, facts, Settings.load()))
-
-    @classmethod
-    def for_megatron(cls, args: "MegatronArguments", spec: ModelSpec) -> "Optimizations":
-        """Return the optimizations that apply under Megatron, which has tower reuse at most."""
-        has_run_here = spec.packs_media and spec.has_audio
-        obstacles: Obstacles = {
-            "Megatron": (True, ALL[1:]),
-            "Megatron with a model other than the Omni families": (not has_run_here, ALL),
-            "OMNI_GRPO_TOWER_REUSE=false": (not Settings.load().tower_reuse, ALL),
-            "a teacher": (has_teacher(args), ALL),
-            "--language_model_only": (args.language_model_only, ALL),
-        }
-        return cls()._without_all(obstacles)
-
-    def without(self, names: tuple[str, ...], cause: str) -> "Optimizations":
+    def without(self, names: tuple[Name, ...], cause: str) -> "Optimizations":
         """Return a copy with `names` turned off because of `cause`. One that is off already keeps its first cause."""
-        causes = dict.fromkeys(names, cause) | dict(self.causes)
-        return replace(self, **dict.fromkeys(names, False), causes=causes)
-
-    def _without_all(self, obstacles: Obstacles) -> "Optimizations":
-        for cause, (applies, names) in obstacles.items():
-            self = self.without(names, cause) if applies else self
-        return self
+        return Optimizations({**dict.fromkeys(names, cause), **self.causes})
 
     def by_title(self) -> dict[str, str | None]:
         """Return the cause that rules each optimization out, or None for one that is on."""
@@ -106,14 +76,27 @@ def has_teacher(args: "RLHFArguments | GRPOConfig | MegatronArguments") -> bool:
     return bool(args.teacher_model or args.teacher_model_server or getattr(args, "_teacher_use_disable_adapter", 0))
 
 
-def _obstacles(
+def for_megatron(args: "MegatronArguments", spec: ModelSpec, settings: Settings) -> Optimizations:
+    """Return the optimizations that apply under Megatron, which has tower reuse at most."""
+    obstacles: Obstacles = {
+        "Megatron": (True, ALL[1:]),
+        "Megatron with a model other than the Omni families": (not (spec.packs_media and spec.has_audio), ALL),
+        "OMNI_GRPO_TOWER_REUSE=false": (not settings.tower_reuse, ALL),
+        "a teacher": (has_teacher(args), ALL),
+        "--language_model_only": (args.language_model_only, ALL),
+    }
+    return _remaining(obstacles)
+
+
+def for_transformers(
     args: "RLHFArguments | GRPOConfig", spec: ModelSpec, model: "PreTrainedModel", facts: Facts, settings: Settings
-) -> Obstacles:
+) -> Optimizations:
+    """Return the optimizations that apply under `swift rlhf`. `model` need not have weights."""
     is_opaque = facts.multimodal and not spec.reads_media
     attention = None if is_opaque else other_attention(model, spec)
     router_logits = getattr(model.config.get_text_config(), "output_router_logits", False)
     takes_use_cache = spec.reads_media or "use_cache" in inspect.signature(model.forward).parameters
-    return {
+    obstacles: Obstacles = {
         "a model that takes only text": (not facts.multimodal, ("towers",)),
         "OMNI_GRPO_TOWER_REUSE=false": (
             not settings.tower_reuse,
@@ -150,3 +133,10 @@ def _obstacles(
         # A gradient of zero still moves a weight by its momentum, and DDP waits for it. A missing one does neither.
         "trained towers": (facts.trains_towers, ("zero_variance",)),
     }
+    return _remaining(obstacles)
+
+
+def _remaining(obstacles: Obstacles) -> Optimizations:
+    """Return the optimizations that no obstacle rules out. Each of the others gets its first cause."""
+    causes = [(name, cause) for cause, (applies, names) in obstacles.items() if applies for name in names]
+    return Optimizations(dict(reversed(causes)))

@@ -44,13 +44,13 @@ class Row:
 class Packing:
     """Maps a micro-batch's rows to one packed row. Rows share a prompt only if its tokens and media are equal."""
 
-    def __init__(self, rows: Sequence[Row], device: torch.device | str = "cpu", *, lends: bool = False) -> None:
+    def __init__(self, rows: Sequence[Row], device: torch.device | str = "cpu", *, cached: bool = False) -> None:
         """Group `rows` by their prompts.
 
-        With `lends`, the rows' single prompt is also shared with other micro-batches, so its last token is packed with
-        each completion.
+        With `cached`, the rows' single prompt is shared with other micro-batches through a prefix KV cache, so its
+        last token is packed with each completion.
         """
-        rows = [replace(row, prompt=row.prompt - 1) for row in rows] if lends else rows
+        rows = [replace(row, prompt=row.prompt - 1) for row in rows] if cached else rows
         self._rows, self._device = rows, device
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
@@ -58,7 +58,7 @@ class Packing:
         shapes: dict[tuple[int, int], list[list[int]]] = defaultdict(list)
         for members in groups.values():
             shapes[rows[members[0]].prompt, len(members)].append(members)
-        self._shapes, self._lent = list(shapes.values()), next(iter(groups)) if lends else None
+        self._shapes, self._cached_prompt = list(shapes.values()), next(iter(groups)) if cached else None
         # The longest row of each group, in packed order. Its media and its positions serve the whole group.
         self.leaders = [max(group, key=lambda i: len(rows[i].ids)) for shape in self._shapes for group in shape]
         self.tokens = sum(rows[i].prompt for i in self.leaders) + sum(len(row.completion) for row in rows)
@@ -76,7 +76,7 @@ class Packing:
         packing = cls(rows, device)
         if len(rows) < group_size and len(packing.leaders) == 1 and all(row.plain_end for row in rows):
             left = packing.tokens - rows[0].prompt * (1 - len(rows) / group_size)
-            return cls(rows, device, lends=True) if left <= _WORTHWHILE * stock_tokens else None
+            return cls(rows, device, cached=True) if left <= _WORTHWHILE * stock_tokens else None
         return packing if len(packing.leaders) < len(rows) and packing.tokens <= _WORTHWHILE * stock_tokens else None
 
     def lay_out(
@@ -111,7 +111,7 @@ class Packing:
             "input_ids": torch.tensor([ids], device=self._device),
             "position_ids": torch.cat(places, -1).unsqueeze(-2).to(self._device),
         }
-        return PassPlan(inputs, predictors, targets, blocks, prompt=self._lent)
+        return PassPlan(inputs, predictors, targets, blocks, prompt=self._cached_prompt)
 
     def pack(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
         """Pack each row's per-token values, of shape (tokens, ...), into (1, packed tokens, ...).

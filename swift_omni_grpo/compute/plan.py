@@ -41,24 +41,18 @@ class PassPlan:
     def tokens(self) -> int:
         return self.inputs["input_ids"].numel()
 
-    def keeping(self, cache: PrefixCache) -> "PassPlan":
+    def writing(self, cache: PrefixCache) -> "PassPlan":
         """Return this plan with a prefix KV cache attached to the prompt that it computes."""
-        return replace(self, blocks=[replace(self.blocks[0], kept=cache)])
+        return replace(self, blocks=[replace(self.blocks[0], cache=cache)])
 
     def reading(self, cache: PrefixCache) -> "PassPlan":
         """Return a plan for the completions alone, which reads the prompt from the prefix KV cache."""
         (block,) = self.blocks
         inputs = {name: self.inputs[name][..., block.prompt :] for name in ("input_ids", "position_ids")}
-        blocks = [replace(block, prompt=0, kept=cache)]
+        blocks = [replace(block, prompt=0, cache=cache)]
         routed_experts = None if self.routed_experts is None else self.routed_experts[:, block.prompt :]
-        return PassPlan(
-            inputs,
-            self.predictors - block.prompt,
-            self.targets,
-            blocks,
-            self.media and (),
-            routed_experts=routed_experts,
-        )
+        predictors, media = self.predictors - block.prompt, self.media and ()
+        return PassPlan(inputs, predictors, self.targets, blocks, media, routed_experts=routed_experts)
 
 
 class Scores(NamedTuple):

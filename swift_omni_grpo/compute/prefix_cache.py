@@ -7,14 +7,12 @@ that sum through it. So each micro-step is one ordinary forward and backward pas
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import get_device_states, set_device_states
-
-from swift_omni_grpo.utils.overrides import temporarily
 
 States = tuple[torch.Tensor, ...]
 
@@ -22,14 +20,15 @@ States = tuple[torch.Tensor, ...]
 class PrefixCache:
     """Holds one prompt's states for each layer and, if `trained`, the sums of their gradients."""
 
-    def __init__(self, key: Hashable, *, trained: bool = False) -> None:
-        self.key, self._trained = key, trained
+    def __init__(self, key: Hashable, *, trained: bool = False, records_outputs: bool = False) -> None:
+        """With `records_outputs`, the last pass takes each layer's output from the first, as `run_layer` describes."""
+        self.key, self._trained, self._records_outputs = key, trained, records_outputs
         self._layers: dict[torch.nn.Module, States] = {}
         self._sums: dict[Hashable, torch.Tensor] = {}  # of gradients, in fp32
         self._outputs: dict[torch.nn.Module, tuple[Any, _RandomState]] = {}
         self._random: _RandomState | None = None
 
-    def meet(self, layer: torch.nn.Module, *given: torch.Tensor) -> None:
+    def write(self, layer: torch.nn.Module, *given: torch.Tensor) -> None:
         """Store a layer's prompt states in the first pass, or add the summed gradients to theirs in the last pass."""
         if layer not in self._layers:
             self._layers[layer] = tuple(states.detach().clone() for states in given)
@@ -66,37 +65,26 @@ class PrefixCache:
         finally:
             usual.restore()
 
-    @contextlib.contextmanager
-    def recording(self, layers: Iterable[torch.nn.Module], like: torch.Tensor) -> Iterator[None]:
-        """Record each layer's output in the first pass, which is what gradient checkpointing would keep of the last."""
+    def begin_last_pass(self) -> None:
+        """Free the stored states, which no later pass reads, and stop recording the layers' outputs."""
+        self._layers, self._records_outputs = dict.fromkeys(self._layers, ()), False
 
-        def record(layer: torch.nn.Module, _inputs: object, output: object) -> None:
-            self._outputs[layer] = tree_map_only(torch.Tensor, torch.clone, output), _RandomState(like)
+    def run_layer(self, layer: torch.nn.Module, forward: Callable[[], object]) -> Any:
+        """Return a decoder layer's output in a pass that holds the prompt.
 
-        with contextlib.ExitStack() as stack:
-            for layer in layers:
-                stack.enter_context(layer.register_forward_hook(record))
-            yield
-
-    @contextlib.contextmanager
-    def replaying(self) -> Iterator[None]:
-        """Return the recorded outputs in the last forward pass, for the layers that run without gradients.
-
-        Reentrant checkpointing runs its layers without gradients, as the first pass did, so they need not run again.
+        Reentrant checkpointing runs the last pass's layers without gradients, as the first pass did. So the first
+        records their outputs, and the last need not call `forward` until it recomputes them in the backward pass.
         """
-
-        def forward(layer: torch.nn.Module, original: Callable[..., object], *args: object, **kwargs: object) -> Any:
+        if layer in self._outputs:
             output, random = self._outputs.pop(layer)
-            if torch.is_grad_enabled():
-                return original(*args, **kwargs)
-            random.restore()  # the next layer's recomputation starts from it
-            return output
-
-        self._layers = dict.fromkeys(self._layers, ())
-        with contextlib.ExitStack() as stack:
-            for layer in self._outputs:
-                stack.enter_context(temporarily(layer, forward=functools.partial(forward, layer, layer.forward)))
-            yield
+            if not torch.is_grad_enabled():
+                random.restore()  # the next layer's recomputation starts from it
+                return output
+        output = forward()
+        if self._records_outputs:
+            random = _RandomState(tree_leaves(output)[0])
+            self._outputs[layer] = tree_map_only(torch.Tensor, torch.clone, output), random
+        return output
 
 
 class _RandomState:

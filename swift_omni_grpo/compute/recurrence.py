@@ -4,16 +4,18 @@ Two things mix tokens in such a layer: a short causal convolution, and the rule 
 with those two wrapped, so its kernels and ZeRO-3's collectives are the usual ones.
 """
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from swift_omni_grpo.compute.blocks import BLOCKS, Block
 from swift_omni_grpo.errors import HostError
-from swift_omni_grpo.utils.overrides import temporarily
+
+_running: ContextVar["SharedRecurrence | None"] = ContextVar("running", default=None)  # a layer with a packed row
 
 
 class SharedRecurrence:
@@ -25,6 +27,10 @@ class SharedRecurrence:
         self._calls = 0
         layer.register_forward_pre_hook(self, with_kwargs=True)  # ms-swift drops keywords on the way to the mixer
         self._mixer.forward = self._run
+        packed: tuple[Callable[..., Any], ...] = SharedRecurrence._convolve, SharedRecurrence._recur
+        for (owner, name), method in zip(_kernels(self._mixer), packed, strict=True):
+            if not isinstance(getattr(owner, name), _Kernel):
+                setattr(owner, name, _Kernel(getattr(owner, name), method))
 
     def __call__(self, _layer: torch.nn.Module, _arguments: object, options: dict[str, Any]) -> None:
         self._blocks = options.get(BLOCKS)
@@ -33,10 +39,11 @@ class SharedRecurrence:
         if self._blocks is None:
             return self._forward(*args, **options)
         options = {name: value for name, value in options.items() if name != BLOCKS} | {"attention_mask": None}
-        convolution, rule = _kernels(self._mixer)
-        self._calls = 0
-        with _wrapped(*convolution, self._convolve), _wrapped(*rule, self._recur):
+        self._calls, token = 0, _running.set(self)
+        try:
             output = self._forward(*args, **options)
+        finally:
+            _running.reset(token)
         if self._calls != 2:
             raise HostError(
                 f"{type(self._mixer).__name__} does not call transformers' kernels, so its state cannot be shared. "
@@ -56,14 +63,14 @@ class SharedRecurrence:
         pieces = x[0].T.split([size for block in blocks for size in block.sizes])
         padded: list[tuple[torch.Tensor, Block | None]] = []
         for block, prompts, completions in zip(blocks, pieces[::2], pieces[1::2], strict=True):
-            if block.kept and not block.prompt:
-                (tails,) = block.kept.read(key, x.dtype)
+            if block.cache and not block.prompt:
+                (tails,) = block.cache.read(key, x.dtype)
             else:
                 prompts = torch.nn.functional.pad(prompts.unflatten(0, (block.groups, -1)), (0, 0, reach, 0))
                 tails = prompts[:, -reach:]
                 padded.append((prompts, None))
-                if block.kept:
-                    block.kept.meet(key, tails)
+                if block.cache:
+                    block.cache.write(key, tails)
             if block.width:
                 own = block.rectangle(completions).flatten(0, 1)
                 padded.append((torch.cat([tails.repeat_interleave(block.members, 0), own], 1), block))
@@ -93,18 +100,33 @@ class SharedRecurrence:
             return original(*parts[:3], g=parts[3], beta=parts[4], **options | ends)
 
         for index, block in enumerate(blocks):
-            if block.kept and not block.prompt:
-                (states,) = block.kept.read(self._mixer, torch.float32)
+            if block.cache and not block.prompt:
+                (states,) = block.cache.read(self._mixer, torch.float32)
             else:
                 output, states = run([piece[2 * index].unflatten(0, (block.groups, -1)) for piece in pieces], None)
                 outputs.append(output.flatten(0, 1))
-                if block.kept:
-                    block.kept.meet(self._mixer, states)
+                if block.cache:
+                    block.cache.write(self._mixer, states)
             if block.width:
                 own = [block.rectangle(piece[2 * index + 1]).flatten(0, 1) for piece in pieces]
                 output, _ = run(own, states.repeat_interleave(block.members, 0))
                 outputs.append(block.unpadded(output.flatten(0, 1)))
         return torch.cat(outputs)[None], None
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    """One of transformers' kernels, which goes through `packed` while a layer runs on a packed row.
+
+    A layer passes no keyword of ours to its kernels, and in transformers 5.19 all layers share them.
+    """
+
+    original: Callable[..., Any]
+    packed: Callable[..., Any]
+
+    def __call__(self, *args: object, **options: object) -> Any:
+        layer = _running.get()
+        return self.packed(layer, self.original, *args, **options) if layer else self.original(*args, **options)
 
 
 def _kernels(mixer: Any) -> tuple[tuple[Any, str], tuple[Any, str]]:
@@ -117,7 +139,3 @@ def _kernels(mixer: Any) -> tuple[tuple[Any, str], tuple[Any, str]]:
         return (file, "causal_conv1d_fn"), (file, "torch_chunk_gated_delta_rule")
     convolution = (mixer, "causal_conv1d_fn") if mixer.causal_conv1d_fn else (mixer.conv1d, "forward")
     return convolution, (mixer, "chunk_gated_delta_rule")
-
-
-def _wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Any:
-    return temporarily(owner, **{name: functools.partial(wrapper, getattr(owner, name))})

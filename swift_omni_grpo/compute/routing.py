@@ -50,12 +50,10 @@ class Routers:
         """Apply vLLM's `routed_experts`, of shape (rows, tokens, layers, top k), to the forward pass in the context."""
         one = _Pass(routed_experts.flatten(0, 1))
 
-        def with_routed_experts(
-            _module: torch.nn.Module, arguments: tuple[object, ...], options: dict[str, Any]
-        ) -> Any:
+        def add_keyword(_module: torch.nn.Module, arguments: tuple[object, ...], options: dict[str, Any]) -> Any:
             return arguments, options | {_PASS: one}
 
-        with self._model.register_forward_pre_hook(with_routed_experts, with_kwargs=True):
+        with self._model.register_forward_pre_hook(add_keyword, with_kwargs=True):
             yield
         if one.differs is not None:
             counts = torch.stack([one.differs.sum(), (one.routed_experts[:, 0, 0] != UNROUTED).sum()])

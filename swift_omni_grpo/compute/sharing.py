@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -11,35 +11,29 @@ from swift_omni_grpo.compute.prefix_cache import PrefixCache
 
 
 class Sharing:
-    """Manages the prefix KV caches: at most one prompt each for the old-policy, reference and training passes."""
+    """Manages the prefix KV caches: at most one prompt for passes without gradients, and one for training passes."""
 
-    def __init__(self, layers: Sequence[torch.nn.Module] = ()) -> None:
-        """Take the decoder `layers` whose repeated forward calls may be skipped.
+    def __init__(self, *, skips_layers: bool = False) -> None:
+        """With `skips_layers`, a decoder layer's repeated forward call may be skipped.
 
-        Pass none for a sharded model, whose layer calls are collectives.
+        Leave it off for a sharded model, whose layer calls are collectives.
         """
-        self._layers = layers
-        self._scored: dict[Hashable, PrefixCache] = {}
+        self._skips_layers = skips_layers
+        self._scored: PrefixCache | None = None
         self._trained: PrefixCache | None = None
 
-    def without_gradients(self, plan: PassPlan, weights: Hashable) -> PassPlan:
-        """Return the plan to run in the place of `plan`, in a pass without gradients.
+    def without_gradients(self, plan: PassPlan) -> PassPlan:
+        """Return the plan to run in the place of `plan`, in a pass without gradients."""
+        if self._scored and self._scored.key == plan.prompt:
+            return plan.reading(self._scored)
+        self._scored = None if plan.prompt is None else PrefixCache(plan.prompt)
+        return plan.writing(self._scored) if self._scored else plan
 
-        `weights` is a key that tells the old policy's pass from the reference's.
-        """
-        cache = self._scored.pop(weights, None)
-        if plan.prompt is None:
-            return plan
-        if cache and cache.key == plan.prompt:
-            self._scored[weights] = cache
-            return plan.reading(cache)
-        self._scored[weights] = PrefixCache(plan.prompt)
-        return plan.keeping(self._scored[weights])
+    def clear(self) -> None:
+        """Drop the prompt of the passes without gradients. Call it before other weights run."""
+        self._scored = None
 
-    def end_rollout(self) -> None:
-        self._scored.clear()
-
-    def opens(self, plan: PassPlan | None, later: Sequence[PassPlan | None]) -> bool:
+    def fills_cache(self, plan: PassPlan | None, later: Sequence[PassPlan | None]) -> bool:
         """Return whether `in_training` will run an extra forward pass to fill the cache."""
         return self._trained is None and bool(_same_prompt(plan, later))
 
@@ -54,14 +48,15 @@ class Sharing:
         ids, sharers = plan.inputs["input_ids"], _same_prompt(plan, later)
         if sharers:
             if self._trained is None:
-                self._trained = PrefixCache(plan.prompt, trained=True)
-                with torch.no_grad(), self._trained.same_dropout(ids), self._trained.recording(self._layers, ids):
-                    run(sharers[-1].keeping(self._trained))
+                self._trained = PrefixCache(plan.prompt, trained=True, records_outputs=self._skips_layers)
+                with torch.no_grad(), self._trained.same_dropout(ids):
+                    run(sharers[-1].writing(self._trained))
             yield plan.reading(self._trained)
         elif cache := self._trained:
             self._trained = None
-            with cache.same_dropout(ids), cache.replaying():
-                yield plan.keeping(cache)
+            cache.begin_last_pass()
+            with cache.same_dropout(ids):
+                yield plan.writing(cache)
         else:
             yield plan
 

@@ -14,7 +14,6 @@ from torch.utils import _pytree as pytree
 
 from swift_omni_grpo.compute.clips import Clip, Media
 from swift_omni_grpo.models import spec_by_class
-from swift_omni_grpo.utils.overrides import temporarily
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -110,21 +109,27 @@ class PackedTower(Tower):
 
     _SHAPES: str  # the argument with one entry for each clip
 
-    @contextlib.contextmanager
-    def reading(self, clips: Sequence[Clip]) -> Iterator[None]:
-        """Serve the features of `clips` within the context. They are in the order in which the model asks for them."""
-        queue, original = deque(clips), self.module.forward
+    def __init__(self, module: "PreTrainedModel", **options: bool) -> None:
+        super().__init__(module, **options)
+        self._keyword = f"clips_{id(self)}"  # its own, should another instance wrap the same module
+        self._original, module.forward = module.forward, self._forward  # a hook could not skip the tower
 
-        def forward(values: torch.Tensor, **options: Any) -> Any:
-            with self._gradients_if_trained():
-                if values.numel():  # upstream's own dummy, for a batch without this kind of media
-                    needed = not self._skips_dummies or is_trained(self.module)
-                    return original(values, **options) if needed else self._no_features(values, options)
-                uses = [queue.popleft() for _ in options[self._SHAPES]]
-                return self._features(uses, lambda todo: original(**self._arguments(todo, values, options)))
+    def reading(self, clips: Sequence[Clip]) -> contextlib.AbstractContextManager[object]:
+        """Return a context that serves the features of `clips`, which are in the order that the model asks for them."""
+        added = {self._keyword: deque(clips)}
+        return self.module.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | added), with_kwargs=True)
 
-        with temporarily(self.module, forward=forward):
-            yield
+    def _forward(self, *args: torch.Tensor, **options: Any) -> Any:
+        """Run the tower as it is, unless `reading` has added clips to the call."""
+        if self._keyword not in options:
+            return self._original(*args, **options)
+        (values,), queue = args, options.pop(self._keyword)
+        with self._gradients_if_trained():
+            if values.numel():  # upstream's own dummy, for a batch without this kind of media
+                needed = not self._skips_dummies or is_trained(self.module)
+                return self._original(values, **options) if needed else self._no_features(values, options)
+            uses = [queue.popleft() for _ in options[self._SHAPES]]
+            return self._features(uses, lambda todo: self._original(**self._arguments(todo, values, options)))
 
     def _no_features(self, values: torch.Tensor, options: Mapping[str, Any]) -> Any:
         """Return zeros for a dummy input, without running the tower.

@@ -42,10 +42,8 @@ class SignalWatch:
     def collapse(self, zero_variance: float, entropy: float | None) -> str | None:
         """Return a warning if `zero_variance`, the share of groups whose rewards are equal, has stayed high."""
         self._zero_variance.append(zero_variance)
-        self._most_entropy, mean = (
-            max(self._most_entropy, entropy or 0),
-            sum(self._zero_variance) / len(self._zero_variance),
-        )
+        self._most_entropy = max(self._most_entropy, entropy or 0)
+        mean = sum(self._zero_variance) / len(self._zero_variance)
         if mean < 0.7:
             self._warned_of_collapse = False
         if len(self._zero_variance) < COLLAPSE_ROLLOUTS or mean < 0.85 or self._warned_of_collapse:

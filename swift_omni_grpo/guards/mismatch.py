@@ -27,8 +27,8 @@ class Gaps:
     count: int = 0
     total: float = 0
     worst: tuple[float, str] = (-1.0, "")  # and where it is
-    doubt: float = 0  # of 1 - p: an error in the logits reaches a log-prob in that proportion
-    doubt_squares: float = 0
+    uncertainty: float = 0  # of 1 - p: an error in the logits reaches a log-prob in that proportion
+    uncertainty_squares: float = 0
     perturbed_count: int = 0  # the same between two of the trainer's own passes, which round differently
     perturbed_total: float = 0
     trained: int = 0
@@ -37,12 +37,12 @@ class Gaps:
     @classmethod
     def between(cls, ours: torch.Tensor, theirs: torch.Tensor, name: Callable[[int], str]) -> "Gaps":
         """Compare the trainer's log-probs with vLLM's, both (tokens,). `name` describes the token at an index."""
-        gaps, doubt = (ours - theirs).abs(), -torch.minimum(ours, theirs).expm1()
+        gaps, uncertainty = (ours - theirs).abs(), -torch.minimum(ours, theirs).expm1()
         worst, index = gaps.nan_to_num(math.inf, math.inf).max(0)
         # Tokens with the very same log-prob, as in a policy that repeats itself, are one observation.
-        alike = torch.bincount(theirs.unique(return_inverse=True)[1], doubt)
-        sums = gaps.sum().item(), (worst.item(), name(int(index))), doubt.sum().item(), alike.square().sum().item()
-        return cls(len(gaps), *sums)
+        alike = torch.bincount(theirs.unique(return_inverse=True)[1], uncertainty)
+        where = worst.item(), name(int(index))
+        return cls(len(gaps), gaps.sum().item(), where, uncertainty.sum().item(), alike.square().sum().item())
 
     @property
     def mean(self) -> float:
@@ -54,13 +54,13 @@ class Gaps:
 
         It grows faster than that where only one or two do, since the noise of a single token has a long tail.
         """
-        inverse_root = min(math.sqrt(self.doubt_squares + 1) / (self.doubt + 1), 0.8)
+        inverse_root = min(math.sqrt(self.uncertainty_squares + 1) / (self.uncertainty + 1), 0.8)
         return inverse_root / (1 - inverse_root)
 
     @property
     def ceiling(self) -> float:
         """Return the largest mean gap that half precision explains, whatever the run's own noise."""
-        return max(LOOSE_LIMIT, _ROUNDING * (1 + _CHANCE * self.unevenness) * self.doubt / self.count)
+        return max(LOOSE_LIMIT, _ROUNDING * (1 + _CHANCE * self.unevenness) * self.uncertainty / self.count)
 
     def __add__(self, other: "Gaps") -> "Gaps":
         sums = {name: value + vars(other)[name] for name, value in vars(self).items() if name != "worst"}
@@ -76,7 +76,7 @@ class NoiseFloor:
 
     def __init__(self) -> None:
         self._first: list[Gaps] = []
-        self._vouched: deque[Gaps] = deque(maxlen=_FLOOR_ROLLOUTS)
+        self._confirmed: deque[Gaps] = deque(maxlen=_FLOOR_ROLLOUTS)
         self._until_perturbed = 0
 
     @property
@@ -90,17 +90,17 @@ class NoiseFloor:
         floor, known = self._expected(gaps)
         chance = _CHANCE * math.hypot(gaps.unevenness, known.unevenness)
         # With few tokens, the perturbed pass too may give the very same log-probs, which says nothing of chance.
-        at_first = _by_doubt(sum(self._first, Gaps()), gaps)
+        at_first = _by_uncertainty(sum(self._first, Gaps()), gaps)
         return min(max(floor * _OVER_FLOOR + max(floor, at_first) * chance, 1e-5), gaps.ceiling)
 
     def _expected(self, gaps: Gaps) -> tuple[float, Gaps]:
         """Return the mean gap to expect, and the summed rollouts on which that estimate rests."""
-        known = sum(self._first if gaps.perturbed_total else self._vouched, Gaps())
+        known = sum(self._first if gaps.perturbed_total else self._confirmed, Gaps())
         if gaps.perturbed_total:
             # Both sides may agree to the bit at first, as they can before an unmerged adapter has moved from zero.
             ratio = max(known.mean / (known.perturbed_total / known.perturbed_count), _LEAST_RATIO)
             return ratio * gaps.perturbed_total / gaps.perturbed_count, known
-        return _by_doubt(known, gaps), known
+        return _by_uncertainty(known, gaps), known
 
     def passed(self, gaps: Gaps) -> None:
         """Update the floor with a rollout that was within the limit, and schedule the next perturbed forward pass."""
@@ -108,18 +108,18 @@ class NoiseFloor:
         self._until_perturbed = 0 if has_fallen else self._until_perturbed - 1
         if gaps.perturbed_total:
             self._first = [*self._first, gaps][:_FLOOR_ROLLOUTS]
-            self._vouched.append(gaps)
+            self._confirmed.append(gaps)
         if gaps.perturbed_count:
             self._until_perturbed = 0 if 0 < len(self._first) < _FLOOR_ROLLOUTS else _BETWEEN_PERTURBED
 
-    def doubted(self) -> None:
+    def exceeded(self) -> None:
         """Ask for a perturbed forward pass in the next rollout, because this one was over the limit."""
         self._until_perturbed = 0
 
 
-def _by_doubt(known: Gaps, gaps: Gaps) -> float:
+def _by_uncertainty(known: Gaps, gaps: Gaps) -> float:
     """Return the mean that `gaps` would have with the `known` noise for each unit of 1 - p."""
-    return known.total * (gaps.doubt + 1) / (known.doubt + 1) / gaps.count
+    return known.total * (gaps.uncertainty + 1) / (known.uncertainty + 1) / gaps.count
 
 
 class MismatchAlarm:
@@ -156,7 +156,7 @@ class MismatchAlarm:
             return None
         self._in_a_row += 1
         if floor:
-            floor.doubted()
+            floor.exceeded()
         if gaps.mean <= highest and not gaps.perturbed_count:
             return None
         message = self._message(gaps, limit)

@@ -88,8 +88,6 @@ class Parity:
         update. `without_dropout` scores the batches again, for a model that has dropout.
         """
         self._check_tokens(batches)
-        for batch in batches:
-            batch.awaits_policy = batch.policy_logps is None
         self._unchecked = batches if self._measures else ()
         self._check_once_scored(without_dropout)
 
@@ -100,10 +98,10 @@ class Parity:
             self._check_mismatch(batches)
 
     def scored(self, batch: MicroBatch, logps: torch.Tensor | None) -> None:
-        """Take a pass's log-probs, as (rows, tokens), if they are the policy's first for this batch."""
+        """Take the log-probs of a pass of the policy, as (rows, tokens), if it is the first over this batch."""
         if not (self._backend.args.use_vllm and batch.awaits_policy and logps is not None):
             return
-        batch.policy_logps, batch.awaits_policy = logps.detach(), False
+        batch.policy_logps = logps.detach()
         if batch.rollout_per_token_logps is None:
             batch.rollout_per_token_logps = _sampler_logps(batch, batch.policy_logps)
         self._check_once_scored()
@@ -152,7 +150,7 @@ class Parity:
         is_over = alarm and gaps.count and backend.training and gaps.mean > alarm.limit_for(gaps)
         if without_dropout and (gaps.perturbed_count or is_over):
             for batch in batches:
-                batch.awaits_policy = True
+                batch.policy_logps = None
             without_dropout()
             gaps = self._all_gaps(batches)
         if gaps.trained:

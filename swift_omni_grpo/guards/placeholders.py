@@ -41,7 +41,7 @@ class Placeholders:
         if own := [token - shard * size for token in self.ids if token // size == shard]:
             logits.index_fill_(-1, torch.tensor(own, device=logits.device), SUPPRESSED_LOGIT)
 
-    def tidy(self, logps: torch.Tensor, completion_mask: torch.Tensor) -> torch.Tensor:
+    def masked(self, logps: torch.Tensor, completion_mask: torch.Tensor) -> torch.Tensor:
         """Return `logps`, of shape (rows, tokens), with zeros outside the completions.
 
         A longer prompt's placeholders are scored too and masked later, and in bf16 their ratio could overflow first.

@@ -32,6 +32,7 @@ class Rollouts:
         """Take a colocated `engine`, or in server mode a `client` on one rank. Other ranks only join collectives."""
         self._backend, self._groups, self._engine, self._client = backend, groups, engine, client
         self._weights = WeightSync(backend, ColocatedEngine(engine, backend) if engine else client)
+        self._synced_step: int | None = None
         self._recoveries = self._in_a_row = 0
         self._error: OmniGRPOError | None = None  # the client's, which the other ranks have yet to learn of
         self._batches: Counter[tuple[int, bool]] = Counter()
@@ -42,8 +43,14 @@ class Rollouts:
                 "On an Ascend NPU, colocate mode keeps ms-swift's own sync: all weights, and no load reports."
             )
 
+    @property
+    def version(self) -> int:
+        """Return how many optimizer steps the sampler's weights have taken. Without our syncs, they are current."""
+        return self._backend.step if self._synced_step is None else self._synced_step
+
     def sync(self, *, full: bool = False) -> None:
         """Send the weights to vLLM, and reconnect and try again after a server fault. Collective."""
+        self._synced_step = self._backend.step
         if full:
             self._weights.invalidate()
         while True:

@@ -1,4 +1,4 @@
-"""Keeps whole groups for `omni-grpo report`. It works on rank 0 alone, from what ms-swift has gathered already."""
+"""Keeps whole groups for `omni-grpo report`. It works on rank 0 alone, from completions that are gathered already."""
 
 import base64
 import itertools

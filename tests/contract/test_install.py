@@ -64,7 +64,7 @@ def test_a_rollout_has_the_stages_of_ms_swifts_own_in_their_order():
         return re.findall(r"self\.(_\w+)\(", inspect.getsource(trainer._generate_and_score_completions))
 
     theirs = stages(GRPOTrainer)
-    assert stages(OmniGRPOTrainer) == [*theirs[:3], "_perturbed_passes", *theirs[3:], "_report_on"]
+    assert stages(OmniGRPOTrainer) == [*theirs[:3], "_passes_before_training", *theirs[3:], "_report_on"]
 
 
 def test_every_patch_finds_its_target_or_is_for_another_version():

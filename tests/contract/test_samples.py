@@ -1,5 +1,6 @@
 """What the trainer keeps of each kind of media, through ms-swift's own templates."""
 
+import functools
 import math
 from pathlib import Path
 from unittest import mock
@@ -49,14 +50,35 @@ def test_the_report_gets_the_jobs_that_the_trainer_ran(template, kinds, tmp_path
     ]
 
 
-def test_an_earlier_rollouts_completions_in_ms_swifts_log_are_passed_over():
+def test_the_kept_completions_are_this_rollouts_own():
     from swift_omni_grpo import OmniGRPOTrainer
+    from swift_omni_grpo.records import OmniSample
 
-    trainer = mock.MagicMock(_rewards_per_func=torch.tensor([[1], [0]]), args=mock.Mock(generation_batch_size=2))
-    trainer._logs = {"completion": ["an earlier one", "a", "b"], "advantages": [9, 1, -1], "media": []}
-    trainer.backend.gather = list
-    OmniGRPOTrainer._report_on(trainer, [mock.Mock(as_row=dict, vllm_turns=())])
+    trainer = mock.MagicMock(_logs={"completion": ["an earlier one"], "advantages": [9]})
+    trainer.backend.gather, trainer.backend.rank, trainer.template.safe_decode = list, 0, lambda ids: chr(*ids)
+    trainer._text_of = functools.partial(OmniGRPOTrainer._text_of, trainer)
+    trainer.scoring.score.return_value = torch.tensor([[1], [0]])
+    samples = [
+        OmniSample(messages=[{"role": "assistant", "content": content}], advantages=torch.tensor(advantage))
+        for content, advantage in (("a", 1), ({"token_ids": [ord("b")]}, -1))
+    ]
+    OmniGRPOTrainer._guarded_scores(trainer, samples, mock.Mock())
+    OmniGRPOTrainer._report_on(trainer, samples, 1)
     assert list(trainer.sample_log.keep.call_args.args[1]) == [("a", [1], 1), ("b", [0], -1)]
+
+
+def test_a_sample_names_the_step_of_the_last_sync_even_after_later_updates():
+    from swift_omni_grpo.backends.mixin import GuardedMixin
+    from swift_omni_grpo.records import OmniSample, failed_output
+    from swift_omni_grpo.rollout.rollouts import Rollouts
+    from swift_omni_grpo.utils.rows import RowFailure
+
+    trainer, backend = GuardedMixin(), mock.MagicMock(step=3)
+    trainer.rollouts, outputs = Rollouts(backend, mock.Mock(), None, None), [failed_output(RowFailure("server", ""))]
+    trainer.rollouts.sync()
+    backend.step = 4
+    (sample,) = trainer._postprocess_rollout_outputs([OmniSample(messages=[])], outputs)
+    assert sample.weights_version == 3
 
 
 def test_keeping_can_be_turned_off_and_never_stops_a_run(template, tmp_path):

@@ -62,7 +62,7 @@ def packed(model):
 
 
 def accumulated(model):
-    sharing, plans = Sharing(model.model.layers), [plan_of([row], lends=True) for row in rows()]
+    sharing, plans = Sharing(skips_layers=True), [plan_of([row], cached=True) for row in rows()]
     for index, plan in enumerate(plans):
         with sharing.in_training(plan, plans[index + 1 :], lambda first: score(model, first)) as own:
             logps = score(model, own)

@@ -128,14 +128,14 @@ def towers_of(thinker, **options):
 
 
 class Shared:
-    """The same micro-batch, packed. If it `lends` its prompt, `Accumulated` can share that with others."""
+    """The same micro-batch, packed. If its prompt is `cached`, `Accumulated` can share that with others."""
 
-    def __init__(self, thinker, samples, towers, pool=None, lends=False):
+    def __init__(self, thinker, samples, towers, pool=None, cached=False):
         self.runner, pool = Runner(thinker, spec_by_class(thinker), Head(TEMPERATURE), towers), pool or ClipPool()
         media = [pool.media_of(sample) for sample in samples]
         markers = {thinker.config.vision_end_token_id, thinker.config.audio_end_token_id}
         rows = [Row.of(s["input_ids"], s["labels"], own, markers) for s, own in zip(samples, media, strict=True)]
-        self.packing = Packing(rows, DEVICE, lends=lends)
+        self.packing = Packing(rows, DEVICE, cached=cached)
         leaders = [pool.without_values(samples[index]) for index in self.packing.leaders]
         plan = self.packing.lay_out([_positions(thinker, one) for one in leaders], _media_inputs(leaders))
         self.plan = dataclasses.replace(plan, media=[media[index] for index in self.packing.leaders])
@@ -148,19 +148,18 @@ class Accumulated:
     """The samples as micro-batches of `size`, each of which holds one prompt."""
 
     def __init__(self, thinker, samples, towers, size=1):
-        self._layers = thinker.model.layers
         pool, starts = ClipPool(), range(0, len(samples), size)
-        self._batches = [Shared(thinker, samples[at : at + size], towers, pool, lends=True) for at in starts]
+        self._batches = [Shared(thinker, samples[at : at + size], towers, pool, cached=True) for at in starts]
 
     def each(self):
         """Yields each one's log-probs. With gradients, go back through them before taking the next."""
-        sharing, plans = Sharing(self._layers), [batch.plan for batch in self._batches]
+        sharing, plans = Sharing(skips_layers=True), [batch.plan for batch in self._batches]
         for index, batch in enumerate(self._batches):
             if torch.is_grad_enabled():
                 with sharing.in_training(batch.plan, plans[index + 1 :], batch.log_probs) as plan:
                     logps = batch.log_probs(plan)
             else:
-                logps = batch.log_probs(sharing.without_gradients(batch.plan, "reference"))
+                logps = batch.log_probs(sharing.without_gradients(batch.plan))
             yield logps
 
 

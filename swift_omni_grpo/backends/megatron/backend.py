@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 from swift.megatron.utils import disable_forward_pre_hook, enable_forward_pre_hook, maybe_finalize_async_save
 from swift.utils import get_device
@@ -17,7 +16,6 @@ from swift_omni_grpo.backends.base import BaseBackend
 from swift_omni_grpo.backends.megatron import weights
 from swift_omni_grpo.backends.megatron.gradients import shares
 from swift_omni_grpo.backends.preemption import Preemption
-from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 
 if TYPE_CHECKING:
@@ -29,16 +27,11 @@ class MegatronBackend(BaseBackend):
     """Gives the features what they need from `MegatronGRPOTrainer`."""
 
     def __init__(self, trainer: MegatronGRPOTrainer, args: "MegatronRLHFArguments", template: "Template") -> None:
-        """Create the backend before the trainer's own set-up, which already contacts the server."""
-        super().__init__(args, template, dist.get_rank(), dist.get_world_size(), torch.device(get_device()))
-        self._trainer, self.preemption = trainer, Preemption(self.settings.megatron_jit_checkpoint)
+        super().__init__(trainer, args, template, torch.device(get_device()))
+        self.preemption = Preemption(self.settings.megatron_jit_checkpoint)
         self._metrics: dict[bool, defaultdict[str, list[float]]] = {True: defaultdict(list), False: defaultdict(list)}
         self._skipping = False
         self._norm = 0.0
-
-    @property
-    def dataset(self) -> Any:
-        return self._trainer.train_dataset
 
     @property
     def step(self) -> int:
@@ -47,10 +40,6 @@ class MegatronBackend(BaseBackend):
     @property
     def training(self) -> bool:
         return self._trainer.unwrapped_models[0].training
-
-    @property
-    def group_size(self) -> int:
-        return self._trainer.num_generations if self.training else self._trainer.num_generations_eval
 
     @property
     def whole_groups(self) -> bool:
@@ -73,9 +62,6 @@ class MegatronBackend(BaseBackend):
         logged, self._metrics[self.training] = self._metrics[self.training], defaultdict(list)
         return {name: statistics.fmean(values) for name, values in logged.items()}
 
-    def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
-        return self._trainer._preprocess_inputs(samples)
-
     def export_weights(self, send: Send, full: bool) -> float | None:
         # --overlap_param_gather leaves the other replicas' updates to the next pass.
         if self._trainer._pre_hook_enabled:
@@ -93,22 +79,22 @@ class MegatronBackend(BaseBackend):
         self._skipping = True
 
     @contextlib.contextmanager
-    def before_update(self, judge: Callable[[], None] | None) -> Iterator[None]:
-        """Wrap one training step, so that `judge` runs once the gradient is complete, before clipping."""
+    def before_update(self, check_gradient: Callable[[], None] | None) -> Iterator[None]:
+        """Wrap one training step, so that `check_gradient` runs once the gradient is complete, before clipping."""
         optimizer, self._skipping = self._trainer.optimizer, False
 
         def step(stock: Callable[[], Any] = optimizer.step) -> Any:
             with self.phase("optimizer"):
-                return self._judged(stock, judge) if judge else stock()
+                return self._checked_step(stock, check_gradient) if check_gradient else stock()
 
         # That check ends one rank, in mid-pass, on the first value that is not finite.
         config = self._trainer.wrapped_models[0].ddp_config
-        unchecked = temporarily(config, check_for_nan_in_grad=False) if judge else contextlib.nullcontext()
+        unchecked = temporarily(config, check_for_nan_in_grad=False) if check_gradient else contextlib.nullcontext()
         with unchecked, temporarily(optimizer, step=step):
             yield
 
-    def _judged(self, step: Callable[[], Any], judge: Callable[[], None]) -> Any:
-        """Run the optimizer's `step`, unless `judge` skips it.
+    def _checked_step(self, step: Callable[[], Any], check_gradient: Callable[[], None]) -> Any:
+        """Run the optimizer's `step`, unless `check_gradient` skips it.
 
         The result is that of Megatron's step: whether the schedule moves on, the gradient norm, and the count of zeros.
         """
@@ -116,7 +102,7 @@ class MegatronBackend(BaseBackend):
         if optimizer.prepare_grads():  # fp16's loss scaler skips this one by itself
             return False, None, None
         self._norm = float(optimizer.get_grad_norm())
-        judge()
+        check_gradient()
         if self._skipping:
             return True, self._norm, None
         with temporarily(optimizer, prepare_grads=lambda: False, get_grad_norm=lambda: self._norm):

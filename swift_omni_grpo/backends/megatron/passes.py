@@ -2,27 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from mcore_bridge import unwrap_model
 from megatron.core import mpu, tensor_parallel
 from swift.megatron.trainers import grpo_trainer
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
+from swift.rlhf_trainers.utils import collate_to_grpo_micro_batch
 
 from swift_omni_grpo.compute.clips import ClipPool, Media
-from swift_omni_grpo.compute.optimizations import Optimizations
+from swift_omni_grpo.compute.optimizations import for_megatron
 from swift_omni_grpo.compute.towers import Towers, equal_weights
 from swift_omni_grpo.guards.placeholders import Placeholders
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches.families.omni_template import one_interleaving
 from swift_omni_grpo.records import MicroBatch, OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
-
-if TYPE_CHECKING:
-    from swift.template import Template
 
 
 @dataclass
@@ -38,12 +36,11 @@ class Passes:
     def __init__(self, trainer: MegatronGRPOTrainer, placeholders: Placeholders) -> None:
         self._backend, self._placeholders, args = trainer.backend, placeholders, trainer.args
         spec = spec_of(trainer.template)
-        self._allowed = Optimizations.for_megatron(args, spec)
-        self._reuses = self._allowed.towers
+        self._allowed = for_megatron(args, spec, trainer.backend.settings)
         self._towers: dict[int, Towers] = {}  # by model
-        if self._reuses:
+        if "towers" in self._allowed:
             one_interleaving()
-        if self._reuses and mpu.is_pipeline_first_stage():
+        if "towers" in self._allowed and mpu.is_pipeline_first_stage():
             models = [trainer.unwrapped_models[0], *trainer.ref_models]
             options = {"sharded": args.use_megatron_fsdp, "skips_dummies": True}
             policy, *references = towers = [Towers(*spec.towers(model.visual), **options) for model in models]
@@ -54,24 +51,19 @@ class Passes:
     def collating(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which ms-swift collates one rollout into `PlannedBatch`es."""
         self._backend.announce(self._allowed)
-        collate = functools.partial(self._collate, grpo_trainer.collate_to_grpo_micro_batch, ClipPool())
-        return temporarily(grpo_trainer, collate_to_grpo_micro_batch=collate)
+        return temporarily(grpo_trainer, collate_to_grpo_micro_batch=functools.partial(self._collate, ClipPool()))
 
     def _collate(
-        self,
-        stock: Callable[..., Any],
-        pool: ClipPool,
-        samples: list[OmniSample],
-        template: "Template",
-        **options: object,
+        self, pool: ClipPool, samples: list[OmniSample], *args: object, **options: object
     ) -> tuple[dict[str, Any], PlannedBatch]:
         texts, media = [sample.without_media() for sample in samples], None
-        if self._reuses and not any(sample.build_teacher_view() for sample in samples):  # which has media of its own
+        # A teacher's view has media of its own.
+        if "towers" in self._allowed and not any(sample.build_teacher_view() for sample in samples):
             media = [pool.media_of(sample.encoded) for sample in samples]
             for sample in samples:
                 sample.encoded = pool.without_values(sample.encoded)
-        inputs, plain = stock(samples, template, **options)
-        return inputs, PlannedBatch(**vars(plain), samples=texts, awaits_policy=True, media=media)
+        inputs, plain = collate_to_grpo_micro_batch(samples, *args, **options)
+        return inputs, PlannedBatch(**vars(plain), samples=texts, media=media)
 
     @contextlib.contextmanager
     def running(self, model: torch.nn.Module, batch: PlannedBatch) -> Iterator[None]:
@@ -108,7 +100,7 @@ class Passes:
 
         All ranks must call it, since the rank that logs may belong to a pipeline stage without towers.
         """
-        if not self._reuses:
+        if "towers" not in self._allowed:
             return {}
         clips = sum(towers.take_clips_run() for towers in self._towers.values())
         return {"omni/tower_clips": self._backend.gather([clips])[0] / steps}

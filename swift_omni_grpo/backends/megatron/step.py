@@ -3,7 +3,6 @@
 That order is weight sync, sampling, rewards, and the forward passes with their checks.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,6 @@ import torch
 from megatron.core.transformer.transformer_block import TransformerBlock
 
 from swift_omni_grpo.backends.megatron.trainer import GuardedTrainer
-from swift_omni_grpo.guards.learning import watch_rewards
 from swift_omni_grpo.guards.perturbation import layers_of, rounding_differently
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
@@ -29,8 +27,8 @@ class OmniMegatronTrainer(GuardedTrainer):
         backend = self.backend
         backend.begin_step()
         backend.stop_if_preempted()
-        judge = self.gradients.judge if backend.settings.gradient_guard else None
-        with backend.phase("backward"), backend.before_update(judge):
+        check = self.gradients.judge if backend.settings.gradient_guard else None
+        with backend.phase("backward"), backend.before_update(check):
             return super().train_step(data_iterator)
 
     def _generate_and_score_completions(self, rows: list[Any]) -> list[dict[str, Any]]:
@@ -86,19 +84,18 @@ class OmniMegatronTrainer(GuardedTrainer):
         """Return this rank's rewards, as (completions, reward functions). All ranks have equally many samples."""
         backend, stock = self.backend, super()._score_completions
 
-        def with_rewards(guarded: list[Any]) -> torch.Tensor:
-            with temporarily(self, reward_funcs=guarded):
-                return torch.cat(backend.gather([stock(samples).cpu()])).to(backend.device)
+        def gathered() -> torch.Tensor:
+            return torch.cat(backend.gather([stock(samples).cpu()])).to(backend.device)
 
-        with backend.phase("reward"):
-            scores = self.scoring.score(samples, with_rewards)
-        if self.evaluation and not backend.training:
-            self.evaluation.add(scores)
-        return scores.split(len(samples))[backend.rank]
+        return self._guarded_scores(samples, gathered).split(len(samples))[backend.rank]
 
     def _compute_advantages(self, samples: list[OmniSample], *args: object, **kwargs: object) -> torch.Tensor:
         advantages = super()._compute_advantages(samples, *args, **kwargs)
-        self._report_on(samples)
+        for sample, advantage in zip(samples, advantages.cpu(), strict=True):
+            sample.advantages = advantage
+        cut = self.backend.gather([sample.is_truncated for sample in samples])
+        self.backend.log({"completions/clipped_ratio": sum(cut) / len(cut)})
+        self._report_on(samples, self.args.train_iters)
         return advantages
 
     # Passes: the old policy's, the reference's, and the one that trains
@@ -133,24 +130,3 @@ class OmniMegatronTrainer(GuardedTrainer):
         if self.backend.training and self.backend.settings.gradient_guard:
             self.gradients.passed(loss.detach().clone(), data["grpo_batch"].samples)
         return loss, metrics
-
-    # Report
-
-    def _report_on(self, samples: list[OmniSample]) -> None:
-        """Log a rollout's warnings, metrics and sample group, from what ms-swift has just gathered and logged."""
-        backend, logged = self.backend, self._metrics["train"]
-        texts, cut = zip(*backend.gather([(self._completion_of(s), s.is_truncated) for s in samples]), strict=True)
-        backend.log({"completions/clipped_ratio": sum(cut) / len(cut)})
-        rewards = [list(self._logs["rewards"][name])[-len(texts) :] for name in self.reward_func_names]
-        scores = [[column[index] for column in rewards] for index in range(len(texts))]
-        if backend.training:
-            backend.warn("cut_off", self.signal.cut_off(cut, scores))
-        if backend.training and self.reward_func_names:  # a teacher alone gives no rewards
-            watch_rewards(backend, self.signal, logged, samples)
-        backend.log(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
-        completions = zip(texts, scores, self._logs["advantages"], strict=False)
-        self.sample_log.keep(samples[0], completions, self.args.train_iters)
-
-    def _completion_of(self, sample: OmniSample) -> str:
-        content = sample.messages[-1]["content"]
-        return content if isinstance(content, str) else self.template.safe_decode(content)

@@ -1,73 +1,59 @@
 """Overrides what surrounds a step under Megatron: set-up, data loaders, checkpoints, and the end of a run."""
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from datasets import Dataset, IterableDataset
 from megatron.core import mpu
+from swift.infer_engine import RequestConfig
+from swift.megatron.arguments import MegatronRLHFArguments
 from swift.megatron.callbacks import MegatronCallback
 from swift.megatron.trainers import rollout_mixin
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
+from swift.rl_core.resample import resample_encode_failed_inputs
+from swift.template import Template
 
 from swift_omni_grpo.backends.evaluation import EvaluationScores, as_table, batches_of
 from swift_omni_grpo.backends.megatron.backend import MegatronBackend
 from swift_omni_grpo.backends.megatron.passes import Passes
 from swift_omni_grpo.backends.megatron.weights import merged_on_export
+from swift_omni_grpo.backends.mixin import GuardedMixin
 from swift_omni_grpo.errors import MediaError, Preempted
-from swift_omni_grpo.guards.gradients import GradientGuard
-from swift_omni_grpo.guards.learning import SignalWatch
-from swift_omni_grpo.guards.parity import Parity
 from swift_omni_grpo.guards.placeholders import Placeholders
 from swift_omni_grpo.media.gate import MediaGate
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.rewards.scoring import Scoring
-from swift_omni_grpo.rollout.client import GuardedClient
-from swift_omni_grpo.rollout.groups import Groups
-from swift_omni_grpo.rollout.rollouts import Rollouts
-from swift_omni_grpo.rollout.sample_log import SampleLog
 from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import given_flags
 
-if TYPE_CHECKING:
-    from datasets import Dataset, IterableDataset
-    from swift.infer_engine import RequestConfig
-    from swift.megatron.arguments import MegatronRLHFArguments
-    from swift.template import Template
 
-
-class GuardedTrainer(MegatronGRPOTrainer):
+class GuardedTrainer(GuardedMixin, MegatronGRPOTrainer):
     """ms-swift's Megatron GRPO trainer with the features set up. `OmniMegatronTrainer` in step.py adds the step."""
 
-    sample_cls = OmniSample
-    vllm_client: Any
+    backend: MegatronBackend
 
-    def __init__(self, args: "MegatronRLHFArguments", template: "Template", **kwargs: object) -> None:
+    def __init__(self, args: MegatronRLHFArguments, template: Template, **kwargs: object) -> None:
         self.backend = MegatronBackend(self, args, template)
         self.media = MediaGate(self.backend)
         self._merging = contextlib.ExitStack()
-        self.evaluation: EvaluationScores | None = None
-        self._validation_rows = 0
         super().__init__(args, template, **kwargs)
 
     def _init_rollout_engine(self) -> None:
-        backend, stock = self.backend, self.vllm_client
-        if self.args.vllm_mode == "server":
-            if stock is not None:  # on the last rank
-                self.vllm_client = GuardedClient(
-                    stock, self.template, backend.device, backend.settings, backend.waiting
-                )
-            backend.together(lambda: self.vllm_client and self.vllm_client.attach())
+        self._guard_client()
         super()._init_rollout_engine()
 
-    def train(
-        self, train_dataset: "Dataset | IterableDataset", val_dataset: "Dataset | IterableDataset | None"
-    ) -> None:
-        backend, self.train_dataset, val_dataset = self.backend, train_dataset, as_table(val_dataset)
-        self._set_up_features(val_dataset)
+    def train(self, train_dataset: Dataset | IterableDataset, val_dataset: Dataset | IterableDataset | None) -> None:
+        """Set the features up, since Megatron's trainer gets its rows only here, and train under the watchdog."""
+        backend, args, self.train_dataset, val_dataset = self.backend, self.args, train_dataset, as_table(val_dataset)
+        batches, fp32 = args.steps_per_generation * args.num_microbatches, self.config.params_dtype == torch.float32
+        self._set_up_features(val_dataset, batches, fp32=fp32, whole_logits=args.context_parallel_size == 1)
+        self.placeholders = Placeholders(backend, liger=False)
+        self.passes = Passes(self, self.placeholders)
+        if backend.settings.gradient_guard:
+            self.callbacks.append(_GradientCallback(self))
         if self.truncation_strategy == "delete" and val_dataset is not None:
             val_dataset = self.groups.without_unencodable(val_dataset)
         with backend.watched(self.vllm_client, self.unwrapped_models[0]):
@@ -77,32 +63,10 @@ class GuardedTrainer(MegatronGRPOTrainer):
                 backend.save_preempted()
                 self.finalize_training()
 
-    def _set_up_features(self, val_dataset: "Dataset | None") -> None:
-        """Create the features. This waits for `train`, because Megatron's trainer gets its rows only there."""
-        backend, args = self.backend, self.args
-        self.groups = Groups(backend, self.media)
-        colocated = self.engine if self.vllm_mode == "colocate" else None
-        self.rollouts = Rollouts(backend, self.groups, colocated, self.vllm_client)
-        self.placeholders = Placeholders(backend, liger=False)
-        self.scoring = Scoring(backend, self.reward_funcs, self.reward_func_names)
-        turns = bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
-        self.scoring.check_columns({"training rows": backend.dataset, "evaluation rows": val_dataset}, turns)
-        self.passes = Passes(self, self.placeholders)
-        # Dropout does not count: the old-policy pass has none.
-        exact = backend.served_in_fp32(self.vllm_client) and self.config.params_dtype == torch.float32
-        batches = args.steps_per_generation * args.num_microbatches
-        whole_logits = args.context_parallel_size == 1
-        self.parity = Parity(backend, self.request_config, batches, in_fp32=exact, whole_logits=whole_logits)
-        self.signal = SignalWatch(self.max_completion_length)
-        self.sample_log = SampleLog(backend, self.reward_func_names)
-        self.gradients = GradientGuard(backend)
-        if backend.settings.gradient_guard:
-            self.callbacks.append(_GradientCallback(self))
-
     # Rows
 
     def _prepare_dataloader(
-        self, train_dataset: "Dataset | IterableDataset", val_dataset: "Dataset | None" = None
+        self, train_dataset: Dataset | IterableDataset, val_dataset: Dataset | None = None
     ) -> tuple[Any, Any]:
         """Return loaders with which an evaluation gets all validation rows, unless --eval_iters sets its batches."""
         loaders, args = super()._prepare_dataloader(train_dataset, val_dataset), self.args
@@ -110,18 +74,13 @@ class GuardedTrainer(MegatronGRPOTrainer):
             return loaders
         size, micro = args.global_batch_size // self.num_generations_eval, args.micro_batch_size
         batches = batches_of(len(val_dataset), size, size)
-        args.eval_iters, self._validation_rows = len(batches), len(val_dataset)
+        args.eval_iters, self.evaluation = len(batches), EvaluationScores(len(val_dataset), self.num_generations_eval)
         # By replicas, which is the order in which their rewards are gathered.
         mine = (torch.tensor(batch).chunk(args.data_parallel_size)[mpu.get_data_parallel_rank()] for batch in batches)
         sampler = [part.tolist() for share in mine for part in share.split(micro)]
         return loaders[0], self._create_dataloader(val_dataset, sampler)
 
-    def evaluate(self, val_data_iterator: Iterator[Any]) -> Any:
-        if self._validation_rows:
-            self.evaluation = EvaluationScores(self._validation_rows, self.num_generations_eval)
-        return super().evaluate(val_data_iterator)
-
-    def _create_dataloader(self, dataset: "Dataset | IterableDataset", batch_sampler: Any) -> Any:
+    def _create_dataloader(self, dataset: Dataset | IterableDataset, batch_sampler: Any) -> Any:
         if dataset is self.train_dataset:
             batch_sampler = self.media.watch(batch_sampler, self.get_num_iters_per_step(), repeats=1)
         return super()._create_dataloader(dataset, batch_sampler)
@@ -144,12 +103,12 @@ class GuardedTrainer(MegatronGRPOTrainer):
         The rows are not yet repeated, so groups stay whole.
         """
 
-        def encode(row: dict[str, Any], template: "Template" = self.template) -> None:
+        def encode(row: dict[str, Any]) -> None:
             with contextlib.suppress(MediaError):  # quarantined next, by name
-                template.encode(row)
+                self.template.encode(row)
 
-        with temporarily(self, template=SimpleNamespace(encode=encode)):
-            return super().resample_encode_failed_inputs(inputs, max_resample_rounds)
+        template = SimpleNamespace(encode=encode)
+        return resample_encode_failed_inputs(template, self.resample_data_iterator, inputs, max_resample_rounds)
 
     def _dynamic_sampling(self, samples: list[OmniSample], scores: torch.Tensor) -> Any:
         """Resample only in training: ms-swift would replace an evaluation's zero-variance groups with training rows."""
@@ -165,7 +124,7 @@ class GuardedTrainer(MegatronGRPOTrainer):
         stock, together = rollout_mixin.run_multi_turn, {"gather_fn": self.backend.gather}
         return temporarily(rollout_mixin, run_multi_turn=lambda **options: keep_turns(stock, **options | together))
 
-    def _rollout_requests(self, requests: list[Any], request_config: "RequestConfig") -> list[Any]:
+    def _rollout_requests(self, requests: list[Any], request_config: RequestConfig) -> list[Any]:
         outputs = super()._rollout_requests(requests, request_config)
         self.rollouts.require_all(requests, outputs)
         return outputs
@@ -178,7 +137,7 @@ class GuardedTrainer(MegatronGRPOTrainer):
         if steps and backend.training:
             backend.log(self.passes.take_metrics(steps) | times)
         if self.evaluation and not backend.training:
-            backend.log(self.evaluation.metrics(self.reward_func_names, self.reward_weights, self.scale_rewards))
+            backend.log(self.evaluation.take_metrics(self.reward_func_names, self.reward_weights, self.scale_rewards))
         logs.update(backend.take_metrics())
         super().on_log(logs, prefix)
 
@@ -202,15 +161,11 @@ class GuardedTrainer(MegatronGRPOTrainer):
             super()._load_checkpoint()
 
     def save_checkpoint(self) -> None:
-        backend, folder = self.backend, self.backend.checkpoint_folder
-        with backend.watchdog.phase("save", folder):
+        writes, merged = self.backend.rank == 0, Path(f"{self.backend.checkpoint_folder}-merged")
+        with self._saving(writes=writes, resumable=not (self.args.no_save_optim or self.args.no_save_rng)):
             super().save_checkpoint()
-            for saved in (folder, Path(f"{folder}-merged")):
-                if backend.rank == 0 and saved.is_dir():
-                    backend.finish_checkpoint(saved)
-            self.gradients.saved(folder, backend.settings.gradient_guard and backend.rank == 0)
-            torch.distributed.barrier()  # so that the other ranks wait under the deadline of a save
-        backend.resumable_step = None if self.args.no_save_optim or self.args.no_save_rng else backend.step
+            if writes and merged.is_dir():
+                self.backend.finish_checkpoint(merged)
 
 
 class _GradientCallback(MegatronCallback):

@@ -3,10 +3,10 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
 
 import torch
-from swift.rlhf_trainers import GRPOTrainer
+from swift.rlhf_trainers import GRPOConfig, GRPOTrainer
+from swift.template import Template
 
 from swift_omni_grpo.backend import Send
 from swift_omni_grpo.backends.base import BaseBackend
@@ -14,28 +14,18 @@ from swift_omni_grpo.backends.preemption import Preemption
 from swift_omni_grpo.backends.transformers import zero
 from swift_omni_grpo.backends.transformers.weights import Weights
 from swift_omni_grpo.guards.norms import Squares
-from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import given_flags
-
-if TYPE_CHECKING:
-    from swift.rlhf_trainers import GRPOConfig
-    from swift.template import Template
 
 
 class TransformersBackend(BaseBackend):
     """Gives the features what they need from `GRPOTrainer`, under DDP, DeepSpeed or FSDP."""
 
-    def __init__(self, trainer: GRPOTrainer, args: "GRPOConfig", template: "Template") -> None:
-        """Create the backend before the trainer's own set-up, which builds data loaders and contacts the server."""
-        super().__init__(args, template, args.process_index, args.world_size, args.device)
-        self._trainer, self.weights = trainer, Weights(trainer)
+    def __init__(self, trainer: GRPOTrainer, args: GRPOConfig, template: Template) -> None:
+        super().__init__(trainer, args, template, args.device)
+        self.weights = Weights(trainer)
         self.preemption = Preemption(args.enable_jit_checkpoint or "enable_jit_checkpoint" not in given_flags())
         self._skipped_norm: float | None = None
-
-    @property
-    def dataset(self) -> Any:
-        return self._trainer.train_dataset
 
     @property
     def step(self) -> int:
@@ -46,10 +36,6 @@ class TransformersBackend(BaseBackend):
         return self._trainer.model.training
 
     @property
-    def group_size(self) -> int:
-        return self._trainer.num_generations if self.training else self._trainer.num_generations_eval
-
-    @property
     def whole_groups(self) -> bool:
         return not self._trainer.dynamic_num_samples
 
@@ -58,10 +44,8 @@ class TransformersBackend(BaseBackend):
         return self._trainer.rollout_enable_lora and self._trainer.base_sync_done
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        self._trainer.record_metrics(metrics)
-
-    def with_ids(self, samples: list[OmniSample]) -> list[OmniSample]:
-        return self._trainer._preprocess_inputs(samples)
+        for name, value in metrics.items():
+            self._trainer._metrics["train" if self.training else "eval"][name].append(value)
 
     def export_weights(self, send: Send, full: bool) -> float | None:
         return self.weights.export(send, full)
@@ -85,20 +69,21 @@ class TransformersBackend(BaseBackend):
         self._skipped_norm = norm
 
     @contextlib.contextmanager
-    def before_update(self, judge: Callable[[], None]) -> Iterator[None]:
-        """Wrap one micro-step. If an update follows, `judge` runs once the gradient is complete, before clipping."""
+    def before_update(self, check_gradient: Callable[[], None]) -> Iterator[None]:
+        """Wrap one micro-step. If an update follows, `check_gradient` runs before the gradient is clipped."""
         trainer, engine, self._skipped_norm = self._trainer, self._trainer.model_wrapped, None
         if not trainer.is_deepspeed_enabled:
             yield
             if trainer.accelerator.sync_gradients:
-                judge()
+                check_gradient()
             return
 
-        def judged(step: Callable[[], None] = engine.step) -> None:
-            judge()
+        def checked_step(step: Callable[[], None] = engine.step) -> None:
+            check_gradient()
             step() if self._skipped_norm is None else zero.skip(engine, step, self._skipped_norm)
 
-        with temporarily(engine, step=judged):  # DeepSpeed steps inside accelerate's backward, before any callback
+        # DeepSpeed steps inside accelerate's backward, before any callback.
+        with temporarily(engine, step=checked_step):
             yield
 
     def drop_skipped_gradient(self) -> None:

@@ -4,13 +4,15 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import torch
 from accelerate.utils import gather_object
 from swift.rlhf_trainers import GRPOTrainer, grpo_trainer
 from swift.rlhf_trainers.utils import get_even_process_data
+from swift.trainers import disable_gradient_checkpointing
 from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from swift_omni_grpo.backends.transformers import planning, verification
 from swift_omni_grpo.backends.transformers.planning import Packer, PlannedBatch, Planner
@@ -31,10 +33,8 @@ from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.overrides import temporarily
 
-if TYPE_CHECKING:
-    from transformers.modeling_outputs import CausalLMOutputWithPast
-
 Scores = tuple[torch.Tensor, torch.Tensor | None]  # log-probs and entropies
+Role = Literal["policy", "reference", "perturbed"]  # whose log-probs a pass computes
 
 
 class Passes:
@@ -43,15 +43,14 @@ class Passes:
     def __init__(self, trainer: GRPOTrainer, settings: Settings) -> None:
         self._trainer, self._spec = trainer, spec_of(trainer.template)
         self._sharded = is_deepspeed_zero3_enabled() or trainer.is_fsdp_enabled
-        self.allowed = verification.from_recipe(trainer)
-        replays = self.allowed.prefix and trainer.args.gradient_checkpointing and not self._sharded
-        self._proven = False
-        self._sharing = Sharing(self._spec.language_model(trainer.model).layers if replays else ())
+        self.allowed = verification.from_recipe(trainer, settings)
+        self._probed = False
+        self._sharing = Sharing(skips_layers=trainer.args.gradient_checkpointing and not self._sharded)
         self._micro_steps = 0  # since the last update
         self._tokens = self._stock_tokens = self._zero_variance = 0
-        self._replays, self._as_reference = settings.routing_replay, False
+        self._replays = settings.routing_replay
         self._require_replayable(self.allowed)
-        if self.allowed.towers and self._spec.packs_media:
+        if "towers" in self.allowed and self._spec.packs_media:
             one_interleaving()
 
     @functools.cached_property
@@ -62,10 +61,6 @@ class Passes:
         self._runners[id(core)] = replace(self._runners[id(core)], routers=routers)
         return routers
 
-    def as_reference(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which the policy's model acts as the reference, which follows its own routers."""
-        return temporarily(self, _as_reference=True)
-
     @functools.cached_property
     def _runners(self) -> dict[int, Runner]:
         """The `Runner` of each model, by the id of its core.
@@ -75,10 +70,10 @@ class Passes:
         trainer, spec = self._trainer, self._spec
         cores = [self._core(model) for model in (trainer.model, trainer.ref_model) if model is not None]
         head = Head(trainer.temperature, trainer.placeholders.ids)
-        if not (spec.packs_media or self.allowed.towers):
+        if not (spec.packs_media or "towers" in self.allowed):
             return {id(core): Runner(core, spec, head) for core in cores}
         policy, *references = towers = list(map(self._towers_of, cores))
-        for reference in references if self.allowed.towers else ():
+        for reference in references if "towers" in self.allowed else ():
             if trainer.args.sync_ref_model:
                 for tower in reference:
                     tower.weights = None
@@ -95,19 +90,24 @@ class Passes:
         return Encoders(core, spec, ids, collate, dummy, self._sharded)
 
     @contextlib.contextmanager
+    def without_gradients(self, model: torch.nn.Module) -> Iterator[None]:
+        """Wrap one model's passes over a rollout's micro-batches, which may share a prefix KV cache."""
+        with torch.no_grad(), disable_gradient_checkpointing(model, self._trainer.args.gradient_checkpointing_kwargs):
+            yield
+        self._sharing.clear()
+
+    @contextlib.contextmanager
     def without_dropout(self) -> Iterator[None]:
-        """Run the policy's passes without gradients, dropout or NEFTune noise."""
+        """Run the policy's passes without dropout or NEFTune noise."""
         model = self._trainer.model
         modes = {module: module.training for module in model.modules()}
         try:
             model.eval()
             model.training = modes[model]  # by which ms-swift tells training from an evaluation
-            with torch.no_grad():
-                yield
+            yield
         finally:
             for module, training in modes.items():
                 module.training = training
-        self._sharing.end_rollout()
 
     @contextlib.contextmanager
     def perturbed(self) -> Iterator[None]:
@@ -118,25 +118,25 @@ class Passes:
     def _core(self, model: torch.nn.Module) -> Any:
         return self._spec.core(self._trainer.accelerator.unwrap_model(model))
 
-    def _least_pass(self, model: torch.nn.Module) -> torch.Tensor:
+    def _dummy_pass(self, model: torch.nn.Module) -> torch.Tensor:
         """Run the model on two tokens, only to keep the ranks in step, and return their logits."""
-        inputs = planning.least_inputs(self._trainer.template, self._trainer.args.device)
+        inputs = planning.dummy_inputs(self._trainer.template, self._trainer.args.device)
         towers = self._runners[id(self._core(model))].towers
         with towers.reading((), inputs["input_ids"]) if towers else contextlib.nullcontext():
             return model(**inputs, use_cache=False).logits
 
     def _require_replayable(self, allowed: Optimizations) -> None:
-        if self._replays and not allowed.logits:
+        if self._replays and "logits" not in allowed:
             raise ConfigError(f"OMNI_GRPO_ROUTING_REPLAY does not work with {allowed.causes['logits']}. Unset it.")
 
     def _allowed_for(self, samples: list[OmniSample]) -> Optimizations:
         """Return this rollout's optimizations, and log them whenever they are new. All ranks must call it."""
         trainer = self._trainer
-        if self.allowed and not self._proven:
-            self.allowed, self._proven = verification.probed(self.allowed, trainer, self._towers_of), True
+        if self.allowed and not self._probed:
+            self.allowed, self._probed = verification.probed(self.allowed, trainer, self._towers_of), True
         allowed = verification.for_rollout(self.allowed, trainer, samples)
         # Chunked log-probs save what Liger's fused loss does, and take packed rows. Liger's other kernels stay.
-        trainer.use_liger_loss = trainer.args.use_liger_kernel and not allowed.logits
+        trainer.use_liger_loss = trainer.args.use_liger_kernel and "logits" not in allowed
         if trainer.use_liger_loss:
             allowed = allowed.without(("towers", "old_pass"), "Liger's loss")
         self._require_replayable(allowed)
@@ -144,26 +144,25 @@ class Passes:
         return allowed
 
     @contextlib.contextmanager
-    def collating(self, samples: list[OmniSample]) -> Iterator[None]:
-        """Make ms-swift collate this scored rollout into `PlannedBatch`es. All ranks must enter it."""
-        trainer, zero_variance = self._trainer, set()
-        allowed, training = self._allowed_for(samples), trainer.model.training
-        if allowed.zero_variance and training and trainer.reward_func_names:
-            zero_variance_rows = planning.zero_variance_rows(trainer._rewards_per_func, trainer.num_generations)
-            flags = get_even_process_data(trainer, zero_variance_rows)
-            zero_variance = {id(sample) for sample, flag in zip(samples, flags.tolist(), strict=True) if flag}
-            self._zero_variance += len(zero_variance)
-        group = trainer.num_generations if training else 1  # an evaluation makes one micro-batch of a rollout
+    def collating(self, samples: list[OmniSample]) -> Iterator[Optimizations]:
+        """Make ms-swift collate a scored rollout into `PlannedBatch`es, and yield its optimizations.
+
+        All ranks must enter it.
+        """
+        trainer, allowed, backend = self._trainer, self._allowed_for(samples), self._trainer.backend
+        if "zero_variance" in allowed and backend.training and trainer.reward_func_names:
+            rewards = torch.tensor(backend.gather([sample.reward_scores for sample in samples]))
+            flags = get_even_process_data(trainer, planning.zero_variance_rows(rewards, backend.group_size).tolist())
+            for sample, has_zero_variance in zip(samples, flags, strict=True):
+                sample.needs_pass = not has_zero_variance
+            self._zero_variance += sum(flags)
+        group_size = backend.group_size if backend.training else 1  # an evaluation makes one micro-batch of a rollout
         routed_experts = self._routed_experts_for(samples)
-        packer = Packer(trainer.template, trainer.accelerator.device)
-        planner = Planner(
-            grpo_trainer.collate_to_grpo_micro_batch, packer, allowed, zero_variance, group, routed_experts
-        )
+        planner = Planner(Packer(trainer.template, backend.device), allowed, group_size, routed_experts)
         with temporarily(grpo_trainer, collate_to_grpo_micro_batch=planner.collate):
-            yield
-        self._sharing.end_rollout()
+            yield allowed
         if self._replays and routed_experts and routed_experts.tokens:
-            trainer.record_metrics({"omni/routing_differs": routed_experts.differing / routed_experts.tokens})
+            backend.log({"omni/routing_differs": routed_experts.differing / routed_experts.tokens})
 
     def _routed_experts_for(self, samples: list[OmniSample]) -> RoutedExperts | None:
         reported = has_routed_experts(samples)
@@ -177,7 +176,9 @@ class Passes:
     def end_micro_step(self) -> None:
         self._micro_steps = 0 if self._trainer.accelerator.sync_gradients else self._micro_steps + 1
 
-    def score(self, model: torch.nn.Module, batch: PlannedBatch, entropy: bool, places: torch.Tensor | None) -> Scores:
+    def score(
+        self, model: torch.nn.Module, batch: PlannedBatch, role: Role, entropy: bool, places: torch.Tensor | None
+    ) -> Scores:
         """Return a planned batch's log-probs and entropies, each of shape (completions, tokens).
 
         `places` holds (row, column) pairs of the completion mask. The logits there are left in `batch.probe`.
@@ -186,8 +187,8 @@ class Passes:
         training = torch.is_grad_enabled()
         later = self._later_plans(batch) if training else []
         self._stock_tokens += batch.stock_tokens
-        if training and self.allowed.prefix and self._sharded:
-            self._join_first_passes(self._sharing.opens(plan, later))
+        if training and "prefix" in self.allowed and self._sharded:
+            self._join_first_passes(self._sharing.fills_cache(plan, later))
         # A zero-variance row's ratio is then 1, and nothing overflows before its advantage of 0 multiplies it.
         logps = torch.zeros_like(mask, dtype=torch.float32)
         logps = logps if batch.old_per_token_logps is None else batch.old_per_token_logps
@@ -197,10 +198,10 @@ class Passes:
             if training and alone and not trainer.accelerator.sync_gradients:  # the step's last gives each weight a 0
                 logps = logps + logps.new_zeros((), requires_grad=True)
             elif training or self._sharded:  # DDP and ZeRO still need every rank's pass
-                logps = logps + self._least_pass(model).flatten()[0].float() * 0
+                logps = logps + self._dummy_pass(model).flatten()[0].float() * 0
             return logps, None
-        plan = replace(plan, routed_experts=None) if self._as_reference else plan
-        with self._shared(runner, plan, batch, later) as plan:
+        plan = replace(plan, routed_experts=None) if role == "reference" else plan  # it follows its own routers
+        with self._shared(runner, plan, later) as plan:
             scores = runner.score(model, plan, entropy, None if places is None else batch.ordinals(places))
         self._tokens += plan.tokens
         if places is not None and scores.probe is not None:
@@ -209,13 +210,11 @@ class Passes:
         return logps.masked_scatter(mask, scores.logps), entropies
 
     def _shared(
-        self, runner: Runner, plan: PassPlan, batch: PlannedBatch, later: list[PassPlan | None]
+        self, runner: Runner, plan: PassPlan, later: list[PassPlan | None]
     ) -> contextlib.AbstractContextManager[PassPlan]:
         """Return a context that yields `plan`, set up to share a prefix KV cache with the other micro-batches."""
         if not torch.is_grad_enabled():
-            # With LoRA one model is both the old policy, which comes first, and the reference.
-            weights = id(runner), batch.old_per_token_logps is None
-            return contextlib.nullcontext(self._sharing.without_gradients(plan, weights))
+            return contextlib.nullcontext(self._sharing.without_gradients(plan))
 
         def first_pass(first: PassPlan) -> None:
             runner.score(self._trainer.model, first)  # past DDP, whose forward may be a collective
@@ -231,14 +230,14 @@ class Passes:
         left = trainer.current_gradient_accumulation_steps - self._micro_steps - 1
         return [other.plan for other in batches[start : start + left]]
 
-    def _join_first_passes(self, opens: bool) -> None:
+    def _join_first_passes(self, fills_cache: bool) -> None:
         """Run a two-token pass if another rank is about to fill its prefix KV cache and this one is not.
 
         With sharded weights, each forward pass needs one on every other rank.
         """
-        if any(gather_object([opens])) and not opens:
+        if any(gather_object([fills_cache])) and not fills_cache:
             with torch.no_grad():
-                self._least_pass(self._trainer.model)
+                self._dummy_pass(self._trainer.model)
 
     @contextlib.contextmanager
     def in_stocks_layout(
@@ -257,7 +256,7 @@ class Passes:
                 if self._trainer.template.padding_free:  # the mask's rows are right-aligned pieces of one packed row
                     rows, columns = rows * 0, columns + batch.seq_lengths.cumsum(0)[rows] - batch.logits_to_keep
 
-                def keep(_module: torch.nn.Module, _inputs: object, output: "CausalLMOutputWithPast") -> None:
+                def keep(_module: torch.nn.Module, _inputs: object, output: CausalLMOutputWithPast) -> None:
                     batch.probe = places, output.logits.detach()[rows, columns - batch.logits_to_keep - 1]
 
                 stack.enter_context(model.register_forward_hook(keep))
@@ -266,9 +265,9 @@ class Passes:
     def take_metrics(self, steps: int) -> dict[str, float]:
         """Return this rank's metrics for the `steps` steps since the last call, and reset the counts."""
         metrics = {"omni/token_ratio": self._stock_tokens / self._tokens} if self.allowed and self._tokens else {}
-        if self.allowed.zero_variance:
+        if "zero_variance" in self.allowed:
             metrics["omni/tied_completions"] = self._zero_variance / steps
-        if self.allowed.towers:
+        if "towers" in self.allowed:
             towers = [runner.towers for runner in self._runners.values() if runner.towers]
             metrics["omni/tower_clips"] = sum(one.take_clips_run() for one in towers) / steps
         routers = vars(self).get("_routers")  # reading a metric must not hook them in, or make the runners

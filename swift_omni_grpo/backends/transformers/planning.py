@@ -1,10 +1,13 @@
 """Collates a rollout's micro-batches in ms-swift's place, and plans how each is computed."""
 
-from collections.abc import Callable, Collection
+import functools
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from swift.rl_core.data import GRPOBatch
+from swift.rlhf_trainers.utils import collate_to_grpo_micro_batch
+from swift.template import Template
 from swift.utils import to_device
 
 from swift_omni_grpo.backends.transformers.routed_experts import RoutedExperts
@@ -17,12 +20,6 @@ from swift_omni_grpo.media.probe import encode, probe_row
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import MicroBatch, OmniSample
 
-if TYPE_CHECKING:
-    from swift.rl_core.data import GRPOBatch
-    from swift.template import Template
-
-# In the place of old log-probs that the training pass will give. Left with None, ms-swift takes that pass's own.
-UNWANTED = torch.empty(0)
 _ONLY_FOR_POSITIONS = ("video_second_per_grid", "second_per_grid_ts")
 
 
@@ -35,7 +32,7 @@ class PlannedBatch(MicroBatch):
     stock_tokens: int = 0
 
     @classmethod
-    def of(cls, batch: "GRPOBatch") -> "PlannedBatch":
+    def of(cls, batch: GRPOBatch) -> "PlannedBatch":
         """Return `batch` as a `PlannedBatch`, since ms-swift cuts an oversized micro-batch into plain ones."""
         return batch if isinstance(batch, cls) else cls(**vars(batch))
 
@@ -47,7 +44,7 @@ class PlannedBatch(MicroBatch):
 class Packer:
     """Lays encoded rows out as packed plans, with a template's positions and media inputs."""
 
-    def __init__(self, template: "Template", device: torch.device) -> None:
+    def __init__(self, template: Template, device: torch.device) -> None:
         self._template, self._device, self._spec = template, device, spec_of(template)
         self._ids = self._spec.media_token_ids(template.processor)
         self.pool = ClipPool() if self._spec.packs_media else RowPool(self._spec, self._ids)
@@ -71,79 +68,56 @@ class Packer:
         return made[:, 0] if made is not None and made.ndim == 3 else torch.arange(len(encoded["input_ids"]))
 
 
+@dataclass(frozen=True)
 class Planner:
-    """Collates and plans the micro-batches of one rollout.
+    """Collates and plans the micro-batches of one rollout."""
 
-    `zero_variance` holds the `id()` of each sample that needs no pass, because its group's rewards are all equal.
-    """
-
-    def __init__(
-        self,
-        stock: Callable[..., Any],
-        packer: Packer,
-        allowed: Optimizations,
-        zero_variance: Collection[int],
-        group: int,
-        routed_experts: RoutedExperts | None,
-    ) -> None:
-        self._stock, self._allowed, self._zero_variance, self._group, self._routed_experts = (
-            stock,
-            allowed,
-            zero_variance,
-            group,
-            routed_experts,
-        )
-        self._packer, self._pool = packer, packer.pool
+    packer: Packer
+    allowed: Optimizations
+    group_size: int
+    routed_experts: RoutedExperts | None
 
     def collate(
-        self, samples: list[OmniSample], template: "Template", **options: Any
+        self, samples: list[OmniSample], template: Template, **options: Any
     ) -> tuple[dict[str, Any], PlannedBatch]:
         """Return what ms-swift's `collate_to_grpo_micro_batch` does, with a plan attached to the batch."""
+        stock = functools.partial(collate_to_grpo_micro_batch, template=template, **options)
+        pool, reuses_towers, shares_prefix = self.packer.pool, "towers" in self.allowed, "prefix" in self.allowed
         for sample in samples:
             sample.routed_experts = None  # ms-swift would hand the last turn's to the model, as only Megatron's expects
-        allowed, texts = self._allowed, [sample.without_media() for sample in samples]
-        lengths = [len(sample.encoded["input_ids"]) for sample in samples]
-        computed = [sample for sample in samples if id(sample) not in self._zero_variance]
-        media = [self._pool.media_of(sample.encoded) for sample in computed] if allowed.towers or allowed.prefix else []
-        for sample in samples if allowed.towers else ():
-            sample.encoded = self._pool.without_values(sample.encoded)
-        plan = self._packed(computed, media, template, options["device"]) if allowed.prefix and computed else None
+        texts, stock_tokens = [sample.without_media() for sample in samples], _stock_tokens(samples, template)
+        computed = [sample for sample in samples if sample.needs_pass]
+        media = [pool.media_of(sample.encoded) for sample in computed] if reuses_towers or shares_prefix else []
+        for sample in samples if reuses_towers else ():
+            sample.encoded = pool.without_values(sample.encoded)
+        plan = self._packed(computed, media, template, options["device"]) if shares_prefix and computed else None
         if plan or len(computed) < len(samples):
             # The text is enough for ms-swift to make the masks, without positions for every row.
-            inputs, plain = self._stock([sample.without_media() for sample in samples], template, **options)
-            rows = None if plan or not computed else self._stock(computed, template, **options)[0]
+            inputs, plain = stock([sample.without_media() for sample in samples])
+            rows = None if plan or not computed else stock(computed)[0]
         else:
-            inputs, plain = self._stock(samples, template, **options)
-            rows = inputs if allowed.logits else None
+            inputs, plain = stock(samples)
+            rows = inputs if "logits" in self.allowed else None
+        reused = media if reuses_towers else None
         if rows is not None:
-            plan = PassPlan.of_rows(_without_labels(rows), rows["labels"], media if allowed.towers else None)
-            plan = replace(
-                plan,
-                routed_experts=self._routed_experts.padded(computed, rows["labels"]) if self._routed_experts else None,
-            )
-        batch = PlannedBatch(**vars(plain), samples=texts, awaits_policy=not allowed.old_pass, plan=plan)
-        batch.media = media if allowed.towers else None
-        batch.stock_tokens = _stock_tokens(lengths, template)
-        batch.old_per_token_logps = UNWANTED if allowed.old_pass else None
+            experts = self.routed_experts.padded(computed, rows["labels"]) if self.routed_experts else None
+            plan = replace(PassPlan.of_rows(_without_labels(rows), rows["labels"], reused), routed_experts=experts)
+        batch = PlannedBatch(**vars(plain), samples=texts, plan=plan, media=reused, stock_tokens=stock_tokens)
         if len(computed) < len(samples):
-            batch.computed_rows = torch.tensor(
-                [id(s) not in self._zero_variance for s in samples], device=options["device"]
-            )
+            batch.computed_rows = torch.tensor([sample.needs_pass for sample in samples], device=options["device"])
         return inputs, batch
 
     def _packed(
-        self, samples: list[OmniSample], media: list[Media], template: "Template", device: torch.device
+        self, samples: list[OmniSample], media: list[Media], template: Template, device: torch.device
     ) -> PassPlan | None:
         """Return a plan that computes each distinct prompt once, or None if that would save too little."""
-        rows = [self._packer.row(sample.encoded, own) for sample, own in zip(samples, media, strict=True)]
-        stock_tokens = _stock_tokens([len(row.ids) for row in rows], template)
-        if not (packing := Packing.if_worthwhile(rows, stock_tokens, device, self._group)):
+        rows = [self.packer.row(sample.encoded, own) for sample, own in zip(samples, media, strict=True)]
+        if not (packing := Packing.if_worthwhile(rows, _stock_tokens(samples, template), device, self.group_size)):
             return None
-        plan = self._packer.lay_out(packing, [samples[index].encoded for index in packing.leaders])
-        plan = replace(
-            plan, routed_experts=self._routed_experts.packed(samples, rows, packing) if self._routed_experts else None
-        )
-        return replace(plan, media=[media[index] for index in packing.leaders]) if self._allowed.towers else plan
+        plan = self.packer.lay_out(packing, [samples[index].encoded for index in packing.leaders])
+        experts = self.routed_experts.packed(samples, rows, packing) if self.routed_experts else None
+        reused = [media[index] for index in packing.leaders] if "towers" in self.allowed else None
+        return replace(plan, media=reused, routed_experts=experts)
 
 
 def zero_variance_rows(rewards: torch.Tensor, group: int) -> torch.Tensor:
@@ -158,25 +132,26 @@ def zero_variance_rows(rewards: torch.Tensor, group: int) -> torch.Tensor:
     return zero_variance
 
 
-def least_inputs(template: "Template", device: torch.device) -> dict[str, Any]:
+def dummy_inputs(template: Template, device: torch.device) -> dict[str, Any]:
     """Return the inputs of a two-token pass, which only keeps the ranks in step."""
     ids = [template.tokenizer.eos_token_id] * 2
     return collated(template, device, [{"input_ids": ids, "labels": ids, "length": 2}])
 
 
-def collated(template: "Template", device: torch.device, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def collated(template: Template, device: torch.device, rows: list[dict[str, Any]]) -> dict[str, Any]:
     """Return a model's inputs for these encoded rows."""
     return to_device(_without_labels(template.data_collator(rows)), device)
 
 
-def probe_sample(template: "Template") -> dict[str, Any]:
+def probe_sample(template: Template) -> dict[str, Any]:
     """Return an encoded row with an answer, and one item of each kind of media that the model's spec covers."""
     row = probe_row(spec_of(template).kinds)
     row["messages"].append({"role": "assistant", "content": "It is noise."})
     return {name: value for name, value in encode(template, row, "train").items() if name != "_extra_kwargs"}
 
 
-def _stock_tokens(lengths: list[int], template: "Template") -> int:
+def _stock_tokens(samples: list[OmniSample], template: Template) -> int:
+    lengths = [len(sample.encoded["input_ids"]) for sample in samples]
     return sum(lengths) if template.padding_free else len(lengths) * max(lengths)
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from transformers import TrainerState
 
 
-class SamePlace(TrainerCallback):
+class ResumeCallback(TrainerCallback):
     """A callback that restores the sampler's epoch and the position within a rollout when a run resumes."""
 
     def __init__(self, trainer: GRPOTrainer) -> None:

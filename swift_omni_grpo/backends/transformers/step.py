@@ -5,24 +5,21 @@ That order is weight sync, sampling, rewards, and the forward passes with their 
 
 import contextlib
 import functools
-from collections import Counter, deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections import deque
+from dataclasses import replace
+from typing import Any
 
 import torch
+from swift.infer_engine import RequestConfig
+from swift.rl_core.data import GRPOBatch
 from swift.rlhf_trainers.utils import profiling_context, profiling_decorator
 
-from swift_omni_grpo.backends.transformers.passes import Scores
-from swift_omni_grpo.backends.transformers.planning import UNWANTED, PlannedBatch
+from swift_omni_grpo.backends.transformers.passes import Role, Scores
+from swift_omni_grpo.backends.transformers.planning import PlannedBatch
 from swift_omni_grpo.backends.transformers.trainer import GuardedTrainer
-from swift_omni_grpo.guards.learning import ENTROPY, watch_rewards
+from swift_omni_grpo.guards.learning import ENTROPY
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.rows import media_of
-
-if TYPE_CHECKING:
-    from swift.infer_engine import RequestConfig
-    from swift.rl_core.data import GRPOBatch
 
 
 class OmniGRPOTrainer(GuardedTrainer):
@@ -35,9 +32,9 @@ class OmniGRPOTrainer(GuardedTrainer):
         self.backend.begin_step()
         self.backend.stop_if_preempted()
         self.backend.weights.note_trainable()
-        guarded, place = self.settings.gradient_guard, self._step
-        judged = self.backend.before_update(self.gradients.judge) if guarded else contextlib.nullcontext()
-        with self.backend.phase("backward"), judged:
+        guarded, place = self.backend.settings.gradient_guard, self._step
+        checked = self.backend.before_update(self.gradients.judge) if guarded else contextlib.nullcontext()
+        with self.backend.phase("backward"), checked:
             loss = super().training_step(model, inputs, num_items_in_batch)
         self.passes.end_micro_step()
         if guarded:
@@ -50,16 +47,15 @@ class OmniGRPOTrainer(GuardedTrainer):
         self.media.expect(rows, first=self.backend.rank * len(rows))
         samples = self._rollout_samples(rows)
         samples = self._score_completions(samples)
-        with self.backend.phase("decode"), self.passes.collating(samples):
-            inputs = self._prepare_batch_inputs(samples)  # with the old-policy and reference passes
-        if self.parity.wants_perturbed:
-            self._perturbed_passes(inputs)
+        with self.backend.phase("decode"), self.passes.collating(samples) as allowed:
+            inputs = self._prepare_batch_inputs(samples)
+        self._passes_before_training(inputs, skip_old_pass="old_pass" in allowed)
         if self.use_fast_infer:
             again = functools.partial(self._passes_without_dropout, inputs)
             self.parity.check([one["grpo_batch"] for one in inputs], again if self.has_noise else None)
         self._postprocess_batch(samples, inputs)
         self._log_rollout(samples)
-        self._report_on(samples)
+        self._report_on(samples, self.state.max_steps)
         return inputs
 
     # Sync and sample
@@ -82,7 +78,7 @@ class OmniGRPOTrainer(GuardedTrainer):
             self.rollouts.sync(full=self.parity.wants_full_sync)
 
     def _engine_infer(
-        self, infer_requests: list[Any], request_config: "RequestConfig | None" = None, **options: object
+        self, infer_requests: list[Any], request_config: RequestConfig | None = None, **options: object
     ) -> list[Any]:
         if not self.use_fast_infer:
             return super()._engine_infer(infer_requests, request_config, **options)
@@ -92,83 +88,81 @@ class OmniGRPOTrainer(GuardedTrainer):
     # Score
 
     def _compute_rewards_per_func(self, samples: list[OmniSample]) -> torch.Tensor:
-        stock = super()._compute_rewards_per_func
-
-        def with_rewards(guarded: list[Any]) -> torch.Tensor:
-            with temporarily(self, reward_funcs=guarded):
-                return stock(samples)
-
-        with self.backend.phase("reward"):
-            return self.scoring.score(samples, with_rewards)
+        return self._guarded_scores(samples, functools.partial(super()._compute_rewards_per_func, samples))
 
     # Passes: the old policy's, the reference's, and the one that trains
 
-    def _get_per_token_logps_and_entropies(
-        self, model: torch.nn.Module, model_inputs: dict[str, Any], grpo_batch: "GRPOBatch", **options: object
-    ) -> Any:
-        batch = PlannedBatch.of(grpo_batch)
-        if batch.old_per_token_logps is UNWANTED:
-            return None, None
-        logps, entropies = self._one_pass(model, model_inputs, batch, self.parity.places_to_probe(batch), **options)
-        self.parity.scored(batch, logps)
-        if torch.is_grad_enabled() and not self.use_fast_infer and batch.computed_mask.any():  # else from vLLM's
-            self.backend.log({ENTROPY: -logps[batch.computed_mask].mean().item()})
-        return self.placeholders.tidy(logps, batch.completion_mask), entropies
-
-    def _one_pass(
-        self,
-        model: torch.nn.Module,
-        inputs: dict[str, Any],
-        batch: PlannedBatch,
-        places: torch.Tensor | None,
-        **options: Any,
-    ) -> Scores:
-        with self.backend.phase("forward"):
-            if batch.is_planned:
-                return self.passes.score(model, batch, options.get("compute_entropy", False), places)
-            suppressed = self.placeholders.suppressed_in(self.accelerator.unwrap_model(model), scoring=True)
-            with suppressed, self.passes.in_stocks_layout(model, inputs, batch, places):
-                return super()._get_per_token_logps_and_entropies(model, inputs, batch, **options)
-
-    def _perturbed_passes(self, inputs: list[dict[str, Any]]) -> None:
-        """Run the policy again with perturbed rounding, which tells the mismatch check how large the noise is."""
-        with self.passes.perturbed():
-            for one in inputs:
-                batch, rows = one["grpo_batch"], one.get("_origin_data")
-                batch.perturbed_logps = self._one_pass(self.model, one["model_inputs"], batch, None, origin_data=rows)[
-                    0
-                ]
+    def _passes_before_training(self, inputs: list[dict[str, Any]], *, skip_old_pass: bool) -> None:
+        """Give each micro-batch its log-probs without gradients. Without old ones, the loss takes its own pass's."""
+        if not skip_old_pass:
+            for batch, logps in self._logps_of(inputs, self.model, "policy"):
+                batch.old_per_token_logps = logps
+        if self.beta:
+            is_policy = self.ref_model is None  # without its adapter, or with the reference's
+            with self.null_ref_context() if is_policy else contextlib.nullcontext():
+                for batch, logps in self._logps_of(inputs, self.model if is_policy else self.ref_model, "reference"):
+                    batch.ref_per_token_logps = logps
+        if self.parity.wants_perturbed:  # which tells the mismatch check how large the rounding noise is
+            with self.passes.perturbed():
+                for batch, logps in self._logps_of(inputs, self.model, "perturbed"):
+                    batch.perturbed_logps = logps
 
     def _passes_without_dropout(self, inputs: list[dict[str, Any]]) -> None:
-        """Score a rollout without dropout, as vLLM does, only to measure the train-inference mismatch.
-
-        The loss keeps ms-swift's old-policy pass.
-        """
+        """Score a rollout without dropout, as vLLM does, for the mismatch check only. The loss keeps its log-probs."""
         with self.passes.without_dropout():
+            self._logps_of(inputs, self.model, "policy")
+
+    def _logps_of(
+        self, inputs: list[dict[str, Any]], model: torch.nn.Module, role: Role
+    ) -> list[tuple[PlannedBatch, torch.Tensor]]:
+        """Return each micro-batch with its log-probs under `model`, as (completions, tokens), without gradients."""
+        scored = []
+        with self.passes.without_gradients(model):
             for one in inputs:
                 batch, rows = one["grpo_batch"], one.get("_origin_data")
-                self._get_per_token_logps_and_entropies(self.model, one["model_inputs"], batch, origin_data=rows)
+                scored.append((batch, self._one_pass(model, one["model_inputs"], batch, role, origin_data=rows)[0]))
+        return scored
 
-    @contextlib.contextmanager
-    def null_ref_context(self) -> Iterator[None]:
-        with super().null_ref_context(), self.passes.as_reference():
-            yield
+    def _get_per_token_logps_and_entropies(
+        self, model: torch.nn.Module, model_inputs: dict[str, Any], grpo_batch: GRPOBatch, **options: object
+    ) -> Any:
+        """Run the loss's pass, or a teacher's.
+
+        ms-swift also asks for old and reference log-probs as it collates, before a batch has its advantages. Those
+        are left to `_passes_before_training`.
+        """
+        batch = PlannedBatch.of(grpo_batch)
+        if batch.samples and batch.advantages is None:
+            return None, None
+        logps, entropies = self._one_pass(model, model_inputs, batch, "policy", **options)
+        if torch.is_grad_enabled() and not self.use_fast_infer and batch.computed_mask.any():  # else from vLLM's
+            self.backend.log({ENTROPY: -logps[batch.computed_mask].mean().item()})
+        return logps, entropies
+
+    def _compute_teacher_logps(self, inputs: dict[str, Any], batch: PlannedBatch, **options: Any) -> torch.Tensor:
+        """Give a teacher batches without samples, so that its pass is neither put off nor compared with vLLM's."""
+        if own := options.get("teacher_grpo_batch"):
+            options["teacher_grpo_batch"] = replace(own, samples=[])
+        return super()._compute_teacher_logps(inputs, replace(batch, samples=[]), **options)
+
+    def _one_pass(
+        self, model: torch.nn.Module, inputs: dict[str, Any], batch: PlannedBatch, role: Role, **options: Any
+    ) -> Scores:
+        places = self.parity.places_to_probe(batch) if role == "policy" else None
+        with self.backend.phase("forward"):
+            if batch.is_planned:
+                logps, entropies = self.passes.score(model, batch, role, options.get("compute_entropy", False), places)
+            else:
+                suppressed = self.placeholders.suppressed_in(self.accelerator.unwrap_model(model), scoring=True)
+                with suppressed, self.passes.in_stocks_layout(model, inputs, batch, places):
+                    logps, entropies = super()._get_per_token_logps_and_entropies(model, inputs, batch, **options)
+        if role == "policy":
+            self.parity.scored(batch, logps)
+        return self.placeholders.masked(logps, batch.completion_mask), entropies
 
     # Report
 
-    def _report_on(self, samples: list[OmniSample]) -> None:
-        """Log a rollout's warnings, metrics and sample group, from what ms-swift has just gathered and logged."""
-        backend, logged, scores = self.backend, self._metrics["train"], self._rewards_per_func.tolist()
-        if backend.training:
-            cut = backend.gather([bool(sample.is_truncated) for sample in samples])
-            backend.warn("cut_off", self.signal.cut_off(cut, scores))
-        elif self.evaluation and backend.whole_groups:
-            self.evaluation.add(self._rewards_per_func)
-        if backend.training and self.reward_func_names:  # a teacher alone gives no rewards
-            watch_rewards(backend, self.signal, logged, samples)
-        backend.log(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
+    def _log_rollout(self, samples: list[OmniSample]) -> None:
+        super()._log_rollout(samples)
         column = self._logs.setdefault("media", deque(maxlen=self.args.generation_batch_size))
-        column.extend(backend.gather([media_of(sample.as_row()) for sample in samples]))
-        texts, advantages = (list(self._logs[name])[-len(scores) :] for name in ("completion", "advantages"))
-        if samples:  # a scheduler may leave a rank without any
-            self.sample_log.keep(samples[0], zip(texts, scores, advantages, strict=False), self.state.max_steps)
+        column.extend(self.backend.gather([media_of(sample.as_row()) for sample in samples]))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,24 +14,18 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from swift_omni_grpo.backends.evaluation import EvaluationScores, as_table, batches_of
+from swift_omni_grpo.backends.mixin import GuardedMixin
 from swift_omni_grpo.backends.transformers.backend import TransformersBackend
 from swift_omni_grpo.backends.transformers.passes import Passes
-from swift_omni_grpo.backends.transformers.resumption import SamePlace
+from swift_omni_grpo.backends.transformers.resumption import ResumeCallback
 from swift_omni_grpo.compute.towers import has_dropout
 from swift_omni_grpo.errors import Preempted
 from swift_omni_grpo.guards.gradients import GradientGuard
-from swift_omni_grpo.guards.learning import SignalWatch
-from swift_omni_grpo.guards.parity import Parity
 from swift_omni_grpo.guards.placeholders import Placeholders
 from swift_omni_grpo.media.gate import MediaGate
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches.sharding import zero3_trace_before_generation
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.rewards.scoring import Scoring
-from swift_omni_grpo.rollout.client import GuardedClient
-from swift_omni_grpo.rollout.groups import Groups
-from swift_omni_grpo.rollout.rollouts import Rollouts
-from swift_omni_grpo.rollout.sample_log import SampleLog
 from swift_omni_grpo.rollout.stream import GroupedStream
 from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
@@ -42,39 +36,27 @@ if TYPE_CHECKING:
     from swift.rlhf_trainers import GRPOConfig
 
 
-class GuardedTrainer(GRPOTrainer):
+class GuardedTrainer(GuardedMixin, GRPOTrainer):
     """ms-swift's GRPO trainer with the features set up. `OmniGRPOTrainer` in step.py adds the step itself."""
 
-    sample_cls = OmniSample
-    vllm_client: Any
+    backend: TransformersBackend
     eval_dataset: Any
     control: Any
 
     def __init__(self, *args: object, **kwargs: Any) -> None:
         self.backend = backend = TransformersBackend(self, kwargs["args"], kwargs["template"])
-        self.settings, self.events, self.watchdog = backend.settings, backend.events, backend.watchdog
-        self.media, self._place = MediaGate(backend), SamePlace(self)
-        self.evaluation: EvaluationScores | None = None
+        self.media, self._resume = MediaGate(backend), ResumeCallback(self)
         with temporarily(kwargs["args"], enable_jit_checkpoint=False):  # the backend takes the signal itself
             super().__init__(*args, **kwargs | {"eval_dataset": as_table(kwargs.get("eval_dataset"))})
-        self.add_callback(self._place)
-        self.groups = Groups(backend, self.media)
-        colocated = self.engine if self.use_fast_infer and self.vllm_mode == "colocate" else None
-        self.rollouts = Rollouts(backend, self.groups, colocated, self.vllm_client)
-        self.passes = Passes(self, self.settings)
-        self.placeholders = Placeholders(backend, liger=self.args.use_liger_kernel and not self.passes.allowed.logits)
-        self.scoring = Scoring(backend, self.reward_funcs, self.reward_func_names)
-        turns = bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
-        self.scoring.check_columns({"training rows": self.train_dataset, "evaluation rows": self.eval_dataset}, turns)
+        self.add_callback(self._resume)
+        self.passes = Passes(self, backend.settings)
+        liger = self.args.use_liger_kernel and "logits" not in self.passes.allowed
+        self.placeholders = Placeholders(backend, liger=liger)
         whole_logits, batches = self.template.sequence_parallel_size == 1, self.args.steps_per_generation
         half = self.args.bf16 or self.args.fp16 or self.model.model_info.torch_dtype != torch.float32
-        in_fp32 = backend.served_in_fp32(self.vllm_client) and not half
-        self.parity = Parity(backend, self.request_config, batches, in_fp32=in_fp32, whole_logits=whole_logits)
+        self._set_up_features(self.eval_dataset, batches, fp32=not half, whole_logits=whole_logits)
         self.has_noise = bool(has_dropout(spec_of(self.model).core(self.model)) or self.args.neftune_noise_alpha)
-        self.signal = SignalWatch(self.max_completion_length)
-        self.sample_log = SampleLog(backend, self.reward_func_names)
-        self.gradients = GradientGuard(backend)
-        if self.settings.gradient_guard:
+        if backend.settings.gradient_guard:
             self.add_callback(_GradientCallback(backend, self.gradients))
         if self.template.truncation_strategy == "raise" and self.eval_dataset is not None:  # the flag's "delete"
             self.eval_dataset = self.groups.without_unencodable(self.eval_dataset)
@@ -82,17 +64,13 @@ class GuardedTrainer(GRPOTrainer):
             zero3_trace_before_generation()
 
     def _prepare_vllm(self) -> None:
-        if self.args.use_vllm and self.vllm_mode == "server":
-            if (stock := self.vllm_client) is not None:
-                backend = self.backend
-                self.vllm_client = GuardedClient(stock, self.template, backend.device, self.settings, backend.waiting)
-            self.backend.together(lambda: self.vllm_client and self.vllm_client.attach())
+        self._guard_client()
         super()._prepare_vllm()
 
     # Rows
 
     def _get_train_sampler(self, *args: object, **kwargs: object) -> Any:
-        sampler = self._place.sampler = super()._get_train_sampler(*args, **kwargs)
+        sampler = self._resume.sampler = super()._get_train_sampler(*args, **kwargs)
         return self.media.watch(sampler, sampler.batch_size * sampler.mini_repeat_count, sampler.repeat_count)
 
     def get_train_dataloader(self) -> Any:
@@ -121,7 +99,7 @@ class GuardedTrainer(GRPOTrainer):
         # With async_generate each batch would get the completions of the one before it.
         with temporarily(self.args, async_generate=False), temporarily(self, async_generate=False, eval_flag=False):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
-        metrics = self.evaluation.metrics(self.reward_func_names, self.reward_weights, self.scale_rewards)
+        metrics = self.evaluation.take_metrics(self.reward_func_names, self.reward_weights, self.scale_rewards)
         self._metrics["eval"].update({name: [value] for name, value in metrics.items()})
         return output
 
@@ -169,7 +147,7 @@ class GuardedTrainer(GRPOTrainer):
     def resample_encode_failed_inputs(
         self, inputs: list[Any], max_resample_rounds: int = 10, strip_response: bool = True
     ) -> list[Any]:
-        with self.watchdog.phase("decode"):
+        with self.backend.phase("decode"):
             return self.groups.drop_unencodable(inputs, strip_response)
 
     # The run
@@ -186,26 +164,15 @@ class GuardedTrainer(GRPOTrainer):
                 self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
                 return TrainOutput(backend.step, float("nan"), {})
 
-    def record_metrics(self, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            self._metrics["train" if self.model.training else "eval"][name].append(value)
-
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         steps, times = self.backend.take_times()
         if steps and self.model.training:
-            self.record_metrics(self.passes.take_metrics(steps) | times)
+            self.backend.log(self.passes.take_metrics(steps) | times)
         super().log(logs, *args, **kwargs)
 
     def _save_checkpoint(self, *args: object, **kwargs: object) -> Any:
-        backend, folder = self.backend, self.backend.checkpoint_folder
-        with self.watchdog.phase("save", folder):
-            result = super()._save_checkpoint(*args, **kwargs)
-            if self.args.should_save:
-                backend.finish_checkpoint(folder)
-            self.gradients.saved(folder, self.settings.gradient_guard and self.args.should_save)
-            self.accelerator.wait_for_everyone()  # so that the other ranks wait under the deadline of a save
-        backend.resumable_step = None if self.args.save_only_model else backend.step
-        return result
+        with self._saving(writes=self.args.should_save, resumable=not self.args.save_only_model):
+            return super()._save_checkpoint(*args, **kwargs)
 
 
 class _GradientCallback(TrainerCallback):

@@ -7,27 +7,28 @@ import torch
 from accelerate.utils import gather_object, is_peft_model
 from swift.rlhf_trainers import GRPOTrainer
 
-from swift_omni_grpo.backends.transformers.planning import Packer, collated, least_inputs, probe_sample
-from swift_omni_grpo.compute import proof
+from swift_omni_grpo.backends.transformers.planning import Packer, collated, dummy_inputs, probe_sample
+from swift_omni_grpo.compute import optimizations, proof
 from swift_omni_grpo.compute.encoders import PlaceholderMismatch
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.layout import advice
-from swift_omni_grpo.compute.optimizations import ALL, NEED_THE_HEAD, NEED_THE_TOWERS, Facts, Optimizations
+from swift_omni_grpo.compute.optimizations import ALL, NEED_THE_HEAD, NEED_THE_TOWERS, Name, Optimizations
 from swift_omni_grpo.compute.plan import Runner
 from swift_omni_grpo.compute.towers import Towers, has_dropout, is_trained
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.media.reach import remedy
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.upstream import logger
 
-Failure = tuple[tuple[str, ...], str]  # what is ruled out, and by what
+Failure = tuple[tuple[Name, ...], str]  # what is ruled out, and by what
 
 
-def from_recipe(trainer: GRPOTrainer) -> Optimizations:
+def from_recipe(trainer: GRPOTrainer, settings: Settings) -> Optimizations:
     """Return the optimizations that the trainer's flags and model allow, and warn of a wasteful batch layout."""
     args, model, spec = trainer.args, trainer.model, spec_of(trainer.template)
-    facts = Facts(
+    facts = optimizations.Facts(
         multimodal=trainer.is_multimodal,
         sequence_parallel=trainer.template.sequence_parallel_size > 1,
         teacher=trainer._has_teacher_explicit(),
@@ -36,12 +37,11 @@ def from_recipe(trainer: GRPOTrainer) -> Optimizations:
         dropout=has_dropout(spec.core(model)),
         trains_towers=spec.reads_media and any(map(is_trained, spec.towers(model))),
     )
-    allowed = Optimizations.for_transformers(
-        args, spec, model.get_base_model() if is_peft_model(model) else model, facts
-    )
+    base = model.get_base_model() if is_peft_model(model) else model
+    allowed = optimizations.for_transformers(args, spec, base, facts, settings)
     steps = min(args.gradient_accumulation_steps, args.steps_per_generation)
     layout = args.per_device_train_batch_size, steps, args.num_generations, args.world_size
-    if allowed.prefix and (better := advice(*layout)):
+    if "prefix" in allowed and (better := advice(*layout)):
         logger.warning(better)
     return allowed
 
@@ -52,7 +52,7 @@ def probed(allowed: Optimizations, trainer: GRPOTrainer, towers_of: Callable[[An
     All ranks must call it, after DeepSpeed has wrapped the model.
     """
     model, spec = trainer.model, spec_of(trainer.template)
-    if spec.packs_media or not (allowed.logits or allowed.towers):
+    if spec.packs_media or not ("logits" in allowed or "towers" in allowed):
         return allowed
     was_training = model.training
     failures: list[Failure] = []
@@ -92,9 +92,9 @@ def for_rollout(allowed: Optimizations, trainer: GRPOTrainer, samples: list[Omni
 def _on_text(trainer: GRPOTrainer, allowed: Optimizations) -> Iterator[Failure]:
     """Yield the optimizations that a probe with text alone rules out."""
     model, spec, device = trainer.model, spec_of(trainer.template), trainer.args.device
-    if proof.changes_its_logits(model, spec, least_inputs(trainer.template, device)):
+    if proof.changes_its_logits(model, spec, dummy_inputs(trainer.template, device)):
         yield NEED_THE_HEAD, "a model that alters its head's logits"
-    elif allowed.prefix and not proof.packs_alike(model, spec, device):
+    elif "prefix" in allowed and not proof.packs_alike(model, spec, device):
         yield ("prefix",), "a model that gives packed rows other log-probs"
 
 

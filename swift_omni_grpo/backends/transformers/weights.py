@@ -38,7 +38,7 @@ class Weights:
         rounding = Rounding()
 
         def load(state_dict: dict[str, Any]) -> None:
-            trainer.watchdog.tick()
+            trainer.backend.tick()
             if state_dict:
                 wrapped = as_base_layers(state_dict.items(), trainer._get_vllm_param_names_for_mapping, spec_of(model))
                 send(wrapped if trainer.rollout_enable_lora else state_dict.items(), None)

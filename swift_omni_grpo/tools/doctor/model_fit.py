@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from swift_omni_grpo.compute.optimizations import Facts, Optimizations, has_teacher
+from swift_omni_grpo.compute.optimizations import Facts, for_megatron, for_transformers, has_teacher
 from swift_omni_grpo.compute.towers import has_dropout
 from swift_omni_grpo.tools.doctor.findings import OPTIMIZATIONS, Finding, error, note, warning
 from swift_omni_grpo.tools.doctor.run_config import RunConfig
@@ -53,7 +53,7 @@ def list_optimizations(run: RunConfig, processes: int) -> Iterator[Finding]:
     """Yield a note of the optimizations that the run would use, by the trainers' own rules."""
     args, spec = run.args, run.spec
     if is_megatron(args):
-        yield note(OPTIMIZATIONS, on_and_off(Optimizations.for_megatron(args, spec).by_title()))
+        yield note(OPTIMIZATIONS, on_and_off(for_megatron(args, spec, run.settings).by_title()))
         return
     if (model := run.meta_model) is None:
         yield note(OPTIMIZATIONS, "The run lists them: transformers has no class for this model.")
@@ -71,5 +71,5 @@ def list_optimizations(run: RunConfig, processes: int) -> Iterator[Finding]:
         dropout=has_dropout(spec.core(model)) or (args.tuner_type == "lora" and args.lora_dropout > 0),
         trains_towers=spec.reads_media and not (args.freeze_vit and args.freeze_aligner),
     )
-    lines = on_and_off(Optimizations.for_transformers(args, spec, model, facts).by_title())
+    lines = on_and_off(for_transformers(args, spec, model, facts, run.settings).by_title())
     yield note(OPTIMIZATIONS, lines if spec.packs_media else f"{lines}\nThe first rollout probes the model for them.")

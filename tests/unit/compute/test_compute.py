@@ -86,11 +86,11 @@ def test_advice_names_a_layout_with_the_same_samples():
 
 
 @pytest.mark.parametrize(
-    ("prompt", "rows", "lends"),
+    ("prompt", "rows", "cached"),
     [([1] * 50, 1, True), ([1] * 50, 8, False), ([1] * 3, 1, False), ([1] * 49 + [99], 2, False)],
     ids=["part of a group", "a whole group", "a short prompt", "media at its end"],
 )
-def test_a_prompt_is_lent_where_other_micro_batches_gain_by_it(prompt, rows, lends):
+def test_a_prompt_is_cached_where_other_micro_batches_gain_by_it(prompt, rows, cached):
     packing = Packing.if_worthwhile([row(prompt, [7] * 40)] * rows, rows * (len(prompt) + 40), group_size=8)
     plan = packing and packing.lay_out([torch.arange(len(prompt) + 40)], {})
-    assert bool(plan and plan.prompt) == lends
+    assert bool(plan and plan.prompt) == cached

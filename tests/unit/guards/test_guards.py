@@ -124,7 +124,10 @@ def test_a_first_rollout_that_is_far_off_stops_the_run():
 
 def test_a_released_models_one_word_answers_are_under_the_ceiling():
     """All tokens are uncertain, and few differ. Figures as SmolVLM's in bf16."""
-    alarm, rollouts = MismatchAlarm(False, None, patience=3), {"count": 32, "doubt": 21, "doubt_squares": 40}
+    alarm, rollouts = (
+        MismatchAlarm(False, None, patience=3),
+        {"count": 32, "uncertainty": 21, "uncertainty_squares": 40},
+    )
     assert not any(
         alarm.observe(Gaps(total=32 * 0.13, perturbed_count=32, perturbed_total=4, **rollouts)) for _ in range(5)
     )
@@ -133,9 +136,9 @@ def test_a_released_models_one_word_answers_are_under_the_ceiling():
 
 def test_one_uncertain_token_decides_nothing_unless_it_is_far_off():
     """A policy that has nearly learnt its task: eight completions share the one token that is in doubt."""
-    alarm, one = MismatchAlarm(False, None, patience=3), {"count": 24, "doubt": 4, "doubt_squares": 16}
+    alarm, one = MismatchAlarm(False, None, patience=3), {"count": 24, "uncertainty": 4, "uncertainty_squares": 16}
     for _ in range(3):
-        alarm.observe(Gaps(96, 4, doubt=40, doubt_squares=140, perturbed_count=96, perturbed_total=5))
+        alarm.observe(Gaps(96, 4, uncertainty=40, uncertainty_squares=140, perturbed_count=96, perturbed_total=5))
     assert not any(
         alarm.observe(Gaps(total=8 * gap, perturbed_count=24, perturbed_total=0.01, **one)) for gap in (0.2, 0.6, 0.4)
     )

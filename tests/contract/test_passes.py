@@ -1,0 +1,46 @@
+"""Which of ms-swift's requests for log-probs run a pass."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def trainer():
+    from swift_omni_grpo import OmniGRPOTrainer
+
+    trainer = object.__new__(OmniGRPOTrainer)
+    vars(trainer).update(
+        model=torch.nn.Identity(),
+        teacher_model=None,
+        args=mock.Mock(),
+        use_fast_infer=True,
+        _teacher_use_disable_adapter=False,
+        load_teacher_model_context=contextlib.nullcontext,
+        _one_pass=mock.Mock(return_value=(torch.tensor([[-1.0, -2.0]]), None)),
+    )
+    return trainer
+
+
+def collated():
+    from swift_omni_grpo.backends.transformers.planning import PlannedBatch
+    from swift_omni_grpo.records import OmniSample
+
+    mask = torch.ones(1, 2, dtype=torch.bool)
+    return PlannedBatch(mask, torch.tensor([False]), torch.tensor([2]), samples=[OmniSample(messages=[])])
+
+
+def test_collating_runs_no_pass_and_the_loss_does(trainer):
+    batch = collated()
+    assert trainer._get_per_token_logps_and_entropies(trainer.model, {}, batch) == (None, None)
+    batch.advantages = torch.zeros(1, 2)
+    assert trainer._get_per_token_logps_and_entropies(trainer.model, {}, batch)[0].tolist() == [[-1, -2]]
+
+
+@pytest.mark.parametrize("own_prompt", [False, True])
+def test_a_teachers_pass_runs_while_collating_and_is_not_taken_for_the_policys(trainer, own_prompt):
+    batch, view = collated(), {"teacher_model_inputs": {}, "teacher_grpo_batch": collated()} if own_prompt else {}
+    assert trainer._compute_teacher_logps({}, batch, origin_data=None, **view).tolist() == [[-1, -2]]
+    assert batch.awaits_policy and not trainer._one_pass.call_args.args[2].awaits_policy
