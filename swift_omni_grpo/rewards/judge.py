@@ -13,9 +13,10 @@ def _only_answer(text: str) -> str | None:
 @reward
 async def omni_judge(completion: str, solution: object, messages: object = None) -> float | None:
     """Return the judge's grade divided by 5, or None (no score) if the judge gives no verdict in time."""
-    from swift_omni_grpo.rewards.judge_client import Judge
+    from swift_omni_grpo.rewards.judge_client import judge_for
+    from swift_omni_grpo.settings import Settings
 
-    judge = Judge.configured()
+    judge = judge_for(Settings.load())
     reference = "\nor\n".join(references("omni_judge", solution, _only_answer, "a model answer, or a rubric"))
     answer = _only_answer(completion)
     # The policy is at fault here, not the judge. An answer that overflows the judge's context must not escape a 0.

@@ -2,12 +2,12 @@
 
 import ast
 import asyncio
+import contextlib
 import functools
 import json
 import re
 import time
 from collections import Counter
-from typing import Any
 
 import httpx
 import openai
@@ -42,17 +42,29 @@ class NoVerdict(Exception):
 class _HttpClient(httpx.AsyncClient):
     """The HTTP client under `openai`'s retries. It bounds each attempt as a whole, and says which errors to retry."""
 
-    async def send(self, request: httpx.Request, *, stream: bool = False, **options: Any) -> httpx.Response:
+    def __init__(self, url: httpx.URL, settings: Settings) -> None:
+        is_local = url.host in ("localhost", "127.0.0.1", "::1")  # no proxy can reach it
+        # A connection that was kept alive would belong to one event loop, and nothing would close it.
+        super().__init__(timeout=None, limits=httpx.Limits(max_keepalive_connections=0), trust_env=not is_local)
+        self._seconds = settings.judge_timeout
+        if key := settings.judge_api_key and settings.judge_api_key.get_secret_value().strip():
+            if not (key.isascii() and key.isprintable()):
+                raise ConfigError(f"{PREFIX}JUDGE_API_KEY holds characters that no key has. Copy it again.")
+            self.headers["Authorization"] = f"Bearer {key}"
+
+    async def send(self, request: httpx.Request, **_: object) -> httpx.Response:
+        # `openai` takes headers from the user's OPENAI_* variables, whose keys are not meant for the judge.
+        request = self.build_request("POST", request.url, json=json.loads(request.content))
         try:  # httpx's own timeouts start again with each byte that arrives
-            response = await asyncio.wait_for(super().send(request, **options), self.timeout.read)
+            response = await asyncio.wait_for(super().send(request), self._seconds)
         except asyncio.TimeoutError:
-            raise httpx.ReadTimeout("The reply did not end in time.") from None
+            raise httpx.ReadTimeout(f"no reply within {self._seconds:g} s ({PREFIX}JUDGE_TIMEOUT)") from None
         response.headers["x-should-retry"] = str(_is_transient(response.status_code, response.text)).lower()
         return response
 
 
-def _is_transient(status: int, reply: str) -> bool:
-    return status in (408, 409, 425) or (status == 429 and not _NO_QUOTA.search(reply)) or status == 500 or status > 501
+def _is_transient(status: int, body: str) -> bool:
+    return status in (408, 409, 425, 500) or status > 501 or (status == 429 and not _NO_QUOTA.search(body))
 
 
 class Judge:
@@ -61,22 +73,15 @@ class Judge:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._url, self._instructions = settings, _endpoint(settings), _instructions(settings)
         self._host = self._url.netloc.decode()  # without any credentials that the URL holds
-        self._key = settings.judge_api_key.get_secret_value().strip() if settings.judge_api_key else ""
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise ConfigError(f"{PREFIX}JUDGE_API_KEY holds characters that no key has. Copy it again.")
-        self._tls = httpx.create_ssl_context()  # slow to make, and bound to no event loop
+        # Its annotation names only httpx2's client, but it takes httpx's too.
+        self._client = openai.AsyncOpenAI(api_key="unused", http_client=_HttpClient(self._url, settings))  # type: ignore[arg-type]
         self._semaphore = functools.lru_cache(64)(lambda loop: asyncio.Semaphore(settings.judge_concurrency))
         self._fields = _fields(settings)
-        self._defaults = {name: value for name, value in _DEFAULTS.items() if name not in self._fields}
+        self._defaults = [name for name in _DEFAULTS if name not in self._fields]
         self._ungraded: set[tuple[str, str]] = set()
         self._failing_since: float | None = None
         self._missed: Counter[str] = Counter()
         self._quiet_until: dict[str, float] = {}
-
-    @staticmethod
-    def configured() -> "Judge":
-        """Return the judge for the current settings, which a notebook may change between runs."""
-        return _judge_of(Settings.load())
 
     async def grade(self, case: Case) -> float | None:
         """Return the case's grade from 0 to 1, or None if the judge gives no verdict in time."""
@@ -88,7 +93,7 @@ class Judge:
             self._report(NoVerdict(f"the batch was not graded within {deadline:g} s (see {PREFIX}REWARD_TIMEOUT)"))
         except NoVerdict as failure:
             if not failure.transient:
-                self._count_ungraded(case, failure)
+                self._ungraded.add((case.question, case.reference))
             self._report(failure)
         else:
             self._ungraded.clear()
@@ -99,78 +104,67 @@ class Judge:
     async def _ask(self, case: Case) -> float:
         async with self._semaphore(asyncio.get_running_loop()):
             defaults = self._defaults
-            response = await self._send(case, defaults)
-            if response.status_code in _ABOUT_CONTENT:
-                await self._require_service()
-                if self._defaults != defaults:
-                    response = await self._send(case, self._defaults)
-        if response.status_code in _ABOUT_CONTENT:
-            raise NoVerdict(f"HTTP {response.status_code}", response.text)
+            status, body = await self._send(case, defaults)
+            if status in _ABOUT_CONTENT and await self._accepted_defaults() != defaults:
+                status, body = await self._send(case, self._defaults)
+        if status in _ABOUT_CONTENT:
+            raise NoVerdict(f"HTTP {status}", body)
         try:
-            choice = response.json()["choices"][0]
+            choice = json.loads(body)["choices"][0]
             reply = str(choice["message"]["content"] or "")
         except (ValueError, LookupError, TypeError):
-            raise NoVerdict("its reply is not a chat completion", response.text) from None
+            raise NoVerdict("its reply is not a chat completion", body) from None
         if (score := case.score(reply)) is not None:
             return score
         if choice.get("finish_reason") == "length":
             raise NoVerdict(f"its reply was cut off before the grade ({PREFIX}JUDGE_MAX_TOKENS)")
         raise NoVerdict("its reply ends in no readable grade", redact(reply)[-200:])
 
-    async def _require_service(self) -> None:
-        """Send a harmless request, to tell a refusal of one answer from a refusal of all, which raises.
+    async def _accepted_defaults(self) -> list[str]:
+        """Return the default fields that the judge accepts, and drop the others from later requests.
 
-        Default fields that the judge refuses are dropped from later requests.
+        It sends a harmless request, which tells a refusal of one answer from a refusal of all. The latter raises.
         """
-        defaults = self._defaults
-        while (response := await self._send(_PROBE, defaults)).status_code in _ABOUT_CONTENT:
+        defaults = list(self._defaults)
+        while (reply := await self._send(_PROBE, defaults))[0] in _ABOUT_CONTENT:
             if not defaults:
-                raise self._refusal(response)
-            refused = next((name for name in reversed(defaults) if name in response.text), next(reversed(defaults)))
-            defaults = {name: value for name, value in defaults.items() if name != refused}
-        for name in self._defaults.keys() - defaults.keys():
+                raise self._refusal(*reply)
+            defaults.remove(next((name for name in reversed(defaults) if name in reply[1]), defaults[-1]))
+        for name in set(self._defaults) - set(defaults):
             logger.error(f"The judge at {self._host} refuses {name} {json.dumps(_DEFAULTS[name])}, so it uses its own.")
-        self._defaults = {name: value for name, value in self._defaults.items() if name in defaults}
+        self._defaults = [name for name in self._defaults if name in defaults]
+        return self._defaults
 
-    async def _send(self, case: Case, defaults: dict[str, Any]) -> httpx.Response:
-        """Return a success, or a refusal that may concern the case alone. Any other outcome raises."""
-        url, seconds = str(self._url), self._settings.judge_timeout
-        fields = {**defaults, **self._fields, "messages": case.messages(self._instructions)}
-        body = {name: value for name, value in fields.items() if value is not None}
-        is_local = self._url.host in ("localhost", "127.0.0.1", "::1")  # no proxy can reach it
-        # A client for each request: a kept one would belong to one event loop, and nothing would close it.
-        async with _HttpClient(verify=self._tls, timeout=seconds, trust_env=not is_local) as http:
-            # Without a key of ours, the client would send the user's OPENAI_API_KEY to the judge.
-            client = openai.AsyncOpenAI(base_url=url, api_key=self._key or "EMPTY", http_client=http)
-            try:
-                return await client.post(url, body=body, cast_to=httpx.Response)
-            except openai.APITimeoutError:
-                raise NoVerdict(f"no reply within {seconds:g} s ({PREFIX}JUDGE_TIMEOUT)", transient=True) from None
-            except openai.APIConnectionError as error:
-                raise NoVerdict(type(error.__cause__).__name__, str(error.__cause__), transient=True) from None
-            except openai.APIStatusError as error:
-                response = error.response
-        if response.status_code in _ABOUT_CONTENT:
-            return response
-        if _is_transient(response.status_code, response.text):
-            raise NoVerdict(f"HTTP {response.status_code}", response.text, transient=True)
-        raise self._refusal(response)
+    async def _send(self, case: Case, defaults: list[str]) -> tuple[int, str]:
+        """Return the status and body of a success, or of a refusal that may concern the case alone. Others raise."""
+        fields = {name: _DEFAULTS[name] for name in defaults} | self._fields
+        request = {**fields, "messages": case.messages(self._instructions)}
+        sent = {name: value for name, value in request.items() if value is not None}
+        try:
+            return 200, await self._client.post(str(self._url), body=sent, cast_to=str)
+        except openai.APIConnectionError as error:
+            raise NoVerdict(type(error.__cause__).__name__, str(error.__cause__), transient=True) from None
+        except openai.APIStatusError as error:
+            status, body = error.status_code, error.response.text
+        if status in _ABOUT_CONTENT:
+            return status, body
+        if _is_transient(status, body):
+            raise NoVerdict(f"HTTP {status}", body, transient=True)
+        raise self._refusal(status, body)
 
-    def _refusal(self, response: httpx.Response) -> ConfigError:
+    def _refusal(self, status: int, body: str) -> ConfigError:
         return ConfigError(
-            f"The judge at {self._host} refused omni_judge with HTTP {response.status_code}: "
-            f"{redact(response.text)!r:.300}. {_REMEDIES.get(response.status_code, _REQUEST)}"
+            f"The judge at {self._host} refused omni_judge with HTTP {status}: "
+            f"{redact(body)!r:.300}. {_REMEDIES.get(status, _REQUEST)}"
         )
 
-    def _count_ungraded(self, case: Case, failure: NoVerdict) -> None:
-        self._ungraded.add((case.question, case.reference))
+    def _report(self, failure: NoVerdict) -> None:
+        """Log a missing verdict, or raise if the judge has given none for too many prompts or too long."""
         if len(self._ungraded) >= _MOST_UNGRADED:
             raise ConfigError(
                 f"The judge at {self._host} replies, but has graded none of the last {_MOST_UNGRADED} prompts. "
                 f"The latest cause: {failure}. {_REQUEST}"
             ) from None
-
-    def _report(self, failure: NoVerdict) -> None:
         self._failing_since = self._failing_since or time.monotonic()
         if time.monotonic() - self._failing_since > (patience := self._settings.recovery_timeout):
             raise RewardError(
@@ -187,37 +181,31 @@ class Judge:
             )
 
 
-_judge_of = functools.lru_cache(maxsize=1)(Judge)
+judge_for = functools.lru_cache(maxsize=1)(Judge)  # a notebook may change the settings between runs
 
 
 def _endpoint(settings: Settings) -> httpx.URL:
-    remedy = "Set it to an OpenAI-compatible endpoint, up to /v1, such as http://localhost:8001/v1."
-    if not settings.judge_url:
-        raise ConfigError(f"omni_judge needs {PREFIX}JUDGE_URL. {remedy}")
-    try:
-        url = httpx.URL(settings.judge_url.strip())
-    except httpx.InvalidURL:  # its text may quote a part of the password
-        raise ConfigError(f"{PREFIX}JUDGE_URL is not a URL. {remedy} Percent-encode any password in it.") from None
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-        raise ConfigError(f"{PREFIX}JUDGE_URL is not an http:// or https:// address. {remedy}")
-    return url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
+    with contextlib.suppress(httpx.InvalidURL):  # its text may quote a part of the password
+        url = httpx.URL((settings.judge_url or "").strip())
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) <= 65535:
+            return url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
+    raise ConfigError(
+        f"omni_judge needs {PREFIX}JUDGE_URL to be an http:// or https:// address. Set it to an OpenAI-compatible "
+        "endpoint, up to /v1, such as http://localhost:8001/v1. Percent-encode any password in it."
+    )
 
 
-def _fields(settings: Settings) -> dict[str, Any]:
+def _fields(settings: Settings) -> dict[str, object]:
     """Return the request's fields that the user has set. One that is None is not sent."""
-    try:
-        extra = json.loads(settings.judge_extra_body)
-    except ValueError:
-        try:  # ms-swift writes a recipe's mapping into the variable as Python
-            extra = ast.literal_eval(settings.judge_extra_body)
-        except (ValueError, SyntaxError, TypeError):
-            extra = None
-    if not isinstance(extra, dict) or "messages" in extra or extra.get("stream"):
-        raise ConfigError(
-            f"{PREFIX}JUDGE_EXTRA_BODY must be a JSON object without messages and stream, "
-            'such as {"reasoning_effort": "low"}.'
-        )
-    return {"model": settings.judge_model or None, "max_tokens": settings.judge_max_tokens, **extra}
+    for parse in (json.loads, ast.literal_eval):  # ms-swift writes a recipe's mapping into the variable as Python
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            extra = parse(settings.judge_extra_body)
+            if isinstance(extra, dict) and "messages" not in extra and not extra.get("stream"):
+                return {"model": settings.judge_model or None, "max_tokens": settings.judge_max_tokens, **extra}
+    raise ConfigError(
+        f"{PREFIX}JUDGE_EXTRA_BODY must be a JSON object without messages and stream, "
+        'such as {"reasoning_effort": "low"}.'
+    )
 
 
 def _instructions(settings: Settings) -> str:

@@ -22,9 +22,10 @@ def check_setup(name: str) -> None:
     if name == "omni_format":
         format_tags()
     elif name == "omni_judge":
-        from swift_omni_grpo.rewards.judge_client import Judge
+        from swift_omni_grpo.rewards.judge_client import judge_for
+        from swift_omni_grpo.settings import Settings
 
-        Judge.configured()
+        judge_for(Settings.load())
 
 
 def probe_answers(name: str, row: Mapping[str, Any]) -> tuple[str, str] | None:

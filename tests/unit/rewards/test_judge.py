@@ -62,7 +62,7 @@ def judge(monkeypatch):
     monkeypatch.setenv("OMNI_GRPO_JUDGE_URL", f"http://127.0.0.1:{server.server_port}/v1/")
     monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
     monkeypatch.setattr(judge_client.logger, "error", server.log.append)
-    judge_client._judge_of.cache_clear()
+    judge_client.judge_for.cache_clear()
     with server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -91,9 +91,10 @@ def test_the_judge_sees_the_question_the_solution_and_the_final_answer(judge, mo
 
 def test_the_url_keeps_its_query_and_openais_own_key_is_not_sent(judge, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "for-another-service")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer for-a-gateway")
     monkeypatch.setenv("OMNI_GRPO_JUDGE_URL", f"http://127.0.0.1:{judge.server_port}/v1?api-version=1")
     assert grade("a dog") == [1]
-    assert judge.requests[0][:2] == ("/v1/chat/completions?api-version=1", "Bearer EMPTY")
+    assert judge.requests[0][:2] == ("/v1/chat/completions?api-version=1", None)
 
 
 def test_no_answer_two_answers_or_a_megabyte_score_0_without_a_request(judge):

@@ -72,7 +72,8 @@ def test_a_quantity_is_its_sign_magnitude_and_unit(solution, right, wrong):
 EXPRESSIONS = [
     ("5 kg", ["5", "5kg", "5 kilograms", "五公斤", "5\\text{ kg}"],
              ["5 g", "5g", "5米", "x = 5 m", "\\frac{10}{2}\\,\\mathrm{g}", "It weighs 5 grams in total."]),
-    ("4\\pi\\text{ cm}^2", ["4\\pi", "4π\\text{ cm}^{2}", "4\\pi\\text{ square units}"], ["4\\pi\\text{ cm}^3", "4\\pi m^2"]),
+    ("4\\pi\\text{ cm}^2", ["4\\pi", "4π\\text{ cm}^{2}", "4\\pi\\text{ square units}"],
+                            ["4\\pi\\text{ cm}^3", "4\\pi m^2"]),
     ("5", ["5 kg", "5\\text{ ways}"], ["5\\text{ million}", "5\\text{ or more}", "5 or more"]),
     ("3 dogs", ["3 puppies"], []),
     ("2s + 3t", ["3t + 2s", "s + s + 3 t"], ["2s + 3", "2s + 3h"]),
