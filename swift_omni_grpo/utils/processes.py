@@ -126,7 +126,7 @@ class Child:
                 start_new_session=True,
             )
 
-    def finish(self, what: str, timeout: float) -> None:
+    def finish(self, what: str, timeout: float | None = None) -> None:
         """Wait for the command to end, or stop it after `timeout` seconds. Raise an error about `what` if it failed."""
         try:
             code = self.process.wait(timeout)

@@ -1,16 +1,18 @@
 """Defines the three demos, each of which makes its data and its recipe, then trains and scores on the CPU."""
 
+import shlex
 from pathlib import Path
 
 from swift_omni_grpo.models import spec_named
 from swift_omni_grpo.server.from_recipe import listed
 from swift_omni_grpo.tools.demo import arrows, recipes, recordings
-from swift_omni_grpo.tools.demo.stages import OMNI_GRPO, STAGE_TIMEOUT, Demo, build_model
+from swift_omni_grpo.tools.demo.stages import OMNI_GRPO, RESULTS, STAGE_TIMEOUT, Demo, build_model
 from swift_omni_grpo.tools.demo.task import END, write_rows, write_split
-from swift_omni_grpo.tools.launcher.train import with_overrides
+from swift_omni_grpo.tools.launcher.train import train, with_overrides
+from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import Child, swift_command
-from swift_omni_grpo.utils.recipe import read_recipe
+from swift_omni_grpo.utils.recipe import Recipe
 
 _SPEECH_FAMILY = "qwen2_5_omni"
 _SFT_STEPS = 50
@@ -33,9 +35,16 @@ def run_demo(folder: Path, family: str, *, overwrite: bool) -> None:
     values["add_version"] = True
     serve = demo.write_recipe("rollout.yaml", recipes.server(model, family, port), "swift rollout")
     recipe = demo.write_recipe("train.yaml", recipes.with_server(values, port, free_port()), "omni-grpo train")
-    demo.conclude(demo.train_and_score(recipe, "--max_batch_size", "64"), chance=1 / 4)
-    print(f"To train again, after any edit to the recipe:\n  omni-grpo train {recipe}")
-    print(f"With ms-swift's own commands:\n  swift rollout {serve}\n  swift rlhf {recipe}")
+
+    demo.say("Scoring 64 held-out clips before training")
+    scores = demo.train_and_score(recipe)
+    print(
+        f"\nHeld-out accuracy: {scores['before']:.0%} before, {scores['after']:.0%} after (chance is 25%).\n"
+        f"Muted it scores {scores['muted']:.0%}, and with the image blanked {scores['blanked']:.0%}.\n"
+        f"Logs, result.json and the recipes are in {folder}. Next, see the run, or edit its recipe and train:\n"
+        f"  omni-grpo report {folder / 'run'}\n  omni-grpo train {recipe}\n"
+        f"With ms-swift's own commands:\n  swift rollout {serve}\n  swift rlhf {recipe}"
+    )
 
 
 def run_speech_demo(folder: Path, source: Path | None, encoder: str, *, overwrite: bool) -> None:
@@ -67,7 +76,14 @@ def run_speech_demo(folder: Path, source: Path | None, encoder: str, *, overwrit
         "freeze_aligner": False,
     }
     recipe = demo.write_recipe("train.yaml", recipes.with_server(values, free_port(), free_port()), "omni-grpo train")
-    demo.conclude(demo.train_and_score(recipe, "--max_batch_size", "64"), chance=1 / len(labels))
+
+    demo.say(f"Scoring {len(held_out)} held-out recordings, and starting GRPO")
+    scores = demo.train_and_score(recipe)
+    print(
+        f"\nHeld-out accuracy: {scores['before']:.0%} before GRPO, {scores['after']:.0%} after, "
+        f"{scores['muted']:.0%} muted (chance is {1 / len(labels):.0%}).\n"
+        f"Logs, result.json and recipes are in {folder}. Next:\n  omni-grpo report {folder}"
+    )
 
 
 def _warm_up(demo: Demo, rows: Path) -> Path:
@@ -87,15 +103,32 @@ def _warm_up(demo: Demo, rows: Path) -> Path:
 
 
 def run_vision_demo(folder: Path, recipe: Path, *, overwrite: bool) -> None:
-    """Teach the released model of a recipe which way arrows point."""
+    """Teach the released model of a recipe which way arrows point, and show each command that does it."""
     places = {"dataset": [folder / "data" / "train.jsonl"], "output_dir": folder / "run"}
     values, _ = with_overrides(recipe, recipes.on_this_cpu(free_port()) | places)
-    inputs = [recipe, values["model"], *listed(read_recipe(recipe.expanduser()).get("external_plugins"))]
+    inputs = [recipe, values["model"], *listed(Recipe.load(recipe).values.get("external_plugins"))]
     demo = Demo(folder, list(map(Path, inputs)), overwrite=overwrite)
-    demo.say(f"{values['model']} learns, on the CPU: {arrows.QUESTION}")
+
+    def say(line: str) -> None:
+        print(f"[{demo.seconds() / 60:4.1f} min] {line}", flush=True)
+
+    def run(*arguments: str) -> None:
+        say(f"omni-grpo {shlex.join(arguments)}")
+        Child([*OMNI_GRPO, *arguments]).finish(f"`omni-grpo {arguments[0]}`")
+
+    say(f"{values['model']} learns, on the CPU: {arrows.QUESTION}")
     arrows.write_arrows(demo.data, "train", 240)
     arrows.write_arrows(demo.data, "held_out", 80)
-    scores = demo.train_and_score(recipes.write(demo.logs / "train.yaml", values, "omni-grpo train train.yaml"))
-    for words in (["compare", demo.logs / "before.json", demo.logs / "after.json"], ["report", folder / "run"]):
-        Child([*OMNI_GRPO, *map(str, words)]).finish(f"`omni-grpo {words[0]}`", STAGE_TIMEOUT)
-    demo.conclude(scores, chance=1 / 4)
+    path = recipes.write(demo.logs / "train.yaml", values, "omni-grpo train train.yaml")
+    with environment(recipes.clean_environment() | Recipe.load(path).env):
+        run(*demo.eval_arguments(values, values["model"], "before"))
+        say(f"omni-grpo train {path}")
+        checkpoint = train(path, logs=demo.logs, say=say).checkpoint
+        run(*demo.eval_arguments(values, checkpoint, "after"))
+        run("compare", *(str(demo.logs / name) for name in RESULTS))
+        run("report", str(folder / "run"))
+    scores = demo.accuracies(listed(values["reward_funcs"])[0])
+    say(
+        f"Held-out accuracy: {scores['before']:.0%} before, {scores['after']:.0%} after, and "
+        f"{scores['blanked']:.0%} with the images blanked (chance is 25%)."
+    )

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.errors import ConfigError, HostError
-from swift_omni_grpo.server.from_recipe import listed
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.tools.launcher.train import train
@@ -20,6 +19,7 @@ from swift_omni_grpo.utils.recipe import Recipe, as_flags
 
 OMNI_GRPO = (sys.executable, "-m", "swift_omni_grpo")
 STAGE_TIMEOUT = 900
+RESULTS = ("before.json", "after.json")  # of `omni-grpo eval`, in the logs folder
 _MARK = ".omni-grpo-demo"
 _MADE = ("model", "data", "sft", "run", "logs", "result.json")
 _EVAL_KEYS = ("reward_funcs", "model_type", "torch_dtype", "use_hf", "system")
@@ -46,60 +46,57 @@ class Demo:
         self.logs.mkdir()
         self._started = time.monotonic()
 
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
     def say(self, line: str) -> None:
-        print(f"[{time.monotonic() - self._started:3.0f} s] {line}", flush=True)
+        print(f"[{self.seconds():3.0f} s] {line}", flush=True)
 
     def write_recipe(self, name: str, values: dict[str, Any], command: str) -> Path:
+        """Write a recipe for the user to keep, with the `command` that runs it as its first line."""
         path = self.folder / name
         if path.exists():  # the user may have edited it
             path.replace(path.with_suffix(".previous.yaml"))
         return recipes.write(path, values, f"{command} {name}")
 
-    def train_and_score(self, path: Path, *eval_flags: str) -> dict[str, float]:
-        """Train with the recipe at `path`, and return the accuracies on data/held_out.jsonl.
+    def eval_arguments(self, values: dict[str, Any], model: object, when: str) -> list[str]:
+        """Return the arguments of `omni-grpo` that score `model` on the held-out rows, into logs/`when`.json."""
+        flags = {"dataset": self.data / "held_out.jsonl"} | {key: values[key] for key in _EVAL_KEYS if key in values}
+        flags |= {"max_new_tokens": values["max_completion_length"], "device_map": "cpu"}
+        return ["eval", str(model), *as_flags(flags), "--output", str(self.logs / f"{when}.json")]
 
-        They are "before", "after", and that of the trained model under each other condition, such as "muted".
-        They go to result.json too.
-        """
-        recipe = Recipe.load(path)
-        values, environ = recipe.values, recipes.clean_environment() | recipe.env
-        flags = {key: values[key] for key in _EVAL_KEYS if key in values}
-        flags |= {"dataset": self.data / "held_out.jsonl", "max_new_tokens": values["max_completion_length"]}
-
-        def start_scoring(when: str, model: str) -> Child:
-            output = as_flags(flags | {"device_map": "cpu", "output": self.logs / f"{when}.json"})
-            return Child([*OMNI_GRPO, "eval", model, *output, *eval_flags], env=environ, log=self.logs / f"{when}.log")
-
-        self.say("Scoring the held-out rows, and starting GRPO")
-        with start_scoring("before", values["model"]) as scoring, environment(environ):
-            # The recipe's own output_dir is for the user's runs, which no later demo removes.
-            place = as_flags({"output_dir": self.folder / "run", "add_version": "false"})
-            checkpoint = str(train(path, *place, logs=self.logs, say=self.say).checkpoint)
-            scoring.finish("Scoring before training", STAGE_TIMEOUT)
-        self.say("Scoring them after training: whole, and without each modality")
-        # A released model takes minutes for each condition.
-        start_scoring("after", checkpoint).finish("Scoring after training", 2 * STAGE_TIMEOUT)
-
-        before, after = (self._means(when, listed(values["reward_funcs"])[0]) for when in ("before", "after"))
+    def accuracies(self, reward: str) -> dict[str, float]:
+        """Return the accuracy "before" and "after" training, and after it under each ablation, such as "muted"."""
+        before, after = (json.loads((self.logs / name).read_text())["scores"][reward] for name in RESULTS)
         scores = {"before": before["whole"], "after": after.pop("whole")} | after
-        result = {"format": 1, "family": values.get("model_type"), "seconds": round(time.monotonic() - self._started)}
+        return {name: score["mean"] for name, score in scores.items()}
+
+    def train_and_score(self, path: Path) -> dict[str, float]:
+        """Train a miniature with the recipe at `path`, and return its `accuracies`, which go to result.json too."""
+        recipe = Recipe.load(path)
+
+        def start_scoring(model: object, when: str) -> Child:
+            command = [*OMNI_GRPO, *self.eval_arguments(recipe.values, model, when), "--max_batch_size", "64"]
+            return Child(command, log=self.logs / f"scoring-{when}.log")
+
+        with environment(recipes.clean_environment() | recipe.env):
+            with start_scoring(recipe.values["model"], "before") as scoring:
+                # The recipe's own output_dir is for the user's runs, which no later demo removes.
+                place = as_flags({"output_dir": self.folder / "run", "add_version": "false"})
+                checkpoint = str(train(path, *place, logs=self.logs, say=self.say).checkpoint)
+                scoring.finish("Scoring before training", STAGE_TIMEOUT)
+            self.say("Scoring them after training: whole, and without each modality")
+            start_scoring(checkpoint, "after").finish("Scoring after training", STAGE_TIMEOUT)
+
+        scores = self.accuracies(recipe.values["reward_funcs"][0])
+        result = {"format": 1, "family": recipe.values["model_type"], "seconds": round(self.seconds())}
         result |= {f"accuracy_{name}": score for name, score in scores.items()} | {"checkpoint": checkpoint}
         (self.folder / "result.json").write_text(json.dumps(result, indent=2) + "\n")
         return scores
 
-    def conclude(self, scores: dict[str, float], chance: float) -> None:
-        """Print the accuracies, and where to look next."""
-        shown = ", ".join(f"{score:.0%} {name}" for name, score in scores.items())
-        print(f"\nHeld-out accuracy: {shown} (chance is {chance:.0%}).")
-        print(f"Logs, result.json and the recipes are in {self.folder}.")
-        print(f"To see the run:\n  omni-grpo report {self.folder / 'run'}")
-
-    def _means(self, when: str, reward: str) -> dict[str, float]:
-        record = json.loads((self.logs / f"{when}.json").read_text())
-        return {condition: score["mean"] for condition, score in record["scores"][reward].items()}
-
 
 def _empty(folder: Path, inputs: list[Path], overwrite: bool) -> None:
+    """Create `folder`, or remove what an earlier demo made in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()) and not (folder / _MARK).exists():
