@@ -24,11 +24,10 @@ def install() -> None:
             f"The home folder is read-only, so caches go to {folder}. To keep them, or to use ModelScope's models "
             "in the home folder, set XDG_CACHE_HOME and MODELSCOPE_CACHE."
         )
-    versions.require_swift_4(upstream.resolve("swift:__version__"))
     try:
         from swift_omni_grpo.patches.secrets import redacted_output, unstored_secrets
         from swift_omni_grpo.startup import hook_into_swift
-    except ImportError as error:
+    except ImportError as error:  # as under ms-swift 3
         raise HostError(f"swift-omni-grpo cannot use this ms-swift: {error}. {versions.INSTALL_TESTED}") from error
     redacted_output()
     unstored_secrets()

@@ -21,6 +21,7 @@ def resumed_from(args: Mapping[str, Any]) -> str | None:
 
 
 def how_to_resume(checkpoint: str) -> str:
+    """Return the words that tell a user how to resume from a checkpoint."""
     return "Resume with " + " ".join(resume_flags(checkpoint))
 
 
@@ -37,6 +38,7 @@ def resume_flags(checkpoint: str) -> list[str]:
 
 
 def arguments_of(checkpoint: Path) -> dict[str, Any]:
+    """Return the arguments that ms-swift stored in a checkpoint's or a run's folder."""
     return json.loads((checkpoint / "args.json").read_bytes())
 
 
@@ -58,9 +60,8 @@ def finished_at(checkpoint: Path) -> float | None:
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """Return a run's checkpoints, whole or not, in the order of their steps."""
-    return sorted(
-        (path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal()), key=step_of
-    )
+    numbered = [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal()]
+    return sorted(numbered, key=step_of)
 
 
 def step_of(checkpoint: Path) -> int:

@@ -18,7 +18,7 @@ class EventLog:
         self.folder, self._writes = folder, writes
         self.last = ""
 
-    def record(self, event: str, **details: Any) -> None:
+    def record(self, event: str, **details: object) -> None:
         self.last = event
         if self._writes:
             append_record(self.folder / "events.jsonl", {"format": FORMAT, "event": event, **details})

@@ -23,10 +23,10 @@ _STOP = signal.SIGUSR2  # tells `_supervise` to end its command; SIGTERM may com
 _PREEMPTION_GRACE = 900.0  # seconds from SIGTERM, for a checkpoint
 
 
-def die_with_parent(signal_number: int = signal.SIGKILL) -> None:
-    """Have Linux send this process a signal when its parent dies."""
+def die_with_parent() -> None:
+    """Have Linux kill this process when its parent dies."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def start_helper(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
@@ -56,11 +56,11 @@ def log_tail(log: Path) -> str:
 def kill_all(processes: Iterable[psutil.Process], grace: float = 0) -> None:
     """End these processes, frozen ones too. psutil checks that no id has passed to another process."""
     processes = list(processes)
-    for signal_number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 5)):
-        if not patience:
+    for signal_number, timeout in ((signal.SIGTERM, grace), (signal.SIGKILL, 5)):
+        if not timeout:
             continue
         _signal_all(processes, signal_number)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         # Not psutil.wait_procs: it would reap a child whose exit code its owner still wants.
         while any(map(is_alive, processes)) and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -79,6 +79,7 @@ class Downloads:
         self._pid, self._mark = pid, 0
 
     def advanced(self) -> bool:
+        """Return whether they have written a megabyte since this was last true."""
         written = 0
         with contextlib.suppress(psutil.Error, OSError):  # one has just ended; the next look counts again
             for process in (psutil.Process(self._pid), *descendants(self._pid)):
@@ -90,6 +91,7 @@ class Downloads:
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """Return whether a process exists and is no zombie."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -97,6 +99,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def descendants(pid: int) -> list[psutil.Process]:
+    """Return all processes below `pid`, or none if it has ended."""
     try:
         return psutil.Process(pid).children(recursive=True)
     except psutil.NoSuchProcess:
@@ -114,7 +117,7 @@ class Child:
         log: Path | None = None,
         cwd: str | Path | None = None,
     ) -> None:
-        self._log = log
+        self._log, self.is_preempted = log, False
         with log.open("ab") if log else contextlib.nullcontext() as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(os.getpid()), *command],
@@ -141,9 +144,11 @@ class Child:
         return f"The end of {self._log}:\n{log_tail(self._log)}" if self._log else "Its output is above."
 
     def members(self) -> list[psutil.Process]:
+        """Return the command's living processes."""
         return [process for process in descendants(self.process.pid) if is_alive(process)]
 
     def listening_ports(self) -> set[int]:
+        """Return the TCP ports on which the command's processes listen."""
         ports: set[int] = set()
         for process in self.members():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -152,6 +157,7 @@ class Child:
 
     def preempt(self) -> None:
         """Send SIGTERM to all of the command's processes, and leave them time to save a checkpoint."""
+        self.is_preempted = True
         self.process.terminate()
 
     def stop(self) -> None:

@@ -21,6 +21,7 @@ SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
+    """Return a YAML or JSON recipe as it is written, with its ENV block, or raise ConfigError."""
     if path.suffix not in SUFFIXES:
         raise ConfigError(f"ms-swift would not take {path} for a recipe: its name must end in {', '.join(SUFFIXES)}.")
     try:

@@ -1,5 +1,6 @@
 """Reads another process's Python stacks, even while one of its threads holds the GIL."""
 
+import contextlib
 import faulthandler
 import functools
 import os
@@ -67,12 +68,9 @@ def _find_files(pid: int) -> tuple[str, str] | None:
     """Return the paths of the file to which a process writes its stacks, and of the pipe that requests them."""
     folder = f"/proc/{pid}/fd"
     for name in os.listdir(folder):
-        try:
-            target = os.readlink(f"{folder}/{name}")
-        except FileNotFoundError:  # closed since the listing
-            continue
-        if found := re.search(rf"{_PREFIX}{pid}-(\d+)-", target):
-            return f"{folder}/{name}", f"{folder}/{found[1]}"
+        with contextlib.suppress(FileNotFoundError):  # closed since the listing
+            if found := re.search(rf"{_PREFIX}{pid}-(\d+)-", os.readlink(f"{folder}/{name}")):
+                return f"{folder}/{name}", f"{folder}/{found[1]}"
     return None
 
 

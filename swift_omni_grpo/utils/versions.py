@@ -28,18 +28,12 @@ def installed(name: str) -> str | None:
 
 
 def upstream_versions() -> dict[str, str]:
+    """Return the version of each installed library in `TESTED`."""
     return {name: version for name in TESTED if (version := installed(name))}
 
 
-def require_swift_4(version: str) -> None:
-    if Version(version).major < 4:
-        raise HostError(
-            f"swift-omni-grpo needs ms-swift 4, and {version} is installed. Run: pip install -U 'ms-swift>=4.6,<4.7'. "
-            "In recipes, train_type then becomes tuner_type, and the model type qwen3_omni becomes qwen3_omni_moe."
-        )
-
-
 def require_torchvision() -> None:
+    """Raise HostError, with a command that keeps the installed torch, if torchvision is missing."""
     if not installed("torchvision"):
         torch = (installed("torch") or "").partition("+")[0]
         raise HostError(f"Reading media needs torchvision. Run: pip install torchvision torch=={torch}")

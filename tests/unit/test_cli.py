@@ -86,12 +86,6 @@ def test_a_bad_recipe_is_explained(tmp_path, content, message):
         server_command([str(tmp_path / "r.yaml")])
 
 
-def test_ms_swift_3_is_told_what_to_install():
-    versions.require_swift_4("4.7.0.dev0")
-    with pytest.raises(HostError, match=r"3\.11\.0 is installed.*ms-swift>=4\.6"):
-        versions.require_swift_4("3.11.0")
-
-
 def test_a_missing_torchvision_is_to_be_installed_beside_the_same_torch(monkeypatch):
     versions.require_torchvision()
     monkeypatch.setattr(versions, "installed", {"torch": "2.11.0+cu128"}.get)

@@ -38,7 +38,7 @@ VLLM = {
 }
 
 
-def common(model: Path, family: str) -> dict[str, Any]:
+def _common(model: Path, family: str) -> dict[str, Any]:
     return {
         "ENV": MEDIA | LOCAL,
         "model": str(model),
@@ -50,11 +50,13 @@ def common(model: Path, family: str) -> dict[str, Any]:
 
 
 def server(model: Path, family: str, port: int) -> dict[str, Any]:
-    return common(model, family) | VLLM | {"host": "127.0.0.1", "port": port}
+    """Return a `swift rollout` recipe that serves a miniature on the CPU."""
+    return _common(model, family) | VLLM | {"host": "127.0.0.1", "port": port}
 
 
 def trainer(model: Path, family: str, dataset: Path, output: Path, master_port: int) -> dict[str, Any]:
-    recipe: dict[str, Any] = common(model, family) | {
+    """Return a `swift rlhf` recipe that trains a miniature on the CPU, without vLLM."""
+    recipe: dict[str, Any] = _common(model, family) | {
         "rlhf_type": "grpo",
         "tuner_type": "full",
         "dataset": [str(dataset)],
@@ -133,6 +135,7 @@ def with_server(recipe: dict[str, Any], port: int, sync_port: int) -> dict[str, 
 
 
 def write(path: Path, recipe: dict[str, Any], usage: str = "") -> Path:
+    """Write a recipe to `path` and return that, with any `usage` as a comment on the first line."""
     path.write_text((f"# {usage}\n" if usage else "") + yaml.safe_dump(recipe, sort_keys=False))
     return path
 

@@ -12,12 +12,12 @@ from typing import Any
 from swift_omni_grpo.errors import ConfigError, HostError
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.demo import recipes
+from swift_omni_grpo.tools.launcher.plan import OMNI_GRPO
 from swift_omni_grpo.tools.launcher.train import train
 from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.processes import Child
 from swift_omni_grpo.utils.recipe import Recipe, as_flags
 
-OMNI_GRPO = (sys.executable, "-m", "swift_omni_grpo")
 STAGE_TIMEOUT = 900
 RESULTS = ("before.json", "after.json")  # of `omni-grpo eval`, in the logs folder
 _MARK = ".omni-grpo-demo"

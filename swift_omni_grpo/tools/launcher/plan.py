@@ -19,7 +19,7 @@ from swift_omni_grpo.utils.versions import INSTALL_MEGATRON
 
 ENTRY = Path(__file__).with_name("entry")
 _SUPERVISED_START = 7 * 86400  # the supervisor bounds it, and does not count a download
-_OURS = [sys.executable, "-m", "swift_omni_grpo"]
+OMNI_GRPO = [sys.executable, "-m", "swift_omni_grpo"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> LaunchPlan:
         raise ConfigError("Run `omni-grpo train` once on each node, not under torchrun: NPROC_PER_NODE sets the ranks.")
     settings = _settings(environ)
     program = _program(recipe)
-    added: dict[str, object] = {"external_plugins": [*_with_our_plugin(recipe), *plugins]}
+    files = [PLUGIN_PATH, *listed(recipe.values.get("external_plugins")), *plugins]
+    added: dict[str, object] = {"external_plugins": list(dict.fromkeys(map(str, files)))}
     server, serve, address = None, None, None
     if settings.server_devices:
         server = _server_of_this_node(recipe, program)
@@ -61,7 +62,7 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> LaunchPlan:
             added["vllm_server_timeout"] = _SUPERVISED_START if server else settings.recovery_timeout
     if server:
         address = str(server.values["host"]), whole(server.values, "port", 0)
-        serve = Command([*_OURS, "serve", *server.flags], server.environ(environ))
+        serve = Command([*OMNI_GRPO, "serve", *server.flags], server.environ(environ))
         environ = environ | _trainer_devices(server.gpus or [], environ) | _no_proxy(recipe, environ)
     arguments = [str(recipe.path), *recipe.flags, *as_flags(added)]
     if program == "megatron" and "NNODES" not in environ:  # it joins a process group even alone
@@ -69,11 +70,12 @@ def plan(recipe: Recipe, plugins: Sequence[Path] = ()) -> LaunchPlan:
     entry = "ranks.py" if "NPROC_PER_NODE" in environ or "NNODES" in environ else f"{program}_rlhf.py"
     trainer = [sys.executable, str(ENTRY / entry), *([program] if entry == "ranks.py" else []), *arguments]
     # A sample of the rows: decoding a large set whole could take hours before every run.
-    doctor = Command([*_OURS, "doctor", *arguments, "--rows", "1000"], environ)
+    doctor = Command([*OMNI_GRPO, "doctor", *arguments, "--rows", "1000"], environ)
     return LaunchPlan(doctor, Command(trainer, environ), settings, serve, address)
 
 
 def _settings(environ: dict[str, str]) -> Settings:
+    """Return the settings that a process with these variables would read."""
     try:
         with environment(environ):
             return Settings.load()
@@ -82,6 +84,7 @@ def _settings(environ: dict[str, str]) -> Settings:
 
 
 def _program(recipe: Recipe) -> str:
+    """Return the program that a recipe is for, "swift" or "megatron"."""
     if command_of(recipe) != "megatron rlhf":
         return "swift"
     if missing := [name for name in ("megatron", "mcore_bridge") if importlib.util.find_spec(name) is None]:
@@ -92,18 +95,14 @@ def _program(recipe: Recipe) -> str:
     return "megatron"
 
 
-def _with_our_plugin(recipe: Recipe) -> list[str]:
-    return list(dict.fromkeys([str(PLUGIN_PATH), *listed(recipe.values.get("external_plugins"))]))
-
-
 def _server_of_this_node(recipe: Recipe, program: str) -> from_recipe.Server | None:
     """Return the server that this node must start, if any.
 
     Every node has a loopback address, but only one rank talks to the server: the first, or under Megatron the last.
     """
-    talks = whole(recipe.environ, "NNODES", 1) - 1 if program == "megatron" else 0
+    client_node = whole(recipe.environ, "NNODES", 1) - 1 if program == "megatron" else 0
     on_loopback = all(from_recipe.is_loopback(host) for host, _ in from_recipe.addresses(recipe))
-    if on_loopback and whole(recipe.environ, "NODE_RANK", 0) != talks:
+    if on_loopback and whole(recipe.environ, "NODE_RANK", 0) != client_node:
         return None
     return from_recipe.local_server(recipe)
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,70 +34,61 @@ class Result:
         return [row["step"] for row in rows], [row[name] for row in rows]
 
 
-class Tail:
-    """Reads the complete lines that a file has gained since the last read."""
-
-    def __init__(self, path: Path, start: int = 0) -> None:
-        self._path, self._position = path, start
-
-    def lines(self) -> list[str]:
-        if not self._path.exists():
-            return []
-        with self._path.open("rb") as file:
-            file.seek(self._position)
-            text = file.read()
-        text = text[: text.rfind(b"\n") + 1]
-        self._position += len(text)
-        return [line.rpartition("\r")[2] for line in text.decode(errors="replace").split("\n")[:-1]]
-
-
 class Progress:
     """Prints a trainer's new steps and warnings at each call of `show`, and collects its `Result`."""
 
     def __init__(self, log: Path, messages: notes.Notes, say: Callable[[str], None], verbose: bool) -> None:
         self._log, self._notes, self._say, self._verbose = log, messages, say, verbose
-        self._output = Tail(log)
-        self._steps: Tail | None = None
-        self._events: Tail | None = None
+        self._bytes_read = {log: 0}
         self._warned: set[str] = set()
-        self._metrics: list[dict[str, Any]] = []
-        self._checkpoint: Path | None = None
-        self.output_dir: Path | None = None
+        self.result: Result | None = None  # until the trainer has read its arguments
         self.last_event: dict[str, Any] = {}  # of a stall or a pre-emption: neither leaves an error of the trainer's
 
     def show(self) -> None:
-        for line in self._output.lines():
+        """Print what the trainer has logged since the last call."""
+        for line in self._new_lines(self._log):
             if self._verbose:
                 self._say(line)
             elif (warning := _WARNING.search(line)) and warning[1] not in self._warned:
                 self._warned.add(warning[1])
                 self._say(f"warning: {warning[1]}")
-        if self._steps is None and (note := self._notes.read(notes.OUTPUT_DIR)):
+        if self.result is None and (note := self._notes.read(notes.OUTPUT_DIR)):
             folder, sizes = json.loads(note)
-            self.output_dir = Path(folder)
-            self._steps, self._events = (Tail(Path(folder, name), sizes[name]) for name in notes.FOLLOWED)
+            self.result = Result(Path(folder), None, self._log.parent, [])
+            self._bytes_read |= {Path(folder, name): size for name, size in sizes.items()}
             self._say(f"Loading the model and the data. The output goes to {folder}")
-        for event in map(json.loads, self._events.lines() if self._events else ()):
+        if self.result is None:
+            return
+        steps, events = (self.result.output_dir / name for name in notes.FOLLOWED)
+        for event in map(json.loads, self._new_lines(events)):
             if event["event"] == OPTIMIZATIONS and not self._verbose:
                 self._say(f"Optimizations:\n{on_and_off(event['ruled_out_by'], '  ')}")
             elif event["event"] in ("stall", "preempted"):
                 self.last_event = self.last_event or event
-        for line in self._steps.lines() if self._steps else ():
+        for line in self._new_lines(steps):
             try:
-                self._take(json.loads(line))
+                self._add_row(self.result, json.loads(line))
             except (ValueError, TypeError) as error:  # not worth ending a run for
                 self._say(f"warning: a line of logging.jsonl cannot be shown ({error}): {line[:200]}")
 
-    def result(self) -> Result:
-        assert self.output_dir is not None  # a trainer that ends well has read its arguments
-        return Result(self.output_dir, self._checkpoint, self._log.parent, self._metrics)
-
-    def _take(self, row: dict[str, Any]) -> None:
-        self._checkpoint = Path(saved) if (saved := row.get("last_model_checkpoint")) else self._checkpoint
+    def _add_row(self, result: Result, row: dict[str, Any]) -> None:
+        """Add a row of logging.jsonl to the result, and print it if it is a step's."""
+        if saved := row.get("last_model_checkpoint"):
+            self.result = replace(result, checkpoint=Path(saved))
         position = row.get("global_step/max_steps") or row.get("iteration")  # the second is Megatron's
         if position is None or "train_runtime" in row:  # the closing summaries
             return
-        self._metrics.append({"step": int(position.partition("/")[0]), **row})
+        result.metrics.append({"step": int(position.partition("/")[0]), **row})
         if not self._verbose:
             shown = [f"{title} {row[name]:.3g}" for name, title in _SHOWN.items() if row.get(name) is not None]
             self._say("  ".join([f"step {position}", *shown, f"{row.get('remaining_time', '?')} left"]))
+
+    def _new_lines(self, path: Path) -> list[str]:
+        """Return the complete lines that a file has gained, each without the progress bars that it overwrote."""
+        if not path.exists():
+            return []
+        with path.open("rb") as file:
+            file.seek(self._bytes_read[path])
+            *lines, unfinished = file.read().split(b"\n")
+            self._bytes_read[path] = file.tell() - len(unfinished)
+        return [line.decode(errors="replace").rpartition("\r")[2] for line in lines]

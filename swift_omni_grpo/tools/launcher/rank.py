@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
@@ -19,9 +19,6 @@ from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.recipe import read_flags
 from swift_omni_grpo.utils.secrets import redact
 from swift_omni_grpo.utils.upstream import replace, resolve, wrap
-
-if TYPE_CHECKING:
-    from transformers import HfArgumentParser
 
 
 def run_rank(main: str) -> None:
@@ -33,11 +30,12 @@ def run_rank(main: str) -> None:
     try:
         run = resolve(main)
         _take_server_key(read_flags(arguments).get("model_kwargs"))
-        bounded_handshake(Settings.load())
-        _report_arguments()
+        settings = Settings.load()
+        bounded_handshake(settings)
+        _report_arguments(settings)
         run()
     except Exception as error:
-        notes.Notes.of_launcher().write(notes.ERROR, describe(error))
+        report_error(error)
         raise
 
 
@@ -48,14 +46,14 @@ def _take_server_key(model_kwargs: object) -> None:
             os.environ[name.upper()] = str(value)
 
 
-def _report_arguments() -> None:
+def _report_arguments(settings: Settings) -> None:
     """Make ms-swift's parser raise ConfigError, and tell the launcher the output folder that it settles on."""
 
-    def refuse(parser: "HfArgumentParser", message: str) -> NoReturn:
+    def refuse(parser: object, message: str) -> NoReturn:
         raise ConfigError(f"ms-swift refused the recipe: {message}")
 
     replace("transformers:HfArgumentParser.error", refuse)  # in place of pages of usage
-    if Settings.load().server_devices:  # it calls vllm_max_model_len ignored, but the server was given it
+    if settings.server_devices:  # it calls vllm_max_model_len ignored, but the server was given it
         replace("swift.arguments:RLHFArguments._external_vllm_warning", lambda args: None)
 
     @wrap("swift.pipelines.base:SwiftPipeline._parse_args")
@@ -68,9 +66,9 @@ def _report_arguments() -> None:
         return parsed
 
 
-def describe(error: Exception) -> str:
-    """Return an error as the launcher shows it: without secrets, and with its place unless it is the plugin's own."""
-    if isinstance(error, OmniGRPOError):
-        return redact(str(error))
+def report_error(error: Exception) -> None:
+    """Leave the parent process an error's message: without secrets, and with its place unless it is the plugin's."""
     place = traceback.extract_tb(error.__traceback__)[-1]
-    return redact(f"It stopped at {place.filename}:{place.lineno} with {type(error).__name__}: {error}")
+    where = f"It stopped at {place.filename}:{place.lineno} with {type(error).__name__}: "
+    text = str(error) if isinstance(error, OmniGRPOError) else f"{where}{error}"
+    notes.Notes.of_launcher().write(notes.ERROR, redact(text))

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError, Preempted, RecoveryFailed
@@ -55,16 +55,19 @@ def run_plan(plan: LaunchPlan, logs: Path, say: Say, verbose: bool = False) -> R
         # At once: the trainer waits for the server by itself, and their imports overlap.
         say(f"Starting the trainer. Its log is {log}")
         trainer = stack.enter_context(_start(plan.trainer, log, **key, **{notes.FOLDER: folder}))
-        signalled = stack.enter_context(_passing_sigterm_to(trainer))
+        # Kubernetes signals this process alone, and Slurm all processes. Either way the trainer gets time to save.
+        if threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGTERM, lambda *_: trainer.preempt())
+            stack.callback(signal.signal, signal.SIGTERM, handler or signal.SIG_DFL)
         progress, give_up = Progress(log, messages, say, verbose), float("inf")
         while (code := trainer.process.poll()) is None and time.monotonic() < give_up:
             progress.show()
-            if signalled.is_set():
+            if trainer.is_preempted:
                 give_up = min(give_up, time.monotonic() + time_to_save)
             elif server and server.process.poll() is not None and not messages.read(notes.SERVER_GONE):
                 messages.write(notes.SERVER_GONE, "Its supervisor has given up")
                 # A trainer at work finds the note at its next rollout, and saves a checkpoint.
-                give_up = min(give_up, time.monotonic() + (time_to_save if progress.output_dir else 0))
+                give_up = min(give_up, time.monotonic() + (time_to_save if progress.result else 0))
             if messages.read(notes.ERROR):
                 give_up = min(give_up, time.monotonic() + _EXIT_GRACE)
             time.sleep(_POLL)
@@ -73,10 +76,10 @@ def run_plan(plan: LaunchPlan, logs: Path, say: Say, verbose: bool = False) -> R
         if last.get("event") == "preempted":
             resume = f" {how_to_resume(last['checkpoint'])}" if last["checkpoint"] else ""
             raise Preempted(f"Pre-empted: {last['cause']}{resume}")
-        if code == 0:
-            return progress.result()
+        if code == 0 and progress.result:
+            return progress.result
         error = last.get("cause") or messages.read(notes.ERROR)
-        if signalled.is_set():
+        if trainer.is_preempted:
             raise Preempted(f"Pre-empted, with no new checkpoint. {error or ''}".strip())
         if messages.read(notes.SERVER_GONE):
             ended = f"The server is gone, so the trainer was ended. The end of {server_log}:\n{log_tail(server_log)}"
@@ -94,24 +97,7 @@ def _own_key(plan: LaunchPlan) -> dict[str, str]:
     return {}
 
 
-@contextlib.contextmanager
-def _passing_sigterm_to(trainer: Child) -> Iterator[threading.Event]:
-    """Forward SIGTERM to the trainer, and yield an event that is set when the signal comes.
-
-    Kubernetes signals this process alone, and Slurm all processes. Either way the trainer gets it, and time to save.
-    """
-    signalled = threading.Event()
-
-    def pass_on(*_: object) -> None:
-        signalled.set()
-        trainer.preempt()
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, pass_on) or signal.SIG_DFL)
-        yield signalled
-
-
 def _start(command: Command, log: Path, **variables: str) -> Child:
+    """Start a command with further variables, and with its output in an emptied `log`."""
     log.write_bytes(b"")
     return Child(command.words, env=command.environ | variables | {"PYTHONUNBUFFERED": "1"}, log=log)

@@ -7,20 +7,18 @@ import re
 import signal
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from swift_omni_grpo.backends.transformers.step import OmniGRPOTrainer
 from swift_omni_grpo.compute.optimizations import ALL
 from swift_omni_grpo.errors import SyncError
+from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.rewards import reward
 from swift_omni_grpo.tools.selftest.runs import FOUND, RUN
 from swift_omni_grpo.utils.upstream import wrap
-
-if TYPE_CHECKING:
-    from swift_omni_grpo.records import OmniSample
-    from swift_omni_grpo.weight_sync.sender import WeightSync
+from swift_omni_grpo.weight_sync.sender import WeightSync
 
 _TRAINER = "swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer"
 
@@ -31,14 +29,17 @@ def selftest(completion: str) -> float:
 
 
 def _note(**found: object) -> None:
+    """Record values for the checks, on the first rank."""
     if os.environ.get("RANK", "0") == "0":
         with open(FOUND, "a") as file:
             print(json.dumps(found), file=file)
 
 
 def _try_load_reports() -> None:
+    """Send vLLM a tensor that it skips, and record the error with which that is reported."""
+
     @wrap("swift_omni_grpo.weight_sync.sender:WeightSync.push")
-    def _(push: Callable[..., Any], sync: "WeightSync") -> Any:
+    def _(push: Callable[..., Any], sync: WeightSync) -> Any:
         if sync._backend.step == 0:  # vLLM's loader skips this name without a word. A full sync follows
             sync._target.begin(True)
             try:
@@ -46,13 +47,6 @@ def _try_load_reports() -> None:
             except SyncError as error:
                 _note(load_report=str(error))
         return push(sync)
-
-
-def _after_each_rollout(action: Callable[[OmniGRPOTrainer], None]) -> None:
-    @wrap(f"{_TRAINER}._compute_rewards_per_func")
-    def _(score: Callable[..., Any], trainer: OmniGRPOTrainer, samples: "list[OmniSample]") -> Any:
-        action(trainer)
-        return score(trainer, samples)
 
 
 def _note_sleep(trainer: OmniGRPOTrainer) -> None:
@@ -72,7 +66,7 @@ def _compare_ranks(trainer: OmniGRPOTrainer) -> None:
     _note(ranks=len(sums), ranks_agree=sums[0] == sums[-1])
 
 
-def _learn_twice() -> None:
+def _train_twice() -> None:
     """Train twice on one rollout, as stock ms-swift does and then with the optimizations, and compare the gradients."""
     kept: dict[str, Any] = {}
 
@@ -93,15 +87,18 @@ def _learn_twice() -> None:
         return step(*args)
 
 
-if "rollout" not in sys.argv[0] and os.environ[RUN] != "megatron":  # the server loads a recipe's plugins too
-    match os.environ[RUN]:
-        case "colocate":
-            _try_load_reports()
-            _after_each_rollout(_note_sleep)
-        case "server":
-            _try_load_reports()
-            _after_each_rollout(_kill_the_engine)
-        case "ranks":
-            _after_each_rollout(_compare_ranks)
-        case "savings":
-            _learn_twice()
+def _after_each_rollout(action: Callable[[OmniGRPOTrainer], None]) -> None:
+    @wrap(f"{_TRAINER}._compute_rewards_per_func")
+    def _(score: Callable[..., Any], trainer: OmniGRPOTrainer, samples: list[OmniSample]) -> Any:
+        action(trainer)
+        return score(trainer, samples)
+
+
+_AFTER_ROLLOUT = {"colocate": _note_sleep, "server": _kill_the_engine, "ranks": _compare_ranks}
+_run = None if "rollout" in sys.argv[0] else os.environ[RUN]  # the server loads a recipe's plugins too
+if _run in ("colocate", "server"):
+    _try_load_reports()
+if _run in _AFTER_ROLLOUT:
+    _after_each_rollout(_AFTER_ROLLOUT[_run])
+if _run == "savings":
+    _train_twice()

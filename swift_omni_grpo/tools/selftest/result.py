@@ -29,7 +29,7 @@ def self_test(runs: Sequence[str], dtype: str | None, plugins: list[str], say: C
     runner = Runner(folder, visible_gpus(count), dtype or ("bfloat16" if count else "float32"), plugins)
     say(f"Building a miniature in {folder}")
     runner.build()
-    checks = [row for name in dict.fromkeys(runs) for row in _checked(runner, name, say)]
+    checks = [row for name in dict.fromkeys(runs) for row in _run_checks(runner, name, say)]
     ok = all(row["result"] != "fail" for row in checks)
     if ok:
         shutil.rmtree(folder)
@@ -48,9 +48,9 @@ def self_test(runs: Sequence[str], dtype: str | None, plugins: list[str], say: C
     }
 
 
-def _checked(runner: Runner, run: str, say: Callable[[str], None]) -> Iterator[dict[str, str]]:
-    skip_reason = runner.skip_reason(run)
-    if not skip_reason:
+def _run_checks(runner: Runner, run: str, say: Callable[[str], None]) -> Iterator[dict[str, str]]:
+    """Make one run if this machine can, and yield a row for each of its checks."""
+    if not (skip_reason := runner.skip_reason(run)):
         say(f"Running {run}")
         outcome = runner.run(run)
     for check in (check for check in CHECKS if check.run == run):

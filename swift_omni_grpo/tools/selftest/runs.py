@@ -41,6 +41,7 @@ class Runner:
     plugins: list[str]
 
     def build(self) -> None:
+        """Write the miniature and the clips that all runs share."""
         write_split(self.folder / "data", "train", 8, seed=1)
         build_model(_FAMILY, self.folder / "model", self.folder / "build.log")
 
@@ -54,6 +55,7 @@ class Runner:
         return "it needs two GPUs" if name in ("server", "ranks") and len(self.gpus) == 1 else None
 
     def run(self, name: str) -> Outcome:
+        """Make the named run, and return what it left, whether or not it failed."""
         folder = self.folder / name
         folder.mkdir()
         recipe = recipes.write(folder / "recipe.yaml", self.recipe(name))
@@ -67,6 +69,7 @@ class Runner:
         return Outcome(steps, {key: value for line in _lines(folder / FOUND) for key, value in line.items()}, failure)
 
     def recipe(self, name: str) -> dict[str, Any]:
+        """Return the named run's recipe for this machine's devices."""
         data, output = self.folder / "data" / "train.jsonl", self.folder / name / "run"
         recipe = recipes.trainer(self.folder / "model", _FAMILY, data, output, free_port())
         recipe["external_plugins"] += [str(Path(__file__).with_name("probes.py")), *self.plugins]
@@ -97,6 +100,7 @@ class Runner:
 
 
 def visible_gpus(count: int) -> list[str]:
+    """Return the names of the `count` GPUs that torch sees, as CUDA_VISIBLE_DEVICES takes them."""
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in named.split(",")][:count] if named else list(map(str, range(count)))
 

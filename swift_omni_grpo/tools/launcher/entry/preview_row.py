@@ -12,8 +12,7 @@ from swift.dataset import load_dataset
 from swift.utils import parse_args
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.tools.launcher.rank import describe
-from swift_omni_grpo.utils import notes
+from swift_omni_grpo.tools.launcher.rank import report_error
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
 
@@ -42,5 +41,5 @@ if __name__ == "__main__":
     try:
         Path(sys.argv[2]).write_bytes(pickle.dumps(encode_row(sys.argv[3:], int(sys.argv[1]))))
     except Exception as error:
-        notes.Notes.of_launcher().write(notes.ERROR, describe(error))
+        report_error(error)
         raise
