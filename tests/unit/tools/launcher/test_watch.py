@@ -1,6 +1,7 @@
 """How a run ends, with small real processes that fail on cue in the places of doctor, server and trainer."""
 
 import os
+import signal
 import socket
 import sys
 
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from swift_omni_grpo import Settings
-from swift_omni_grpo.errors import ConfigError, RecoveryFailed
+from swift_omni_grpo.errors import ConfigError, Preempted, RecoveryFailed
 from swift_omni_grpo.tools.launcher.plan import Command, LaunchPlan
 from swift_omni_grpo.tools.launcher.watch import TrainingFailed, run_doctor, run_plan
 from swift_omni_grpo.utils.ports import free_port
@@ -120,6 +121,19 @@ def test_an_interrupt_stops_everything(run):
 
     with pytest.raises(KeyboardInterrupt):
         run("begin(); " + FOREVER, say=interrupt)
+
+
+def test_sigterm_is_passed_on_and_the_trainer_may_save(run):
+    trainer = """
+import signal
+def save(*_):
+    time.sleep(0.5); add('omni_grpo/events.jsonl', event='preempted', cause='Saved.', checkpoint='/c'); exit(143)
+signal.signal(signal.SIGTERM, save); begin(); time.sleep(99)
+"""
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(Preempted, match=r"Saved\. Resume with --resume_from_checkpoint /c"):
+        run(trainer, say=lambda line: line.startswith("Loading") and signal.raise_signal(signal.SIGTERM))
+    assert signal.getsignal(signal.SIGTERM) is before
 
 
 def test_anothers_server_on_the_port_is_never_trained_against(run):
