@@ -12,7 +12,7 @@ from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, ServerFault
 from swift_omni_grpo.rollout.remote_errors import RemoteError, unpack_error
 from swift_omni_grpo.settings import Settings
 
-PROTOCOL = 1
+PROTOCOL = 2  # raise it whenever the name or the payload of a call changes
 _LONG_POLL = 1.0
 _OVERDUE = 5.0  # the server ends a stuck engine itself; past this, it has failed to
 
