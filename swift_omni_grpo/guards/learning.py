@@ -1,7 +1,7 @@
 """Warns when the rollouts carry nothing to learn from."""
 
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.records import OmniSample
@@ -11,6 +11,22 @@ FLAT_ROLLOUTS = 20
 COLLAPSE_ROLLOUTS = 10
 CUT_OFF_ROLLOUTS = 5
 UNREAD_ROLLOUTS = 5
+
+
+class _MovingAverage:
+    """The mean of a share over the last `rollouts`. It warns once, and again only after it fell below `clears`."""
+
+    def __init__(self, rollouts: int, clears: float) -> None:
+        self._shares: deque[float] = deque(maxlen=rollouts)
+        self._clears, self._warned = clears, False
+
+    def add(self, share: float, is_bad: Callable[[float], bool]) -> float | None:
+        """Add one rollout's `share`, and return the mean if it `is_bad` and a warning is due."""
+        self._shares.append(share)
+        mean = sum(self._shares) / len(self._shares)
+        is_due = len(self._shares) == self._shares.maxlen and is_bad(mean) and not self._warned
+        self._warned = is_due or (self._warned and mean >= self._clears)
+        return mean if is_due else None
 
 
 class SignalWatch:
@@ -23,9 +39,9 @@ class SignalWatch:
     def __init__(self, max_completion_length: int) -> None:
         self._length = max_completion_length
         self._flat = 0
-        self._cut_off: deque[tuple[float, float]] = deque(maxlen=CUT_OFF_ROLLOUTS)  # the shares cut, and cut but paid
-        self._warned_of_cuts = self._warned_of_collapse = False
-        self._zero_variance: deque[float] = deque(maxlen=COLLAPSE_ROLLOUTS)
+        self._cut_off = _MovingAverage(CUT_OFF_ROLLOUTS, clears=0.25)
+        self._cut_but_paid: deque[float] = deque(maxlen=CUT_OFF_ROLLOUTS)
+        self._zero_variance = _MovingAverage(COLLAPSE_ROLLOUTS, clears=0.7)
         self._most_entropy = 0.0
 
     def flat_groups(self, share: float, mean_reward: float) -> str | None:
@@ -41,14 +57,9 @@ class SignalWatch:
 
     def collapse(self, zero_variance: float, entropy: float | None) -> str | None:
         """Return a warning if `zero_variance`, the share of groups whose rewards are equal, has stayed high."""
-        self._zero_variance.append(zero_variance)
         self._most_entropy = max(self._most_entropy, entropy or 0)
-        mean = sum(self._zero_variance) / len(self._zero_variance)
-        if mean < 0.7:
-            self._warned_of_collapse = False
-        if len(self._zero_variance) < COLLAPSE_ROLLOUTS or mean < 0.85 or self._warned_of_collapse:
+        if not (mean := self._zero_variance.add(zero_variance, lambda mean: mean >= 0.85)):
             return None
-        self._warned_of_collapse = True
         fall = "" if entropy is None else f" Entropy is {entropy:.2g} a token, from at most {self._most_entropy:.2g}."
         return (
             f"In the last {COLLAPSE_ROLLOUTS} rollouts, {mean:.0%} of the groups had equal rewards, and such a group "
@@ -63,15 +74,11 @@ class SignalWatch:
         For each completion, `cut` says whether it reached the length limit, and `scores` has its rewards.
         """
         paid = [is_cut and any(score > 0 for score in own) for is_cut, own in zip(cut, scores, strict=True)]
-        self._cut_off.append((sum(cut) / len(cut), sum(paid) / len(cut)))
-        if len(self._cut_off) < CUT_OFF_ROLLOUTS or self._length == 1:  # one token is an answer by design
+        self._cut_but_paid.append(sum(paid) / len(cut))
+        mean_paid = sum(self._cut_but_paid) / CUT_OFF_ROLLOUTS
+        mean = self._cut_off.add(sum(cut) / len(cut), lambda mean: mean > 0.5 and mean_paid < mean / 10)
+        if not mean or self._length == 1:  # one token is an answer by design
             return None
-        mean, mean_paid = (sum(shares) / CUT_OFF_ROLLOUTS for shares in zip(*self._cut_off, strict=True))
-        if mean < 0.25:
-            self._warned_of_cuts = False
-        if mean <= 0.5 or mean_paid >= mean / 10 or self._warned_of_cuts:
-            return None
-        self._warned_of_cuts = True
         return (
             f"In the last {CUT_OFF_ROLLOUTS} rollouts, {mean:.0%} of the completions were cut off, so the rewards may "
             f"never see their answers. Raise --max_completion_length (now {self._length}), or ask for shorter answers."
@@ -82,22 +89,15 @@ class AnswerWatch:
     """Warns when a reward finds no answer in many completions, and again if that returns after it has cleared."""
 
     def __init__(self) -> None:
-        self._shares: dict[str, deque[float]] = {}
-        self._warned: set[str] = set()
+        self._shares: dict[str, _MovingAverage] = defaultdict(lambda: _MovingAverage(UNREAD_ROLLOUTS, clears=0.15))
 
     def knows(self, reward: str) -> bool:
         return reward in self._shares
 
     def unread(self, reward: str, share: float, examples: list[str]) -> str | None:
         """Take the `share` of a rollout's completions in which `reward` found no answer, and return any warning."""
-        shares = self._shares.setdefault(reward, deque(maxlen=UNREAD_ROLLOUTS))
-        shares.append(share)
-        mean = sum(shares) / len(shares)
-        if mean < 0.15:
-            self._warned.discard(reward)
-        if len(shares) < UNREAD_ROLLOUTS or mean <= 0.3 or not examples or reward in self._warned:
+        if not (mean := self._shares[reward].add(share, lambda mean: mean > 0.3 and bool(examples))):
             return None
-        self._warned.add(reward)
         return (
             f"In the last {UNREAD_ROLLOUTS} rollouts, {reward} found no answer in {mean:.0%} of the completions, such "
             f"as one that ends {examples[0]!r}. A hedged, ambiguous or cut-off answer earns 0. Ask in the prompt for "

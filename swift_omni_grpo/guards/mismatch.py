@@ -49,7 +49,7 @@ class Gaps:
         return self.total / self.count
 
     @property
-    def unevenness(self) -> float:
+    def relative_error(self) -> float:
         """Return the mean gap's relative uncertainty: about one over the root of the number of tokens that carry it.
 
         It grows faster than that where only one or two do, since the noise of a single token has a long tail.
@@ -60,7 +60,7 @@ class Gaps:
     @property
     def ceiling(self) -> float:
         """Return the largest mean gap that half precision explains, whatever the run's own noise."""
-        return max(LOOSE_LIMIT, _ROUNDING * (1 + _CHANCE * self.unevenness) * self.uncertainty / self.count)
+        return max(LOOSE_LIMIT, _ROUNDING * (1 + _CHANCE * self.relative_error) * self.uncertainty / self.count)
 
     def __add__(self, other: "Gaps") -> "Gaps":
         sums = {name: value + vars(other)[name] for name, value in vars(self).items() if name != "worst"}
@@ -88,7 +88,7 @@ class NoiseFloor:
         if not self._first:
             return gaps.ceiling
         floor, known = self._expected(gaps)
-        chance = _CHANCE * math.hypot(gaps.unevenness, known.unevenness)
+        chance = _CHANCE * math.hypot(gaps.relative_error, known.relative_error)
         # With few tokens, the perturbed pass too may give the very same log-probs, which says nothing of chance.
         at_first = _by_uncertainty(sum(self._first, Gaps()), gaps)
         return min(max(floor * _OVER_FLOOR + max(floor, at_first) * chance, 1e-5), gaps.ceiling)
@@ -161,7 +161,7 @@ class MismatchAlarm:
             return None
         message = self._message(gaps, limit)
         far = max(2 * highest, min(_FAR * highest, 2 * LOOSE_LIMIT))
-        if self._patience and gaps.mean > far * (1 + gaps.unevenness if floor else 1):
+        if self._patience and gaps.mean > far * (1 + gaps.relative_error if floor else 1):
             raise ParityError(f"{message} That is too far off-policy to train on, so no update was made from it.")
         # A floor is an estimate, so a gap that is just over it ends no run.
         is_near = gaps.mean <= min(2 * limit, highest)

@@ -58,7 +58,7 @@ class Parity:
         self._measures = args.use_vllm and settings.drift_alarm and not self._obstacle
         self._probed = max(4, _PROBED_TOKENS // batches)
         self._unchecked: Sequence[MicroBatch] = ()
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     @property
     def wants_full_sync(self) -> bool:
@@ -120,15 +120,15 @@ class Parity:
             causes = backend.gather([str(one) for one in found])
             backend.log({"omni/unchecked_turns": len(causes)})
             if causes:
-                self._say_once("turns", causes[0])
+                self._warn_once("turns", causes[0])
         if self._obstacle and backend.settings.drift_alarm:
             backend.log({"omni/unchecked_tokens": 1.0})
             message = f"The mismatch check is off: the trainer cannot reproduce vLLM's log-probs with {self._obstacle}."
-            self._say_once("alarm", message)
+            self._warn_once("alarm", message)
 
     def _compare_tokens(self, sample: OmniSample) -> list[ParityError | str]:
         """Return an error for each turn whose tokens differ, and a reason for each that cannot be compared."""
-        template, ours, turns = self._backend.template, sample.encoded["input_ids"], sample.vllm_turns
+        template, ours, turns = self._backend.template, list(sample.encoded["input_ids"]), sample.vllm_turns
         aligned, row = _aligned(sample) if sample.by_scheduler else None, sample.as_row()
         found: list[ParityError | str] = [_REWRITTEN] * len(aligned.absent) if aligned else []
 
@@ -136,7 +136,7 @@ class Parity:
             return template.tokenizer.convert_ids_to_tokens(max(token, 0))
 
         for number in aligned.misplaced if aligned else range(1, len(turns) + 1):
-            if where := first_difference(ours, turns[number - 1].prompt, turns[number - 1].sampled, spell):
+            if where := first_difference(ours, turns[number - 1], spell):
                 problem = f"vLLM and the trainer have different tokens for {_name(sample, number)}: {where}"
                 if not spec_of(template).fits_vllm and media_of(row):
                     found.append(f"Tokens go unchecked, as this model may expand media in another way. {problem}")
@@ -157,7 +157,7 @@ class Parity:
             backend.log({"omni/unchecked_tokens": gaps.unchecked / gaps.trained})
         if gaps.unchecked:
             unprobed = self._sampler.reshapes and not backend.whole_groups
-            self._say_once("tokens", _UNPROBED if unprobed else _UNSAMPLED)
+            self._warn_once("tokens", _UNPROBED if unprobed else _UNSAMPLED)
         if not gaps.count:
             return
         backend.log({"omni/logprob_gap": gaps.mean, "omni/logprob_gap_max": gaps.worst[0]})
@@ -195,30 +195,23 @@ class Parity:
                 reported.append(one.sampled[at])
         if not kept:
             return counts
-        ours = logps[rows, columns][kept] if probe is None else self._resampled(samples, places, probe[1][kept])
+        if probe is None:
+            ours = logps[rows, columns][kept]
+        else:
+            sequences = [samples[row].encoded["input_ids"][: at + 1] for row, at in places]
+            ours = self._sampler.log_probs(probe[1][kept], sequences)
         theirs = torch.tensor([-math.inf if logp is None else logp for _, logp in reported])  # a NaN arrives as None
         return counts + Gaps.between(ours.float().cpu(), theirs, lambda i: _name(samples[places[i][0]], reported[i][0]))
 
-    def _resampled(
-        self, samples: list[OmniSample], places: list[tuple[int, int]], logits: torch.Tensor
-    ) -> torch.Tensor:
-        """Return the trainer's log-probs after vLLM's penalty, top-k, top-p and min-p, as (places,).
-
-        `places` are (row, position) pairs, and `logits` is (places, vocabulary).
-        """
-        histories = [samples[row].encoded["input_ids"][: at + 1] for row, at in places]
-        tokens = torch.tensor([history.pop() for history in histories], device=logits.device)
-        return self._sampler.log_probs(logits, histories, tokens)
-
-    def _say_once(self, check: str, message: str) -> None:
-        if check not in self._said:
-            self._said.add(check)
+    def _warn_once(self, check: str, message: str) -> None:
+        if check not in self._warned:
+            self._warned.add(check)
             logger.warning(message)
             self._backend.events.record("warning", step=self._backend.step, kind="unchecked", message=message)
 
 
 def _aligned(sample: OmniSample) -> Alignment:
-    return Alignment.of(list(sample.encoded["input_ids"]), sample.encoded["labels"], sample.vllm_turns)
+    return Alignment(list(sample.encoded["input_ids"]), sample.encoded["labels"], sample.vllm_turns)
 
 
 def _sampler_logps(batch: MicroBatch, own: torch.Tensor) -> torch.Tensor:

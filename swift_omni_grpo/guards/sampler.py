@@ -25,15 +25,16 @@ class Sampler:
         """Return whether any setting besides the temperature changes the distribution."""
         return self.repetition_penalty != 1 or self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
-    def log_probs(self, logits: torch.Tensor, histories: Sequence[Sequence[int]], tokens: torch.Tensor) -> torch.Tensor:
-        """Return the log-probs that vLLM would report for `tokens`, as (tokens,).
+    def log_probs(self, logits: torch.Tensor, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
+        """Return the log-prob that vLLM would report for the last token of each sequence, as (sequences,).
 
-        `logits` is (tokens, vocabulary), and `histories` has the ids that precede each token.
+        `logits` is (sequences, vocabulary), and holds the predictions of those tokens.
         """
+        tokens = torch.tensor([sequence[-1:] for sequence in sequences], device=logits.device)
         scores, penalty = logits.float().clone(), self.repetition_penalty
         if penalty != 1:
-            for row, history in zip(scores, histories, strict=True):
-                seen = torch.tensor(sorted(set(history)), dtype=torch.long, device=scores.device)
+            for row, sequence in zip(scores, sequences, strict=True):
+                seen = torch.tensor(sorted(set(sequence[:-1])), dtype=torch.long, device=scores.device)
                 row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
         scores /= self.temperature
         kept = scores
@@ -44,5 +45,5 @@ class Sampler:
         if self.top_p < 1:
             kept = TopPLogitsWarper(self.top_p)(None, kept)
         # Rounding can push a token that vLLM did sample just outside our cut.
-        chosen = scores.gather(1, tokens[:, None])
-        return chosen[:, 0] - kept.scatter(1, tokens[:, None], chosen).logsumexp(1)
+        chosen = scores.gather(1, tokens)
+        return chosen[:, 0] - kept.scatter(1, tokens, chosen).logsumexp(1)

@@ -5,12 +5,14 @@ any rank, so a rank may wait for as long as another one works.
 """
 
 import contextlib
+import functools
 import json
 import os
 import queue
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -96,7 +98,7 @@ class Monitor:
         self._config, self._settings, self._folder = config, settings, Path(config.folder)
         self._process = psutil.Process(config.pid)
         self._states = {config.rank: RankState(config.rank)}
-        self._heard = {config.rank: 0.0}
+        self._last_seen = {config.rank: 0.0}
         self._now, self._looked = 0.0, time.monotonic()
 
     def run(self, reports: "queue.Queue[list[dict] | None]") -> None:
@@ -116,27 +118,26 @@ class Monitor:
                 progressed = self._now
             deadline = max(self._config.longer.get(s.phase, self._config.deadline) for s in self._states.values())
             if self._now - progressed > deadline or self._folder.exists():
-                self._report_and_end(deadline)
-                return
+                return self._end_rank(functools.partial(self._report_stall, deadline))
             failed = [state for state in self._states.values() if state.error]
             if own.error or not failed:
                 joined = self._now
             elif self._now - joined > JOIN_TIME:
-                self._end_with(failed[0])
-                return
+                return self._end_rank(functools.partial(self._report_failure, failed[0]))
 
-    def _end_with(self, failed: RankState) -> None:
-        """End a rank that is still at work, or waits in a collective, after another has failed."""
-        cause = f"Rank {failed.rank} has failed in step {failed.step + 1}, with {failed.error}"
+    def _end_rank(self, report: Callable[[], None]) -> None:
+        """Run `report`, and then kill the rank and its descendants, even if that raised."""
         try:
-            sys.stderr.write(f"swift-omni-grpo: rank {self._config.rank} is being ended. {cause}\n")
-            events = EventLog(self._folder.parent, writes=self._config.rank == 0)
-            events.record("gave_up", step=failed.step, cause=cause, checkpoint=None)
+            report()
         finally:
-            self._kill()
+            kill_all([self._process, *(p for p in descendants(self._config.pid) if p.pid != os.getpid())])
 
-    def _kill(self) -> None:
-        kill_all([self._process, *(p for p in descendants(self._config.pid) if p.pid != os.getpid())])
+    def _report_failure(self, failed: RankState) -> None:
+        """Say that this rank is still at work, or waits in a collective, after another has failed."""
+        cause = f"Rank {failed.rank} has failed in step {failed.step + 1}, with {failed.error}"
+        sys.stderr.write(f"swift-omni-grpo: rank {self._config.rank} is being ended. {cause}\n")
+        events = EventLog(self._folder.parent, writes=self._config.rank == 0)
+        events.record("gave_up", step=failed.step, cause=cause, checkpoint=None)
 
     def _advance_clock(self) -> None:
         """Advance the clock, leaving out time in which this process did not run either, as in a suspended job."""
@@ -146,36 +147,33 @@ class Monitor:
     def _note(self, states: list[RankState]) -> None:
         for state in states:
             if state != self._states.get(state.rank):
-                self._states[state.rank], self._heard[state.rank] = state, self._now
+                self._states[state.rank], self._last_seen[state.rank] = state, self._now
 
-    def _report_and_end(self, deadline: float) -> None:
+    def _report_stall(self, deadline: float) -> None:
+        """Write this rank's part of the stall report, and wait for the summary."""
         config, end = self._config, time.monotonic() + _REPORT_TIME
-        try:
-            first = self._claim()
-            for rank, state in self._states.items():
-                state.silent = self._now - self._heard[rank] > 10 * config.interval
-            own = self._states[config.rank]
-            stacks = read_stacks(config.pid, doomed=True)
-            (self._folder / f"rank-{config.rank}.txt").write_text(f"Phase {own.phase}\n\n{stacks}")
-            write_whole(self._folder / f"rank-{config.rank}.json", [json.dumps({"format": 1, **asdict(own)})])
-            self._dump_servers()
-            flight_recorder.dump(config.rank, self._folder)
-            if first:
-                self._summarise(deadline, end - 2)
-            # Our rank's death ends the others, whose watchdogs may still be writing.
-            while time.monotonic() < end and not (self._folder / "summary.txt").exists():
-                time.sleep(0.1)
-        finally:
-            self._kill()
+        first = self._claim()
+        for rank, state in self._states.items():
+            state.silent = self._now - self._last_seen[rank] > 10 * config.interval
+        own = self._states[config.rank]
+        stacks = read_stacks(config.pid, doomed=True)
+        (self._folder / f"rank-{config.rank}.txt").write_text(f"Phase {own.phase}\n\n{stacks}")
+        write_whole(self._folder / f"rank-{config.rank}.json", [json.dumps({"format": 1, **asdict(own)})])
+        self._dump_servers()
+        flight_recorder.dump(config.rank, self._folder)
+        if first:
+            self._summarise(deadline, end - 2)
+        # Our rank's death ends the others, whose watchdogs may still be writing.
+        while time.monotonic() < end and not (self._folder / "summary.txt").exists():
+            time.sleep(0.1)
 
     def _claim(self) -> bool:
         """Create the report's folder, and return whether this process was the first to, and so writes the summary.
 
         The folder's appearance also raises the alarm on the other ranks.
         """
-        self._folder.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self._folder.mkdir()
+            self._folder.mkdir(parents=True)
         except FileExistsError:
             return False
         return True

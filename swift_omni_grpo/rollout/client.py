@@ -12,27 +12,23 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from swift.infer_engine.protocol import RolloutOutput
-from swift.rlhf_trainers.utils import FlattenedTensorBucket, chunk_list, peft_config_to_dict
+from swift.infer_engine.protocol import RequestConfig, RolloutOutput
+from swift.rlhf_trainers.utils import FlattenedTensorBucket, FlattenedTensorMetadata, chunk_list, peft_config_to_dict
 
 from swift_omni_grpo.errors import ConfigError, ParityError, RecoveryFailed, ServerFault, SyncError
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media.settings import require_same
-from swift_omni_grpo.records import failed_output
 from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.rollout.remote_errors import RemoteError
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.deadline import in_background
-from swift_omni_grpo.utils.rows import RowFailure
 from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.weight_sync import buckets
 from swift_omni_grpo.weight_sync.link import CollectiveStuck, Link, abort_communicator
 
 if TYPE_CHECKING:
     from peft import PeftConfig
-    from swift.infer_engine.protocol import RequestConfig
-    from swift.rlhf_trainers.utils import FlattenedTensorMetadata
     from swift.rlhf_trainers.vllm_client import VLLMClient
     from swift.template import Template
 
@@ -180,25 +176,13 @@ class GuardedClient:
         self._each(lambda server: server.call("commit", version=version, manifest=self._manifest))
         self.version = version
 
-    def generate(self, requests: Sequence[Any], config: "RequestConfig", suppressed: list[int]) -> list[RolloutOutput]:
-        """Split the requests among the servers, and return their outputs in order.
-
-        A server fault is not raised. It comes back in the outputs, which is how the other ranks learn of it.
-        """
+    def generate(self, requests: Sequence[Any], config: RequestConfig, suppressed: list[int]) -> list[RolloutOutput]:
+        """Split the requests among the servers, and return their outputs in order."""
         shares = dict(zip(self.servers, chunk_list([asdict(r) for r in requests], len(self.servers)), strict=True))
 
         def ask(server: Server) -> list[RolloutOutput]:
-            try:
-                replies = server.http.call(
-                    "generate",
-                    self._settings.stall_timeout,
-                    requests=shares[server],
-                    config=asdict(config),
-                    version=self.version,
-                    suppressed=suppressed,
-                )
-            except ServerFault as fault:
-                return [failed_output(RowFailure("server", str(fault))) for _ in shares[server]]
+            payload = {"config": asdict(config), "version": self.version, "suppressed": suppressed}
+            replies = server.http.call("generate", self._settings.stall_timeout, requests=shares[server], **payload)
             if stale := {reply["version"] for reply in replies} - {self.version}:
                 raise ParityError(f"{server.http.name} sampled from the weights {stale}, not from {self.version}.")
             self._counts.extend(Counter(reply["counts"]) for reply in replies)
@@ -234,7 +218,7 @@ class GuardedClient:
         self.adapter_sink(list(lora_params.items()), peft_config_to_dict(peft_config))
 
     def update_adapter_flattened_param(
-        self, peft_config: "PeftConfig", metadatas: "list[FlattenedTensorMetadata]", flattened_tensor: torch.Tensor
+        self, peft_config: "PeftConfig", metadatas: list[FlattenedTensorMetadata], flattened_tensor: torch.Tensor
     ) -> None:
         bucket = FlattenedTensorBucket(metadata=metadatas, flattened_tensor=flattened_tensor)
         self.update_adapter_param(peft_config, bucket.reconstruct_tensors())

@@ -13,7 +13,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from swift.infer_engine.protocol import RolloutOutput
+from swift.infer_engine.protocol import RequestConfig, RolloutInferRequest, RolloutOutput
 
 from swift_omni_grpo.errors import DeadlineExceeded, HostError, MediaError
 from swift_omni_grpo.media import reading
@@ -26,7 +26,6 @@ from swift_omni_grpo.utils.rows import RowFailure, prompt_key
 
 if TYPE_CHECKING:
     from swift.infer_engine import GRPOVllmEngine
-    from swift.infer_engine.protocol import RequestConfig, RolloutInferRequest
     from swift.rollout.multi_turn import RolloutScheduler
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.llm_engine import LLMEngine
@@ -42,7 +41,7 @@ class Generation:
     """The generation of one batch. A request's slot in `_results` holds its outputs once it has finished or failed."""
 
     def __init__(
-        self, engine: "GRPOVllmEngine", requests: list[Any], config: "RequestConfig", settings: Settings, report: Report
+        self, engine: "GRPOVllmEngine", requests: list[Any], config: RequestConfig, settings: Settings, report: Report
     ) -> None:
         self._engine, self._requests, self._config = engine, requests, config
         self._settings, self._report = settings, report
@@ -63,11 +62,11 @@ class Generation:
                 request_id = uuid.uuid4().hex
                 engine._add_request(prompts[self._keys[index]], self._params(index, prompts), request_id, adapter)
                 running[request_id] = index
-                self._beat("generate", progressed=True)
+                self._heartbeat("generate", progressed=True)
             while running:
                 outputs = _step(core)
                 self._tokens += len(outputs)
-                self._beat("generate", progressed=bool(outputs))
+                self._heartbeat("generate", progressed=bool(outputs))
                 for output in outputs:
                     if output.finished and output.request_id in running:
                         index = running.pop(output.request_id)
@@ -78,8 +77,7 @@ class Generation:
                 if self._stalled():
                     within(_PROBE, self._engine_stuck(), lambda: ping(core))
                     stuck = self._give_up_on_oldest()
-                    ids = [request_id for request_id, index in running.items() if index in stuck]
-                    core.abort_request(ids)
+                    core.abort_request([request_id for request_id, index in running.items() if index in stuck])
                     running = {request_id: index for request_id, index in running.items() if index not in stuck}
         except DeadlineExceeded:
             raise
@@ -97,16 +95,16 @@ class Generation:
         async def watched(inputs: dict[str, Any], *args: object, **kwargs: object) -> Any:
             async for output in add_request(inputs, *args, **kwargs):
                 self._tokens += 1
-                self._beat("generate", progressed=True)
+                self._heartbeat("generate", progressed=True)
                 yield output
 
-        def checked(config: "RequestConfig", inputs: dict[str, Any]) -> None:
+        def checked(config: RequestConfig, inputs: dict[str, Any]) -> None:
             if failure := self._admission(inputs):
                 raise _NotAdmitted(failure)
-            self._beat("generate", progressed=True)
+            self._heartbeat("generate", progressed=True)
             type(engine).set_default_max_tokens(engine, config, inputs)
 
-        async def one(index: int, request: "RolloutInferRequest | dict[str, Any]") -> None:
+        async def one(index: int, request: RolloutInferRequest | dict[str, Any]) -> None:
             try:
                 self._results[index] = await with_turns(scheduler, request, self._config)
             except _NotAdmitted as refusal:
@@ -114,7 +112,7 @@ class Generation:
             except Exception as error:
                 await ping(engine.engine)  # raises if the cause is the engine's death
                 self._results[index] = [failed_output(_refused(error))]
-            self._beat("generate", progressed=True)
+            self._heartbeat("generate", progressed=True)
 
         engine._add_request, engine.set_default_max_tokens = watched, checked
         tasks = [asyncio.ensure_future(one(*numbered)) for numbered in enumerate(self._requests)]
@@ -123,7 +121,7 @@ class Generation:
                 done, _ = await asyncio.wait([tasks[i] for i in unfinished], timeout=_POLL)
                 for task in done:
                     task.result()
-                self._beat("generate", progressed=False)
+                self._heartbeat("generate", progressed=False)
                 if self._stalled():
                     answered, _ = await asyncio.wait([asyncio.ensure_future(ping(engine.engine))], timeout=_PROBE)
                     if not answered:
@@ -148,7 +146,7 @@ class Generation:
                 key, request = waiting.popleft()
                 encode = functools.partial(self._engine.template.encode, request, return_template_inputs=True)
                 active[in_background(encode, "decode")] = key, time.monotonic()
-            self._beat("decode", progressed=True)
+            self._heartbeat("decode", progressed=True)
             wait(active, _POLL, FIRST_COMPLETED)
             for future, (key, started) in list(active.items()):
                 if future.done():
@@ -197,19 +195,20 @@ class Generation:
 
         vLLM admits requests in order, so that prompt may be all that holds up the rest.
         """
-        unfinished = self._unfinished()
         seconds = self._settings.stall_timeout
         reason = f"vLLM answered, but gave it no token for {seconds:g} s (OMNI_GRPO_STALL_TIMEOUT)"
-        self._fail(self._keys[unfinished[0]], RowFailure("stuck", reason))
-        self._beat("generate", progressed=True)
-        return set(unfinished) - set(self._unfinished())
+        stuck = self._fail(self._keys[self._unfinished()[0]], RowFailure("stuck", reason))
+        self._heartbeat("generate", progressed=True)
+        return stuck
 
-    def _fail(self, key: str, failure: RowFailure) -> None:
-        for index in self._unfinished():
-            if self._keys[index] == key:
-                self._results[index] = [failed_output(failure)]
+    def _fail(self, key: str, failure: RowFailure) -> set[int]:
+        """Fail a prompt's unfinished requests, and return their indices."""
+        indices = {index for index in self._unfinished() if self._keys[index] == key}
+        for index in indices:
+            self._results[index] = [failed_output(failure)]
+        return indices
 
-    def _beat(self, phase: str, *, progressed: bool) -> None:
+    def _heartbeat(self, phase: str, *, progressed: bool) -> None:
         if progressed:
             self._progressed = time.monotonic()
         self._report(phase, self._unfinished, self._tokens)
@@ -228,7 +227,7 @@ class Generation:
 
 
 class _NotAdmitted(Exception):
-    pass
+    """Carries the `RowFailure` of a prompt that vLLM cannot take out of ms-swift's scheduler."""
 
 
 def ping(core: "LLMEngine | AsyncLLM") -> Any:

@@ -34,7 +34,7 @@ class Groups:
         return self.settle(self._media.screen(samples), None)
 
     def finish(self, samples: list[OmniSample]) -> list[OmniSample]:
-        """Log how many groups a rollout lost, and discard any answer to an evaluation row's stand-in."""
+        """Log how many groups a rollout lost, and discard any answer to an evaluation row's dummy prompt."""
         lost, self._lost = self._lost, 0
         self._backend.log({"omni/replaced_groups" if self._backend.training else "omni/failed_groups": lost})
         return [self._unanswered(sample) if sample.unanswered else sample for sample in samples]
@@ -48,26 +48,26 @@ class Groups:
             backend.stop_if_preempted()
             reports, first = self._gather([self._report(sample) for sample in samples])
             groups = [reports[start : start + size] for start in range(0, len(reports), size)]
-            stand_ins = {}
+            new_rows = {}
             for index in range(len(groups)) if open_groups is None else open_groups:
                 bad = next((report for report in groups[index] if report and report[0].kind != "server"), None)
                 if bad:
                     self._note(*bad, training=training)
-                    stand_ins[index] = self.replacements.draw() if training else None
+                    new_rows[index] = self.replacements.draw() if training else None
                 elif training and generate and not any(groups[index]):
                     self.replacements.served()
             self._media.quarantine.enforce_budget()
-            self._lost += len(stand_ins)
+            self._lost += len(new_rows)
             open_groups = [index for index, group in enumerate(groups) if any(group)]
             if not open_groups:
                 return samples
             again = []
             for local, sample in enumerate(samples):
                 index = (first + local) // size
-                if index in stand_ins and not training:
+                if index in new_rows and not training:
                     samples[local] = self._unanswered(sample)
-                elif index in stand_ins:
-                    samples[local] = OmniSample.from_row(stand_ins[index])
+                elif index in new_rows:
+                    samples[local] = OmniSample.from_row(new_rows[index])
                     again.append(local)
                 elif sample.rollout_failure:
                     sample.rollout_failure = None
@@ -109,12 +109,10 @@ class Groups:
             bad = {index // size: report for index, report in enumerate(reports) if report}
             if not bad:
                 return rows
-            stand_ins = {group: self.replacements.draw() for group in bad}
-            for report in bad.values():
+            for group, report in bad.items():
                 logger.info(f"Deleted, as --truncation_strategy asks: {report}")
-            for local in range(len(rows)):
-                if (first + local) // size in stand_ins:
-                    rows[local] = deepcopy(dict(stand_ins[(first + local) // size]))
+                new = dict(self.replacements.draw())
+                rows = [deepcopy(new) if at // size == group else row for at, row in enumerate(rows, first)]
         raise DataError(f"No usable row was found in {_ROUNDS} draws. The last was {report} Raise --max_length.")
 
     def without_unencodable(self, rows: "Dataset") -> Any:
@@ -173,7 +171,7 @@ class Groups:
             self._backend.events.record(event, step=step, kind=failure.kind, row=row, media=media, cause=failure.reason)
 
     def _unanswered(self, sample: OmniSample) -> OmniSample:
-        """Return a stand-in with an empty answer to a dummy prompt, which is scored against the row's own columns."""
+        """Return a sample with an empty answer to a dummy prompt, which is scored against the row's own columns."""
         return OmniSample(
             messages=[{"role": "user", "content": "?"}, {"role": "assistant", "content": ""}],
             extra=sample.extra,

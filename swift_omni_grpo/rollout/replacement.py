@@ -1,4 +1,4 @@
-"""Chooses stand-ins for prompts that cannot be served, within a budget. Every rank computes the same choice."""
+"""Chooses replacements for prompts that cannot be served, within a budget. Every rank makes the same choice."""
 
 import itertools
 import random

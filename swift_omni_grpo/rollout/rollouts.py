@@ -72,12 +72,16 @@ class Rollouts:
         return [failed_output(failure) if failure else next(answers) for failure in known]
 
     def _served(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:
-        """Generate on the servers. An error is kept for `from_server` to raise, since other ranks await the outputs."""
+        """Generate on the servers. Nothing is raised, since the other ranks await the outputs.
+
+        They learn of a server fault from the failed outputs. Any other error is kept for `from_server` to raise.
+        """
         assert self._client is not None
         try:
             return self._client.generate(requests, config, suppressed)
         except OmniGRPOError as error:
-            self._error = error
+            if not isinstance(error, ServerFault):
+                self._error = error
             return [failed_output(RowFailure("server", str(error))) for _ in requests]
 
     def _colocated(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:

@@ -32,7 +32,7 @@ def server_command(arguments: Sequence[str]) -> tuple[list[str], str]:
     parser.add_argument("--port", type=int, default=str(recipe.get("port", 8000)))
     parser.add_argument("--external_plugins", "--external-plugins", nargs="*", default=recipe.get("external_plugins"))
     ours, rest = parser.parse_known_args(arguments)
-    plugins = [ours.external_plugins] if isinstance(ours.external_plugins, str) else ours.external_plugins or []
+    plugins = from_recipe.listed(ours.external_plugins)
     flags = ["--host", ours.host, "--port", str(ours.port), "--external_plugins", str(PLUGIN_PATH), *plugins]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ours.host, ours.host)
     return [sys.executable, "-m", "swift_omni_grpo.server", "rollout", *rest, *flags], url_of(host, ours.port)

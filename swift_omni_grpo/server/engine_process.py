@@ -5,7 +5,6 @@ import queue
 import threading
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -24,14 +23,6 @@ _IDLE_PING = 2.0
 _PHASES = dict.fromkeys(("open_link", "open_stock_link", "begin", "bucket", "commit"), "sync") | {"ping": "idle"}
 
 
-@dataclass
-class _Call:
-    name: str
-    payload: dict[str, Any]
-    deadline: float  # of silence; a heartbeat starts it again
-    future: "Future[Any]" = field(default_factory=Future)
-
-
 class EngineProcess:
     """A handle that sends calls to one engine process in order, and matches its replies by id.
 
@@ -48,13 +39,13 @@ class EngineProcess:
         self.deadline = settings.recovery_timeout
         self._settings, self._connection = settings, connection
         self._root = psutil.Process(pid)
-        self._vital = {self._root: "the engine process"}
+        self._roles = {self._root: "the engine process"}
         self._final_stacks = ""
         self._last_message = time.monotonic()
         self._ids = itertools.count()
-        self._calls: queue.Queue[_Call] = queue.Queue()
-        self._open: list[Future[Any]] = []
-        self._lock = threading.RLock()
+        self._calls: queue.Queue[tuple[Future[Any], str, dict[str, Any], float]] = queue.Queue()
+        self._open: set[Future[Any]] = set()  # queued, or in progress
+        self._lock = threading.Lock()
         self._ending = threading.Lock()
         for target in (self._serve, self._watch):
             threading.Thread(target=target, name=f"{name} {target.__name__}", daemon=True).start()
@@ -66,20 +57,20 @@ class EngineProcess:
 
     def submit(self, name: str, payload: dict[str, Any], deadline: float) -> "Future[Any]":
         """Queue a call, and return the future of its result. `deadline` bounds the engine's silence, in seconds."""
-        call = _Call(name, payload, deadline)
+        future: Future[Any] = Future()
         with self._lock:
             if self.failure or not self.ready:
-                call.future.set_exception(ServerFault(self.failure or f"{self.name} is still starting"))
+                future.set_exception(ServerFault(self.failure or f"{self.name} is still starting"))
             else:
-                self._open = [future for future in self._open if not future.done()] + [call.future]
-                self._calls.put(call)
-        return call.future
+                self._open.add(future)
+                self._calls.put((future, name, payload, deadline))
+        return future
 
     def stacks(self, *, doomed: bool = False) -> str:
         """Return the stack traces of the engine's processes, or those that were taken when it failed."""
         return self._final_stacks or "".join(
             f"--- {self.name}: {role} (pid {process.pid})\n{read_stacks(process.pid, doomed=doomed)}\n"
-            for process, role in self._vital.items()
+            for process, role in self._roles.items()
         )
 
     def stop(self) -> None:
@@ -91,23 +82,23 @@ class EngineProcess:
             if greeting.get("status") != "ready":
                 self._end(f"failed to start:\n{greeting.get('error')}")
                 return
-            self._learn_workers(self._exchange(_Call("identify", {}, self.deadline))["result"])
+            self._learn_workers(self._exchange("identify", {}, self.deadline)["result"])
             self.ready = True
             while not self.failure:
                 try:
-                    call = self._calls.get(timeout=_IDLE_PING)
+                    self._run(*self._calls.get(timeout=_IDLE_PING))
                 except queue.Empty:
-                    call = _Call("ping", {}, self._settings.stall_timeout)
-                self._answer(call, self._exchange(call))
+                    self.submit("ping", {}, self._settings.stall_timeout)
         except Exception as error:
             time.sleep(0.5)  # the watcher may know which process died
             self._end(f"lost its pipe: {error!r}")
 
-    def _exchange(self, call: _Call, phase: str | None = None) -> dict[str, Any]:
+    def _exchange(self, name: str, payload: dict[str, Any], deadline: float, phase: str = "") -> dict[str, Any]:
+        """Send a call, and return its reply. Each heartbeat in between starts the deadline again."""
         call_id = next(self._ids)
-        self._last_message, self.deadline, self.payload = time.monotonic(), call.deadline, call.payload
-        self.progress = {"phase": phase or _PHASES.get(call.name, call.name)}
-        self._connection.send({"type": "call", "method": "omni_call", "args": (call_id, call.name, call.payload)})
+        self._last_message, self.deadline, self.payload = time.monotonic(), deadline, payload
+        self.progress = {"phase": phase or _PHASES.get(name, name)}
+        self._connection.send({"type": "call", "method": "omni_call", "args": (call_id, name, payload)})
         while True:
             message = self._connection.recv()
             if message["id"] != call_id:
@@ -119,36 +110,38 @@ class EngineProcess:
                 return message
             self.progress = message["progress"]
 
-    def _answer(self, call: _Call, reply: dict[str, Any]) -> None:
+    def _run(self, future: "Future[Any]", name: str, payload: dict[str, Any], deadline: float) -> None:
+        """Run one call and complete its future. If its error shows that the engine has failed, end the engine."""
+        reply = self._exchange(name, payload, deadline)
         error = reply.get("error")
-        if error and (error["fatal"] or call.name == "ping" or not self._survived(call)):
+        if error and (error["fatal"] or name == "ping" or not self._survived()):
             # vLLM's account of a worker's death is a bare traceback, so the death goes first.
             self._end(f"{self._death()}\n{error['message']}" if self._death() else f"failed: {error['message']}")
         self.progress, self.payload = {"phase": "idle"}, {}
         with self._lock:
-            if call.future.done():
+            if self.failure:  # which every open call has been given
                 return
+            self._open.remove(future)
             if error:
                 logger.error(f"{self.name}: {error['message']}")
-                call.future.set_exception(unpack_error(error, self.name))
+                future.set_exception(unpack_error(error, self.name))
             else:
-                call.future.set_result(reply["result"])
+                future.set_result(reply["result"])
 
-    def _survived(self, call: _Call) -> bool:
-        """Return whether the engine still answers a ping after `call` failed.
+    def _survived(self) -> bool:
+        """Return whether the engine still answers a ping after a call failed.
 
         A death reaches a call as any of several errors, so only the engine's state tells it from a refusal.
         """
-        reply = self._exchange(_Call("ping", {}, call.deadline), self.progress["phase"])
-        return "error" not in reply and not self._death()
+        return "error" not in self._exchange("ping", {}, self.deadline, self.progress["phase"]) and not self._death()
 
     def _learn_workers(self, pids: list[int]) -> None:
-        vital = dict(self._vital)
+        roles = dict(self._roles)
         for process in descendants(self._root.pid):
             if process.pid in pids:
-                vital[process] = f"vLLM worker {pids.index(process.pid)}"
-                vital.setdefault(process.parent() or self._root, "vLLM's engine core")
-        self._vital = vital
+                roles[process] = f"vLLM worker {pids.index(process.pid)}"
+                roles.setdefault(process.parent() or self._root, "vLLM's engine core")
+        self._roles = roles
 
     def _watch(self) -> None:
         downloads = Downloads(self._root.pid)
@@ -166,8 +159,8 @@ class EngineProcess:
 
     def _death(self) -> str | None:
         """Describe the innermost process that has died, whose death takes the others with it, or return None."""
-        dead = next((p for p in sorted(self._vital, key=lambda p: -p.create_time()) if not is_alive(p)), None)
-        return f"is dead: {self._vital[dead]} (pid {dead.pid}) has exited" if dead else None
+        dead = next((p for p in sorted(self._roles, key=lambda p: -p.create_time()) if not is_alive(p)), None)
+        return f"is dead: {self._roles[dead]} (pid {dead.pid}) has exited" if dead else None
 
     def _end(self, what: str, *, quietly: bool = False) -> None:
         with self._ending:
@@ -177,10 +170,9 @@ class EngineProcess:
             if not quietly:
                 self._final_stacks = self.stacks(doomed=True)
                 logger.error(f"{failure}\n{self._final_stacks}")
-            doomed = {*descendants(self._root.pid), *self._vital}
+            doomed = {*descendants(self._root.pid), *self._roles}
             with self._lock:
                 self.failure = failure
                 for future in self._open:
-                    if not future.done():
-                        future.set_exception(ServerFault(failure))
+                    future.set_exception(ServerFault(failure))
             kill_all(doomed)

@@ -79,16 +79,15 @@ class Routes:
 
     async def status(self) -> dict[str, Any]:
         state, reason = self._state()
-        deploy = self._deploy
         return {
             "protocol": PROTOCOL,
             "plugin": VERSION,
             "boot": self._boot,
             "status": state,
             "reason": reason,
-            "workers": worker_count(deploy.args),
-            **await deploy.get_engine_type(),
-            "engines": [_engine_status(engine) for engine in deploy.engines],
+            "workers": worker_count(self._deploy.args),
+            **await self._deploy.get_engine_type(),
+            "engines": [_engine_status(engine) for engine in self._deploy.engines],
         }
 
     def stacks(self) -> str:
@@ -133,10 +132,8 @@ class Routes:
             shares = zip(engines, chunk_list(payload["requests"], len(engines)), strict=True)
             common = {**payload, "deadlines": deadlines}
             return [e.submit(name, {**common, "requests": share}, settings.stall_timeout) for e, share in shares]
-        return [
-            engine.submit(name, payload, payload.get("timeout", settings.sync_timeout) + SYNC_GRACE)
-            for engine in engines
-        ]
+        deadline = payload.get("timeout", settings.sync_timeout) + SYNC_GRACE
+        return [engine.submit(name, payload, deadline) for engine in engines]
 
     def _state(self) -> tuple[str, str]:
         engines = self._deploy.engines
@@ -151,9 +148,6 @@ def _engine_status(engine: "EngineProcess") -> dict[str, Any]:
     return {
         "phase": progress["phase"],
         "weight_version": engine.version,
-        "silent_seconds": round(engine.silence, 1),
-        "requests": len(requests),
-        "finished": len(requests) - len(unfinished),
         "tokens": progress.get("tokens", 0),
         "unfinished": [{"id": requests[i].get("uuid"), "media": media_of(requests[i])} for i in unfinished],
     }

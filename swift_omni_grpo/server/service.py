@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from swift.infer_engine import GRPOVllmEngine
     from swift.rollout.multi_turn import RolloutScheduler
 
-_BEAT = 0.25
-_FOR_WORKERS = ("identify", "close_links", "open_stock_link", "open_link", "bucket")  # passed on as they are
+_HEARTBEAT = 0.25
 
 
-async def _settled(value: object) -> Any:
+async def _awaited(value: object) -> Any:
+    """Return the result of a vLLM method, which is a coroutine on the asynchronous engine."""
     return await value if inspect.isawaitable(value) else value
 
 
@@ -44,13 +44,13 @@ class EngineService:
         self.engine = engine.engine  # ms-swift's worker loop looks here on Ctrl-C
         self._engine, self._scheduler, self._connection, self._settings = engine, scheduler, connection, settings
         self._version: str | None = None
-        self._unfit = "it was restarted, and has not been synced since" if os.environ.get(RESTARTED) else None
+        self._refusal = "it was restarted, and has not been synced since" if os.environ.get(RESTARTED) else None
         self._reads_media = reading.reads_for(engine.template)
-        self._call_id, self._phase, self._last_beat = -1, "", 0.0
+        self._call_id, self._phase, self._last_heartbeat = -1, "", 0.0
         self._loop = None if engine.use_async_engine else asyncio.new_event_loop()
 
     def omni_call(self, call_id: int, name: str, payload: dict[str, Any]) -> Any:
-        """Run the call `name`, and return its reply.
+        """Run the call `name`, and return its reply. A call without a `do_` method here goes to vLLM's workers.
 
         On the asynchronous engine the result is a coroutine, which ms-swift's worker loop awaits.
         """
@@ -60,7 +60,7 @@ class EngineService:
     async def _reply(self, call_id: int, name: str, payload: dict[str, Any]) -> dict[str, Any]:
         self._call_id = call_id
         try:
-            call = functools.partial(self._workers, name) if name in _FOR_WORKERS else getattr(self, f"do_{name}")
+            call = getattr(self, f"do_{name}", functools.partial(self._workers, name))
             outcome = {"result": await call(**payload)}
         except Exception as error:
             # Upstream's exceptions leave the engine in a state that nobody knows; ours say when they do.
@@ -70,10 +70,10 @@ class EngineService:
         return {"id": call_id, "version": self._version, **outcome}
 
     async def do_ping(self) -> None:
-        await _settled(ping(self.engine))
+        await _awaited(ping(self.engine))
 
     async def do_describe(self) -> dict[str, Any]:
-        await _settled(self.engine.reset_mm_cache())
+        await _awaited(self.engine.reset_mm_cache())
         return {
             "model_type": self._engine.model_meta.model_type,
             "dtype": str(self.engine.model_config.dtype),
@@ -88,16 +88,16 @@ class EngineService:
         """Open a weight update, during which nothing is served. A partial one must start from version `base`."""
         if not full:
             self._require_version(base)
-        self._version, self._unfit = None, "a weight update is half applied"
+        self._version, self._refusal = None, "a weight update is half applied"
         await self._workers("begin", full=full, load_reports=load_reports)
 
     async def do_commit(self, version: str, manifest: list[str]) -> None:
         """Finish a weight update, and reset the caches that the old weights filled."""
         await self._workers("commit", manifest=manifest)
-        if await _settled(self.engine.reset_prefix_cache()) is False:
+        if await _awaited(self.engine.reset_prefix_cache()) is False:
             raise ServerFault("vLLM would not reset its prefix cache, which holds results of the old weights")
-        await _settled(self.engine.reset_encoder_cache())
-        self._version, self._unfit = version, None
+        await _awaited(self.engine.reset_encoder_cache())
+        self._version, self._refusal = version, None
 
     async def do_generate(
         self,
@@ -115,8 +115,8 @@ class EngineService:
     async def do_stock(self, method: str, kwargs: dict[str, Any]) -> Any:
         """Run a command from one of ms-swift's own routes, which GKD and teacher clients use."""
         if method in ("infer", "async_infer"):
-            if self._unfit:
-                raise ServerFault(f"it serves nothing, because {self._unfit}")
+            if self._refusal:
+                raise ServerFault(f"it serves nothing, because {self._refusal}")
             requests = [r if isinstance(r, dict) else vars(r) for r in kwargs["infer_requests"]]
             outputs = await self._generate(requests, kwargs["request_config"] or RequestConfig(), [], {})
             for request, output in zip(requests, outputs, strict=False):
@@ -126,14 +126,14 @@ class EngineService:
                 output.rollout_infos.pop(TURNS, None)
             return outputs
         if method != "collective_rpc":
-            return await _settled(getattr(self.engine, method)(**kwargs))
+            return await _awaited(getattr(self.engine, method)(**kwargs))
         name = kwargs["method"]
         if name.startswith("update_"):
             self._version = None
-            self._unfit = self._unfit if "adapter" in name else "a weight update is half applied"
+            self._refusal = self._refusal if "adapter" in name else "a weight update is half applied"
         result = await self._workers("stock", method=name, args=list(kwargs.get("args", ())))
         if name == "process_weights_after_loading":
-            self._unfit = None
+            self._refusal = None
         return result
 
     async def _generate(
@@ -143,27 +143,27 @@ class EngineService:
         settings = self._settings.model_copy(update=deadlines)
         if self._reads_media:
             reading.engine().timeout = settings.decode_timeout
-        generation = Generation(self._engine, requests, config, settings, self._beat)
+        generation = Generation(self._engine, requests, config, settings, self._heartbeat)
         if self._loop:
             return generation.run()
         return await generation.run_async(self._scheduler)
 
-    def _beat(self, phase: str, unfinished: Callable[[], list[int]], tokens: int) -> None:
-        if phase != self._phase or time.monotonic() - self._last_beat > _BEAT:
-            self._phase, self._last_beat = phase, time.monotonic()
+    def _heartbeat(self, phase: str, unfinished: Callable[[], list[int]], tokens: int) -> None:
+        if phase != self._phase or time.monotonic() - self._last_heartbeat > _HEARTBEAT:
+            self._phase, self._last_heartbeat = phase, time.monotonic()
             progress = {"phase": phase, "unfinished": unfinished(), "tokens": tokens}
             self._connection.send({"id": self._call_id, "progress": progress})
 
     def _require_version(self, expected: str | None) -> None:
         if self._version is None or self._version != expected:
-            held = self._unfit or f"it holds {self._version or 'only its own checkpoint'}"
+            held = self._refusal or f"it holds {self._version or 'only its own checkpoint'}"
             raise ServerFault(f"it does not have the trainer's weights ({expected}): {held}")
 
     async def _workers(self, name: str, **payload: object) -> list[Any]:
         """Run a call on every vLLM worker, and return their results or raise the most telling error."""
         client = self.engine.engine_core
         if self._loop or len(client.core_engines) == 1:
-            replies = await _settled(self.engine.collective_rpc("omni_call", args=(name, payload)))
+            replies = await _awaited(self.engine.collective_rpc("omni_call", args=(name, payload)))
         else:  # with data parallelism vLLM asks every replica, but passes on the first one's replies alone
             call = ("collective_rpc", "omni_call", None, (name, payload), None)
             asked = [client._call_utility_async(*call, engine=replica) for replica in client.core_engines]

@@ -1,5 +1,6 @@
 """Packs tensors into one buffer for a broadcast, with a checksum for each."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import TypedDict
@@ -42,7 +43,8 @@ def split(tensors: Iterable[Named], limit: int) -> Iterator[list[Named]]:
 
 
 def buffer_size(entries: list[Entry]) -> int:
-    return _rounded_up(entries[-1]["start"] + entries[-1]["bytes"]) if entries else 0
+    """Return the bytes that `entries` take up, in whole blocks."""
+    return entries[-1]["start"] + math.ceil(entries[-1]["bytes"] / _BLOCK) * _BLOCK if entries else 0
 
 
 def pack(tensors: list[Named], device: torch.device) -> tuple[list[Entry], torch.Tensor]:
@@ -82,10 +84,6 @@ def verify(entries: list[Entry], buffer: torch.Tensor) -> None:
 
 def listed(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
-def _rounded_up(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
 
 
 def _checksums(entries: list[Entry], buffer: torch.Tensor) -> list[int]:

@@ -4,11 +4,11 @@ vLLM's loaders skip names that they do not know, and some list such names as loa
 """
 
 import bisect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from swift_omni_grpo.weight_sync.buckets import Named
 
@@ -23,12 +23,8 @@ def _key(tensor: torch.Tensor) -> _Key:
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
-def _tensors(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
+def _tensors(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 class LoadTracer(TorchDispatchMode):
@@ -65,8 +61,8 @@ class LoadTracer(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket in _VIEWS:
             return result
-        inputs = list(_tensors(args))
-        outputs = list(_tensors(result))
+        inputs = _tensors(args)
+        outputs = _tensors(result)
         mutates = func._schema.is_mutable
         if not mutates and outputs and {_key(t) for t in outputs} <= {_key(t) for t in inputs}:
             return result  # a view

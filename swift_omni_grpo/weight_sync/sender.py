@@ -23,15 +23,12 @@ class ColocatedEngine:
 
     def __init__(self, engine: "GRPOVllmEngine", backend: Backend) -> None:
         self._engine, self._backend = engine, backend
+        self._worker = engine.engine.model_executor.driver_worker.worker
         self.exclusive = contextlib.nullcontext()
         self.quantizations = [engine.engine.model_config.quantization]
         self._adapter: tuple[int, float] | None = None  # the id and the squared norm of one that this sync has sent
         if backend.settings.weight_receipts:  # ms-swift hands an adapter to vLLM itself
             engine.engine.add_lora = functools.partial(self._add_adapter, engine.engine.add_lora)
-
-    @property
-    def _worker(self) -> Any:
-        return self._engine.engine.model_executor.driver_worker.worker
 
     def _add_adapter(self, add: Callable[[Any], bool], request: "TensorLoRARequest") -> bool:
         sent = adapters.squared_norm(self._worker, request.lora_tensors, request.peft_config)

@@ -1,4 +1,4 @@
-"""Receipts for fused experts, with a loader that is made to skip one."""
+"""Load reports for fused experts, with a loader that is made to skip one."""
 
 import contextlib
 from types import SimpleNamespace

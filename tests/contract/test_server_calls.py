@@ -1,4 +1,4 @@
-"""What the server's calls leave behind: a failed update, and the turns of a scheduler."""
+"""What the server's calls leave behind: a failed update, a failed rollout, and the turns of a scheduler."""
 
 import asyncio
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from swift_omni_grpo.errors import ServerFault, SyncError
+from swift_omni_grpo.errors import ParityError, ServerFault, SyncError
 from swift_omni_grpo.weight_sync import buckets
 
 
@@ -62,3 +62,28 @@ def test_each_request_gets_its_own_turns():
         [[10, 11], [12, 13]],
         [[20, 21], [22, 23]],
     ]
+
+
+@pytest.mark.parametrize("error", [ServerFault("it died"), ParityError("other weights")])
+def test_a_failed_rollout_reaches_the_other_ranks_and_only_a_server_fault_is_retried(error, tmp_path):
+    from swift_omni_grpo import Settings
+    from swift_omni_grpo.records import failure_of
+    from swift_omni_grpo.rollout.rollouts import Rollouts
+    from tests.support.backend import OneRank
+
+    backend = OneRank(tmp_path, Settings(), step=0, phase=mock.MagicMock(), stop_if_preempted=mock.Mock())
+    client = mock.Mock(generate=mock.Mock(side_effect=[error, []]))
+    rollouts = Rollouts(backend, SimpleNamespace(replacements=SimpleNamespace(known={})), None, client)
+    rollouts.sync, seen = mock.Mock(), []
+
+    def rollout():
+        seen.append(rollouts.generate([SimpleNamespace(messages=[])] * 2, None, []))
+        return seen[-1]
+
+    if isinstance(error, ServerFault):
+        assert rollouts.from_server(rollout) == [] and rollouts.sync.call_count == 1
+    else:
+        with pytest.raises(ParityError, match="other weights"):
+            rollouts.from_server(rollout)
+    assert [failure_of(output).reason for output in seen[0]] == [str(error)] * 2
+    assert client.reconnect.called == isinstance(error, ServerFault)

@@ -1,3 +1,4 @@
+import functools
 import math
 import random
 
@@ -5,7 +6,7 @@ import pytest
 import torch
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.guards.learning import SignalWatch
+from swift_omni_grpo.guards.learning import AnswerWatch, SignalWatch
 from swift_omni_grpo.guards.norms import Squares, worst_modules
 from swift_omni_grpo.guards.spikes import FILE, NormHistory
 from swift_omni_grpo.rewards.scoring import fill_within_groups
@@ -125,3 +126,10 @@ def test_a_collapse_draws_a_warning_while_a_few_groups_still_differ():
     watch = SignalWatch(64)
     *_, said = (watch.collapse(0.95, entropy) for entropy in [1.4] + [0.02] * 9)
     assert "95% of the groups" in said and "0.02 a token, from at most 1.4" in said and "omni-grpo filter" in said
+
+
+def test_unread_answers_draw_one_warning_for_each_stretch_and_each_reward():
+    watch, shares = AnswerWatch(), [0.5] * 10 + [0.2] * 5 + [0.5] * 5 + [0] * 5 + [1] * 3
+    for reward in ("first", "second"):
+        assert not watch.knows(reward)
+        assert warned(functools.partial(watch.unread, reward), shares, ["maybe"]) == [5, 27]

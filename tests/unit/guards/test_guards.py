@@ -17,18 +17,18 @@ STUCK = RowFailure("stuck", "no token came")
 
 
 def test_equal_tokens_pass_whatever_follows_the_completion():
-    assert first_difference([1, 2, 3, 4, 9], [1, 2], [3, 4], str) is None
+    assert first_difference([1, 2, 3, 4, 9], turn([1, 2], [3, 4]), str) is None
 
 
 @pytest.mark.parametrize(
     ("trainer", "at"), [([1, 7, 7, 2, 3], 3), ([1, 7, 7, 7, 7, 2, 3], 4), ([1, 7, 7, 7, 2, 5], 5), ([1, 7], 2)]
 )
 def test_the_first_different_token_is_shown(trainer, at):
-    assert f"part at token {at} " in first_difference(trainer, [1, 7, 7, 7, 2], [3], str)
+    assert f"part at token {at} " in first_difference(trainer, turn([1, 7, 7, 7, 2], [3]), str)
 
 
 def test_runs_of_placeholders_are_counted_not_listed():
-    assert "trainer: '7' x36 '2'" in first_difference([1] + [7] * 72 + [2], [1] + [7] * 36 + [2], [], str)
+    assert "trainer: '7' x36 '2'" in first_difference([1] + [7] * 72 + [2], turn([1] + [7] * 36 + [2], []), str)
 
 
 def turn(prompt, sampled):
@@ -46,15 +46,15 @@ def turn(prompt, sampled):
 )
 def test_each_turn_is_found_among_the_trainers_tokens(turns, sampled, misplaced, absent):
     ids = [1, 5, 6, 2, 5, 6]
-    found = Alignment.of(ids, [-100, 5, 6, -100, 5, 6], turns)
+    found = Alignment(ids, [-100, 5, 6, -100, 5, 6], turns)
     assert found.sampled == {at: (number, -ids[at] / 10) for at, number in sampled.items()}
     assert (found.misplaced, found.absent) == (misplaced, absent)
 
 
-def gaps(mean, twin=None, row="row"):
+def gaps(mean, perturbed=None, row="row"):
     """Of 10,000 tokens, each at even odds."""
-    twins = {"perturbed_count": 10_000, "perturbed_total": twin * 10_000} if twin else {}
-    return Gaps(10_000, mean * 10_000, (mean, row), 5000, 2500, **twins)
+    distance = {"perturbed_count": 10_000, "perturbed_total": perturbed * 10_000} if perturbed else {}
+    return Gaps(10_000, mean * 10_000, (mean, row), 5000, 2500, **distance)
 
 
 def rollout(alarm, mean, noise):
@@ -165,7 +165,7 @@ def test_a_limit_of_the_users_is_the_only_one():
 )
 def test_the_sampler_gives_vllms_probabilities(sampler, expected):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
-    assert sampler.log_probs(logits, [[0, 0]], torch.tensor([1])).exp().item() == pytest.approx(expected)
+    assert sampler.log_probs(logits, [[0, 0, 1]]).exp().item() == pytest.approx(expected)
 
 
 def test_a_media_difference_names_both_values():
@@ -192,7 +192,7 @@ def test_a_row_is_named_briefly():
     assert named.endswith("with <inline data>, a.mp4, 2 frames from f0.png") and len(named) < 160
 
 
-def test_all_ranks_draw_the_same_stand_ins_and_never_a_known_bad_one():
+def test_all_ranks_draw_the_same_replacements_and_never_a_known_bad_one():
     rows = [row(str(number)) for number in range(4)]
     ranks = [Replacements(rows, seed=1, budget=5) for _ in range(2)]
     for rank in ranks:
