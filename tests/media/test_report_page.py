@@ -1,4 +1,4 @@
-"""The report's frames and sound, from real files, and the page in a real browser."""
+"""The report's frames and audio, from real files, and the page in a real browser."""
 
 import base64
 import io
@@ -32,11 +32,11 @@ def page(tmp_path_factory):
     os.mkfifo(folder / "never.mp4")
     options = flashes.job("video", request={"video_start": 2, "video_end": 5, "nframes": 6}).options
     item = lambda kind, place: {"kind": kind, "sources": [{"location": str(place)}], "options": options}  # noqa: E731
-    picture = base64.b64encode(Path(media.picture(folder / "a.png", 40, 900)).read_bytes()).decode()
+    image = base64.b64encode(Path(media.picture(folder / "a.png", 40, 900)).read_bytes()).decode()
     good = [
         item("video", flashes.write(folder / f"{MARKUP}.mp4")),
         item("audio", media.wave(folder / "long.wav", 61)),
-        {"kind": "image", "sources": [{"content": picture}]},
+        {"kind": "image", "sources": [{"content": image}]},
         {"kind": "video", "sources": [{"location": media.clip(folder / "mute.mp4", sound=None)}]},
     ]
     bad = [item("video", place) for place in (folder / "gone.mp4", folder / "never.mp4", "http://127.0.0.1:1/a?key=k1")]
@@ -53,14 +53,14 @@ def embedded(page, kind):
     return [io.BytesIO(base64.b64decode(data)) for data in re.findall(rf'"data:{kind}/\w+;base64,([^"]+)"', page)]
 
 
-def test_frames_and_sound_are_those_of_the_recorded_job(page):
+def test_frames_and_audio_are_those_of_the_recorded_job(page):
     html = page.read_text()
     # Of seconds 2 to 5, with the flash and the beep from 3 to 3.5.
     frames = [np.asarray(Image.open(file)) for file in embedded(html, "image")[:6]]
     assert [frame[-10:].mean() > 200 for frame in frames] == [False, False, True, False, False, False]
-    sound, rate = soundfile.read(embedded(html, "audio")[0])
-    loud = np.flatnonzero(np.abs(sound) > 0.2) / rate
-    assert (len(sound) / rate, loud[0], loud[-1]) == pytest.approx((3, 1, 1.5), abs=0.1)
+    audio, rate = soundfile.read(embedded(html, "audio")[0])
+    loud = np.flatnonzero(np.abs(audio) > 0.2) / rate
+    assert (len(audio) / rate, loud[0], loud[-1]) == pytest.approx((3, 1, 1.5), abs=0.1)
     for expected in (
         "6 frames of 96 x 64", "as the model got it", "61 s of audio (the first 60 s play)", "900 x 40",
         "no audio track; a preview, not the model's own input", "Not shown: it does not exist",
@@ -84,7 +84,7 @@ def test_it_opens_in_chromium_with_no_network_and_no_console_error(page):
         assert tab.locator("script").count() == 0 and tab.locator("#curves .line").count() >= 5
         assert tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 11
         tab.click("h1")  # a browser plays nothing before a gesture
-        play = "async sound => { await sound.play(); return [sound.paused, Math.round(sound.duration)] }"
+        play = "async audio => { await audio.play(); return [audio.paused, Math.round(audio.duration)] }"
         assert tab.locator("audio").first.evaluate(play) == [False, 3]
         backgrounds = set()
         for width, scheme in ((1280, "light"), (360, "dark")):

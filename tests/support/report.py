@@ -61,7 +61,7 @@ def text_of(page):
 
 
 def assert_reports(output, status="Finished"):
-    """For the folder of a real run on videos with sound: its samples are right, and its page shows them."""
+    """For the folder of a real run on videos with audio: its samples are right, and its page shows them."""
     samples = read_lines(output / "omni_grpo" / "samples.jsonl")
     steps = [line for line in read_lines(output / "logging.jsonl") if "reward" in line]
     assert samples[-1]["step"] == int(steps[-1]["global_step/max_steps"].split("/")[0])

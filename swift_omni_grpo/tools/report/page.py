@@ -1,8 +1,8 @@
 """Puts the page together. It has no script, and its content security policy lets it load nothing."""
 
 import base64
-import functools
 import hashlib
+import itertools
 import os
 import time
 from collections import Counter
@@ -14,8 +14,8 @@ import jinja2
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.report import incidents, previews
-from swift_omni_grpo.tools.report.figures import duration, figure, spelt
-from swift_omni_grpo.tools.report.groups import groups_of
+from swift_omni_grpo.tools.report.formatting import as_text, duration, figure
+from swift_omni_grpo.tools.report.groups import Group, groups_of
 from swift_omni_grpo.tools.report.metrics import Metrics
 from swift_omni_grpo.tools.report.stored_run import Run, load
 from swift_omni_grpo.utils.files import require_free, write_whole
@@ -37,10 +37,20 @@ _RECIPE = (
 )  # fmt: skip
 # A browser drops or hides these; their visible symbols show that the model wrote them.
 _CONTROLS = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_TEMPLATES),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_ENVIRONMENT.filters.update(figure=figure, duration=duration, plural=plural, shorten=shorten, step=incidents.step_of)
 
 
 @dataclass(frozen=True)
 class Report:
+    """A written page, with what the command prints about it."""
+
     path: Path
     status: incidents.Status
     notes: list[str]
@@ -64,58 +74,32 @@ def write_report(
     path = path / "report.html" if os.path.isdir(path) else path
     if path.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"{path} is neither a folder nor a name that ends in .html. Give --output one of these.")
-    require_free(path, (), overwrite=overwrite or _is_report(path), remedy="It is no report. ")
+    is_report = os.path.isfile(path) and os.access(path, os.R_OK) and _FOOTER in path.read_bytes()
+    require_free(path, (), overwrite=overwrite or is_report, remedy="It is no report. ")
     status, shown = incidents.status(run), groups_of(run, groups)
     if media:
         previews.fill([one for group in shown for one in group.media], Settings.load(), fetch_urls=fetch_urls)
     run.notes = list(dict.fromkeys(run.notes))
-    write_whole(path, [_render(run, status=status, groups=shown)], errors="backslashreplace")
+    write_whole(path, [_render(run, status, shown).translate(_CONTROLS)], errors="backslashreplace")
     return Report(path, status, run.notes)
 
 
-def _is_report(path: Path) -> bool:
-    return os.path.isfile(path) and os.access(path, os.R_OK) and _FOOTER in path.read_bytes()
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"figure": figure, "duration": duration, "plural": plural, "shorten": shorten}
-    environment.filters["step"] = incidents.step_of
-    return environment.get_template("page.html")
-
-
-def _render(run: Run, **parts: object) -> str:
+def _render(run: Run, status: incidents.Status, groups: list[Group]) -> str:
     style = (_TEMPLATES / "page.css").read_text(encoding="utf-8")
-    happened = list(map(incidents.incident, run.events))
-    page = _template().render(
+    happened = list(map(incidents.Incident, run.events))
+    # Each kind is counted on its own, so that a flood of one kind hides no other.
+    counters = {one.kind: itertools.count() for one in happened}
+    return _ENVIRONMENT.get_template("page.html").render(
         run=run,
+        status=status,
+        groups=groups,
         metrics=Metrics(run, happened),
-        incidents=_some_of_each(happened),
+        incidents=[one for one in reversed(happened) if next(counters[one.kind]) < _EACH_KIND][:_ROWS],
         counts=Counter((one.title, one.tone) for one in happened).most_common(12),
         quarantined=run.quarantined[::-1][:_ROWS],
-        recipe={key: spelt(run.args[key]) for key in _RECIPE if run.args.get(key) not in (None, [])},
+        recipe={key: as_text(run.args[key]) for key in _RECIPE if run.args.get(key) not in (None, [])},
         style=style,
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
-        made=incidents.clock(time.time()),
+        made=incidents.utc(time.time()),
         version=VERSION,
-        **parts,
     )
-    return page.translate(_CONTROLS)
-
-
-def _some_of_each(happened: list[incidents.Incident]) -> list[incidents.Incident]:
-    """Return the latest incidents of each kind, newest first, so that a flood of one kind hides no other."""
-    seen: Counter[str] = Counter()
-    kept = []
-    for one in reversed(happened):
-        seen[one.kind] += 1
-        if seen[one.kind] <= _EACH_KIND:
-            kept.append(one)
-    return kept[:_ROWS]

@@ -1,6 +1,7 @@
 """Makes the page's frames and audio, from clips that the media engine's killable workers decode."""
 
 import base64
+import contextlib
 import io
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from swift_omni_grpo.errors import HostError, MediaError
 from swift_omni_grpo.media.engine import MediaEngine
 from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.settings import Settings
-from swift_omni_grpo.tools.report.figures import duration, figure
+from swift_omni_grpo.tools.report.formatting import duration, figure
 from swift_omni_grpo.tools.report.records import spread
 from swift_omni_grpo.utils.wording import plural, shorten
 
@@ -57,7 +58,7 @@ def fill(previews: list[Preview], settings: Settings, *, fetch_urls: bool) -> No
     if not wanted:
         return
     engine = MediaEngine(settings)
-    try:
+    with contextlib.closing(engine.pool):
         for start in range(0, len(wanted), _AT_ONCE):
             some = wanted[start : start + _AT_ONCE]
             for preview, future in zip(some, engine.start([preview.job for preview in some]), strict=True):
@@ -65,8 +66,6 @@ def fill(previews: list[Preview], settings: Settings, *, fetch_urls: bool) -> No
                     _show(preview, future.result())
                 except HostError as error:
                     preview.problem = shorten(error, 300)
-    finally:
-        engine.pool.close()
 
 
 def _show(preview: Preview, clip: Clip | MediaError) -> None:

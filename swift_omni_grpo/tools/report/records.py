@@ -14,6 +14,7 @@ _HUGE = 1e30
 
 
 def parse(line: bytes) -> Record | None:
+    """Return the JSON object in `line`, or None if it holds none."""
     try:
         record = json.loads(line.decode("utf-8-sig", errors="replace"))
     except (ValueError, RecursionError):
@@ -50,6 +51,7 @@ def number(value: object) -> float | None:
 
 
 def integer(value: object) -> int | None:
+    """Return `value` as a step or a count, or None if it cannot be one."""
     result = number(value)
     return int(result) if result is not None and 0 <= result < 1e12 else None
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from swift_omni_grpo.media import settings as stored_media
 from swift_omni_grpo.rollout.sample_file import SampleFile
-from swift_omni_grpo.tools.report.charts import Plotter, Series
+from swift_omni_grpo.tools.report.charts import Chart, Series
 from swift_omni_grpo.tools.report.groups import groups_of
 from swift_omni_grpo.tools.report.page import write_report
 from swift_omni_grpo.tools.report.stored_run import load
@@ -154,14 +154,15 @@ def test_a_long_and_troubled_run_makes_a_small_page_that_keeps_its_spike(tmp_pat
     SampleFile(run / "omni_grpo").write(1, 10_000, group("y" * 10**6))
     page = write_report(run).path.read_text()
     assert len(page) < 400_000 and "at most 3e7" in page and "the only one" in page and "Group replaced: 2,000" in page
-    (norm,) = Plotter(1, 10_000).lines("", "", [Series("", 0, load(run).series("grad_norm"))], may_log=True).shapes
-    assert min(float(y) for y in re.findall(r",([\d.]+)", norm.area)) == pytest.approx(6.54, abs=0.01)  # 3e7 of 1e8
+    norms = Series("", 0, load(run).series("grad_norm"))
+    band = Chart(range(1, 10_001), "", "", [norms], (), may_log=True).band(norms)
+    assert min(float(y) for y in re.findall(r",([\d.]+)", band)) == pytest.approx(6.54, abs=0.01)  # 3e7 of 1e8
 
 
 @given(st.lists(st.floats(-1e30, 1e30) | st.sampled_from([math.nan, math.inf]), min_size=1), st.booleans())
 def test_every_point_lies_inside_its_chart(values, may_log):
-    chart = Plotter(0, len(values) - 1).lines("", "", [Series("", 0, list(enumerate(values)))], may_log=may_log)
-    places = [float(text) for text in re.split("[M, ]", chart.shapes[0].line) if text]
+    chart = Chart(range(len(values)), "", "", [Series("", 0, list(enumerate(values)))], (), may_log=may_log)
+    places = [float(text) for text in re.split("[M, ]", chart.line(chart.series[0])) if text]
     assert len(places) == 2 * sum(map(math.isfinite, values)) and all(0 <= place <= 100 for place in places)
     assert 2 <= len(chart.y_ticks) <= 8
 

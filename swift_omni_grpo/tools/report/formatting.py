@@ -7,6 +7,7 @@ from swift_omni_grpo.utils.wording import shorten
 
 
 def figure(value: float | None) -> str:
+    """Return a number as text, with three significant digits or as a whole number."""
     if value is None:
         return "none"
     if not math.isfinite(value):
@@ -17,12 +18,12 @@ def figure(value: float | None) -> str:
     return f"{digits}e{int(exponent)}" if exponent else digits
 
 
-def spelt(value: object) -> str:
+def as_text(value: object) -> str:
     """Return any value of a record as a line or two of text."""
     if isinstance(value, list):
-        return shorten(", ".join(map(spelt, value)), 400)
+        return shorten(", ".join(map(as_text, value)), 400)
     if isinstance(value, dict):
-        return spelt([f"{key}: {spelt(part)}" for key, part in value.items()])
+        return as_text([f"{key}: {as_text(part)}" for key, part in value.items()])
     return figure(value) if isinstance(value, float) else shorten(value, 400)
 
 
