@@ -18,7 +18,7 @@ from tests.support.media import row
 from tests.unit.test_cli import invoke
 
 REWARDS = Path(__file__).parents[1] / "support" / "plugins" / "eval_rewards.py"
-PICTURES = {"pixel_values", "pixel_values_videos"}
+PIXELS = {"pixel_values", "pixel_values_videos"}
 
 
 @pytest.fixture
@@ -55,20 +55,20 @@ def differing(first, second):
     return {name for name, value in first.items() if torch.is_tensor(value) and not torch.equal(value, second[name])}
 
 
-def test_one_sense_goes_while_the_other_and_the_caches_stay(template, kinds):
+def test_one_modality_goes_while_the_other_and_the_caches_stay(template, kinds):
     whole = encode(template, kinds["all three"])
     assert differing(whole, encode(template, kinds["all three"], "audio")) == {"input_features"}
     blanked = encode(template, kinds["all three"], "image")
-    assert differing(whole, blanked) == PICTURES
-    assert all(len(blanked[name].unique(dim=0)) == 1 for name in PICTURES)
+    assert differing(whole, blanked) == PIXELS
+    assert all(len(blanked[name].unique(dim=0)) == 1 for name in PIXELS)
     assert not differing(whole, encode(template, kinds["all three"]))
 
 
 def test_hiding_gives_what_silent_and_black_files_give(template, tmp_path):
-    text, picture = "<image><audio><video>?", media.picture(tmp_path / "a.png", 64, 96)
+    text, image = "<image><audio><video>?", media.picture(tmp_path / "a.png", 64, 96)
     soundfile.write(silence := str(tmp_path / "silence.wav"), np.zeros(8000), 16000)
     Image.new("RGB", (96, 64)).save(black := str(tmp_path / "black.png"))
-    loud = row(text, images=[picture], audios=[media.wave(tmp_path / "a.wav", 0.5)])
+    loud = row(text, images=[image], audios=[media.wave(tmp_path / "a.wav", 0.5)])
     loud["videos"] = [media.clip(tmp_path / "a.mp4")]
     muted = encode(template, loud, "audio")["input_features"]
     assert torch.equal(muted[0], encode(template, loud | {"audios": [silence]})["input_features"][0])
@@ -180,7 +180,7 @@ def test_samples_give_pass_rates_by_which_rows_are_filtered(omni, tmp_path):
     assert "has changed since it was evaluated" in invoke(*command, "--overwrite").output
 
 
-def test_videos_that_go_unheard_are_pointed_out_in_a_sample(omni, kinds, monkeypatch):
+def test_videos_whose_audio_is_dropped_are_pointed_out_in_a_sample(omni, kinds, monkeypatch):
     monkeypatch.setenv("USE_AUDIO_IN_VIDEO", "false")
     said = omni([kinds["video"]] * 5, "--reward_funcs omni_choice --val_dataset_sample 1").stdout
     assert "Not muted" in said and "USE_AUDIO_IN_VIDEO=true" in said and "1 of the file's 5 rows" in said
@@ -216,7 +216,7 @@ def test_an_adapter_is_applied_with_what_it_was_trained_with(run, miniature, tmp
     assert [answer["completion"] for answer in ours] != [answer["completion"] for answer in theirs]
 
 
-def test_qwen3_5_is_blanked_and_has_no_sound_to_mute(run, kinds, tmp_path, monkeypatch):
+def test_qwen3_5_is_blanked_and_has_no_audio_to_mute(run, kinds, tmp_path, monkeypatch):
     from swift.template import Template
 
     from tests.support.qwen3_5 import build_qwen3_5
@@ -231,7 +231,7 @@ def test_qwen3_5_is_blanked_and_has_no_sound_to_mute(run, kinds, tmp_path, monke
         result = run(tmp_path / "model", [both], flags)
     assert "Not muted: the model gets no audio from any row." in result.stdout, result.output
     whole, blanked = (call.args[1][0] for call in collate.call_args_list)
-    assert differing(whole, blanked) == PICTURES and all(len(blanked[name].unique(dim=0)) == 1 for name in PICTURES)
+    assert differing(whole, blanked) == PIXELS and all(len(blanked[name].unique(dim=0)) == 1 for name in PIXELS)
 
 
 def test_a_base_model_and_its_checkpoint_compare_with_defaults(run, miniature, tmp_path):

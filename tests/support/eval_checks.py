@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def assert_hears_and_sees(program, demo_folder):
-    """Either sense alone leaves two of the demo's four answers open. Returns the three means."""
+    """Either modality alone leaves two of the demo's four answers open. Returns the three means."""
     folder = Path(demo_folder)
     checkpoint, output = json.loads((folder / "result.json").read_text())["checkpoint"], folder / "eval.json"
     flags = ["--dataset", folder / "data" / "held_out.jsonl", "--output", output, "--max_batch_size", "64"]

@@ -8,19 +8,17 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from swift.template import StdTemplateInputs, Template
 
 from swift_omni_grpo.utils.upstream import wrap
 
-if TYPE_CHECKING:
-    from swift.template import StdTemplateInputs, Template
-
 REQUEST_INDEX = "omni_grpo_request_index"  # the key for a request's place in its batch; the template passes it along
-_LISTS = {"images": "image", "videos": "image", "audios": "audio"}
+_MODALITIES = {"images": "image", "videos": "image", "audios": "audio"}
 
 
 @dataclass
@@ -40,23 +38,24 @@ def enable_ablation() -> None:
     """Patch the base template to blank media after they are read, and before a model's template calls its processor."""
 
     @wrap("swift.template:Template._preprocess_inputs")
-    def _images(original: Callable[..., Any], template: "Template", inputs: "StdTemplateInputs") -> None:
+    def _images(original: Callable[..., Any], template: Template, inputs: StdTemplateInputs) -> None:
         original(template, inputs)
         _visit(template, inputs, "images")  # some templates process these before that call
 
     @wrap("swift.template:Template._encode")
-    def _all(original: Callable[..., Any], template: "Template", inputs: "StdTemplateInputs") -> Any:
+    def _all(original: Callable[..., Any], template: Template, inputs: StdTemplateInputs) -> Any:
         encoded = original(template, inputs)
-        for name in _LISTS:
+        for name in _MODALITIES:
             _visit(template, inputs, name, last_chance=True)
         return encoded
 
 
-def _visit(template: "Template", inputs: "StdTemplateInputs", name: str, last_chance: bool = False) -> None:
+def _visit(template: Template, inputs: StdTemplateInputs, name: str, last_chance: bool = False) -> None:
+    """Note what the request's media list `name` holds, and blank it if its modality is hidden."""
     ablation, request = getattr(template, "omni_ablation", None), inputs.extra_kwargs.get(REQUEST_INDEX)
     if ablation is None or request is None:
         return
-    items, modality = getattr(inputs, name), _LISTS[name]
+    items, modality = getattr(inputs, name), _MODALITIES[name]
     for index, item in enumerate(items):
         parts = _decoded_parts(item)
         if not parts and last_chance:

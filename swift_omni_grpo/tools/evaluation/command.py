@@ -51,16 +51,14 @@ def evaluate(
     Also takes --reward_funcs NAME... and --external_plugins FILE..., which default to the checkpoint's own,
     and the flags of `swift infer`, such as --max_batch_size 32 or --infer_backend vllm.
     """
-    from swift_omni_grpo.settings import Settings
     from swift_omni_grpo.tools.data.convert import Request, source_files
     from swift_omni_grpo.tools.data.names import read_columns
     from swift_omni_grpo.tools.data.writing import media_folder
     from swift_omni_grpo.tools.evaluation.evaluate import Evaluation
-    from swift_omni_grpo.tools.evaluation.plan import files_read, make_plan
-    from swift_omni_grpo.tools.evaluation.terminal import show
+    from swift_omni_grpo.tools.evaluation.plan import EvaluationPlan
+    from swift_omni_grpo.tools.evaluation.terminal import format_result
     from swift_omni_grpo.utils.files import require_free
 
-    Settings.load()
     if resume and not output:
         raise ConfigError("--resume needs --output, the result to go on with.")
     if resume and overwrite:
@@ -73,34 +71,29 @@ def evaluate(
         output, remedy = output.expanduser(), "Go on with it with --resume. "
         require_free(output, source_files(request), overwrite=overwrite or resume, remedy=remedy)
     default = Path(f"eval-{Path(checkpoint).absolute().name}-{time.strftime('%Y%m%d-%H%M%S')}.json")
-    plan = make_plan(checkpoint, request, context.args, num_samples, media_folder(output or default))
-    output = output or _claim(default)
-    require_free(output, files_read(plan, output), overwrite=True)
+    plan = EvaluationPlan(checkpoint, request, context.args, num_samples, media_folder(output or default))
+    output = output or _reserve(default)
+    require_free(output, plan.files_read(output), overwrite=True)
     require_free(log := _log_of(output), [path], overwrite=True)  # which is only added to
     typer.echo(f"Evaluating {checkpoint}. Answers go to {output}, and ms-swift's messages to {log}.", err=True)
     record = Evaluation(plan, output, by or (), normalizer.value).run(log, resume)
-    if as_json:
-        typer.echo(json.dumps(record, indent=2))
-    else:
-        show(record)
+    typer.echo(json.dumps(record, indent=2) if as_json else format_result(record))
 
 
 def _log_of(output: Path) -> Path:
     return output.with_name(f"{output.name.removesuffix('.json')}.log")
 
 
-def _claim(name: Path) -> Path:
+def _reserve(name: Path, number: int = 1) -> Path:
     """Return a name that no other evaluation has, not even one that began in the same second. Its log holds it."""
-    number, output = 1, name
-    while True:
-        try:
-            _log_of(output).touch(exist_ok=False)
-            return output
-        except FileExistsError:
-            number += 1
-            output = name.with_stem(f"{name.stem}-{number}")
-        except OSError as error:
-            raise ConfigError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from error
+    output = name.with_stem(f"{name.stem}-{number}") if number > 1 else name
+    try:
+        _log_of(output).touch(exist_ok=False)
+    except FileExistsError:
+        return _reserve(name, number + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from error
+    return output
 
 
 def compare(
@@ -119,10 +112,7 @@ def compare(
 
     before, after = results.read_result(first.expanduser()), results.read_result(second.expanduser())
     record = comparison.compare(before, after, by or (), condition, figure, normalizer and normalizer.value)
-    if as_json:
-        typer.echo(json.dumps(record, indent=2))
-    else:
-        terminal.show_comparison(record)
+    typer.echo(json.dumps(record, indent=2) if as_json else terminal.format_comparison(record))
 
 
 def filter_rows(

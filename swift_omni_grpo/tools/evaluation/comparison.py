@@ -6,17 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.tools.evaluation.figures import clips_of, grouped, one_answer, require_by
+from swift_omni_grpo.tools.evaluation.figures import by_value, clips_of, one_answer, require_by
 from swift_omni_grpo.tools.evaluation.intervals import Statistic, estimate
 from swift_omni_grpo.tools.evaluation.measures import STANDARD, corpus_figure, measures
-from swift_omni_grpo.tools.evaluation.pairing import paired
+from swift_omni_grpo.tools.evaluation.pairing import pair_rows
 from swift_omni_grpo.tools.evaluation.rescoring import can_rescore, rescore
 from swift_omni_grpo.tools.evaluation.results import Record, columns_of, under
 from swift_omni_grpo.tools.evaluation.verdict import verdict
 
 FORMAT = 1
 # These score an answer's form, so that they decide the verdict only where no other reward does.
-_OF_FORM = ("format", "repetition", "soft_overlong", "cosine")
+_FORMAT_REWARDS = ("format", "repetition", "soft_overlong", "cosine")
 
 
 def compare(
@@ -32,7 +32,7 @@ def compare(
     if not all(condition in one["conditions"] for one in both):
         shared = [name for name in first["conditions"] if name in second["conditions"]]
         raise DataError(f"Not both have the condition {condition}. They share {', '.join(shared)}.")
-    pairs, notes = paired(first, second)
+    pairs, notes = pair_rows(first, second)
     sides = [[pair[side] for pair in pairs] for side in (0, 1)]
     rewards, scoring_notes = _score_alike(first, second, sides)
     rows, clips = sides[1], clips_of(sides[1])
@@ -44,17 +44,17 @@ def compare(
     before = measures(sides[0], rewards, list(first["conditions"]), normalizer)
     after = measures(sides[1], rewards, list(second["conditions"]), normalizer)
 
-    def of_rows(places: Sequence[int]) -> Record:
-        own = [clips[place] for place in places]
+    def of_rows(indices: Sequence[int]) -> Record:
+        own = [clips[index] for index in indices]
         found = {
-            name: _difference(own, before[name][condition][places], after[name][condition][places])
+            name: _difference(own, before[name][condition][indices], after[name][condition][indices])
             for name in after
             if name in before
         }
         return {name: one for name, one in found.items() if one}
 
     differences = of_rows(range(len(rows)))
-    figure = _deciding(figure, list(differences), rewards, rows)
+    figure = _verdict_figure(figure, list(differences), rewards, rows)
     return {
         "format": FORMAT,
         "checkpoints": [one["checkpoint"] for one in both],
@@ -67,7 +67,7 @@ def compare(
         "verdict": verdict(figure, before[figure], after[figure], clips, condition),
         "one_answer": list(map(one_answer, sides)),
         "notes": notes + scoring_notes,
-        "by": {column: grouped(rows, column, "differences", of_rows) for column in by},
+        "by": {column: by_value(rows, column, "differences", of_rows) for column in by},
         "changed": [row for pair in zip(*sides, strict=True) if (row := _changed(pair, rewards, condition))],
     }
 
@@ -97,18 +97,20 @@ def _score_alike(first: Record, second: Record, sides: list[list[Record]]) -> tu
     return rewards, notes
 
 
-def _deciding(asked: str | None, figures: list[str], rewards: list[str], rows: list[Record]) -> str:
+def _verdict_figure(asked: str | None, figures: list[str], rewards: list[str], rows: list[Record]) -> str:
     """Return the figure of the verdict: by default the first reward for correctness, or its corpus figure."""
     if not figures:
         raise DataError(f"No row has a score from {', '.join(rewards)} in both. Evaluate with other --reward_funcs.")
     if asked and asked not in figures:
         raise DataError(f"--figure {asked} is not among those compared. Choose one of {', '.join(figures)}.")
-    reward = min([name for name in rewards if name in figures] or figures, key=lambda name: name.endswith(_OF_FORM))
+    scored = [name for name in rewards if name in figures] or figures
+    reward = min(scored, key=lambda name: name.endswith(_FORMAT_REWARDS))
     corpus = {corpus_figure(reward, columns_of(row)) for row in rows}
     return asked or next((name for name in figures if corpus == {name}), reward)
 
 
 def _difference(clips: list[str | int], first: Statistic, second: Statistic) -> Record | None:
+    """Return both values and their difference over the rows that count in both, or None if there are none."""
     counted = ~np.isnan(first.counts + second.counts).any(axis=1, keepdims=True)
     first, second = (replace(one, counts=np.where(counted, one.counts, np.nan)) for one in (first, second))
     if (change := estimate(clips, [second], [first]))["value"] is None:

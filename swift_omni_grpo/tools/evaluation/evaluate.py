@@ -7,28 +7,23 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.progress import Progress
 
 from swift_omni_grpo.errors import ConfigError, DataError, OmniGRPOError
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.data.convert import digest
-from swift_omni_grpo.tools.data.reader import Row, listing
+from swift_omni_grpo.tools.data.reader import listing
 from swift_omni_grpo.tools.evaluation.answering import answer_batch
 from swift_omni_grpo.tools.evaluation.figures import figures, require_by
 from swift_omni_grpo.tools.evaluation.identity import have_digest
 from swift_omni_grpo.tools.evaluation.plan import EvaluationPlan
 from swift_omni_grpo.tools.evaluation.rescoring import can_rescore, rescore, scoring_version
 from swift_omni_grpo.tools.evaluation.results import FORMAT, Record, Results, read_result
-from swift_omni_grpo.tools.evaluation.terminal import progress_alone
+from swift_omni_grpo.tools.evaluation.terminal import progress_and_log
 from swift_omni_grpo.utils.files import write_whole
 from swift_omni_grpo.utils.recipe import as_flags, read_flags
 from swift_omni_grpo.utils.secrets import without_secrets
-
-if TYPE_CHECKING:
-    from swift_omni_grpo.tools.evaluation.model import SwiftModel
-    from swift_omni_grpo.tools.evaluation.scorer import Scorer
 
 _SAVE_EVERY = 60  # seconds, or twenty times what a saving takes
 _MOST_BAD_ROWS = 32  # before the first good one, as with a wrong media root
@@ -49,7 +44,7 @@ class Evaluation:
     def run(self, log: Path, resume: bool) -> Record:
         """Return the result without its rows. A run that ends early still writes the rows that it has scored."""
         earlier = self._earlier() if resume and self._output.exists() else None
-        with progress_alone(log) as progress:
+        with progress_and_log(log) as progress:
             try:
                 self._evaluate(earlier, progress)
                 self._record["complete"] = True
@@ -90,10 +85,11 @@ class Evaluation:
         return earlier
 
     def _evaluate(self, earlier: Record | None, progress: Progress) -> None:
+        """Start ms-swift, then answer and score a batch at a time, so that an interruption keeps what is done."""
         task = progress.add_task("Starting ms-swift", total=None)
         from swift_omni_grpo.media import active_settings
         from swift_omni_grpo.tools.evaluation.model import SwiftModel, parse_arguments
-        from swift_omni_grpo.tools.evaluation.preprocessing import standardise
+        from swift_omni_grpo.tools.evaluation.preprocessing import preprocess
         from swift_omni_grpo.tools.evaluation.scorer import Scorer
 
         plan, results, notes = self._plan, self._results, self._record["notes"]
@@ -107,7 +103,7 @@ class Evaluation:
         if args.val_dataset_sample and args.val_dataset_sample < len(rows):
             chosen = random.Random(args.data_seed).sample(rows, args.val_dataset_sample)
             rows = sorted(chosen, key=lambda row: row.index)
-        rows, unread = standardise(rows, args)
+        rows, unread = preprocess(rows, args)
         results.bad_rows = plan.bad_rows + unread
         if not rows:
             raise DataError(
@@ -115,7 +111,7 @@ class Evaluation:
                 "`omni-grpo convert` says what other layouts need."
             )
         require_by(self._by, (row.values for row in rows))
-        score = Scorer(plan.rewards, rows, vars(args) | plan.training, settings)
+        scorer = Scorer(plan.rewards, rows, vars(args) | plan.training, settings)
         if earlier:
             rows = results.restore(earlier, rows)
             notes[:0] = earlier["notes"]
@@ -129,22 +125,17 @@ class Evaluation:
         if model.drops_video_audio and any(row.values.get("videos") for row in rows):
             notes.append("The model did not get the videos' audio. Set USE_AUDIO_IN_VIDEO=true if it should.")
         progress.reset(task, description="Answering", total=len(rows))
-        self._answer(rows, model, score, progress)
-
-    def _answer(self, rows: list[Row], model: "SwiftModel", score: "Scorer", progress: Progress) -> None:
-        """Answer and score the rows a batch at a time, so that an interruption keeps what is done."""
-        results = self._results
         due = time.monotonic() + _SAVE_EVERY
         for start in range(0, len(rows), model.batch_size):
             batch = rows[start : start + model.batch_size]
-            answered, problems = answer_batch(model.answer, batch, self._plan.num_samples)
+            answered, problems = answer_batch(model.answer, batch, plan.num_samples)
             results.bad_rows += problems
-            results.reward_failures += score(answered)
+            results.reward_failures += scorer.score(answered)
             results.add(answered)
             if not results.rows and start + len(batch) >= min(_MOST_BAD_ROWS, len(rows)):
                 bad = results.bad_rows
                 raise DataError(f"None of the {len(bad)} rows tried could be answered:\n{listing(bad)}")
-            progress.advance(progress.task_ids[0], len(batch))
+            progress.advance(task, len(batch))
             if (now := time.monotonic()) > due:  # so that even a kill loses little
                 self._save()
                 due = time.monotonic() + max(_SAVE_EVERY, 20 * (time.monotonic() - now))

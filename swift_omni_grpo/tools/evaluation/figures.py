@@ -24,31 +24,31 @@ def figures(record: Record, by: Sequence[str], normalizer: str) -> Record:
         passes = {one: mean_of([_passes(row, one, reward) for row in rows]) for one in conditions}
         statistics[f"{reward} pass@{record['num_samples']}"] = passes
 
-    def of_rows(places: Sequence[int]) -> Record:
-        own = [clips[place] for place in places]
-        return {name: {one: estimate(own, [of[one][places]]) for one in conditions} for name, of in statistics.items()}
+    def of_rows(indices: Sequence[int]) -> Record:
+        own = [clips[index] for index in indices]
+        return {name: {one: estimate(own, [of[one][indices]]) for one in conditions} for name, of in statistics.items()}
 
     return {
         "figures": of_rows(range(len(rows))),
         "clips": len(set(clips)),
         "one_answer": one_answer(rows),
         "normalizer": normalizer if "wer" in statistics else None,
-        "by": {column: grouped(rows, column, "figures", of_rows) for column in by},
+        "by": {column: by_value(rows, column, "figures", of_rows) for column in by},
     }
 
 
 def clips_of(rows: Sequence[Record]) -> list[str | int]:
     """Return each row's clip. A row without media stands alone."""
-    return [row.get("clip") or place for place, row in enumerate(rows)]
+    return [row.get("clip") or index for index, row in enumerate(rows)]
 
 
-def grouped(rows: Sequence[Record], column: str, key: str, of_rows: Callable[[Sequence[int]], Record]) -> Record:
+def by_value(rows: Sequence[Record], column: str, key: str, of_rows: Callable[[Sequence[int]], Record]) -> Record:
     """Return, for each of a column's values, the number of its rows, and under `key` what `of_rows` makes of them."""
     groups = defaultdict(list)
-    for place, row in enumerate(rows):
+    for index, row in enumerate(rows):
         value = columns_of(row).get(column)
-        groups["(none)" if value is None else str(value)].append(place)
-    return {value: {"rows": len(places), key: of_rows(places)} for value, places in sorted(groups.items())}
+        groups["(none)" if value is None else str(value)].append(index)
+    return {value: {"rows": len(indices), key: of_rows(indices)} for value, indices in sorted(groups.items())}
 
 
 def require_by(by: Sequence[str], rows: Iterable[Record]) -> None:
@@ -66,15 +66,15 @@ def _passes(row: Record, condition: str, reward: str) -> float | None:
 
 def one_answer(rows: Sequence[Record]) -> Record | None:
     """Return the answer that a model gives to nearly everything, and its share, unless the solutions are as alike."""
-    answers = Counter(_gist(one["completion"]) for row in rows for one in samples(row, WHOLE))
+    answers = Counter(_short_answer(one["completion"]) for row in rows for one in samples(row, WHOLE))
     ((answer, count),) = answers.most_common(1)
-    share, usual = count / answers.total(), max(Counter(_gist(str(row["solution"])) for row in rows).values())
+    share, usual = count / answers.total(), max(Counter(_short_answer(str(row["solution"])) for row in rows).values())
     is_stuck = len(rows) >= _FEWEST_ROWS and share >= max(_NEARLY_ALL, usual / len(rows) + _MORE_THAN_SOLUTIONS)
     return {"answer": answer, "share": share} if is_stuck else None
 
 
 @functools.lru_cache(maxsize=1 << 16)  # answers repeat, and each saving of the result asks again
-def _gist(text: str) -> str:
+def _short_answer(text: str) -> str:
     """Return the final answer without its reasoning, its decoration, or the text that follows an option's letter."""
     answer = undecorated(" ".join(statements(" ".join(final_answers(text)))))
     return (letter[1] if (letter := _OPTION_LETTER.match(answer)) else answer).casefold().strip(" .!。")

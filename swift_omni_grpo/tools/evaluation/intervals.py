@@ -22,6 +22,7 @@ class Estimate(TypedDict):
 
 
 def ratio(sums: Array) -> Array:
+    """Return column 0 over column 1, from (n, k) to (n,)."""
     return sums[:, 0] / sums[:, 1]
 
 
@@ -49,12 +50,10 @@ def estimate(clips: Sequence[Hashable], added: Sequence[Statistic], subtracted: 
     """Estimate a sum of figures minus others, over the rows that count in all. `clips` names each row's clip."""
     terms = [*added, *subtracted]
     counted = ~np.isnan(np.hstack([term.counts for term in terms])).any(axis=1)
-    own = [clips[row] for row in np.flatnonzero(counted).tolist()]
-    numbers: dict[Hashable, int] = {}
-    members = np.array([numbers.setdefault(clip, len(numbers)) for clip in own], np.intp)
-    values, weights = np.zeros(len(numbers) + 1), np.zeros(len(numbers))
+    names, members = np.unique(np.array(list(clips), str)[counted], return_inverse=True)
+    values, weights = np.zeros(len(names) + 1), np.zeros(len(names))
     for sign, term in zip([1] * len(added) + [-1] * len(subtracted), terms, strict=True):
-        sums = np.zeros((len(numbers), term.counts.shape[1]))
+        sums = np.zeros((len(names), term.counts.shape[1]))
         np.add.at(sums, members, term.counts[counted])
         weights += sums[:, 1]
         with np.errstate(divide="ignore", invalid="ignore"):  # sums without weight give no value, as is checked below
@@ -68,11 +67,11 @@ def estimate(clips: Sequence[Hashable], added: Sequence[Statistic], subtracted: 
     high = sum(term.high for term in added) - sum(term.low for term in subtracted)
     span = max(term.high - term.low if np.isfinite(term.high) else 1.0 for term in terms)
     influences, size = value - without_each, weights.sum() ** 2 / (weights**2).sum()
-    below, above = _reach(-influences, size, min(value - low, span)), _reach(influences, size, min(high - value, span))
+    below, above = _tail(-influences, size, min(value - low, span)), _tail(influences, size, min(high - value, span))
     return {"value": value, "interval": [max(value - below, low), min(value + above, high)]}
 
 
-def _reach(influences: Array, size: float, room: float) -> float:
+def _tail(influences: Array, size: float, room: float) -> float:
     """Return how far the interval extends upwards, given how much each clip raises the figure.
 
     This is the jackknife's t interval. As in Wilson's, the variance is taken at the interval's end, towards which it

@@ -43,21 +43,21 @@ def measures(
     }
     kinds = [{corpus_figure(name, row.get("columns", {})) for name in rewards} for row in rows]
     for names in (ERROR_RATES, ("bleu", "chrf")):
-        if places := [place for place, own in enumerate(kinds) if own.intersection(names)]:
+        if indices := [index for index, own in enumerate(kinds) if own.intersection(names)]:
             for name in names:
-                found[name] = {one: _corpus(name, rows, places, one, normalizer) for one in conditions}
+                found[name] = {one: _corpus(name, rows, indices, one, normalizer) for one in conditions}
     return found
 
 
-def _corpus(name: str, rows: Sequence[Record], places: list[int], condition: str, normalizer: str) -> Statistic:
-    """Return a corpus figure in which only the rows at `places` count."""
-    answers = [(rows[at]["solution"], [one["completion"] for one in samples(rows[at], condition)]) for at in places]
+def _corpus(name: str, rows: Sequence[Record], indices: list[int], condition: str, normalizer: str) -> Statistic:
+    """Return a corpus figure in which only the rows at `indices` count."""
+    answers = [(rows[at]["solution"], [one["completion"] for one in samples(rows[at], condition)]) for at in indices]
     if name in ERROR_RATES:
         own = Statistic(np.array([errors(name, *one, normalizer) for one in answers]), high=math.inf)
     else:
         own = _translation(BLEU(force=True) if name == "bleu" else CHRF(), answers)
     counts = np.full((len(rows), own.counts.shape[1]), np.nan)
-    counts[places] = own.counts
+    counts[indices] = own.counts
     return Statistic(counts, own.of_sums, high=own.high)
 
 
@@ -90,7 +90,7 @@ def _translation(metric: BLEU | CHRF, answers: Iterable[tuple[object, list[str]]
     """Return sacreBLEU's corpus score from its counts for each row, as its own significance tests do."""
 
     def read(text: object) -> str:
-        return "" if text is None else translation.read(str(text), sys.maxsize) or ""
+        return "" if text is None else translation.read(str(text), sys.maxsize)
 
     def counts(solution: object, completions: list[str]) -> Array:
         references = [[read(text)] * len(completions) for text in listed(solution) or [None]]

@@ -55,6 +55,7 @@ class SwiftModel:
         self.drops_video_audio = not getattr(self._engine.template, "use_audio_in_video", True)
 
     def answer(self, rows: Sequence[Row], hidden: str | None) -> list[Answer | Problem]:
+        """Return each row's answer, or why it has none. `hidden` is "audio", "image" or None."""
         for row in rows:
             self._reach.check(row.values)
         ablation = self._engine.template.omni_ablation = Ablation(hidden)
@@ -66,20 +67,15 @@ class SwiftModel:
                 logger.warning(f"A batch failed ({error}); trying its rows one at a time.")
                 return [self.answer([row], hidden)[0] for row in rows]
             responses = [error]
-        return [
-            _problem(row, response) if isinstance(response, Exception) else _answer(response, ablation, index)
-            for index, (row, response) in enumerate(zip(rows, responses, strict=True))
-        ]
+        return [_outcome(rows[index].line, response, ablation, index) for index, response in enumerate(responses)]
 
 
-def _answer(response: ChatCompletionResponse, ablation: Ablation, index: int) -> Answer:
-    choice, found, unreachable = response.choices[0], ablation.found[index], ablation.unreachable[index]
+def _outcome(line: int, response: ChatCompletionResponse | Exception, media: Ablation, index: int) -> Answer | Problem:
+    if isinstance(response, OmniGRPOError):
+        return Problem(line, str(response))
+    if isinstance(response, Exception):
+        logger.warning(f"The row on line {line} failed.", exc_info=response)
+        return Problem(line, f"{type(response).__name__}: {response!s:.300}")
+    choice, seen, unreachable = response.choices[0], media.found[index], media.unreachable[index]
     text, tokens = choice.message.content, response.usage.prompt_tokens
-    return Answer(text, tokens, choice.finish_reason, list(choice.token_ids or ()), found - unreachable, unreachable)
-
-
-def _problem(row: Row, error: Exception) -> Problem:
-    if isinstance(error, OmniGRPOError):
-        return Problem(row.line, str(error))
-    logger.warning(f"The row on line {row.line} failed.", exc_info=error)
-    return Problem(row.line, f"{type(error).__name__}: {error!s:.300}")
+    return Answer(text, tokens, choice.finish_reason, list(choice.token_ids or ()), seen - unreachable, unreachable)

@@ -17,24 +17,25 @@ Pair = tuple[Record, Record]
 _REMEDY = "Evaluate both on one data set."
 
 
-def paired(first: Record, second: Record) -> tuple[list[Pair], list[str]]:
+def pair_rows(first: Record, second: Record) -> tuple[list[Pair], list[str]]:
     """Return the pairs, in which each row has the columns and the clip that either knows, and notes for the user."""
     sides, notes = [], []
     for letter, record in (("A", first), ("B", second)):
         try:
-            sides.append(record["rows"] if "prompt" in record["rows"][0] else _identified(record))
+            sides.append(record["rows"] if "user_text" in record["rows"][0] else _with_checksums(record))
         except DataError as error:
             sides.append(record["rows"])
-            notes.append(f"{letter} is of an earlier release, and its prompts and media were not checked: {error}")
-    place = next((name for name in ("id", "index") if all(_tells_apart(rows, name) for rows in sides)), "line")
-    pairs = _matched(sides, lambda row: str(row[place]))
+            if "prompt" not in record["rows"][0]:
+                notes.append(f"{letter} is of an earlier release, and its prompts and media were not checked: {error}")
+    place = next((name for name in ("id", "index") if all(_is_unique(rows, name) for rows in sides)), "line")
+    pairs = _match(sides, lambda row: str(row[place]))
     if notes:
         _require_same_source(first, second)
         _require_alike(pairs, place, ["solution"])
     else:
         instructions = [record.get("importer", {}).get("instruction") for record in (first, second)]
         content = ["solution", "prompt" if instructions[0] == instructions[1] else "question", "media"]
-        by_place, pairs = pairs, _matched(sides, lambda row: json.dumps([row[name] for name in content]))
+        by_place, pairs = pairs, _match(sides, lambda row: json.dumps([row[name] for name in content]))
         taken = {id(row) for pair in pairs for row in pair}
         # Places mean nothing where a subset has numbered its rows anew. Sets that merely overlap share few rows.
         if all(a[place] == b[place] for a, b in pairs) or 2 * len(pairs) < min(map(len, sides)):
@@ -43,14 +44,14 @@ def paired(first: Record, second: Record) -> tuple[list[Pair], list[str]]:
         raise DataError(f"The two have no row in common. {_REMEDY}")
     if not any("clip" in row for row in pairs[0]):
         notes.append("The rows' clips are unknown, so the intervals are too narrow if several rows share one.")
-    return [(_completed(a, b), _completed(b, a)) for a, b in pairs], notes
+    return [(_fill_from(a, b), _fill_from(b, a)) for a, b in pairs], notes
 
 
-def _tells_apart(rows: Sequence[Record], name: str) -> bool:
+def _is_unique(rows: Sequence[Record], name: str) -> bool:
     return len({str(row[name]) for row in rows if row.get(name) is not None}) == len(rows)
 
 
-def _matched(sides: Sequence[list[Record]], key: Callable[[Record], str]) -> list[Pair]:
+def _match(sides: Sequence[list[Record]], key: Callable[[Record], str]) -> list[Pair]:
     """Pair rows with equal keys, and those that share a key in their order."""
     waiting = defaultdict(list)
     for row in reversed(sides[1]):
@@ -85,8 +86,8 @@ def _require_same_source(first: Record, second: Record) -> None:
         )
 
 
-def _identified(record: Record) -> list[Record]:
-    """Return the rows of an earlier release's result with their checksums, for which its source is read again."""
+def _with_checksums(record: Record) -> list[Record]:
+    """Return the rows of an earlier release's result with their checksums and text, by reading its source again."""
     source = record["dataset"]
     if not (os.path.isabs(source) and os.path.exists(source)):
         raise DataError(f"{source} is not on this machine.")
@@ -104,7 +105,7 @@ def _identified(record: Record) -> list[Record]:
     return rows
 
 
-def _completed(row: Record, other: Record) -> Record:
+def _fill_from(row: Record, other: Record) -> Record:
     """Return the row with what only its partner knows, as where one is of an earlier release."""
     known = {name: other[name] for name in ("id", "clip", "user_text") if name in other and row.get(name) is None}
     return row | known | {"columns": other.get("columns", {}) | row.get("columns", {})}

@@ -4,22 +4,19 @@ import argparse
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from swift_omni_grpo.errors import ConfigError, DataError
 from swift_omni_grpo.tools.data.convert import Conversion, Request
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.identity import media_items
-from swift_omni_grpo.tools.evaluation.results import CONVERTED, read_result
+from swift_omni_grpo.tools.evaluation.results import CONVERTED, Record, read_result
 from swift_omni_grpo.utils.checkpoints import TRAINED_WITH
 from swift_omni_grpo.utils.recipe import as_flags
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 
-_NEW_TOKENS = 1024
-_BATCH = 8
 # They shape the prompt, and `swift infer` does not take them from the checkpoint.
 _REMEMBERED = ("max_pixels", "enable_thinking", "preserve_thinking", "add_non_thinking_prefix")
 _REPLACED = {
@@ -31,77 +28,58 @@ _REPLACED = {
 }
 
 
-@dataclass(frozen=True)
 class EvaluationPlan:
-    """The checkpoint, the rows, the rewards and the flags of one evaluation."""
+    """The checkpoint, the rows, the rewards and the `swift infer` flags of one evaluation."""
 
-    checkpoint: str
-    request: Request
-    rows: list[Row]
-    bad_rows: list[Problem]  # that the importer could not read
-    rewards: list[str]
-    flags: list[str]  # for `swift infer`
-    training: dict[str, Any]  # the checkpoint's args.json
-    notes: list[str]
-    num_samples: int
+    def __init__(self, checkpoint: str, request: Request, flags: list[str], num_samples: int, media: Path) -> None:
+        """Read the rows. Media that are embedded in the source are written to the folder `media`."""
+        self.checkpoint, self.num_samples = _locate(checkpoint), num_samples
+        self.training = training = _training_arguments(Path(self.checkpoint, "args.json"))
+        is_adapter = Path(self.checkpoint, "adapter_config.json").is_file()
+        given, others = _parse_flags(flags, is_adapter)
+        self.request = replace(request, columns=request.columns or training.get("columns") or {})
+        conversion = Conversion(self.request, media)
+        read, converts = list(conversion.as_swift_reads()), not conversion.layout.is_for_swift
+        self.rows = [row for row in read if isinstance(row, Row)]
+        self.bad_rows = [row for row in read if isinstance(row, Problem)]
 
+        # A benchmark's rows say how they are scored, whatever the checkpoint was trained on.
+        rewards = given.reward_funcs or (conversion.rewards.split()[:1] if converts else training.get("reward_funcs"))
+        if not rewards and not any("problem_type" in row.values for row in self.rows):
+            raise ConfigError(f"{self.checkpoint} records no rewards. Name some, as in --reward_funcs omni_choice.")
+        self.rewards = list(dict.fromkeys(rewards or ["omni_auto"]))
+        plugins, self.notes = _plugins(given.external_plugins, training)
+        if converts:
+            overlong, lacking = conversion.overlong, conversion.lacking
+            self.notes.append(f"{CONVERTED} {conversion.layout.title}.")
+            self.notes += [f"Spans that pass their clip's end:\n{overlong}"] * bool(overlong.count)
+            self.notes += [f"Rows with an empty media cell:\n{lacking}"] * bool(lacking.count)
 
-def make_plan(
-    checkpoint: str, request: Request, flags: Sequence[str], num_samples: int, media_folder: Path
-) -> EvaluationPlan:
-    checkpoint = _locate(checkpoint)
-    is_adapter = Path(checkpoint, "adapter_config.json").is_file()
-    training = _training_arguments(Path(checkpoint, "args.json"))
-    given, others = _split(flags)
-    if given.reward_funcs == []:
-        raise ConfigError("--reward_funcs needs at least one name, as in --reward_funcs omni_choice.")
-    names = {flag.partition("=")[0].replace("-", "_").replace("__", "--") for flag in others}
-    for flag, instead in _REPLACED.items():
-        if flag in names and not (flag == "--model" and is_adapter):
-            raise ConfigError(f"`omni-grpo eval` takes {instead} in the place of {flag}.")
+        defaults = {
+            "adapters" if is_adapter else "model": self.checkpoint,
+            "temperature": 0 if num_samples == 1 else training.get("temperature") or 1.0,
+            "max_batch_size": 8,
+            "columns": {} if converts else self.request.columns,
+            "stream": False,
+            "truncation_strategy": "delete",  # a prompt that is too long is reported, not cut
+            "max_new_tokens": training.get("max_completion_length") or 1024,
+            **{name: training[name] for name in _REMEMBERED if training.get(name) is not None},
+        }
+        if num_samples > 1:  # `swift sft` stores null for both
+            defaults |= {"top_k": training.get("top_k") or -1, "top_p": training.get("top_p") or 1.0}
+        # Of a flag given twice, the last counts.
+        self.flags = [*as_flags(defaults), *others, "--external_plugins", str(PLUGIN_PATH), *plugins]
 
-    request = replace(request, columns=request.columns or training.get("columns") or {})
-    conversion = Conversion(request, media_folder)
-    read, converts = list(conversion.as_swift_reads()), not conversion.layout.is_for_swift
-    rows, bad_rows = [row for row in read if isinstance(row, Row)], [row for row in read if isinstance(row, Problem)]
-    # A benchmark's rows say how they are scored, whatever the checkpoint was trained on.
-    rewards = given.reward_funcs or (conversion.rewards.split()[:1] if converts else training.get("reward_funcs"))
-    if not rewards and not any("problem_type" in row.values for row in rows):
-        raise ConfigError(f"{checkpoint} records no rewards. Name some, as in --reward_funcs omni_choice.")
-    remembered = training.get(TRAINED_WITH) or training.get("external_plugins") or []
-    plugins, notes = _plugins(given.external_plugins, remembered)
-    if converts:
-        notes.append(f"{CONVERTED} {conversion.layout.title}.")
-        notes += [f"Spans that pass their clip's end:\n{conversion.overlong}"] * bool(conversion.overlong.count)
-        notes += [f"Rows with an empty media cell:\n{conversion.lacking}"] * bool(conversion.lacking.count)
-    defaults: dict[str, object] = {
-        "adapters" if is_adapter else "model": checkpoint,
-        "temperature": 0 if num_samples == 1 else training.get("temperature") or 1.0,
-        "max_batch_size": _BATCH,
-        "columns": {} if converts else request.columns,
-        "stream": False,
-        "truncation_strategy": "delete",  # a prompt that is too long is reported, not cut
-        "max_new_tokens": training.get("max_completion_length") or _NEW_TOKENS,
-        **{name: training[name] for name in _REMEMBERED if training.get(name) is not None},
-    }
-    if num_samples > 1:
-        defaults |= {"top_k": training.get("top_k", -1), "top_p": training.get("top_p", 1.0)}
-    # Of a flag given twice, the last counts.
-    flags = [*as_flags(defaults), *others, "--external_plugins", str(PLUGIN_PATH), *plugins]
-    rewards = list(dict.fromkeys(rewards or ["omni_auto"]))
-    return EvaluationPlan(checkpoint, request, rows, bad_rows, rewards, flags, training, notes, num_samples)
-
-
-def files_read(plan: EvaluationPlan, output: Path) -> Iterator[Path | str]:
-    """Yield the rows' media, and what the flags name: the plugins, a system prompt's file, and the models' files."""
-    yield from (item for row in plan.rows for item in media_items(row.values) if isinstance(item, str))
-    named = [Path(flag.rpartition("=")[2] if flag.startswith("--") else flag) for flag in plan.flags if flag]
-    yield from named
-    try:
-        read_result(output)  # which people keep in the checkpoint's folder
-    except DataError:
-        folders = filter(os.path.isdir, [*named, plan.training.get("model") or plan.checkpoint])
-        yield from (file for folder in folders for file in Path(folder).iterdir())
+    def files_read(self, output: Path) -> Iterator[Path | str]:
+        """Yield the rows' media, and what the flags name: the plugins, a system prompt's file, the models' files."""
+        yield from (item for row in self.rows for item in media_items(row.values) if isinstance(item, str))
+        named = [Path(flag.rpartition("=")[2] if flag.startswith("--") else flag) for flag in self.flags if flag]
+        yield from named
+        try:
+            read_result(output)  # which people keep in the checkpoint's folder
+        except DataError:
+            folders = filter(os.path.isdir, [*named, self.training.get("model") or self.checkpoint])
+            yield from (file for folder in folders for file in Path(folder).iterdir())
 
 
 def _locate(checkpoint: str) -> str:
@@ -120,29 +98,36 @@ def _locate(checkpoint: str) -> str:
     return os.path.abspath(folder)
 
 
-def _training_arguments(path: Path) -> dict[str, Any]:
+def _training_arguments(path: Path) -> Record:
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"{path} cannot be read ({error}). Copy it again from the run's folder.") from error
 
 
-def _split(flags: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Parse --reward_funcs and --external_plugins out of `flags`: they take several values, which Click cannot do."""
+def _parse_flags(flags: list[str], is_adapter: bool) -> tuple[argparse.Namespace, list[str]]:
+    """Return --reward_funcs and --external_plugins, whose several values Click cannot take, and the other flags."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--reward_funcs", "--reward-funcs", nargs="*", action="extend")
     parser.add_argument("--external_plugins", "--external-plugins", nargs="*", action="extend")
-    return parser.parse_known_args(flags)
+    given, others = parser.parse_known_args(flags)
+    if given.reward_funcs == []:
+        raise ConfigError("--reward_funcs needs at least one name, as in --reward_funcs omni_choice.")
+    for flag in (word.partition("=")[0].replace("-", "_").replace("__", "--") for word in others):
+        if flag in _REPLACED and not (flag == "--model" and is_adapter):
+            raise ConfigError(f"`omni-grpo eval` takes {_REPLACED[flag]} in the place of {flag}.")
+    return given, others
 
 
-def _plugins(given: list[str] | None, remembered: list[str]) -> tuple[list[str], list[str]]:
+def _plugins(given: list[str] | None, training: Record) -> tuple[list[str], list[str]]:
     """Return the plugin files to load, and notes for the user.
 
     As in `swift infer`, the checkpoint's are loaded unless the user names some.
     """
+    # The copy of our own plugin that it was trained with may be gone, or of another release.
+    trained_with = training.get(TRAINED_WITH) or training.get("external_plugins") or []
+    remembered = [name for name in trained_with if Path(name).name != PLUGIN_PATH.name]
     files = [os.path.expanduser(name) for name in (remembered if given is None else given)]
-    if given is None:  # the copy of ours that it was trained with may be gone, or of another release
-        files = [name for name in files if Path(name).name != PLUGIN_PATH.name]
     absent = [name for name in files if not os.path.isfile(name)]
     if given and absent:
         raise ConfigError(f"The plugin {absent[0]} does not exist.")

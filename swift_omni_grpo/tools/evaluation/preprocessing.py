@@ -13,7 +13,7 @@ from swift.infer_engine import InferRequest
 from swift_omni_grpo.tools.data.reader import Problem, Row
 
 
-def standardise(rows: Sequence[Row], args: InferArguments) -> tuple[list[Row], list[Problem]]:
+def preprocess(rows: Sequence[Row], args: InferArguments) -> tuple[list[Row], list[Problem]]:
     """Return the rows as training sees them, and the problems of those that it cannot use.
 
     Columns are renamed, messages are built, and a closing reference answer is taken off.

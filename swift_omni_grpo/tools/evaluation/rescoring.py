@@ -7,7 +7,7 @@ from pathlib import Path
 
 from swift_omni_grpo import rewards
 from swift_omni_grpo.errors import ConfigError, DataError
-from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE, Record, columns_of, pooled, samples
+from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE, Record, columns_of, merge_samples, samples
 
 
 @functools.cache
@@ -18,6 +18,7 @@ def scoring_version() -> str:
 
 
 def can_rescore(name: str, rows: Sequence[Record]) -> bool:
+    """Tell whether `name` is a built-in reward that needs no server, and the rows hold what it reads."""
     if name not in rewards.__all__ or name not in rewards.names() or (reward := rewards.lookup(name)).is_async:
         return False
     # Without the prompt and the columns, a reward would silently lack the options.
@@ -28,7 +29,7 @@ def can_rescore(name: str, rows: Sequence[Record]) -> bool:
 def rescore(rows: Sequence[Record], name: str) -> list[str]:
     """Give the rows new scores, and return notes. A row that the reward cannot score keeps what it had."""
     reward, failures = rewards.lookup(name), {}
-    for place, row in enumerate(rows):
+    for index, row in enumerate(rows):
         columns = dict.fromkeys(reward.required_columns) | columns_of(row)
         columns["messages"] = [{"role": "user", "content": row["user_text"]}]
         for condition in filter(row.__contains__, (WHOLE, *HIDES)):
@@ -37,9 +38,7 @@ def rescore(rows: Sequence[Record], name: str) -> list[str]:
                 try:
                     (score,) = reward.score([one["completion"]], {column: [value] for column, value in columns.items()})
                 except (DataError, ConfigError) as error:
-                    score, failures[place] = one["scores"].get(name), f"line {row['line']}: {error}"
+                    score, failures[index] = one["scores"].get(name), f"line {row['line']}: {error}"
                 answers.append(one | {"scores": one["scores"] | {name: score}})
-            row[condition] = pooled(answers)
-    if not failures:
-        return []
-    return [f"{name} could not score {len(failures)} rows again, such as {failures[min(failures)]}"]
+            row[condition] = merge_samples(answers)
+    return [f"{name} could not score {len(failures)} rows again, such as {failures[min(failures)]}"] if failures else []

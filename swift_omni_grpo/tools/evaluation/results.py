@@ -56,7 +56,8 @@ class Results:
             self.unreachable |= answers[WHOLE][0].unreachable
             self.rows.append(record := row_record(row))
             for condition, own in answers.items():
-                record[condition] = pooled([{name: getattr(one, name) for name in _RECORDED} for one in own])
+                each = [{name: getattr(answer, name) for name in _RECORDED} for answer in own]
+                record[condition] = merge_samples(each)
 
     def restore(self, earlier: Record, rows: list[Row]) -> list[Row]:
         """Take over an earlier result's answers, and return the rows that are left, its bad ones too."""
@@ -113,7 +114,7 @@ def is_kept(column: str, value: object) -> bool:
     return not (column in ("messages", *MEDIA_COLUMNS) or value is None or may_hold_file)
 
 
-def pooled(answers: list[Record]) -> Record:
+def merge_samples(answers: list[Record]) -> Record:
     """Return a row's record under one condition. Of several samples, it has the first one's text and mean scores."""
     means = {name: _mean(one["scores"][name] for one in answers) for name in answers[0]["scores"]}
     return answers[0] | {"scores": means} | ({"samples": answers} if len(answers) > 1 else {})
@@ -125,6 +126,7 @@ def _mean(scores: Iterable[float | None]) -> float | None:
 
 
 def read_result(path: Path) -> Record:
+    """Return a stored result of any release, or raise DataError."""
     try:
         record = json.loads(path.read_bytes())
     except OSError as error:
@@ -144,6 +146,7 @@ def under(row: Record, condition: str) -> Record:
 
 
 def samples(row: Record, condition: str = WHOLE) -> list[Record]:
+    """Return each of a row's answers under a condition."""
     return under(row, condition).get("samples") or [under(row, condition)]
 
 

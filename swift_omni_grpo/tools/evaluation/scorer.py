@@ -37,11 +37,11 @@ class Scorer:
         fields = dataclasses.fields(RLHFArguments)
         args = SimpleNamespace(**{field.name: field.default for field in fields} | flags)
         self._rewards = {name: _build(name, args) for name in names}
-        self._in_a_row: Counter[str] = Counter()
+        self._in_a_row: Counter[str] = Counter()  # failed rows, by reward
         for name, reward in self._rewards.items():
             require_columns(name, dataset_columns(reward), "rows", self._columns)
 
-    def __call__(self, rows: Sequence[Answered]) -> list[Problem]:
+    def score(self, rows: Sequence[Answered]) -> list[Problem]:
         """Fill in each answer's scores, and return the rows on which a reward failed."""
         return [problem for name in self._rewards for problem in self._score(name, rows)]
 
@@ -66,9 +66,10 @@ class Scorer:
             return []
         if len(rows) > 1:  # so that one row does not cost the others their scores
             return [problem for row in rows for problem in self._score(name, [row])]
-        return [self._settle(name, rows[0][0].line, batch.failures[0])]
+        return [self._count_failure(name, rows[0][0].line, batch.failures[0])]
 
-    def _settle(self, name: str, line: int, failure: Failure) -> Problem:
+    def _count_failure(self, name: str, line: int, failure: Failure) -> Problem:
+        """Return the row's problem, or raise if the reward is misconfigured or has failed too often."""
         where = f"On line {line}, the reward {name}"
         logger.warning(f"{where} {failure.cause}\n{failure.traceback}")
         if failure.kind == "misconfigured":

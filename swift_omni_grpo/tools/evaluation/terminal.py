@@ -1,4 +1,4 @@
-"""Prints the results of `omni-grpo eval` and `compare`, and keeps other output off the terminal."""
+"""Formats the results of `omni-grpo eval` and `compare`, and keeps other output off the terminal."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ _CHANGED = 10  # rows that `compare` lists
 
 
 @contextlib.contextmanager
-def progress_alone(log: Path) -> Iterator[Progress]:
+def progress_and_log(log: Path) -> Iterator[Progress]:
     """Yield a progress bar on stderr, while all else that this process and its children print goes to `log`."""
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -42,8 +42,8 @@ def progress_alone(log: Path) -> Iterator[Progress]:
             yield progress
 
 
-def show(record: Record) -> None:
-    """Print each figure under each condition, with the 95% interval for the unaltered rows."""
+def format_result(record: Record) -> str:
+    """Return each figure under each condition, with the 95% interval for the unaltered rows, and then remarks."""
 
     def table_rows(part: Record) -> Iterator[list[str]]:
         for name, figures in part["figures"].items():
@@ -52,47 +52,50 @@ def show(record: Record) -> None:
             if figures[WHOLE]["value"] is not None or name in record["scores"]:
                 yield [name, *values, _interval(figures[WHOLE]["interval"])]
 
-    _print_tables(record, [*record["conditions"], "95% of whole"], table_rows)
-    print("", *_remarks(record), sep="\n")
+    return "\n".join([*_tables(record, [*record["conditions"], "95% of whole"], table_rows), *_remarks(record)])
 
 
-def show_comparison(record: Record) -> None:
+def format_comparison(record: Record) -> str:
+    """Return the paired differences, the first rows that changed, and last the verdict."""
+
     def table_rows(part: Record) -> Iterator[list[str]]:
         for name, one in part["differences"].items():
             values = [_cell(one["first"]), _cell(one["second"]), f"{one['difference']:+.3f}"]
             yield [name, *values, _interval(one["interval"], "+")]
 
-    print("A: {}\nB: {}\n".format(*record["checkpoints"]))
-    _print_tables(record, ["A", "B", "B - A", "95%"], table_rows)
-    changed, lines = record["changed"], [f"\nPaired over {record['rows']} rows, {record['condition']}."]
+    lines = ["A: {}\nB: {}\n".format(*record["checkpoints"]), *_tables(record, ["A", "B", "B - A", "95%"], table_rows)]
+    lines.append(f"Paired over {record['rows']} rows, {record['condition']}.")
     lines += [*_clustering(record["rows"], record["clips"]), *record["notes"]]
     lines += [_one_answer(letter, one) for letter, one in zip("AB", record["one_answer"], strict=True) if one]
     if any(record["unpaired"]):
         lines.append("Left out: {} rows that only A has, and {} that only B has.".format(*record["unpaired"]))
+    changed = record["changed"]
     more = f"; --json lists all. The first {_CHANGED}:" if len(changed) > _CHANGED else "."
     lines.append(f"{len(changed)} rows changed their score{more}")
     for row in changed[:_CHANGED]:
         scores = ", ".join(f"{name} {a:.3g} to {b:.3g}" for name, (a, b) in row["scores"].items())
         first, second = (repr(text[-40:]) for text in row["completions"])
         lines.append(f"  {row['id'] or 'line ' + str(row['line'])}: {scores}; {first} to {second}")
-    print(*lines, "", record["verdict"]["sentence"], sep="\n")
+    return "\n".join([*lines, "", record["verdict"]["sentence"]])
 
 
-def _print_tables(record: Record, numbers: list[str], table_rows: Callable[[Record], Iterator[list[str]]]) -> None:
-    """Print the table of all rows, and one for each column of `--by`. `numbers` are the figures' headings."""
-    console = Console(highlight=False, markup=False, emoji=False, width=200)  # so that no figure is broken in two
-    console.print(_table(["reward"], numbers, table_rows(record)))
+def _tables(record: Record, headings: list[str], table_rows: Callable[[Record], Iterator[list[str]]]) -> Iterator[str]:
+    """Yield the table of all rows, and one for each column of `--by`."""
+    yield _table(["reward"], headings, table_rows(record))
     for column, groups in record["by"].items():
         rows = [[f"{value} ({part['rows']})", *row] for value, part in groups.items() for row in table_rows(part)]
-        console.print("", _table([column, "reward"], numbers, rows))
+        yield _table([column, "reward"], headings, rows)
 
 
-def _table(texts: list[str], numbers: list[str], rows: Iterable[list[str]]) -> Table:
+def _table(texts: list[str], numbers: list[str], rows: Iterable[list[str]]) -> str:
     columns = [*(Column(name, overflow="fold") for name in texts), *(Column(name, justify="right") for name in numbers)]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*row)
-    return table
+    console = Console(highlight=False, markup=False, emoji=False, width=200)  # so that no figure is broken in two
+    with console.capture() as captured:
+        console.print(table)
+    return captured.get()
 
 
 def _cell(value: float | None, missing: int | None = None) -> str:

@@ -32,18 +32,18 @@ def verdict(name: str, first: ByCondition, second: ByCondition, clips: Sequence[
         if hidden in first:
             lost = gain([second[WHOLE], first[hidden]], [second[hidden], first[WHOLE]])
             tests.append((lost, gain([second[hidden]], [first[hidden]])))
-        lost, kept = min(tests, key=lambda test: _least(test[0]))
+        lost, kept = min(tests, key=lambda test: _lower_bound(test[0]))
         share = (lost["value"] or 0) / abs(change["value"] or 1)
-        if _least(kept) <= 0:
-            finding = "lost" if _least(lost) > 0 else "unclear"
-        elif _least(lost) > 0:
+        if _lower_bound(kept) <= 0:
+            finding = "lost" if _lower_bound(lost) > 0 else "unclear"
+        elif _lower_bound(lost) > 0:
             finding = "partly lost" if share > _SLIGHT else "survives"
         else:
             finding = "unclear" if share > _HALF else "survives"
         return {"finding": finding, "lost": lost, "kept": kept}
 
-    sides = [first[condition]], [second[condition]]
-    outcome = "worse" if _least(gain(*sides)) > 0 else "better" if _least(gain(*sides[::-1])) > 0 else "no evidence"
+    a, b = [first[condition]], [second[condition]]
+    outcome = "worse" if _lower_bound(gain(a, b)) > 0 else "better" if _lower_bound(gain(b, a)) > 0 else "no evidence"
     checks_gain = outcome == "better" and condition == WHOLE
     survivals = {hidden: survival(hidden) for hidden in HIDES if checks_gain and hidden in second}
     opening = "There is no evidence that B differs from A" if outcome == "no evidence" else f"B is {outcome} than A"
@@ -56,7 +56,7 @@ def verdict(name: str, first: ByCondition, second: ByCondition, clips: Sequence[
     return {"figure": name, "outcome": outcome, "without": survivals, "sentence": "; ".join(clauses) + "."}
 
 
-def _least(found: Estimate) -> float:
+def _lower_bound(found: Estimate) -> float:
     return found["interval"][0] if found["interval"] else float("-inf")
 
 

@@ -145,6 +145,18 @@ def test_an_earlier_releases_result_is_checked_and_scored_again(release, tmp_pat
     assert "were not checked" in compare(old, old, [], "whole")["notes"][0]
 
 
+def test_results_with_checksums_but_no_prompts_text_are_scored_again_from_their_source(tmp_path):
+    rows = [row(f"Pet {number}?\nA. cat\nB. dog") for number in range(4)]
+    about = {"dataset": str(write_rows(tmp_path / "a.jsonl", rows))}
+    about["digest"] = digest(Row(at + 1, values, at) for at, values in enumerate(rows))
+    first, second = result(rows, "mine", "cat") | about, result(rows) | about
+    for one in first["rows"] + second["rows"]:
+        del one["user_text"]
+    assert compare(first, second, [], "whole")["differences"]["omni_choice"]["first"] == 1
+    (tmp_path / "a.jsonl").unlink()
+    assert compare(second, second, [], "whole")["notes"] == []
+
+
 def test_rows_that_have_since_gained_a_recording_are_still_a_results_rows():
     stored = digest([Row(1, row("Which?"))])
     assert have_digest([Row(1, row("Which?") | {"recording": "long.wav"})], stored)

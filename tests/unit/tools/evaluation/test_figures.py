@@ -156,7 +156,7 @@ def test_nearly_one_answer_to_everything_is_noticed(said, solutions, expected):
 
 
 def right_or_wrong(random, rows):
-    """B mends a tenth of the rows and spoils 4 in 100."""
+    """B corrects a tenth of the rows and spoils 4 in 100."""
     cell = random.choice(4, rows, p=[0.5, 0.1, 0.04, 0.36])
     first, second = (np.isin(cell, cells).astype(float).tolist() for cells in ((0, 2), (0, 1)))
     return released(first), released(second), "omni_choice", 0.06

@@ -7,9 +7,9 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.tools.data.convert import Request
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.answering import answer_batch
-from swift_omni_grpo.tools.evaluation.plan import make_plan
+from swift_omni_grpo.tools.evaluation.plan import EvaluationPlan
 from swift_omni_grpo.tools.evaluation.results import Answer, Results
-from swift_omni_grpo.tools.evaluation.terminal import progress_alone
+from swift_omni_grpo.tools.evaluation.terminal import progress_and_log
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
 from tests.support.media import row, write_rows
 from tests.unit.test_cli import invoke
@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def plan_for(checkpoint, dataset, flags):
-    return make_plan(checkpoint, Request(str(dataset)), flags, 1, dataset.parent)
+    return EvaluationPlan(checkpoint, Request(str(dataset)), flags, 1, dataset.parent)
 
 
 def test_the_checkpoint_fills_in_what_the_user_leaves_out(folder):
@@ -43,6 +43,12 @@ def test_the_users_flags_come_last(folder):
     plan = plan_for("run/checkpoint-5", folder / "rows.jsonl", flags.split())
     assert plan.rewards == ["b", "c"] and not plan.notes
     assert " ".join(plan.flags).endswith(f"--temperature 1 --external_plugins {PLUGIN_PATH} mine.py")
+
+
+def test_an_sft_checkpoint_is_sampled_without_top_k_and_top_p(folder):
+    (folder / "run/checkpoint-5/args.json").write_text('{"top_k": null, "top_p": null, "temperature": 0.0}')
+    plan = EvaluationPlan("run/checkpoint-5", Request("rows.jsonl"), ["--reward_funcs", "a"], 8, folder)
+    assert "--temperature 1.0" in " ".join(plan.flags) and "--top_k -1 --top_p 1.0" in " ".join(plan.flags)
 
 
 def test_a_model_id_needs_rewards_or_problem_types(folder):
@@ -73,7 +79,7 @@ def test_mistakes_are_named_before_ms_swift_starts(arguments, message):
 
 
 def test_what_native_code_and_children_print_goes_to_the_log(folder, capfd):
-    with progress_alone(folder / "eval.log"):
+    with progress_and_log(folder / "eval.log"):
         os.write(1, b"native ")
         os.system("echo child >&2")
     os.write(2, b"after")
