@@ -38,7 +38,7 @@ class Evaluation:
         self._results = Results(plan.rewards)
         record = {"format": FORMAT, "complete": False, "checkpoint": plan.checkpoint, "dataset": plan.request.source}
         record |= {"importer": asdict(plan.request), "digest": digest(plan.rows), "num_samples": plan.num_samples}
-        record |= {"scoring": scoring_version(), "flags": as_flags(without_secrets(read_flags(plan.flags)))}
+        record |= {"scoring": scoring_version(), "flags": _without_keys(plan.flags)}
         self._record: Record = record | {"rows_in_file": len(plan.rows) + len(plan.bad_rows), "notes": list(plan.notes)}
 
     def run(self, log: Path, resume: bool) -> Record:
@@ -71,7 +71,7 @@ class Evaluation:
         """Return the stored result to resume from, or raise ConfigError if it is of another evaluation."""
 
         def about(one: Record, rewards: list[str]) -> Record:
-            flags = without_secrets(read_flags(one["flags"]))  # an earlier release stored keys too
+            flags = read_flags(_without_keys(one["flags"]))  # an earlier release stored keys too
             flags |= {"num_samples": one.get("num_samples"), "reward_funcs": rewards}
             fixed = {f"--{name}": value for name, value in flags.items() if name not in _MAY_CHANGE}
             return fixed | {"rows": have_digest(self._plan.rows, one.get("digest"))}
@@ -139,3 +139,7 @@ class Evaluation:
             if (now := time.monotonic()) > due:  # so that even a kill loses little
                 self._save()
                 due = time.monotonic() + max(_SAVE_EVERY, 20 * (time.monotonic() - now))
+
+
+def _without_keys(flags: list[str]) -> list[str]:
+    return as_flags(without_secrets(read_flags(flags)))
