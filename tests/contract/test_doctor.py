@@ -1,4 +1,4 @@
-"""The doctor on recipes: the four founding reports, sound recipes, and everyday mistakes."""
+"""The doctor on recipes: the four founding reports, valid recipes, and everyday mistakes."""
 
 import json
 import re
@@ -61,13 +61,13 @@ def edited(model, folder, config=None, rename=None):
     return folder
 
 
-def test_sound_recipes_pass_without_a_word_and_leave_nothing_behind(check, family, tmp_path):
+def test_valid_recipes_pass_without_a_word_and_leave_nothing_behind(check, family, tmp_path):
     for changes in ({}, COLOCATE, own_server(), {"tuner_type": "lora", "deepspeed": "zero3"}):
         assert check(family, **changes).findings == []
     assert [path.name for path in tmp_path.iterdir()] == ["recipe.yaml"]
 
 
-def test_a_sound_server_recipe(miniature, tmp_path):
+def test_a_valid_server_recipe(miniature, tmp_path):
     recipe = recipes.server(miniature(QWEN3), QWEN3, free_port())
     assert diagnose(recipes.write(tmp_path / "rollout.yaml", recipe)).findings == []
 
@@ -300,6 +300,13 @@ def test_the_recipes_own_server_needs_its_ports_and_its_gpus(check, gpus):
         for key in ("vllm_server_port", "vllm_server_group_port"):
             found = check(**own_server() | {key: taken.getsockname()[1]}).render()
             assert "(Address already in use)" in found and f"choose another {key}." in found
+
+
+def test_megatrons_own_server_takes_gpus_on_the_last_node_only(check, gpus):
+    for node, is_short in ((0, False), (1, True)):
+        server = own_server("3")
+        server["env"] |= gpus(4) | {"NNODES": 2, "NODE_RANK": node, "NPROC_PER_NODE": 4}
+        assert ("the server, on 3, leaves it 3" in check(**MEGATRON | server).render()) == is_short
 
 
 def test_a_server_that_is_not_up_is_a_note(check):

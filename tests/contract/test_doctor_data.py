@@ -30,12 +30,12 @@ def check(miniature, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("with_sound", [True, False])
-def test_the_counted_length_is_the_encoded_one(template, kinds, with_sound, monkeypatch):
+@pytest.mark.parametrize("with_audio", [True, False])
+def test_the_counted_length_is_the_encoded_one(template, kinds, with_audio, monkeypatch):
     from swift_omni_grpo.rollout.engine_input import PROMPT, encoder_demand, engine_input
     from swift_omni_grpo.tools.doctor.prompt_size import inputs_of, measure
 
-    monkeypatch.setattr(template, "use_audio_in_video", with_sound)
+    monkeypatch.setattr(template, "use_audio_in_video", with_audio)
     monkeypatch.setattr(template, "mode", "transformers")
     for name, row in kinds.items():
         size, encoded = measure(template, inputs_of(row)), template.encode(row)
@@ -101,6 +101,11 @@ def test_a_rare_bad_file_is_a_warning_since_a_run_survives_it(check):
     rows = [TEXT] * 100 + [media.row("<video>?", videos=["gone.mp4"])]
     assert summary(check(rows)) == ["warning media"]
     assert check(rows, most=3).findings == []
+
+
+def test_rows_that_share_a_line_are_counted_and_named_one_by_one(check):
+    found = check(json.dumps([TEXT] * 100 + [media.row("<video>?", videos=["gone.mp4"])] * 2), "array.json")
+    assert summary(found) == ["error media"] and "array.json, row 102: " in found.render()
 
 
 def test_rows_are_counted_after_sampling_and_splitting(check):

@@ -12,7 +12,7 @@ from tests.support.runs import MEDIA
 
 
 def write_recipe(folder, model, family, dataset, env=None, **changes):
-    """A sound recipe for eight rows, with `changes`. A key set to ... is left out."""
+    """Write a valid recipe for eight rows, with `changes`. A key set to ... is left out."""
     recipe = recipes.trainer(model, family, dataset, folder / "run", 29500)
     recipe |= {"per_device_train_batch_size": 8, "max_completion_length": 6} | changes
     recipe["ENV"] = recipe["ENV"] | MEDIA | (env or {})
@@ -23,7 +23,7 @@ def write_recipe(folder, model, family, dataset, env=None, **changes):
 
 
 def diagnose(path, *flags, rows=None):
-    """What `doctor` finds, with its child's part run in this process to spare the imports."""
+    """Return what `doctor` finds, with its child's part run in this process to spare the imports."""
     from swift_omni_grpo.tools.doctor.examination import examine
 
     recipe = Recipe.load(path, flags)
@@ -41,7 +41,7 @@ def summary(diagnosis):
 
 
 def pretend_installed(monkeypatch, folder, name, version, requires=()):
-    """Another release's metadata, ahead of the real one's."""
+    """Put another release's metadata ahead of the real one's."""
     info = folder / "site" / f"{name.replace('-', '_')}-{version}.dist-info"
     info.mkdir(parents=True)
     lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {needed}" for needed in requires)]

@@ -14,10 +14,7 @@ def main(replies: str, rows: str, path: str, *flags: str) -> None:
         def reply(**content: object) -> None:
             print(json.dumps(content), file=file, flush=True)
 
-        def progress(stage: str, done: int = 0, total: int | None = None) -> None:
-            reply(stage=stage, done=done, total=total)
-
-        for finding in examine(Recipe.load(path, flags), int(rows) or None, progress):
+        for finding in examine(Recipe.load(path, flags), int(rows) or None, lambda *state: reply(progress=state)):
             reply(finding=asdict(finding))
         reply(finished=True)
 

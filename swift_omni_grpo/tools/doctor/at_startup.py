@@ -1,10 +1,10 @@
 """Runs the doctor's cheap checks inside a run's own processes. Only what is sure to fail stops the run."""
 
-import os
-from collections.abc import Iterable, Sized
+from collections.abc import Sized
 from typing import Any
 
 from swift.arguments import RLHFArguments, RolloutArguments
+from swift.utils import is_master
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.patches.data_loading import data_before_weights
@@ -22,7 +22,7 @@ def check_arguments(args: Arguments, settings: Settings) -> None:
     run = RunConfig(args, settings)
     if not (run.trains or isinstance(args, RolloutArguments)):
         return
-    findings = list(environment.check_requirements()) if _is_rank_zero() else []
+    findings = list(environment.check_requirements()) if is_master() else []
     if not run.trains or (args.use_vllm and args.vllm_mode == "colocate"):
         findings += engine.check_engine(run, engine.engine_of(args))
     if run.trains:
@@ -32,30 +32,26 @@ def check_arguments(args: Arguments, settings: Settings) -> None:
     if isinstance(args, RLHFArguments) and args.rlhf_type in ("grpo", "ppo"):
         _checked.append(args)
         data_before_weights(_check_data)
-    _conclude(findings)
+    _report(findings)
 
 
 def _check_data(args: RLHFArguments) -> Any:
     """Check the rewards' names and the row count, and return the training and evaluation sets if it loaded them."""
     if not any(args is one for one in _checked):
         return None
-    _conclude(rewards.check_names(args) if args.rlhf_type == "grpo" else ())
+    _report(list(rewards.check_names(args)) if args.rlhf_type == "grpo" else [])
     if not args.dataset or args.streaming or args.use_ray or args.cached_dataset:
         return None
     train, _ = loaded = args.load_dataset()
     needed = batch.batch_of(args.rlhf_type, args.training_args, args.global_world_size)
-    _conclude(batch.check_rows(len(train), needed) if isinstance(train, Sized) else ())
+    _report(list(batch.check_row_count(len(train), needed)) if isinstance(train, Sized) else [])
     return loaded
 
 
-def _is_rank_zero() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-def _conclude(findings: Iterable[Finding]) -> None:
-    findings = list(findings)
+def _report(findings: list[Finding]) -> None:
+    """Log the warnings on rank 0, and raise the errors as one ConfigError."""
     for finding in findings:
-        if finding.level != "error" and _is_rank_zero():
+        if finding.level != "error" and is_master():
             logger.warning(str(finding))
     if errors := [str(finding) for finding in findings if finding.level == "error"]:
         raise ConfigError("\n".join([*errors, "`omni-grpo doctor RECIPE` checks the rest without loading weights."]))

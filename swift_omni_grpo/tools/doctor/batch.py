@@ -1,14 +1,13 @@
 """Checks that the batch sizes fit the processes, and that the rows fill a batch."""
 
 import math
-from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 from swift.arguments import RLHFArguments
 
 from swift_omni_grpo.compute.layout import advice
-from swift_omni_grpo.tools.doctor.findings import Finding, cause, error, note, warning
+from swift_omni_grpo.tools.doctor.findings import Check, Fatal, Findings, cause, error, note, warning
 from swift_omni_grpo.tools.doctor.parallelism import check_model_split
 from swift_omni_grpo.tools.doctor.run_config import RunConfig, TrainerArguments
 from swift_omni_grpo.utils.upstream import is_megatron
@@ -41,7 +40,8 @@ def batch_of(rlhf_type: str, sizes: TrainerArguments, processes: int) -> Batch:
     return Batch(size * steps * processes, f"{factors} x {plural(processes, 'process')}")
 
 
-def check_rows(rows: int, batch: Batch) -> Iterator[Finding]:
+def check_row_count(rows: int, batch: Batch) -> Findings:
+    """Check that the training set fills one batch."""
     if rows < batch.rows:
         yield error(
             "too-few-rows",
@@ -51,15 +51,14 @@ def check_rows(rows: int, batch: Batch) -> Iterator[Finding]:
         )
 
 
-def check_batch(run: RunConfig, processes: int) -> Generator[Finding, None, Batch | None]:
+def check_batch(run: RunConfig, processes: int) -> Check[Batch | None]:
     """Check the batch sizes, and return the rows that one batch takes, where an incomplete batch is dropped."""
     args = run.args
     if args.use_ray:
         yield note("skipped", "Ray places the processes, so the batch arithmetic was not checked.")
         return None
     if small := [key for key in _COUNTS if getattr(args, key, None) is not None and getattr(args, key) < 1]:
-        yield error("bad-value", f"{' and '.join(small)} must be 1 or more.", "Correct the value.")
-        return None
+        raise Fatal("bad-value", f"{' and '.join(small)} must be 1 or more.", "Correct the value.")
     if args.vllm_mode == "colocate" and processes % args.vllm_tensor_parallel_size:
         yield error(
             "process-count",
@@ -78,9 +77,9 @@ def check_batch(run: RunConfig, processes: int) -> Generator[Finding, None, Batc
     if layout and run.settings.shared_prefix and not run.is_opaque:
         cost, _, remedy = layout.partition(". ")
         yield warning("layout", f"{cost}.", remedy)
-    sizes = SimpleNamespace(**vars(args) | {"world_size": processes})
+    sizes = SimpleNamespace(**vars(args) | {"world_size": processes})  # on the arguments, it is read-only
     try:
-        RLHFArguments._init_generation_batch_params(sizes)
+        RLHFArguments._init_generation_batch_params(sizes)  # it fills in the sizes that the recipe leaves out
     except ValueError as problem:
         yield error(
             "batch",
@@ -92,7 +91,7 @@ def check_batch(run: RunConfig, processes: int) -> Generator[Finding, None, Batc
     return batch_of("grpo", sizes, processes)
 
 
-def _check_megatron(args: TrainerArguments, processes: int) -> Generator[Finding, None, Batch | None]:
+def _check_megatron(args: TrainerArguments, processes: int) -> Check[Batch | None]:
     """Check that the processes and batch sizes fit the parallelism, and return the fewest rows that a step needs."""
     stages = args.pipeline_model_parallel_size
     replica = args.tensor_model_parallel_size * stages * args.context_parallel_size
@@ -100,34 +99,28 @@ def _check_megatron(args: TrainerArguments, processes: int) -> Generator[Finding
     sizes = {"Tensor x pipeline x context": replica, "Expert x expert tensor x pipeline": experts}
     for kinds, size in sizes.items():
         if processes % size:
-            yield error(
+            raise Fatal(
                 "process-count",
                 f"{kinds} parallelism takes {size} processes a replica, and there are {processes}.",
                 "Set NPROC_PER_NODE x NNODES to a multiple of that.",
             )
-            return None
     replicas = processes // replica
     if args.global_batch_size % (args.micro_batch_size * replicas):
         step = f"micro_batch_size {args.micro_batch_size} x {plural(replicas, 'data-parallel replica')}"
         yield error("batch", f"global_batch_size {args.global_batch_size} is no multiple of {step}.", _RESIZE)
     if args.rlhf_type != "grpo" or not args.generation_batch_size:
         return None
-    yield from _check_rollout(args, "A rollout", args.generation_batch_size, args.num_generations, replicas, processes)
+    rollouts = {"A rollout": (args.generation_batch_size, args.num_generations)}
     if args.val_dataset or args.split_dataset_ratio:
-        group = args.num_generations_eval or args.num_generations
-        yield from _check_rollout(args, "An evaluation", args.global_batch_size, group, replicas, processes)
+        rollouts["An evaluation"] = args.global_batch_size, args.num_generations_eval or args.num_generations
+    for what, (size, group) in rollouts.items():
+        if size % processes or size % group:
+            text = f"{what} has {size} completions, which must fill groups of {group} and split over {processes} ranks."
+            yield error("batch", text, _RESIZE)
+            continue
+        try:
+            args.validate_batch_dp_alignment(size, group, replicas, args.micro_batch_size, processes)
+        except ValueError as problem:
+            yield error("batch", f"{what} does not fit: {cause(problem)}", _RESIZE)
     # Megatron's loader starts over when it runs dry, so it needs only one micro-batch for each replica.
     return Batch(args.micro_batch_size * replicas, f"micro_batch_size {args.micro_batch_size} x {replicas} replicas")
-
-
-def _check_rollout(
-    args: TrainerArguments, what: str, size: int, group: int, replicas: int, processes: int
-) -> Iterator[Finding]:
-    if size % processes or size % group:
-        text = f"{what} has {size} completions, which must fill groups of {group} and split over {processes} ranks."
-        yield error("batch", text, _RESIZE)
-        return
-    try:
-        args.validate_batch_dp_alignment(size, group, replicas, args.micro_batch_size, processes)
-    except ValueError as problem:
-        yield error("batch", f"{what} does not fit: {cause(problem)}", _RESIZE)

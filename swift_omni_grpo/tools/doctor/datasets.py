@@ -3,9 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Generator, Iterator
 from copy import copy
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +14,11 @@ from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.patches.dry_run import ROW_INDEX
 from swift_omni_grpo.tools.data.convert import Conversion, Request
 from swift_omni_grpo.tools.data.reader import Row, read_rows
-from swift_omni_grpo.tools.doctor.batch import Batch, check_rows
-from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Tally, cause, error, note
+from swift_omni_grpo.tools.doctor.batch import Batch, check_row_count
+from swift_omni_grpo.tools.doctor.findings import Check, Fatal, Fault, Finding, Findings, Tally, cause, error, note
 from swift_omni_grpo.tools.doctor.run_config import TrainerArguments
+
+Rows = dict[str, dict[str, Any]]  # by the place that a finding names, such as a file and a line
 
 _JSON = (".json", ".jsonl")
 _SUFFIXES = (*_JSON, ".csv", ".txt", ".parquet", ".arrow")
@@ -31,99 +31,83 @@ _ALTERED = Fault(
 )
 
 
-@dataclass(frozen=True)
-class LoadedRow:
-    """A loaded row, with the place that a finding names for it, such as its file and line."""
-
-    place: str
-    values: dict[str, Any]
-
-
-def load(args: TrainerArguments, recipe: Path, batch: Batch | None) -> Generator[Finding, None, list[LoadedRow]]:
+def load(args: TrainerArguments, recipe: Path, batch: Batch | None) -> Check[Rows]:
     """Yield the data sets' faults, and return the training and validation rows that are on this machine."""
     if not args.dataset and not args.cached_dataset:
         yield error("dataset", "The recipe names no data set.", "Add `dataset: [FILE]`, or pass --dataset FILE.")
     if args.streaming or args.cached_dataset:
         yield note("skipped", "The rows of a streamed or cached data set were not checked.")
-        return []
+        return {}
     if args.dataset_num_proc == 1:
         args.dataset_num_proc = None  # the same work, without a process for each pass
     lines: dict[str, list[int]] = {}
     usable = []
     for entry in dict.fromkeys([*args.dataset, *args.val_dataset]):
-        if (yield from _check_entry(args, entry, recipe, lines)):
-            usable.append(entry)
-    whole = set(args.dataset) <= set(usable)
-    training = [name for name in args.dataset if name in usable]
-    validation = sorted(set(args.val_dataset) & set(usable))
+        try:
+            if (yield from _check_entry(args, entry, recipe, lines)):
+                usable.append(entry)
+        except Fatal as problem:
+            yield error(*problem.args)
+    training, validation = ([one for one in part if one in usable] for part in (args.dataset, args.val_dataset))
+    whole = training == args.dataset
     shares = args.interleave_prob if whole else None
     train, val = _load(args, dataset=training, val_dataset=validation, interleave_prob=shares)
-    if batch and whole and args.dataset:
-        yield from check_rows(len(train or ()), batch)
+    if batch and whole and training:
+        yield from check_row_count(len(train), batch)
     placed = {}  # sampling repeats rows
-    for position, row in enumerate(row for part in (train, val) for row in part or ()):
+    for position, row in enumerate([*train, *val]):
         file = row["dataset"]
         index = row.pop(ROW_INDEX, None)  # None from a folder, or a preprocessor that builds new rows
-        place = f"{file}, loaded row {position + 1}" if index is None else _place(file, index, lines)
-        placed[file, position if index is None else index] = LoadedRow(place, row)
-    return [placed[key] for key in sorted(placed)]
+        place = f"{file}, loaded row {position + 1}" if index is None else _place(file, index, lines.get(file, []))
+        placed[file, position if index is None else index] = place, row
+    return dict(placed[key] for key in sorted(placed))
 
 
-def _check_entry(
-    args: TrainerArguments, entry: str, recipe: Path, lines: dict[str, list[int]]
-) -> Generator[Finding, None, bool]:
-    """Yield the faults of one data set, note its rows' line numbers in `lines`, and return whether it is usable."""
+def _check_entry(args: TrainerArguments, entry: str, recipe: Path, lines: dict[str, list[int]]) -> Check[bool]:
+    """Yield the faults of one data set, note its rows' line numbers in `lines`, and return whether it has rows."""
     try:
         name = DatasetSyntax.parse(entry).dataset
     except (ValueError, AttributeError):
-        yield error("dataset", f"The data set {entry!r} cannot be understood.", "Write FILE, or FILE#ROWS to sample.")
-        return False
-    registered = DATASET_MAPPING.get(name)
-    file = getattr(registered, "dataset_path", None) or name
+        remedy = "Write FILE, or FILE#ROWS to sample."
+        raise Fatal("dataset", f"The data set {entry!r} cannot be understood.", remedy) from None
+    file = getattr(DATASET_MAPPING.get(name), "dataset_path", None) or name
     if not os.path.exists(file):
-        yield _absent(name, recipe, known=registered is not None)
+        yield _absent(name, recipe)
         return False
-    if registered is None and (finding := _to_convert(args, file)):
-        yield finding
-        return False
+    if args.rlhf_type == "grpo" and name not in DATASET_MAPPING:
+        _require_swift_layout(file, dict(args.columns or {}))
     written: list[Row] = []
     try:
         if os.path.isfile(file) and Path(file).suffix not in _SUFFIXES:
             raise DataError(f"ms-swift picks a reader by the ending, and {file} has none of {', '.join(_SUFFIXES)}.")
         written = read_rows(Path(file)) if Path(file).suffix in _JSON else []
-        loaded = _load_whole(args, name, strict=False)
+        loaded = _load_alone(args, name, strict=False)
     except DataError as problem:
-        yield error("dataset", str(problem), "Fix the file.")
-        return False
+        raise Fatal("dataset", str(problem), "Fix the file.") from None
     except ZeroDivisionError:  # how ms-swift 4.6 ends once it has dropped every row
         remedy = f"{_SHAPE} A CSV file needs commas and a `query` column. `omni-grpo convert` reads other layouts."
-        yield error("dataset", f"ms-swift finds no usable row in {file}.", remedy)
-        return False
+        raise Fatal("dataset", f"ms-swift finds no usable row in {file}.", remedy) from None
     except Exception as problem:
-        yield error(
+        raise Fatal(
             "dataset",
             f"ms-swift cannot load {file}: {cause(problem.__cause__ or problem)}{_not_json(written)}",
             "Write one JSON row a line, in UTF-8, each column with one type. `omni-grpo convert` writes such files.",
-        )
-        return False
+        ) from None
     lines[file] = [row.line for row in written]
-    if written and (not len(loaded) or ROW_INDEX in loaded.column_names):
+    if written and (not loaded or ROW_INDEX in loaded.column_names):
         yield from _compare(args, name, file, written, {row[ROW_INDEX]: row for row in loaded})
-    return bool(len(loaded))
+    return bool(loaded)
 
 
-def _to_convert(args: TrainerArguments, file: str) -> Finding | None:
-    """Return an error if `file` poses a task, but ms-swift would not read its prompts with media and solutions."""
-    if getattr(args, "rlhf_type", None) != "grpo":
-        return None
+def _require_swift_layout(file: str, columns: dict[str, str]) -> None:
+    """Raise Fatal if `file` poses a task, but ms-swift would not read its prompts with media and solutions."""
     try:
-        layout = Conversion(Request(file, columns=dict(args.columns or {})), Path()).layout
+        layout = Conversion(Request(file, columns=columns), Path()).layout
     except DataError:  # ms-swift's own loader has the last word on such a file
-        return None
-    if layout.is_for_swift or not layout.loses_parts:
-        return None
-    remedy = f"Run `omni-grpo convert {shlex.quote(file)} -o rows.jsonl`, and train on that."
-    return error("dataset", f"ms-swift would not read all of {layout.title}.", remedy)
+        return
+    if not layout.is_for_swift and layout.loses_parts:
+        remedy = f"Run `omni-grpo convert {shlex.quote(file)} -o rows.jsonl`, and train on that."
+        raise Fatal("dataset", f"ms-swift would not read all of {layout.title}.", remedy)
 
 
 def _not_json(rows: list[Row]) -> str:
@@ -139,9 +123,10 @@ def _not_json(rows: list[Row]) -> str:
     return ""
 
 
-def _absent(name: str, recipe: Path, *, known: bool) -> Finding:
+def _absent(name: str, recipe: Path) -> Finding:
+    """Return an error for a path that does not exist, or a note for what may be a data set on a hub."""
     is_path = Path(name).suffix in _SUFFIXES or name.startswith((".", "/", "~")) or name.count("/") != 1
-    if known or not (is_path or Path(name).parent.is_dir()):
+    if name in DATASET_MAPPING or not (is_path or Path(name).parent.is_dir()):
         return note("skipped", f"The rows of {name} were not checked: the doctor downloads no data set.")
     remedy = f"Relative paths start at {Path.cwd()}."
     if name.startswith("~"):
@@ -153,38 +138,36 @@ def _absent(name: str, recipe: Path, *, known: bool) -> Finding:
     return error("dataset", f"The data set {name} does not exist.", remedy)
 
 
-def _load(args: TrainerArguments, **changes: object) -> tuple[Any, Any]:
+def _load(args: TrainerArguments, **changes: object) -> list[Any]:
     """Return the training and validation rows that `args` would load with `changes`, each with its ROW_INDEX."""
     changed = copy(args)
     vars(changed).update(changes, remove_unused_columns=False)
-    return changed.load_dataset()
+    return [part or [] for part in changed.load_dataset()]
 
 
-def _load_whole(args: TrainerArguments, name: str, *, strict: bool) -> Any:
+def _load_alone(args: TrainerArguments, name: str, *, strict: bool) -> Any:
+    """Return all the rows of one data set, in their order."""
     alone = {"dataset": [name], "val_dataset": [], "interleave_prob": None}
-    return _load(args, **alone, split_dataset_ratio=0, dataset_shuffle=False, strict=strict)[0] or []
+    return _load(args, **alone, split_dataset_ratio=0, dataset_shuffle=False, strict=strict)[0]
 
 
-def _compare(
-    args: TrainerArguments, name: str, file: str, written: list[Row], loaded: dict[int, Any]
-) -> Iterator[Finding]:
+def _compare(args: TrainerArguments, name: str, file: str, written: list[Row], loaded: dict[int, Any]) -> Findings:
     """Yield findings for the rows that ms-swift's loader drops, and for the values that it alters."""
-    tally = Tally()
-    if dropped := [row for index, row in enumerate(written) if index not in loaded]:
-        reason = "It found no messages there."
+    tally, lines, reason = Tally(), [row.line for row in written], "It found no messages there."
+    if len(loaded) < len(written):
         try:
-            _load_whole(args, name, strict=True)
+            _load_alone(args, name, strict=True)
         except Exception as problem:
             reason = f"The first cause: {cause(problem)}"
-        summary = "ms-swift's loader drops the row"
-        fault = Fault("dropped-rows", summary, f"{reason} {_SHAPE}", "error" if args.strict else None)
-        for row in dropped:
-            tally.add(fault, f"{file}, line {row.line}")
+    level = "error" if args.strict else None
+    dropped = Fault("dropped-rows", "ms-swift's loader drops the row", f"{reason} {_SHAPE}", level)
     for index, row in enumerate(written):
+        if index not in loaded:
+            tally.add(dropped, _place(file, index, lines))
         for column, value in row.values.items():
             read = loaded.get(index, {}).get(column, value)
             if _is_plain(value) and _is_plain(read) and read not in (value, [value]):
-                tally.add(_ALTERED, f"{file}, line {row.line}", f"{column} {value!r:.60} becomes {read!r:.60}")
+                tally.add(_ALTERED, _place(file, index, lines), f"{column} {value!r:.60} becomes {read!r:.60}")
     yield from tally.findings(len(written))
 
 
@@ -196,6 +179,7 @@ def _is_plain(value: object) -> bool:
     return all(map(_is_plain, value)) if isinstance(value, list) else not isinstance(value, dict)
 
 
-def _place(file: str, index: int, lines: dict[str, list[int]]) -> str:
-    known = lines.get(file) or []
-    return f"{file}, line {known[index]}" if index < len(known) else f"{file}, row {index + 1}"
+def _place(file: str, index: int, lines: list[int]) -> str:
+    """Name a row by its line if it has one to itself, and otherwise by its number."""
+    has_own_line = index < len(lines) and lines[max(index - 1, 0) : index + 2].count(lines[index]) == 1
+    return f"{file}, line {lines[index]}" if has_own_line else f"{file}, row {index + 1}"

@@ -12,7 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.tools.doctor.environment import check_packages
-from swift_omni_grpo.tools.doctor.findings import Diagnosis, Finding, error, note
+from swift_omni_grpo.tools.doctor.findings import Diagnosis, Finding, Findings, error, note
 from swift_omni_grpo.tools.doctor.spelling import check_spelling
 from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.processes import Child
@@ -43,7 +43,7 @@ def doctor(recipe: str | Path, *flags: str, rows: int | None = None) -> Diagnosi
     return Diagnosis.of(str(recipe), findings)
 
 
-def _in_child(recipe: Recipe, rows: int | None) -> Iterator[Finding]:
+def _in_child(recipe: Recipe, rows: int | None) -> Findings:
     """Yield the findings of the checks that need ms-swift, which run in a child process.
 
     ms-swift reads variables as it is imported, and its plugins patch the process for good.
@@ -68,9 +68,9 @@ def _in_child(recipe: Recipe, rows: int | None) -> Iterator[Finding]:
             for reply in _follow(replies, child):
                 if "finding" in reply:
                     yield Finding(**reply["finding"])
-                elif "stage" in reply:
-                    stage = reply["stage"]
-                    bar.update(task, description=stage, completed=reply["done"], total=reply["total"])
+                elif "progress" in reply:
+                    stage, done, total = reply["progress"]
+                    bar.update(task, description=stage, completed=done, total=total)
                 else:
                     return
             code = child.process.poll()

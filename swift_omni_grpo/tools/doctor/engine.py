@@ -3,7 +3,6 @@
 vLLM is imported only where its version and its source code do not give the answer.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,11 +11,9 @@ from typing import Any, get_args
 from packaging.version import Version
 from swift.utils import json_parse_to_dict
 
-from swift_omni_grpo.errors import HostError
-from swift_omni_grpo.models import ModelSpec
 from swift_omni_grpo.models.spec import config_parts
 from swift_omni_grpo.server.vllm_setup import require_native_model
-from swift_omni_grpo.tools.doctor.findings import Finding, error, note, warning
+from swift_omni_grpo.tools.doctor.findings import Findings, attempt, error, note, warning
 from swift_omni_grpo.tools.doctor.parallelism import check_heads
 from swift_omni_grpo.tools.doctor.run_config import Arguments, RunConfig
 from swift_omni_grpo.utils import versions
@@ -59,7 +56,7 @@ def engine_of(args: Arguments) -> Engine:
     )
 
 
-def check_native(run: RunConfig, engine: Engine) -> Iterator[Finding]:
+def check_native(run: RunConfig, engine: Engine) -> Findings:
     """Check that vLLM is installed and has a native class for the model."""
     version, spec = versions.installed("vllm"), run.spec
     if version is None:
@@ -72,10 +69,7 @@ def check_native(run: RunConfig, engine: Engine) -> Iterator[Finding]:
             versions.INSTALL_TESTED,
         )
     elif spec.first_vllm and "model_impl" in engine.options:
-        try:
-            require_native_model(spec, engine.options)
-        except HostError as problem:
-            yield error("vllm-support", str(problem))
+        yield from attempt("vllm-support", require_native_model, spec, engine.options)
     elif not spec.first_vllm and (names := run.model_config.get("architectures")):
         known = resolve("vllm:ModelRegistry").get_supported_archs()
         if not set(names) & set(known):
@@ -86,9 +80,9 @@ def check_native(run: RunConfig, engine: Engine) -> Iterator[Finding]:
             )
 
 
-def check_engine(run: RunConfig, engine: Engine) -> Iterator[Finding]:
+def check_engine(run: RunConfig, engine: Engine) -> Findings:
     """Yield what would stop the engine as it loads, or as it gets the trainer's weights."""
-    source = _source(run.spec)
+    source = _model_source(run.spec.vllm_module)
     whole = {
         "audio": engine.media_limits.get("audio") == 0,
         "vision": engine.options.get("mm_encoder_tp_mode") == "data",
@@ -111,7 +105,7 @@ def check_engine(run: RunConfig, engine: Engine) -> Iterator[Finding]:
         )
 
 
-def _check_sync(args: Arguments, engine: Engine) -> Iterator[Finding]:
+def _check_sync(args: Arguments, engine: Engine) -> Findings:
     """Check that the engine's quantization and MoE backend allow a weight sync."""
     if args.model_info and (problem := unfit_format(engine.quantization, args.model_info, args)):
         cause, _, remedy = problem.partition(". ")
@@ -124,7 +118,7 @@ def _check_sync(args: Arguments, engine: Engine) -> Iterator[Finding]:
         )
 
 
-def _check_adapter(args: Arguments, most_rank: int, multimodal: bool) -> Iterator[Finding]:
+def _check_adapter(args: Arguments, most_rank: int, multimodal: bool) -> Findings:
     """Check that an engine which gets the trainer's LoRA as an unmerged adapter can serve it."""
     if args.lora_rank > most_rank:
         yield error(
@@ -144,7 +138,7 @@ def _check_adapter(args: Arguments, most_rank: int, multimodal: bool) -> Iterato
         )
 
 
-def check_prefix_cache(run: RunConfig, engine: Engine) -> Iterator[Finding]:
+def check_prefix_cache(run: RunConfig, engine: Engine) -> Findings:
     """Report a prefix cache that is off, since only through it do a group's requests share their prompt in vLLM."""
     group, text = run.args.num_generations, config_parts(run.model_config)["text"]
     wanted = engine.options.get("enable_prefix_caching") if engine.prefix_cache is None else engine.prefix_cache
@@ -159,12 +153,12 @@ def check_prefix_cache(run: RunConfig, engine: Engine) -> Iterator[Finding]:
         )
 
 
-def _source(spec: ModelSpec) -> str:
-    """Return the source code of vLLM's file for this model, or "". Importing it would take a quarter of a minute."""
+def _model_source(module: str) -> str:
+    """Return the source code of one of vLLM's model files, or "". Importing it would take a quarter of a minute."""
     vllm = find_spec("vllm")
     if vllm is None or vllm.origin is None:
         return ""
-    path = Path(vllm.origin).parent / "model_executor" / "models" / f"{spec.vllm_module}.py"
+    path = Path(vllm.origin).parent / "model_executor" / "models" / f"{module}.py"
     return path.read_text(encoding="utf-8") if path.is_file() else ""
 
 

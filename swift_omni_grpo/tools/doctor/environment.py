@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
+from swift_omni_grpo.tools.doctor.findings import Findings, error, warning
 from swift_omni_grpo.utils import versions
 
 # A conflict matters when both its sides take part in a run. `pip check` lists the others.
@@ -34,7 +33,8 @@ _KNOWN_BAD = (
 )  # fmt: skip
 
 
-def check_packages() -> Iterator[Finding]:
+def check_packages() -> Findings:
+    """Yield the installed packages that are known to be bad, are untested, or conflict with each other."""
     for level, name, bad, fault, wanted in _KNOWN_BAD:
         if (version := versions.installed(name)) and SpecifierSet(bad).contains(version, prereleases=True):
             yield level("bad-version", f"{name} {version} {fault}.", f"Run: pip install -U '{wanted}'.")
@@ -43,7 +43,7 @@ def check_packages() -> Iterator[Finding]:
     yield from check_requirements()
 
 
-def check_requirements() -> Iterator[Finding]:
+def check_requirements() -> Findings:
     """Warn of each package of the training stack whose version conflicts with what another one requires."""
     present = {name: found.metadata for name in _STACK for found in list(metadata.distributions(name=name))[:1]}
     for name, about in present.items():
@@ -85,7 +85,7 @@ def toolkit_cuda() -> Version | None:
     return Version(release[1]) if release else None
 
 
-def check_cuda(built_for: str | None, driver: Version | None, toolkit: Version | None) -> Iterator[Finding]:
+def check_cuda(built_for: str | None, driver: Version | None, toolkit: Version | None) -> Findings:
     """Check the CUDA that torch was `built_for` against the driver's and the toolkit's.
 
     Releases with the same major number work together.

@@ -3,19 +3,20 @@
 import json
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
+from swift_omni_grpo.errors import OmniGRPOError
 from swift_omni_grpo.utils.secrets import redact
 from swift_omni_grpo.utils.wording import plural
 
 FORMAT = 1
-MEMORY, OPTIMIZATIONS = "memory", "optimizations"  # the codes of what the user is told, but not as findings
+MEMORY, OPTIMIZATIONS = "memory", "optimizations"  # the codes of the notes that become a diagnosis's fields
 LEVELS = ("error", "warning", "note")
 _SHOWN = 10  # rows of a finding
-_TOLERATED = 0.01
+_TOLERATED = 0.01  # the share of rows that a run may have to replace
 
 Progress = Callable[[str, int, int | None], None]  # the stage, how much is done, and of how much
 
@@ -40,6 +41,22 @@ class Finding:
 
 
 error, warning, note = partial(Finding, "error"), partial(Finding, "warning"), partial(Finding, "note")
+
+T = TypeVar("T")
+Findings = Iterator[Finding]
+Check = Generator[Finding, None, T]  # yields findings, and then returns what later checks need
+
+
+class Fatal(Exception):
+    """Ends a check with an error. Its arguments are that finding's code, message and remedy."""
+
+
+def attempt(code: str, validate: Callable[..., object], *arguments: object) -> Findings:
+    """Call one of the run's own validations, and yield the error that it raises, if any."""
+    try:
+        validate(*arguments)
+    except OmniGRPOError as problem:
+        yield error(code, str(problem))
 
 
 def cause(problem: BaseException) -> str:
@@ -73,7 +90,7 @@ class Tally:
         known = self._places[fault].get(place)
         self._places[fault][place] = f"{known}; {detail}" if known and detail not in known else detail
 
-    def findings(self, rows: int) -> Iterator[Finding]:
+    def findings(self, rows: int) -> Findings:
         for fault, places in self._places.items():
             lines = [f"{place}: {detail}" if detail else place for place, detail in list(places.items())[:_SHOWN]]
             if len(places) > _SHOWN:
@@ -94,8 +111,9 @@ class Diagnosis:
 
     @classmethod
     def of(cls, recipe: str, found: list[Finding]) -> "Diagnosis":
-        told = {finding.code: finding.message for finding in found if finding.code in (MEMORY, OPTIMIZATIONS)}
-        return cls(recipe, [finding for finding in dict.fromkeys(found) if finding.code not in told], **told)
+        """Return the diagnosis of these findings, with each listed once."""
+        summaries = {finding.code: finding.message for finding in found if finding.code in (MEMORY, OPTIMIZATIONS)}
+        return cls(recipe, [finding for finding in dict.fromkeys(found) if finding.code not in summaries], **summaries)
 
     @property
     def ok(self) -> bool:

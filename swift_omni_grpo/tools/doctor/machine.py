@@ -1,7 +1,7 @@
 """Checks a recipe against the machine's packages and GPUs."""
 
 import os
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -10,7 +10,7 @@ from swift.utils import get_device_count
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.tools.doctor import environment
-from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
+from swift_omni_grpo.tools.doctor.findings import Check, Findings, error, warning
 from swift_omni_grpo.tools.doctor.run_config import RunConfig
 from swift_omni_grpo.utils.upstream import is_megatron
 from swift_omni_grpo.utils.versions import INSTALL_MEGATRON
@@ -19,10 +19,10 @@ from swift_omni_grpo.utils.wording import plural
 _QUANTIZERS = {"bnb": "bitsandbytes", "hqq": "hqq", "quanto": "optimum-quanto"}
 
 
-def check_needs(run: RunConfig) -> Iterator[Finding]:
+def check_needs(run: RunConfig) -> Findings:
     """Check that the packages which the recipe needs are installed, and that torch's CUDA fits the machine."""
     args = run.args
-    modules = _megatrons_needs(run) if is_megatron(args) else {}
+    modules = _megatron_modules(run) if is_megatron(args) else {}
     if args.attn_impl == "flash_attention_2" or (args.attn_impl == "flash_attn" and not modules):
         modules["flash_attn"] = f"attn_impl {args.attn_impl}", "Install it."
     if package := _QUANTIZERS.get(args.quant_method):
@@ -36,7 +36,7 @@ def check_needs(run: RunConfig) -> Iterator[Finding]:
         yield from environment.check_cuda(torch.version.cuda, environment.driver_cuda(), environment.toolkit_cuda())
 
 
-def _megatrons_needs(run: RunConfig) -> dict[str, tuple[str, str]]:
+def _megatron_modules(run: RunConfig) -> dict[str, tuple[str, str]]:
     """Return the modules that Megatron needs, each with what needs it and how to install it."""
     needs = dict.fromkeys(("megatron", "mcore_bridge"), ("`megatron rlhf`", INSTALL_MEGATRON))
     if not run.on_cpu:
@@ -58,20 +58,20 @@ class Processes:
     def of(cls, environ: Mapping[str, str], gpus: int) -> "Processes":
         """Return the processes that `swift` would start, or that another launcher has started."""
         if "NPROC_PER_NODE" not in environ and "NNODES" not in environ:
-            return cls(_number(environ, "LOCAL_WORLD_SIZE"), _number(environ, "WORLD_SIZE"))
+            return cls(_positive(environ, "LOCAL_WORLD_SIZE"), _positive(environ, "WORLD_SIZE"))
         automatic = environ.get("NPROC_PER_NODE") in ("gpu", "auto")
-        per_node = max(gpus, 1) if automatic else _number(environ, "NPROC_PER_NODE")
-        return cls(per_node, per_node * _number(environ, "NNODES"))
+        per_node = max(gpus, 1) if automatic else _positive(environ, "NPROC_PER_NODE")
+        return cls(per_node, per_node * _positive(environ, "NNODES"))
 
 
-def _number(environ: Mapping[str, str], name: str) -> int:
+def _positive(environ: Mapping[str, str], name: str) -> int:
     text = environ.get(name, "1").partition(":")[0].strip()  # torchrun takes MIN:MAX nodes
     if not text.isdecimal() or not int(text):
         raise ConfigError(f"{name} is {environ[name]!r}. It must be a whole number above 0.")
     return int(text)
 
 
-def check_devices(run: RunConfig, taken: list[str]) -> Generator[Finding, None, Processes]:
+def check_devices(run: RunConfig, taken: list[str]) -> Check[Processes]:
     """Check the processes against the GPUs, and return them. `taken` are the GPUs of the recipe's own server."""
     args = run.args
     gpus = [] if run.on_cpu else (yield from _visible_gpus(taken))
@@ -98,7 +98,7 @@ def check_devices(run: RunConfig, taken: list[str]) -> Generator[Finding, None, 
     return processes
 
 
-def _visible_gpus(taken: list[str]) -> Generator[Finding, None, list[str]]:
+def _visible_gpus(taken: list[str]) -> Check[list[str]]:
     """Return the GPUs that a run may use, and check that torch sees them and those `taken` by the server."""
     found = get_device_count()
     named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
@@ -120,7 +120,7 @@ def _visible_gpus(taken: list[str]) -> Generator[Finding, None, list[str]]:
     return named or [str(index) for index in range(found)]
 
 
-def check_trainer(processes: int, gpus: int, one_each_for: str | None) -> Iterator[Finding]:
+def check_trainer(processes: int, gpus: int, one_each_for: str | None) -> Findings:
     """Check that a node's processes can share its GPUs.
 
     Given spare GPUs, ms-swift splits each process's model over them. `one_each_for` is a key that forbids that.
@@ -133,7 +133,7 @@ def check_trainer(processes: int, gpus: int, one_each_for: str | None) -> Iterat
         yield error("process-count", f"{problem}. With {one_each_for}, each process must have exactly one.", remedy)
 
 
-def _check_server(tensor_parallel: int, data_parallel: int, gpus: int) -> Iterator[Finding]:
+def _check_server(tensor_parallel: int, data_parallel: int, gpus: int) -> Findings:
     needed = tensor_parallel * data_parallel
     if needed != gpus:
         yield (error if needed > gpus else warning)(

@@ -1,20 +1,16 @@
 """Checks what a recipe asks for against what its model can do, and lists the optimizations that a run would use."""
 
-import re
-from collections.abc import Iterator
-
 from swift_omni_grpo.compute.optimizations import Facts, for_megatron, for_transformers, has_teacher
 from swift_omni_grpo.compute.towers import has_dropout
-from swift_omni_grpo.tools.doctor.findings import OPTIMIZATIONS, Finding, error, note, warning
+from swift_omni_grpo.tools.doctor.findings import OPTIMIZATIONS, Findings, error, note, warning
 from swift_omni_grpo.tools.doctor.run_config import RunConfig
 from swift_omni_grpo.utils.upstream import is_megatron
 from swift_omni_grpo.utils.versions import installed
 from swift_omni_grpo.utils.wording import on_and_off
 
-_OTHER_FORM = re.compile(r"0\.(29|30|31)\.")
 
-
-def check_routing_replay(run: RunConfig) -> Iterator[Finding]:
+def check_routing_replay(run: RunConfig) -> Findings:
+    """Yield an error for each thing in the run that rules out OMNI_GRPO_ROUTING_REPLAY, if that is set."""
     args, settings = run.args, run.settings
     if not settings.routing_replay or args.rlhf_type != "grpo":
         return
@@ -22,10 +18,11 @@ def check_routing_replay(run: RunConfig) -> Iterator[Finding]:
         text = "OMNI_GRPO_ROUTING_REPLAY is for `swift rlhf`."
         yield error("routing-replay", text, "Unset it. Under Megatron, ms-swift has router_replay_mode: R3.")
         return
+    vllm = installed("vllm") or ""
     obstacles = {
         "a model without experts": args.model_info and not args.model_info.is_moe_model,
         "a multimodal model outside transformers' common interface": run.is_opaque,
-        "vLLM 0.29 to 0.31, which report experts in another form": _OTHER_FORM.match(installed("vllm") or ""),
+        "vLLM 0.29 to 0.31, which report experts in another form": vllm.startswith(("0.29.", "0.30.", "0.31.")),
         "use_vllm: false": not args.use_vllm,
         "sequence parallelism": args.sequence_parallel_size > 1,
         "a teacher": args.teacher_model or args.teacher_model_server,
@@ -36,11 +33,11 @@ def check_routing_replay(run: RunConfig) -> Iterator[Finding]:
         yield error("routing-replay", f"OMNI_GRPO_ROUTING_REPLAY does not work with {cause}.", "Unset it.")
 
 
-def check_thinking(run: RunConfig) -> Iterator[Finding]:
+def check_thinking(run: RunConfig) -> Findings:
     """Warn if the recipe asks for <think> from a checkpoint that was trained without thinking."""
     args, spec = run.args, run.spec
-    pays = "omni_format" in args.reward_funcs and "think" in run.settings.format_tags
-    asks = pays or "<think>" in (args.system or "")
+    rewards_it = "omni_format" in args.reward_funcs and "think" in run.settings.format_tags
+    asks = rewards_it or "<think>" in (args.system or "")
     if asks and spec.without_thinking and spec.without_thinking in (args.model or ""):
         yield warning(
             "thinking",
@@ -49,7 +46,7 @@ def check_thinking(run: RunConfig) -> Iterator[Finding]:
         )
 
 
-def list_optimizations(run: RunConfig, processes: int) -> Iterator[Finding]:
+def list_optimizations(run: RunConfig, processes: int) -> Findings:
     """Yield a note of the optimizations that the run would use, by the trainers' own rules."""
     args, spec = run.args, run.spec
     if is_megatron(args):

@@ -1,17 +1,17 @@
 """Keeps a run out of an output folder that holds another run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from swift_omni_grpo.server.from_recipe import listed
-from swift_omni_grpo.tools.doctor.findings import Finding, error
+from swift_omni_grpo.tools.doctor.findings import Findings, error
 from swift_omni_grpo.utils.checkpoints import arguments_of, checkpoints_in, resumed_from
 
 _REMEDY = "Go on with that run by `omni-grpo train --resume`, choose another output_dir, or set add_version: true."
 
 
-def check_output_folder(flags: Mapping[str, Any]) -> Iterator[Finding]:
+def check_output_folder(flags: Mapping[str, Any]) -> Findings:
     """Refuse a run that would replace another's checkpoints, or add its steps to the log of a run on other data."""
     if flags.get("add_version", True) or not flags["output_dir"]:
         return

@@ -1,17 +1,15 @@
 """Checks that tensor, expert and pipeline parallelism can split the model."""
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from swift_omni_grpo.models.spec import config_parts
-from swift_omni_grpo.tools.doctor.findings import Finding, error
+from swift_omni_grpo.tools.doctor.findings import Findings, error
+from swift_omni_grpo.tools.doctor.run_config import TrainerArguments
 from swift_omni_grpo.utils.wording import plural
 
-if TYPE_CHECKING:
-    from swift.megatron.arguments import MegatronRLHFArguments
 
-
-def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[str, ...] = ()) -> Iterator[Finding]:
+def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[str, ...] = ()) -> Findings:
     """Check that the heads of the language model and of `towers` split over `size` devices, as `key` asks."""
     parts = config_parts(config)
     heads = {
@@ -22,13 +20,13 @@ def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[st
     }
     shared = parts["text"].get("num_key_value_heads") or 1
 
-    def misfits(devices: int) -> list[str]:
+    def indivisible(devices: int) -> list[str]:
         found = [f"{number} {name}" for name, number in heads.items() if number and number % devices]
         # With more devices than key-value heads, each head is copied.
         return found + [f"{shared} key-value heads"] * bool(shared % devices and devices % shared)
 
-    if found := misfits(size):
-        fitting = ", ".join(str(devices) for devices in range(1, 2 * size + 1) if not misfits(devices))
+    if found := indivisible(size):
+        fitting = ", ".join(str(devices) for devices in range(1, 2 * size + 1) if not indivisible(devices))
         yield error(
             "tensor-parallel",
             f"{key} {size} cannot split the model's {' or its '.join(found)}.",
@@ -36,7 +34,7 @@ def check_heads(config: Mapping[str, Any], key: str, size: int, towers: tuple[st
         )
 
 
-def check_model_split(args: "MegatronRLHFArguments", config: Mapping[str, Any]) -> Iterator[Finding]:
+def check_model_split(args: TrainerArguments, config: Mapping[str, Any]) -> Findings:
     """Check that Megatron can split the model's heads, experts and layers as `args` ask."""
     parts = config_parts(config)
     yield from check_heads(config, "tensor_model_parallel_size", args.tensor_model_parallel_size)
@@ -44,7 +42,7 @@ def check_model_split(args: "MegatronRLHFArguments", config: Mapping[str, Any]) 
     yield from _check_stages(args, parts["text"], len(parts["vision"].get("deepstack_visual_indexes") or ()))
 
 
-def _check_experts(args: "MegatronRLHFArguments", text: Mapping[str, Any]) -> Iterator[Finding]:
+def _check_experts(args: TrainerArguments, text: Mapping[str, Any]) -> Findings:
     if not (experts := text.get("num_experts") or text.get("num_local_experts")):
         return
     if experts % args.expert_model_parallel_size:
@@ -61,7 +59,7 @@ def _check_experts(args: "MegatronRLHFArguments", text: Mapping[str, Any]) -> It
         yield error("tensor-parallel", problem, "Set sequence_parallel: true.")
 
 
-def _check_stages(args: "MegatronRLHFArguments", text: Mapping[str, Any], deepstack: int) -> Iterator[Finding]:
+def _check_stages(args: TrainerArguments, text: Mapping[str, Any], deepstack: int) -> Findings:
     """Check that the pipeline's stages can split the layers.
 
     The first stage needs at least `deepstack` layers, since it adds one of the vision tower's features to each.

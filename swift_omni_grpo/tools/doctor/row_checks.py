@@ -2,9 +2,8 @@
 
 import json
 import mimetypes
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from copy import copy
 from dataclasses import asdict
 from typing import Any
 
@@ -13,11 +12,12 @@ from swift.template import Template
 from swift_omni_grpo.errors import ConfigError, HostError, MediaError, OverlongAudio
 from swift_omni_grpo.media.gate import plan
 from swift_omni_grpo.media.pool import cores_per_rank
+from swift_omni_grpo.media.probe import untruncated
 from swift_omni_grpo.media.reach import MediaReach
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.tools.doctor.datasets import LoadedRow
+from swift_omni_grpo.tools.doctor.datasets import Rows
 from swift_omni_grpo.tools.doctor.engine import Engine, encoder_budget
-from swift_omni_grpo.tools.doctor.findings import Fault, Finding, Progress, Tally, cause
+from swift_omni_grpo.tools.doctor.findings import Check, Fault, Findings, Progress, Tally, cause
 from swift_omni_grpo.tools.doctor.prompt_size import Size, inputs_of, measure, tags_of
 from swift_omni_grpo.tools.doctor.run_config import TrainerArguments
 from swift_omni_grpo.utils.wording import plural
@@ -58,21 +58,20 @@ _TOO_MANY = Fault(
 
 
 def check_rows(
-    args: TrainerArguments, template: Template, engines: list[Engine], rows: list[LoadedRow], progress: Progress
-) -> Generator[Finding, None, list[int]]:
+    args: TrainerArguments, template: Template, engines: list[Engine], rows: Rows, progress: Progress
+) -> Check[list[int]]:
     """Yield the rows' faults, and return the prompt lengths of those that could be encoded."""
-    template = copy(template)
-    template.max_length = None
+    template = untruncated(template, template.mode)
     tally, sizes, reach = Tally(), {}, MediaReach(template)
     # Threads only wait for the decoders' processes. Results are small, so memory does not grow with the set.
     with ThreadPoolExecutor(min(cores_per_rank() + 2, _MOST_THREADS)) as threads:
-        results = threads.map(lambda row: _open(template, reach, row.values), rows)
-        for done, (row, (size, faults)) in enumerate(zip(rows, results, strict=True), 1):
+        results = threads.map(lambda row: _open(template, reach, row), rows.values())
+        for done, (place, (size, faults)) in enumerate(zip(rows, results, strict=True), 1):
             if size:
-                sizes[row.place] = size
-                faults += _lengths(args, engines, size)
+                sizes[place] = size
+                faults += _check_limits(args, engines, size)
             for fault, detail in faults:
-                tally.add(fault, row.place, detail)
+                tally.add(fault, place, detail)
             progress("Opening the rows", done, len(rows))
     yield from tally.findings(len(rows))
     for engine in engines:
@@ -82,6 +81,7 @@ def check_rows(
 
 
 def _open(template: Template, reach: MediaReach, row: dict[str, Any]) -> tuple[Size | None, Faults]:
+    """Make a request of a row as a run would, and return its size, if it can be encoded, and its faults."""
     faults: Faults = []
     try:
         if not any(m.get("role") == "user" and m.get("content") is not None for m in row.get("messages") or ()):
@@ -115,7 +115,7 @@ def _is_media(value: object) -> bool:
     return bool(kind and kind.startswith(("image/", "audio/", "video/")))
 
 
-def _lengths(args: TrainerArguments, engines: list[Engine], size: Size) -> Iterator[tuple[Fault, str]]:
+def _check_limits(args: TrainerArguments, engines: list[Engine], size: Size) -> Iterator[tuple[Fault, str]]:
     tokens = plural(size.tokens, "token")
     limits = {("vllm_max_model_len", e.max_model_len) for e in engines if e.max_model_len}
     for key, limit in limits or {("the model's context", args.max_model_len or args.model_info.max_model_len)}:
@@ -138,7 +138,8 @@ def _lengths(args: TrainerArguments, engines: list[Engine], size: Size) -> Itera
                 yield _TOO_MANY, f"{plural(size.items[kind], kind)}, and it admits {most}"
 
 
-def _check_budget(args: TrainerArguments, engine: Engine, sizes: dict[str, Size], rows: int) -> Iterator[Finding]:
+def _check_budget(args: TrainerArguments, engine: Engine, sizes: dict[str, Size], rows: int) -> Findings:
+    """Check that each clip fits vLLM's encoder cache, in the prompts that fit its context."""
     fitting = {place: size for place, size in sizes.items() if size.tokens < (engine.max_model_len or float("inf"))}
     largest = max((size.demand for size in fitting.values()), default=0)
     budget, tally = encoder_budget(args, engine, largest), Tally()

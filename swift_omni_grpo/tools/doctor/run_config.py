@@ -35,8 +35,8 @@ class RunConfig:
     @property
     def on_cpu(self) -> bool:
         """Return whether the recipe or its variables ask to run on the CPU."""
-        wishes = (os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"), os.environ.get("DS_ACCELERATOR") == "cpu")
-        return getattr(self.args, "use_cpu", False) or any(wishes)
+        asked = (os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"), os.environ.get("DS_ACCELERATOR") == "cpu")
+        return getattr(self.args, "use_cpu", False) or any(asked)
 
     @property
     def is_multimodal(self) -> bool:

@@ -4,14 +4,13 @@ import difflib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import yaml
 
 from swift_omni_grpo.models import SPECS
 from swift_omni_grpo.server.from_recipe import DEVICES
-from swift_omni_grpo.tools.doctor.findings import Finding, error, warning
+from swift_omni_grpo.tools.doctor.findings import Findings, error, warning
 from swift_omni_grpo.utils.recipe import Recipe
 
 Command = Literal["swift rlhf", "swift rollout", "megatron rlhf"]
@@ -61,7 +60,7 @@ def command_of(recipe: Recipe) -> Command:
     return "swift rlhf" if keys & _ONLY_TRAINERS else "swift rollout"
 
 
-def as_meant(recipe: Recipe) -> dict[str, Any]:
+def respelled(recipe: Recipe) -> dict[str, Any]:
     """Return the recipe's values in ms-swift 4's spelling, so that one old key hides no other finding."""
     names = _renamed(recipe)
     values = {names.get(key, key): value for key, value in recipe.values.items() if not _is_variable(key)}
@@ -70,7 +69,8 @@ def as_meant(recipe: Recipe) -> dict[str, Any]:
     return values
 
 
-def check_spelling(recipe: Recipe) -> Iterator[Finding]:
+def check_spelling(recipe: Recipe) -> Findings:
+    """Yield the recipe's outdated, misplaced and repeated keys, and the mistakes in its ENV block."""
     for old, new in _renamed(recipe).items():
         if old in recipe.values:
             yield error("old-spelling", f"{old} is ms-swift 3's spelling, which ms-swift 4 refuses.", f"Write {new}.")
@@ -81,7 +81,7 @@ def check_spelling(recipe: Recipe) -> Iterator[Finding]:
     for key in _repeated(recipe):
         yield warning("repeated-key", f"{key} is given more than once, and only the last counts.", "Keep one.")
     for name, value in recipe.env.items():
-        yield from _variable(name, value, narrowed=DEVICES in recipe.environ and name in _NARROWED)
+        yield from _check_variable(name, value, narrowed=DEVICES in recipe.environ and name in _NARROWED)
 
 
 def _renamed(recipe: Recipe) -> dict[str, str]:
@@ -92,7 +92,7 @@ def _is_variable(key: str) -> bool:
     return key in _VARIABLES or key.startswith("OMNI_GRPO_")
 
 
-def _variable(name: str, value: str, *, narrowed: bool) -> Iterator[Finding]:
+def _check_variable(name: str, value: str, *, narrowed: bool) -> Findings:
     if os.environ.get(name, value).lower() != value.lower() and not narrowed:
         yield warning(
             "shell-wins",

@@ -91,7 +91,7 @@ def test_an_unreadable_recipe_is_a_finding_in_the_json(recipe, content, words):
     assert words in report["findings"][0]["message"]
 
 
-def test_our_own_stack_is_sound_despite_its_overridden_torch():
+def test_our_own_stack_passes_despite_its_overridden_torch():
     assert list(environment.check_packages()) == []
 
 
