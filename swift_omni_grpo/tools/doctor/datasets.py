@@ -159,8 +159,8 @@ def _compare(args: TrainerArguments, name: str, file: str, written: list[Row], l
             _load_alone(args, name, strict=True)
         except Exception as problem:
             reason = f"The first cause: {cause(problem)}"
-    level = "error" if args.strict else None
-    dropped = Fault("dropped-rows", "ms-swift's loader drops the row", f"{reason} {_SHAPE}", level)
+    summary = "ms-swift's loader drops the row"
+    dropped = Fault("dropped-rows", summary, f"{reason} {_SHAPE}", "error" if args.strict else None)
     for index, row in enumerate(written):
         if index not in loaded:
             tally.add(dropped, _place(file, index, lines))
