@@ -60,6 +60,7 @@ def vision_constants(spec: ModelSpec) -> dict[str, Any]:
 
 
 def video_backend() -> str:
+    """Return the library that reads a video's frames."""
     return settings.video_backend or ("decord" if os.environ.get("FORCE_QWENVL_VIDEO_READER") == "decord" else "pyav")
 
 

@@ -10,29 +10,30 @@ from swift_omni_grpo.errors import OverlongAudio
 
 # A lossy codec fills its last frame with near-silence, so a clip of 30 s may decode to a little more.
 _PADDING_SECONDS, _PADDING_LEVEL = 0.1, 0.01
-_stand_ins: ContextVar[set[int] | None] = ContextVar("stand_ins", default=None)
+# The lengths of the silences that replace missing tracks in the row that is being encoded, or None outside a row.
+_silences: ContextVar[set[int] | None] = ContextVar("silences", default=None)
 
 
 @contextlib.contextmanager
 def encoding_a_row() -> Iterator[None]:
     """Turn `require_fit` on in this thread. Elsewhere, as in a reward's own Whisper, an extractor may cut."""
-    token = _stand_ins.set(set())
+    token = _silences.set(set())
     try:
         yield
     finally:
-        _stand_ins.reset(token)
+        _silences.reset(token)
 
 
 def allow_cut(silence: np.ndarray) -> None:
     """Exempt the silence that stands in for a video's missing track, since none of it was recorded."""
-    if (lengths := _stand_ins.get()) is not None:
+    if (lengths := _silences.get()) is not None:
         lengths.add(len(silence))
 
 
 def require_fit(samples: np.ndarray, window: int, rate: int) -> None:
     """Raise OverlongAudio if a row's audio goes on after `window` samples."""
-    stand_ins, rest = _stand_ins.get(), np.abs(samples[window:])
-    if stand_ins is None or not len(rest) or (len(samples) in stand_ins and not np.any(samples)):
+    silences, rest = _silences.get(), np.abs(samples[window:])
+    if silences is None or not len(rest) or (len(samples) in silences and not np.any(samples)):
         return
     padding = _PADDING_SECONDS * rate
     if len(rest) > padding or rest.sum() / padding > _PADDING_LEVEL:

@@ -50,12 +50,12 @@ class Cache:
         self._unswept = self._limit
 
     def get(self, key: str) -> tuple[bytes, float] | None:
-        """Return an entry and its age in seconds, or None if there is none."""
+        """Return an entry and the time at which it was written, or None if there is none."""
         path = self._folder / f"{key}.clip"
         with _warn_on_failure(self._folder), contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             written = os.fstat(file.fileno()).st_mtime
             os.utime(file.fileno(), (time.time(), written))  # eviction goes by this; noatime mounts never set it
-            return file.read(), time.time() - written
+            return file.read(), written
         return None
 
     def put(self, key: str, data: bytes) -> None:
@@ -80,13 +80,17 @@ class Cache:
             with _warn_on_failure(self._folder):
                 self._folder.mkdir(mode=0o700, exist_ok=True)  # a cleaner of /tmp may have removed it
                 lock = held.enter_context(path.open("ab"))
-                while not _locked(lock.fileno()) and time.monotonic() < give_up:
+                while time.monotonic() < give_up:
+                    with contextlib.suppress(BlockingIOError):
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        break
                     time.sleep(0.01)
             yield
             with _warn_on_failure(self._folder):
                 path.unlink(missing_ok=True)  # by now the result is there for latecomers to find
 
     def _sweep(self, size: int) -> None:
+        """Evict entries until at most `size` bytes remain, and remove the files that a crash left."""
         self._unswept, clips = 0, []
         for entry in os.scandir(self._folder):
             with contextlib.suppress(FileNotFoundError):  # another process sweeps too
@@ -116,11 +120,3 @@ def _warn(folder: Path, cause: str) -> None:
         f"The media cache {folder} cannot be written ({cause}), so clips may be decoded more than once. "
         "Free some space, or set OMNI_GRPO_CACHE_DIR."
     )
-
-
-def _locked(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

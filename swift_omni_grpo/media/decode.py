@@ -27,46 +27,34 @@ def decode(job: Job, threads: int) -> Clip:
     """Decode a job's media. Raise MediaError for anything that is the file's fault."""
     options = job.options
     vars(vision_process).update(options.get("constants", {}))  # such as FPS; a worker serves only this job
-    source = job.sources[0] if job.sources else Source(job.name)
     try:
         if job.kind == "frames":
-            images = []
-            for source in job.sources:
-                with _open(source, options) as file:
-                    images.append(_image(file, options))
-            return replace(_from_images([image for image, _ in images], options), damaged=any(d for _, d in images))
-        with _open(source, options) as file:
+            return _from_images([decode(Job("image", (source,), options), threads) for source in job.sources], options)
+        with _open(job.sources[0], options["max_bytes"]) as file:
+            if not (size := file.seek(0, os.SEEK_END)):
+                raise Unreadable("it is empty")
+            _refuse_if_oversized(size, options["max_bytes"])
+            file.seek(0)
             if job.kind == "image":
-                image, damaged = _image(file, options)
-                return Clip(np.asarray(image), damaged=damaged)
+                return _image(file, options)
             return _video(_playable(file, options), options, threads) if job.kind == "video" else _audio(file, options)
     except Unreadable as error:
-        raise MediaError(source.name, str(error)) from error
-    except (av.FFmpegError, OSError, ValueError, EOFError, SyntaxError, requests.RequestException) as error:
+        raise MediaError(job.name, str(error)) from error
+    except (av.FFmpegError, OSError, ValueError, EOFError, SyntaxError) as error:  # requests raises OSErrors
         reason = getattr(error, "strerror", None) or str(error)
-        raise MediaError(source.name, f"it cannot be read as {job.kind}: {reason}") from error
+        raise MediaError(job.name, f"it cannot be read as {job.kind}: {reason}") from error
 
 
-def _open(source: Source, options: dict[str, Any]) -> IO[bytes]:
-    limit = options["max_bytes"]
-    file: IO[bytes]
+def _open(source: Source, limit: int) -> IO[bytes]:
     if source.location is None:
-        file, size = io.BytesIO(source.content or b""), len(source.content or b"")
-    elif source.is_url:
-        file, size = _download(source.location, limit)
-    else:
-        try:
-            file = open(source.location, "rb")  # noqa: SIM115
-        except FileNotFoundError:
-            raise Unreadable("it does not exist") from None
-        size = os.fstat(file.fileno()).st_size
-    if not 0 < size <= limit:
-        file.close()
-        raise Unreadable(f"it is larger than OMNI_GRPO_MAX_MEDIA_GB, {limit / 1e9:g}" if size else "it is empty")
-    return file
+        return io.BytesIO(source.content or b"")
+    try:
+        return _download(source.location, limit) if source.is_url else open(source.location, "rb")
+    except FileNotFoundError:
+        raise Unreadable("it does not exist") from None
 
 
-def _download(url: str, limit: int) -> tuple[IO[bytes], int]:
+def _download(url: str, limit: int) -> IO[bytes]:
     file = io.BytesIO()
     with requests.Session() as session:
         retry = Retry(total=3, backoff_factor=1, status_forcelist=(429, 500, 502, 503, 504))
@@ -74,14 +62,16 @@ def _download(url: str, limit: int) -> tuple[IO[bytes], int]:
         timeout = float(os.environ.get("SWIFT_TIMEOUT", "20"))
         response = session.get(url, stream=True, timeout=timeout if timeout > 0 else None)
         response.raise_for_status()
-        if (stated := int(response.headers.get("Content-Length", 0))) > limit:
-            return file, stated
+        _refuse_if_oversized(int(response.headers.get("Content-Length", 0)), limit)
         for chunk in response.iter_content(1 << 20):
-            if file.write(chunk) and file.tell() > limit:
-                break
-    size = file.tell()
-    file.seek(0)
-    return file, size
+            file.write(chunk)
+            _refuse_if_oversized(file.tell(), limit)
+    return file
+
+
+def _refuse_if_oversized(size: int, limit: int) -> None:
+    if size > limit:
+        raise Unreadable(f"it is larger than OMNI_GRPO_MAX_MEDIA_GB, {limit / 1e9:g}")
 
 
 def _container(file: IO[bytes], options: dict[str, Any]) -> Any:
@@ -98,7 +88,7 @@ def _refuse_if_larger(width: int, height: int, options: dict[str, Any]) -> None:
         raise Unreadable(f"it is {width} x {height}, and OMNI_GRPO_MAX_MEDIA_MEGAPIXELS is {megapixels:g}")
 
 
-def _image(file: IO[bytes], options: dict[str, Any]) -> tuple[Image.Image, bool]:
+def _image(file: IO[bytes], options: dict[str, Any]) -> Clip:
     Image.MAX_IMAGE_PIXELS = None  # ours applies
     try:
         image = Image.open(file)
@@ -107,7 +97,8 @@ def _image(file: IO[bytes], options: dict[str, Any]) -> tuple[Image.Image, bool]
     _refuse_if_larger(image.width, image.height, options)
     if max(image.size) > (ratio := vision_process.MAX_RATIO) * min(image.size):
         raise Unreadable(f"it is {image.width} x {image.height}, and the model takes no sides beyond {ratio} to 1")
-    return as_shown(image)
+    shown, damaged = as_shown(image)
+    return Clip(np.asarray(shown), damaged=damaged)
 
 
 def _playable(file: IO[bytes], options: dict[str, Any]) -> IO[bytes]:
@@ -121,15 +112,17 @@ def _playable(file: IO[bytes], options: dict[str, Any]) -> IO[bytes]:
     return as_animated_png(image)
 
 
-def _from_images(images: list[Image.Image], options: dict[str, Any]) -> Clip:
-    if not images:
+def _from_images(clips: list[Clip], options: dict[str, Any]) -> Clip:
+    """Return the video that a list of decoded images makes."""
+    if not clips:
         raise Unreadable("it has no frames")
+    images = [Image.fromarray(np.asarray(clip.frames)) for clip in clips]
     size = images[0].size  # as a slide show does, each is fitted into the first one's shape
     images = [image if image.size == size else ImageOps.pad(image, size) for image in images]
     request = {**options["request"], "video": images, "sample_fps": vision_process.FPS}
     (frames, source), fps = vision_process.fetch_video(request, options["patch_size"], True, True)
     clip = Clip(frames.byte().numpy(), fps, times=np.divide(source["frames_indices"], source["fps"]))
-    return _with_audio(clip, len(frames) / fps, options["rate"])
+    return _with_audio(replace(clip, damaged=any(one.damaged for one in clips)), len(frames) / fps, options["rate"])
 
 
 def _audio(file: IO[bytes], options: dict[str, Any]) -> Clip:
@@ -147,51 +140,46 @@ def _audio(file: IO[bytes], options: dict[str, Any]) -> Clip:
     return Clip(audio=_finite(audio), damaged=track.damaged_packets > 0)
 
 
-def _streams(container: Any) -> tuple[Any, Any]:
-    if not container.streams.video:
-        raise Unreadable("it has no video track")
-    video = container.streams.best("video")
-    if video.codec_context is None:
-        raise Unreadable("FFmpeg has no decoder for its video track")
-    return video, default_track(container)
-
-
 def _video(file: IO[bytes], options: dict[str, Any], threads: int) -> Clip:
+    """Index a video's packets, choose its frames, and decode them together with the audio of the same span."""
     request = options["request"]
     with _container(file, options) as container:
-        video, audio = _streams(container)
+        if not container.streams.video:
+            raise Unreadable("it has no video track")
+        video = container.streams.best("video")
+        if video.codec_context is None:
+            raise Unreadable("FFmpeg has no decoder for its video track")
         _refuse_if_larger(video.width, video.height, options)
-        index = scan(container, video, audio, options["max_seconds"])
+        index = scan(container, video, default_track(container), options["max_seconds"])
         timeline = Timeline.of(index, video)
-    ranks, fps, times = sampling.choose(timeline, request)
+    numbers, fps, times = sampling.choose(timeline, request)
     length = len(timeline.frames) / timeline.rate
     start = min(max(request.get("video_start") or 0, 0), length)
     end = None if request.get("video_end") is None else min(request["video_end"], length)
     seconds = (length if end is None else end) - start
-    by_decord = options["backend"] == "decord"
-    resize = sampling.Resizer(len(ranks), request, options["patch_size"])
+    wanted = set() if options["backend"] == "decord" else set(numbers)
+    resize = sampling.Resizer(len(numbers), request, options["patch_size"])
 
     # Some streams mark frames as keys that are not enough to start from; those get a second, full pass.
     for skip in (True, False):
         with _container(file, options) as container:
-            video, audio = _streams(container)
+            video, audio = container.streams.best("video"), default_track(container)
             video.thread_type, video.thread_count = "AUTO", threads
-            picker = FramePicker(video, index, set() if by_decord else set(ranks), resize, skip=skip)
+            picker = FramePicker(video, index, wanted, resize, skip=skip)
             window = (timeline.origin + start, None if end is None else timeline.origin + end)
             track = AudioTrack(audio, options["rate"], *window) if audio and options["rate"] else None
             for packet in container.demux(video, *([audio] if track else [])):
                 if packet.size and packet.stream is video:
-                    if not picker.complete:
-                        picker.feed(packet)
+                    picker.feed(packet)
                 elif packet.size and track:
                     track.feed(packet)
             picker.drain()
             samples = _finite(track.samples(at_least=max(seconds, _SHORTEST_AUDIO))) if track else None
         if picker.complete:
             break
-    if not by_decord and (lost := len(set(ranks)) - len(picker.frames)) >= len(picker.frames):
+    if wanted and (lost := len(wanted) - len(picker.frames)) >= len(picker.frames):
         raise Unreadable(f"it is damaged: {lost} of the frames to sample do not decode")
-    clip = _by_decord(file, options) if by_decord else Clip(np.stack(picker.held(ranks)), fps, times=times)
+    clip = Clip(picker.stack(numbers), fps, times=times) if wanted else _by_decord(file, options)
     damaged = index.damaged or picker.damaged or not picker.complete or bool(track and track.damaged_packets)
     return _with_audio(replace(clip, audio=samples, damaged=damaged), seconds, options["rate"])
 

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import nullcontext
 
 from safetensors import SafetensorError
 
@@ -18,8 +19,8 @@ from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.deadline import in_background, within
 from swift_omni_grpo.utils.upstream import logger
 
-_FAILURE_LIFE = 60  # seconds: long enough that other ranks do not each wait out the same deadline
-_URL_LIFE = 3600  # nothing tells us when its content changes
+_FAILURE_TTL = 60  # seconds: long enough that other ranks do not each wait out the same deadline
+_URL_TTL = 3600  # nothing tells us when its content changes
 _MOST_WORKERS = 16
 
 Result = Clip | MediaError
@@ -62,48 +63,44 @@ class MediaEngine:
             key = within(self.timeout, "stat", job.key)
         except DeadlineExceeded:
             return MediaError(job.name, f"its file system was silent for {self.timeout:g} s (OMNI_GRPO_DECODE_TIMEOUT)")
-        result, expires = self._memo.get(key, lambda: self._load(job, key))
-        if time.time() > expires:
+        result, decoded_at = self._memo.get(key, lambda: self._load(job, key))
+        if _has_expired(job, result, decoded_at):
             self._memo.forget(key)
             result, _ = self._memo.get(key, lambda: self._load(job, key))
         return result
 
     def _load(self, job: Job, key: str) -> tuple[Result, float]:
+        """Return a job's result from the machine's cache or from a worker, and the time at which it was decoded."""
         if found := self._cached(job, key):
             return found
-        with self._slots:
-            if self._cache is None:
-                return self._decode(job, key)
-            with self._cache.lock(key, 2 * self.timeout):
-                return self._cached(job, key) or self._decode(job, key)
+        with self._slots, self._cache.lock(key, 2 * self.timeout) if self._cache else nullcontext():
+            return self._cached(job, key) or self._decode(job, key)
 
     def _cached(self, job: Job, key: str) -> tuple[Result, float] | None:
-        entry = self._cache.get(key) if self._cache else None
-        if entry is None:
+        if not (entry := self._cache and self._cache.get(key)):
             return None
         try:
-            result = from_bytes(entry[0])
+            result, decoded_at = from_bytes(entry[0]), entry[1]
         except (SafetensorError, KeyError, ValueError) as error:
             logger.warning(f"The cached copy of {job.name} is damaged ({error}); decoding it again.")
             return None
-        remaining = _life(job, result) - entry[1]
-        if remaining < 0:
+        if _has_expired(job, result, decoded_at):
             return None
         self._counts["cache_hits"] += 1
-        return result, time.time() + remaining
+        return result, decoded_at
 
     def _decode(self, job: Job, key: str) -> tuple[Result, float]:
         data = self.pool.run(job, self.timeout)
         self._counts["decodes"] += 1
         result = from_bytes(data)
         if isinstance(result, Clip) and job.key() != key:
-            return MediaError(job.name, "it changed while it was being read"), 0
+            return MediaError(job.name, "it changed while it was being read"), 0  # so that it is read again
         if self._cache:
             self._cache.put(key, data)
-        return result, time.time() + _life(job, result)
+        return result, time.time()
 
 
-def _life(job: Job, result: Result) -> float:
+def _has_expired(job: Job, result: Result, decoded_at: float) -> bool:
     if isinstance(result, MediaError):
-        return _FAILURE_LIFE
-    return _URL_LIFE if any(source.is_url for source in job.sources) else float("inf")
+        return time.time() > decoded_at + _FAILURE_TTL
+    return time.time() > decoded_at + _URL_TTL and any(source.is_url for source in job.sources)

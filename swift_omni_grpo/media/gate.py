@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import DataError, HostError, MediaError, OmniGRPOError
 from swift_omni_grpo.media import reading
-from swift_omni_grpo.media.engine import Result
-from swift_omni_grpo.media.job import Clip, Job
+from swift_omni_grpo.media.job import Job
 from swift_omni_grpo.media.lookahead import Lookahead, Pairs
 from swift_omni_grpo.media.probe import encode
 from swift_omni_grpo.media.quarantine import Quarantine
@@ -94,27 +93,26 @@ class MediaGate:
         return samples
 
     def _read(self, plans: dict[str, list[Job]]) -> dict[str, RowFailure]:
+        """Read the jobs of each row, and return the failures by row. The readable rows are counted over all ranks."""
         backend = self._backend
-        known = {key: self._quarantined(jobs) for key, jobs in plans.items()}
-        wanted = [job for key, jobs in plans.items() if not known[key] for job in jobs]
+        errors = {key: self._quarantined(jobs) for key, jobs in plans.items()}
+        wanted = [(key, job) for key, jobs in plans.items() if not errors[key] for job in jobs]
         with backend.phase("decode"):
-            results = iter(reading.engine().read(wanted, backend.tick))
-        failures, verdicts = {}, []
-        for key, jobs in plans.items():
-            mine = known[key] or [(job, next(results)) for job in jobs]
-            clips = [(job.name, clip.made_up_audio, clip.damaged) for job, clip in mine if isinstance(clip, Clip)]
-            if errors := [(job, result) for job, result in mine if isinstance(result, MediaError)]:
-                failures[key] = _failure(errors)
-            elif jobs:
-                verdicts.append((key, clips))
-        for clips in dict(self._backend.gather(verdicts)).values():
-            for name, silent, damaged in clips:
+            results = reading.engine().read([job for _, job in wanted], backend.tick)
+        clips: dict[str, list[tuple[str, bool, bool]]] = {}
+        for (key, job), result in zip(wanted, results, strict=True):
+            if isinstance(result, MediaError):
+                errors[key].append((job, result))
+            else:
+                clips.setdefault(key, []).append((job.name, result.made_up_audio, result.damaged))
+        for row in dict(backend.gather([(key, row) for key, row in clips.items() if not errors[key]])).values():
+            for name, silent, damaged in row:
                 self._counts.update(silent_videos=silent, damaged_media=damaged)
                 if damaged:
                     logger.warning_once(f"{name} is damaged. It is read as a player plays it.", hash_id=name)
             if backend.training:
                 self.quarantine.passed()
-        return failures
+        return {key: _failure(found) for key, found in errors.items() if found}
 
     def take_metrics(self, server_counts: Counter[str]) -> dict[str, float]:
         """Return the media metrics since the last rollout, summed over all ranks and servers."""
@@ -131,9 +129,9 @@ class MediaGate:
                 if not self._quarantined(jobs):
                     reading.engine().start(jobs)
 
-    def _quarantined(self, jobs: list[Job]) -> list[tuple[Job, Result]]:
-        verdicts = ((job, self.quarantine.verdict(source, job.use)) for job in jobs for source in job.sources)
-        return [(job, verdict) for job, verdict in verdicts if verdict]
+    def _quarantined(self, jobs: list[Job]) -> list[tuple[Job, MediaError]]:
+        errors = ((job, self.quarantine.error_of(source, job.use)) for job in jobs for source in job.sources)
+        return [(job, error) for job, error in errors if error]
 
 
 def plan(template: "Template", sample: OmniSample) -> list[Job]:

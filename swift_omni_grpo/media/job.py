@@ -95,10 +95,9 @@ def to_bytes(result: Clip | MediaError) -> bytes:
 
 
 def from_bytes(data: bytes) -> Clip | MediaError:
-    fields = safetensors.numpy.load(data)
+    """Return the result that `to_bytes` serialised."""
+    fields: dict[str, Any] = safetensors.numpy.load(data)
     if "error" in fields:
         return MediaError(*json.loads(fields["error"].tobytes()))
-    values: dict[str, Any] = {
-        name: v if name in ("frames", "audio", "times") else v.item() for name, v in fields.items()
-    }
-    return Clip(**values)
+    scalars = {name: fields[name].item() for name in ("fps", "made_up_audio", "damaged")}
+    return Clip(**(fields | scalars))

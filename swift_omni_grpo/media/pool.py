@@ -19,6 +19,7 @@ _MOST_THREADS = 4
 
 
 def cores_per_rank() -> int:
+    """Return this rank's share of the CPU cores that the process may use."""
     return max(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
 
 
@@ -59,35 +60,32 @@ class Pool:
 
     def run(self, job: Job, timeout: float) -> bytes:
         """Decode a job, and return the serialised Clip or MediaError. The timeout counts from the worker's start."""
+        channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # Anonymous shared memory: the size of /dev/shm does not limit it, and a crash leaves nothing behind.
-        with open(_anonymous_file(), "r+b") as memory:
+        with channel, open(_anonymous_file(), "r+b") as memory:
             pickle.dump((job, min(cores_per_rank(), _MOST_THREADS)), memory)
             memory.flush()
-            if reason := self._supervise(memory.fileno(), job, timeout):
-                return to_bytes(MediaError(job.name, reason))
-            memory.seek(0)
-            return memory.read()
-
-    def _supervise(self, memory: int, job: Job, timeout: float) -> str | None:
-        line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with line:
             try:
                 with theirs:
-                    socket.send_fds(self.start(), [b"j"], [theirs.fileno(), memory])
-                line.settimeout(_START_TIMEOUT)
-                pid = int(line.recv(32))
+                    socket.send_fds(self.start(), [b"j"], [theirs.fileno(), memory.fileno()])
+                channel.settimeout(_START_TIMEOUT)
+                pid = int(channel.recv(32))
             except (OSError, ValueError) as error:
                 raise HostError(
                     f"No media worker started ({error!r}); its own error, if any, is above. "
                     "OMNI_GRPO_MEDIA_ENGINE=false reads media as stock ms-swift does."
                 ) from error
-            line.settimeout(timeout)
+            channel.settimeout(timeout)
             try:
-                verdict = line.recv(8192)
+                reply = channel.recv(8192)
             except TimeoutError:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-                return f"it was not read within {timeout:g} s (OMNI_GRPO_DECODE_TIMEOUT)"
-        if verdict not in (b"done", b""):
-            raise HostError(f"A media worker failed on {job.name}:\n{verdict.decode(errors='replace')}")
-        return None if verdict else "the decoder crashed on it, or ran out of memory"
+                reason = f"it was not read within {timeout:g} s (OMNI_GRPO_DECODE_TIMEOUT)"
+                return to_bytes(MediaError(job.name, reason))
+            if not reply:
+                return to_bytes(MediaError(job.name, "the decoder crashed on it, or ran out of memory"))
+            if reply != b"done":
+                raise HostError(f"A media worker failed on {job.name}:\n{reply.decode(errors='replace')}")
+            memory.seek(0)
+            return memory.read()

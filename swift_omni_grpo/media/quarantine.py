@@ -43,7 +43,7 @@ class Quarantine:
                 for record in self._records.values():
                     append_record(draft, record)
 
-    def verdict(self, source: Source, use: str | None = None) -> MediaError | None:
+    def error_of(self, source: Source, use: str | None = None) -> MediaError | None:
         """Return the recorded error for a file, or None if there is none or the file has changed since."""
         record = self._record_of(source.name, use)
         return MediaError(source.name, record["reason"]) if record and record["identity"] == source.identity() else None

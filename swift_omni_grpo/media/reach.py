@@ -44,11 +44,11 @@ class MediaReach:
             return
         for kind in kinds:
             items = row[f"{kind}s"]
-            if cause := self._fault(encoded, kind, len(items) if isinstance(items, list) else 1):
+            if cause := self._why_missing(encoded, kind, len(items) if isinstance(items, list) else 1):
                 raise ConfigError(f"The rows' {kind}s would not reach the model: {cause}. {remedy(template)}")
             self._unchecked.discard(kind)
 
-    def _fault(self, encoded: dict[str, Any], kind: str, items: int) -> str | None:
+    def _why_missing(self, encoded: dict[str, Any], kind: str, items: int) -> str | None:
         template, name = self._template, self._template.template_meta.template_type
         if not any(re.search(_OUTPUTS[kind], field) for field in encoded):
             return f"the template {name} leaves them out"

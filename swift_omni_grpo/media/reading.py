@@ -46,6 +46,7 @@ def reads_for(template: "Template") -> bool:
 
 
 def jobs_of_row(template: "Template", row: Mapping[str, Any]) -> list[Job]:
+    """Return a job for each piece of a row's media that is not decoded yet."""
     inputs = StdTemplateInputs.from_dict(dict(row))
     return [job for _, job in jobs_of(template, inputs)]
 

@@ -26,6 +26,7 @@ def require_same(trainer: Mapping[str, Any], server: Mapping[str, Any], server_n
 
 
 def save(settings: Mapping[str, Any], checkpoint: Path) -> None:
+    """Store the media settings in a checkpoint."""
     (checkpoint / FILE).write_text(json.dumps({"format": FORMAT, "settings": settings}, indent=2) + "\n")
 
 

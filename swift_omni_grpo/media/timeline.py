@@ -72,6 +72,7 @@ def scan(container: "InputContainer", video: "VideoStream", audio: "AudioStream 
 
 
 def refuse_if_longer(seconds: float, longest: float) -> None:
+    """Raise Unreadable if a duration is over the limit."""
     if seconds > longest:
         raise Unreadable(f"it lasts {seconds:.0f} s, and OMNI_GRPO_MAX_MEDIA_SECONDS is {longest:g}")
 
@@ -86,6 +87,7 @@ class Timeline:
 
     @classmethod
     def of(cls, index: Index, video: Any) -> "Timeline":
+        """Return the timeline of an indexed video stream."""
         count = len(index.shown)
         stated = float(video.average_rate or video.guessed_rate or _FINEST_GRID)
         if not index.timed:  # a raw stream, or AVI with reordered frames: the header's rate is all there is

@@ -1,7 +1,7 @@
 """Decodes chosen frames, and as few others as the codec allows."""
 
 import bisect
-from collections.abc import Callable
+import itertools
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ import av
 import numpy as np
 
 from swift_omni_grpo.media.display import Display
+from swift_omni_grpo.media.sampling import Resizer
 from swift_omni_grpo.media.timeline import Index
 
 if TYPE_CHECKING:
@@ -18,53 +19,39 @@ _SKIPS_SAFELY = ("h264", "hevc")  # an unreferenced frame of these can be left o
 
 
 class FramePicker:
-    """Decodes the wanted frames of a video stream from its packets, which must be fed in order.
+    """Decodes the `wanted` frames of a video stream from its packets, which must be fed in order.
 
-    A frame's rank is its index in display order. `frames` maps each wanted rank to a future of its converted frame.
+    Frames are numbered in display order, and `frames` maps each number to a future of the resized frame. With `skip`,
+    the packets on which no wanted frame depends are left out.
     """
 
-    def __init__(
-        self,
-        stream: "VideoStream",
-        index: Index,
-        ranks: set[int],
-        convert: Callable[[np.ndarray], np.ndarray],
-        *,
-        skip: bool,
-    ) -> None:
+    def __init__(self, stream: "VideoStream", index: Index, wanted: set[int], resize: Resizer, *, skip: bool) -> None:
         self.frames: dict[int, Future[np.ndarray]] = {}
-        self._helper = ThreadPoolExecutor(1)  # converts one frame while the next ones decode
-        self._converting: list[Future[np.ndarray]] = []
-        self._codec, self._convert, self._wanted = stream.codec_context, convert, ranks
-        self._display = Display(stream)
         self.damaged = False
-        self._position = self._count = 0
+        self._thread = ThreadPoolExecutor(1)  # resizes one frame while the next ones decode
+        self._codec, self._display = stream.codec_context, Display(stream)
+        self._wanted, self._resize = wanted, resize
         self._decoding = False
-        self._rank_of: dict[int | None, int] | None = None
-        self._needed = np.ones(len(index.pts), dtype=bool)
-        self._may_skip = skip and index.timed and self._codec.name in _SKIPS_SAFELY
-        if index.timed:
-            order = sorted(index.shown, key=lambda at: index.pts[at] or 0)
-            self._rank_of = {index.pts[order[rank]]: rank for rank in ranks}
-            if skip:
-                self._needed[:] = False
-                for rank in ranks:
-                    self._needed[_key_frame_of(order[rank], index) : order[rank] + 1] = True
+        order = sorted(index.shown, key=lambda at: index.pts[at] or 0)
+        self._number_of = {index.pts[order[number]]: number for number in wanted} if index.timed else {}
+        self._counter = itertools.count()  # numbers the frames of a stream without timestamps
+        self._skips_unreferenced = skip and index.timed and self._codec.name in _SKIPS_SAFELY
+        needed = np.full(len(index.pts), not (skip and index.timed))
+        for number in wanted:
+            needed[_key_frame_of(order[number], index) : order[number] + 1] = True
+        self._needed = iter(needed)
 
     @property
     def complete(self) -> bool:
         return len(self.frames) == len(self._wanted)
 
     def feed(self, packet: av.Packet) -> None:
-        needed = self._needed[self._position]
-        self._position += 1
-        if needed:
-            if self._may_skip:
-                self._codec.skip_frame = "DEFAULT" if packet.pts in (self._rank_of or ()) else "NONREF"
-            self._decoding = True
-            self._decode(packet)
-        else:
-            self.drain()
+        if self.complete or not next(self._needed):
+            return self.drain()
+        if self._skips_unreferenced:
+            self._codec.skip_frame = "DEFAULT" if packet.pts in self._number_of else "NONREF"
+        self._decoding = True
+        self._decode(packet)
 
     def drain(self) -> None:
         """Take the frames that the decoder still holds, and reset it so that it can start at a later key frame."""
@@ -73,10 +60,11 @@ class FramePicker:
             self._decode(None)
             self._codec.flush_buffers()
 
-    def held(self, ranks: list[int]) -> list[np.ndarray]:
-        """Return the frames of these ranks. One that did not decode is replaced by the one before, as in a player."""
+    def stack(self, numbers: list[int]) -> np.ndarray:
+        """Return these frames as (frames, 3, height, width). As in a player, a lost frame repeats the one before."""
         decoded = sorted(self.frames)
-        return [self.frames[decoded[max(bisect.bisect_right(decoded, rank) - 1, 0)]].result() for rank in ranks]
+        shown = [decoded[max(bisect.bisect_right(decoded, number) - 1, 0)] for number in numbers]
+        return np.stack([self.frames[number].result() for number in shown])
 
     def _decode(self, packet: av.Packet | None) -> None:
         try:
@@ -85,13 +73,11 @@ class FramePicker:
             frames, self.damaged = [], True
         for frame in frames:
             self.damaged |= frame.is_corrupt
-            rank = self._count if self._rank_of is None else self._rank_of.get(frame.pts)
-            self._count += 1
-            if rank in self._wanted:
-                shown = self._display(frame)
-                wait(self._converting)  # or full-size frames would pile up
-                self.frames[rank] = self._helper.submit(self._convert, shown)
-                self._converting = [self.frames[rank]]
+            number = self._number_of.get(frame.pts) if self._number_of else next(self._counter)
+            if number in self._wanted:
+                pixels = self._display(frame)
+                wait(list(self.frames.values())[-1:])  # for the frame before, or full-size frames would pile up
+                self.frames[number] = self._thread.submit(self._resize, pixels)
 
 
 def _key_frame_of(position: int, index: Index) -> int:

@@ -39,14 +39,14 @@ def serve(control: socket.socket, owner: int) -> None:
             os.close(descriptor)
 
 
-def _work(line_descriptor: int, memory_descriptor: int) -> None:
+def _work(channel_descriptor: int, memory_descriptor: int) -> None:
     """Decode the job in the shared memory, and overwrite it with the result.
 
     The socket carries this worker's pid, and then "done" or a traceback.
     """
     die_with_parent()
-    line = socket.socket(fileno=line_descriptor)
-    line.send(str(os.getpid()).encode())
+    channel = socket.socket(fileno=channel_descriptor)
+    channel.send(str(os.getpid()).encode())
     try:
         with open(memory_descriptor, "r+b") as memory:
             memory.seek(0)
@@ -59,9 +59,9 @@ def _work(line_descriptor: int, memory_descriptor: int) -> None:
             memory.seek(0)
             memory.truncate()
             memory.write(result)
-        line.send(b"done")
+        channel.send(b"done")
     except Exception:
-        line.send(traceback.format_exc().encode()[-8000:])
+        channel.send(traceback.format_exc().encode()[-8000:])
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def palette():
     return image
 
 
-PICTURES = {
+IMAGES = {
     "transparent.png": transparent("RGBA"),
     "transparent-grey.png": transparent("LA"),
     "transparent.webp": transparent("RGBA"),
@@ -58,9 +58,9 @@ PICTURES = {
 }
 
 
-@pytest.mark.parametrize("name", PICTURES)
+@pytest.mark.parametrize("name", IMAGES)
 def test_black_ink_on_a_white_ground(name, tmp_path):
-    PICTURES[name].save(tmp_path / name)
+    IMAGES[name].save(tmp_path / name)
     assert_ink_on_white(decode("image", tmp_path / name).frames)
     assert_ink_on_white(as_frames(*[tmp_path / name] * 2)[0].transpose(1, 2, 0))
 
@@ -154,8 +154,8 @@ def test_an_animation_is_a_video_with_its_timing(suffix, tmp_path):
     assert (clip.frames[:, 0, -1, -1] < 30).mean() == pytest.approx(0.25, abs=0.06)
 
 
-def pitch(sound):
-    return np.abs(np.fft.rfft(sound)).argmax() * RATE / len(sound)
+def pitch(samples):
+    return np.abs(np.fft.rfft(samples)).argmax() * RATE / len(samples)
 
 
 def encode(path, codec, *tracks, default=0, rate=48000):
@@ -172,7 +172,7 @@ def encode(path, codec, *tracks, default=0, rate=48000):
 
 
 @pytest.mark.parametrize("suffix", ["mka", "m4a"])
-def test_the_default_track_is_heard(suffix, tmp_path):
+def test_the_default_track_is_read(suffix, tmp_path):
     encode(path := tmp_path / f"dubbed.{suffix}", "aac", (440, 1), (880, 1), default=1)
     assert pitch(decode("audio", path).audio) == pytest.approx(880, abs=5)
 
@@ -183,10 +183,10 @@ def test_the_default_track_is_heard(suffix, tmp_path):
 def test_joined_files_play_one_after_the_other(suffix, codec, tmp_path):
     parts = [encode(tmp_path / f"part.{suffix}", codec, track) for track in ((440, 2), (880, 1))]
     (path := tmp_path / f"joined.{suffix}").write_bytes(b"".join(parts))
-    sound = decode("audio", path).audio
-    assert len(sound) / RATE == pytest.approx(3, abs=0.15)
-    assert [pitch(sound[at * RATE :][: RATE * 3 // 4]) for at in (0, 1)] == pytest.approx([440, 440], abs=5)
-    assert pitch(sound[-RATE * 3 // 4 :]) == pytest.approx(880, abs=5)
+    samples = decode("audio", path).audio
+    assert len(samples) / RATE == pytest.approx(3, abs=0.15)
+    assert [pitch(samples[at * RATE :][: RATE * 3 // 4]) for at in (0, 1)] == pytest.approx([440, 440], abs=5)
+    assert pitch(samples[-RATE * 3 // 4 :]) == pytest.approx(880, abs=5)
 
 
 @pytest.mark.parametrize("form", ["WAV", "WAVEX"])

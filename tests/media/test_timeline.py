@@ -1,4 +1,4 @@
-"""Picture and sound stay together, whatever the form of the file."""
+"""Frames and audio stay together, whatever the form of the file."""
 
 from fractions import Fraction
 from unittest import mock
@@ -38,11 +38,11 @@ FORMS = {
     "intra refresh": ("mp4", {"codec_options": {"x264-params": "intra-refresh=1:keyint=10:bframes=0"}}),
     "variable rate, fast then slow": ("mp4", {"times": FAST_THEN_SLOW}),
     "variable rate, slow then fast": ("mkv", {"times": SLOW_THEN_FAST}),
-    "late sound": ("mp4", {"sound": (2, 6)}),
-    "late sound in Matroska": ("mkv", {"sound": (2.5, 6)}),
-    "short sound": ("mp4", {"sound": (0, 4)}),
-    "a gap in the sound": ("mkv", {"gap": (1, 2.5), "sound_codec": "pcm_s16le"}),
-    "late picture": ("mkv", {"times": np.arange(2, 6, 0.05)}),
+    "late audio": ("mp4", {"sound": (2, 6)}),
+    "late audio in Matroska": ("mkv", {"sound": (2.5, 6)}),
+    "short audio": ("mp4", {"sound": (0, 4)}),
+    "a gap in the audio": ("mkv", {"gap": (1, 2.5), "sound_codec": "pcm_s16le"}),
+    "late frames": ("mkv", {"times": np.arange(2, 6, 0.05)}),
     "both streams offset": ("ts", {"offset": 100}),
     "both streams offset in MP4": ("mp4", {"offset": 7}),
     "fragmented MP4": ("mp4", {"options": {"movflags": "frag_keyframe+empty_moov+delay_moov"}}),
@@ -85,7 +85,7 @@ def test_an_edit_list_hides_what_it_cuts(plain, tmp_path):
 
 
 @pytest.mark.parametrize(("start", "end"), [(2, 5), (2.5, None), (None, 4), (1, 99)])
-def test_video_start_and_end_cut_the_sound_too(plain, start, end):
+def test_video_start_and_end_cut_the_audio_too(plain, start, end):
     request = {name: value for name, value in (("video_start", start), ("video_end", end)) if value}
     clip = decode("video", plain, request=request)
     assert moments(clip) == pytest.approx((3 - (start or 0),) * 2, abs=0.12)
@@ -99,7 +99,7 @@ def test_a_rotated_clip_is_upright(degrees, corner, tmp_path):
     assert frame[(0, *corner)] > 200 > frame[(1, *corner)]
 
 
-def test_a_clip_without_sound_gets_silence_of_its_length(tmp_path):
+def test_a_clip_without_audio_gets_silence_of_its_length(tmp_path):
     path = flashes.write(tmp_path / "mute.mp4", sound=None)
     clip = decode("video", path)
     assert clip.made_up_audio and len(clip.audio) == 6 * 16000 and not clip.audio.any()
@@ -151,7 +151,7 @@ def test_ordinary_frames_are_bit_identical_to_stocks(asked, backend, tmp_path_fa
 
 
 @pytest.mark.parametrize("name", ["stereo.mp4", "mono.mp4", "mono.wav", "mono.flac", "mono.mp3"])
-def test_ordinary_sound_is_stocks(name, tmp_path):
+def test_ordinary_audio_is_stocks(name, tmp_path):
     from swift.template.vision_utils import _load_audio_soundfile_pyav
 
     if name.endswith("mp4"):
@@ -187,7 +187,7 @@ BAD = {
     "HTML": (lambda _, path: path.write_text("<html>403 Forbidden</html>" * 50), "cannot be read as video"),
     "missing": (lambda _, path: None, "it does not exist"),
     "a folder": (lambda _, path: path.mkdir(), "Is a directory"),
-    "sound only": (lambda _, path: soundfile.write(path, np.zeros(9000), 8000, format="WAV"), "it has no video track"),
+    "audio only": (lambda _, path: soundfile.write(path, np.zeros(9000), 8000, format="WAV"), "it has no video track"),
     "a playlist": (lambda plain, path: path.write_text(f"ffconcat version 1.0\nfile {plain}\n"), "cannot be read"),
 }
 
@@ -215,7 +215,7 @@ def test_a_limit_is_refused_before_anything_is_decoded(kind, limit, name, plain)
         decode(kind, plain, **limit)
 
 
-def test_bad_pictures_and_sounds(tmp_path):
+def test_bad_images_and_audio(tmp_path):
     Image.new("RGB", (300, 300)).save(tmp_path / "large.png")
     cut_short(media.picture(tmp_path / "whole.png", 64, 64), tmp_path / "cut.png")
     soundfile.write(tmp_path / "nan.wav", np.full(9000, np.nan), 16000, subtype="FLOAT")

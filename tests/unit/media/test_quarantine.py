@@ -31,16 +31,16 @@ def test_a_wrong_media_root_stops_at_once(tmp_path):
 
 
 def test_after_a_resume_only_changed_files_and_urls_are_tried_again(tmp_path):
-    same, mended, found = (tmp_path / name for name in ("same.mp4", "mended.mp4", "found.mp4"))
+    same, fixed, found = (tmp_path / name for name in ("same.mp4", "fixed.mp4", "found.mp4"))
     same.touch()
-    mended.touch()
-    fail(Quarantine(tmp_path / "first", budget=25), same, mended, found, "http://127.0.0.1/a.mp4")
-    mended.write_text("frames")
+    fixed.touch()
+    fail(Quarantine(tmp_path / "first", budget=25), same, fixed, found, "http://127.0.0.1/a.mp4")
+    fixed.write_text("frames")
     found.write_text("frames")
     resumed = Quarantine(tmp_path / "second", budget=25)
     resumed.resume(tmp_path / "first")
-    verdicts = [resumed.verdict(Source(str(name))) for name in (same, mended, found, "http://127.0.0.1/a.mp4")]
-    assert [verdict and verdict.reason for verdict in verdicts] == ["it is empty", None, None, None]
+    errors = [resumed.error_of(Source(str(name))) for name in (same, fixed, found, "http://127.0.0.1/a.mp4")]
+    assert [error and error.reason for error in errors] == ["it is empty", None, None, None]
     assert str(same) in (tmp_path / "second" / FILE).read_text(), "a second resume must know it too"
 
 
@@ -50,7 +50,7 @@ def test_a_record_of_the_first_release_holds_for_every_use_and_is_not_counted_ag
     (tmp_path / FILE).write_text(json.dumps(record) + "\n")
     resumed = Quarantine(tmp_path / "resumed", budget=0)
     resumed.resume(tmp_path)
-    assert not resumed.add(resumed.verdict(Source("a.mp4"), "video"), identity, "the row", 3, "video")
+    assert not resumed.add(resumed.error_of(Source("a.mp4"), "video"), identity, "the row", 3, "video")
     resumed.enforce_budget()
 
 
@@ -59,7 +59,7 @@ def test_a_file_edited_by_hand_or_cut_by_a_crash_still_reads(tmp_path):
     (tmp_path / FILE).write_bytes(f"\ufeff{record}\r\n\r\n{record[:20]}".encode())
     quarantine = Quarantine(tmp_path, budget=1)
     quarantine.resume(tmp_path)
-    assert quarantine.verdict(Source("/gone"))
+    assert quarantine.error_of(Source("/gone"))
     (tmp_path / FILE).write_text(record)
     quarantine.resume(tmp_path)
     fail(quarantine, "/also gone")
