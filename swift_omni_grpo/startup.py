@@ -17,12 +17,11 @@ from swift_omni_grpo.backends import megatron, transformers
 from swift_omni_grpo.guards import flight_recorder
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.models import ModelSpec, spec_of
-from swift_omni_grpo.patches import cpu, data_loading, families, media_decoding
+from swift_omni_grpo.patches import cpu, data_loading, families, media_decoding, saving
 from swift_omni_grpo.patches.families import omni_template, token_counts
 from swift_omni_grpo.patches.families.megatron_deepstack import deepstack_by_position
 from swift_omni_grpo.patches.families.short_audio import short_audio
 from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
-from swift_omni_grpo.patches.megatron import default_rope, portable_conversion
 from swift_omni_grpo.patches.reward_models import reward_model_template
 from swift_omni_grpo.patches.reward_threads import daemon_reward_threads
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
@@ -115,8 +114,10 @@ def configure(args: "BaseArguments") -> tuple[Settings, list[str]]:
         reward_model_template()
     if isinstance(args, RLHFArguments) and args.tuner_type == "lora" and spec.media_roles:
         scoped_lora_targets()
+    if getattr(args, "merge_lora", False) and not is_megatron(args):
+        saving.portable_merge(args.max_pixels)
     if (getattr(args, "to_hf", False) or getattr(args, "to_mcore", False)) and args.ckpt_dir:
-        portable_conversion(active_settings.CARRIED)
+        saving.portable_conversion()
     if serves or colocates or getattr(args, "infer_backend", None) == "vllm":
         if spec.first_vllm and settings.native_model_check:
             vllm_setup.require_native_model(spec, json_parse_to_dict(args.vllm_engine_kwargs))
@@ -154,7 +155,7 @@ def _take_over_megatron(args: "MegatronRLHFArguments", settings: Settings) -> li
     replace("swift.megatron.trainers:MegatronGRPOTrainer", trainer)
     bounded_handshake(settings)
     if args.bridge_backend == "mcore-bridge":
-        default_rope()
+        saving.default_rope()
         if settings.equal_inputs:
             deepstack_by_position()
     return []

@@ -6,7 +6,7 @@ Other code asks a spec what a model has, never which model it is.
 import copy
 import functools
 import inspect
-from typing import Any, TypeVar
+from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.models.gemma3 import Gemma3
@@ -24,10 +24,8 @@ SPECS: list[ModelSpec] = [
 _DEFAULT = ModelSpec()
 _MARKERS = ("video", "boi", "eoi", "boa", "eoa", "vision_start", "vision_end", "image_start", "image_end")
 
-Spec = TypeVar("Spec", bound=type[ModelSpec])
 
-
-def register_spec(cls: Spec) -> Spec:
+def register_spec(cls: type[ModelSpec]) -> type[ModelSpec]:
     """Use this subclass of ModelSpec for its `model_types`, in the place of the default or of a built-in spec."""
     if not (isinstance(cls.model_types, tuple | list) and cls.model_types):
         raise ConfigError(f"{cls.__name__} needs ms-swift's names for its models, as in model_types = ('internvl',).")

@@ -1,4 +1,4 @@
-"""The base spec of Qwen-VL and Qwen-Omni."""
+"""The base spec of Qwen-VL and Qwen-Omni, and the rule for their M-RoPE positions."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from swift_omni_grpo.utils.upstream import resolve
 
 if TYPE_CHECKING:
     from swift.template import Template
+    from torch import Tensor
 
 _SAME_IN_VLLM = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
 
@@ -31,3 +32,14 @@ class QwenSpec(ModelSpec):
         layout = dict(resolve(self.layout_factory)(template.processor.image_processor.merge_size)(fields))
         layout.setdefault("second_per_grid_ts", layout["video_grid_thw"])  # one for each video
         return layout
+
+
+def whole_positions(positions: "Tensor", attention_mask: "Tensor") -> tuple["Tensor", "Tensor"]:
+    """Return the integer positions of left-padded prompts, and each prompt's offset for the tokens that follow it.
+
+    `positions` is (3, prompts, tokens), `attention_mask` is (prompts, tokens), and the offsets are (prompts, 1).
+    Qwen3-Omni's positions can be fractions, which ms-swift truncates for training and vLLM cannot hold. A completion
+    continues from the prompt's last position, as it does in training; that is not always the largest one.
+    """
+    positions = positions.long()
+    return positions, positions[0, :, -1:] + 1 - attention_mask.sum(-1, keepdim=True)

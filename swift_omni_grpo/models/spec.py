@@ -63,9 +63,11 @@ class ModelSpec:
         return model
 
     def language_model(self, model: "PreTrainedModel") -> Any:
+        """Return the text decoder, without its head."""
         return self.core(model).get_decoder()
 
     def head(self, model: "PreTrainedModel") -> Any:
+        """Return the layer that turns hidden states into logits."""
         return self.core(model).get_output_embeddings()
 
     def body(self, model: "PreTrainedModel") -> Any:

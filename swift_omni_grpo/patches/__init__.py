@@ -1,11 +1,16 @@
 """The patches for faults in upstream libraries, and their registry. Importing a patch does not apply it."""
 
+import functools
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
+from typing import Any
 
 from swift_omni_grpo.models import SPECS, ModelSpec
+from swift_omni_grpo.utils.upstream import wrap
+
+Original = Callable[..., Any]  # the upstream function that a wrapper stands in for
 
 _outcomes: dict[str, bool] = {}
 
@@ -30,9 +35,8 @@ class Patch:
     @property
     def targets(self) -> list[str]:
         """Return the target filled in for each ModelSpec that lists this patch, or as it is if none does."""
-        return list(dict.fromkeys(self.target.format(spec=spec) for spec in SPECS if self.applies_to(spec))) or [
-            self.target
-        ]
+        filled = [self.target.format(spec=spec) for spec in SPECS if self.applies_to(spec)]
+        return list(dict.fromkeys(filled)) or [self.target]
 
     def applies_to(self, spec: ModelSpec) -> bool:
         return self.name in spec.patches
@@ -45,6 +49,15 @@ class Patch:
 def patch(target: str, seen_in: str, until: str, thread: str = "") -> Callable[[Callable[..., bool | None]], Patch]:
     """Return a decorator that makes a `Patch` of a function. The arguments are `Patch`'s fields."""
     return lambda function: Patch(function, target, seen_in, until, thread)
+
+
+def wrapping(target: str, seen_in: str, until: str, thread: str = "") -> Callable[[Callable[..., Any]], Patch]:
+    """Return a decorator that makes a `Patch` of a wrapper, which is then called in the place of `target`.
+
+    The wrapper receives the original function, and then the call's arguments.
+    """
+    as_patch = patch(target, seen_in, until, thread)
+    return lambda wrapper: as_patch(functools.wraps(wrapper)(lambda filled: wrap(filled)(wrapper)))
 
 
 def applied() -> list[str]:

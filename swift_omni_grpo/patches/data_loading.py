@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches import Original, patch, wrapping
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.upstream import resolve, wrap
 
@@ -23,9 +23,7 @@ def solutions_as_typed(target: str) -> None:
     loader = resolve("swift.dataset.loader")
 
     @wrap(target)
-    def _load(
-        original: Callable[..., Any], self: "DatasetLoader", dataset_path: str, *args: object, **kwargs: object
-    ) -> Any:
+    def _load(original: Original, self: "DatasetLoader", dataset_path: str, *args: object, **kwargs: object) -> Any:
         if not dataset_path.endswith(".csv"):
             return original(self, dataset_path, *args, **kwargs)
         names = ["solution", *(old for old, new in (self.columns or {}).items() if new == "solution")]
@@ -34,7 +32,7 @@ def solutions_as_typed(target: str) -> None:
             return original(self, dataset_path, *args, **kwargs)
 
     @wrap("swift.dataset.preprocessor.core:history_to_messages")
-    def _messages(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    def _messages(original: Original, *args: object, **kwargs: object) -> Any:
         messages = original(*args, **kwargs)
         return [m | {"content": str(m["content"])} if isinstance(m["content"], int | float) else m for m in messages]
 
@@ -45,27 +43,25 @@ def data_before_weights(target: str, load: Callable[[Any], Any]) -> None:
     early: list[tuple[Any, Any]] = []
 
     @wrap(target)  # the first call of a pipeline once its arguments are complete
-    def _first(original: Callable[..., None], pipeline: "SwiftPipeline") -> None:
+    def _first(original: Original, pipeline: "SwiftPipeline") -> None:
         if loaded := load(pipeline.args):
             early[:] = [(pipeline.args, loaded)]
         original(pipeline)
 
     @wrap("swift.arguments:BaseArguments.load_dataset")
-    def _once(original: Callable[..., Any], args: "BaseArguments") -> Any:
+    def _once(original: Original, args: "BaseArguments") -> Any:
         return early.pop()[1] if early and early[0][0] is args else original(args)
 
 
-@patch("torch.utils.data._utils.signal_handling:_set_worker_signal_handlers", "torch 2.11", "workers can ignore it")
-def loaders_outlive_sigterm(target: str) -> None:
+@wrapping("torch.utils.data._utils.signal_handling:_set_worker_signal_handlers", "torch 2.11", "workers can ignore it")
+def loaders_outlive_sigterm(original: Original) -> None:
     """torch raises in the trainer, wherever it is, once a data loader's worker dies of another process's SIGTERM."""
 
-    def obey_the_trainer() -> None:
+    def exit_on_the_trainers_signal() -> None:
         while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
             pass
         os._exit(0)
 
-    @wrap(target)
-    def _(original: Callable[..., None]) -> None:
-        original()
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=obey_the_trainer, daemon=True).start()
+    original()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=exit_on_the_trainers_signal, daemon=True).start()

@@ -1,9 +1,7 @@
 """Puts the media engine behind ms-swift's templates, and runs their processor once for a group."""
 
-import functools
 import hashlib
 import weakref
-from collections.abc import Callable
 from copy import copy, deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +17,7 @@ from swift_omni_grpo.media.memo import Memo
 from swift_omni_grpo.media.probe import untruncated
 from swift_omni_grpo.media.reading import engine, jobs_of
 from swift_omni_grpo.models import SPECS, spec_of
-from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches import Original, patch, wrapping
 from swift_omni_grpo.utils.upstream import wrap
 
 if TYPE_CHECKING:
@@ -28,6 +26,7 @@ if TYPE_CHECKING:
 
 _TEMPLATE = "swift.template:Template"
 _PARTS = (*pixels.PARTS.values(), "feature_extractor")
+_processed: weakref.WeakKeyDictionary[Any, Memo[Any]] = weakref.WeakKeyDictionary()  # each processor's recent outputs
 
 
 class _Samples(np.ndarray):
@@ -41,7 +40,7 @@ def media_engine(target: str) -> None:
     """Media are decoded in the caller's thread, once a sample, by frame count rather than by time."""
 
     @wrap(target)
-    def _decode(original: Callable[..., None], template: "Template", inputs: "StdTemplateInputs") -> None:
+    def _decode(original: Original, template: "Template", inputs: "StdTemplateInputs") -> None:
         spec = spec_of(template)
         wants_files = spec.vision_utils and template.mode in ("vllm", "sglang", "lmdeploy")
         if spec.reads_media and not wants_files:
@@ -53,7 +52,7 @@ def media_engine(target: str) -> None:
         original(template, inputs)
 
     # The template runs unchanged, and its video and audio readers return what is already decoded.
-    def _frames(original: Callable[..., Any], video: dict[str, Any], *args: object, **kwargs: object) -> Any:
+    def _frames(original: Original, video: dict[str, Any], *args: object, **kwargs: object) -> Any:
         if not isinstance(clip := video["video"], Clip):
             return original(video, *args, **kwargs)
         frames, times = torch.from_numpy(clip.frames), np.asarray(clip.times).tolist()
@@ -63,7 +62,7 @@ def media_engine(target: str) -> None:
     for package in {spec.vision_utils for spec in SPECS if spec.vision_utils}:
         wrap(f"{package}:fetch_video")(_frames)
 
-    def _audio(original: Callable[..., Any], audio: object, *args: object, **kwargs: object) -> Any:
+    def _audio(original: Original, audio: object, *args: object, **kwargs: object) -> Any:
         if not isinstance(audio, Clip | np.ndarray):
             return original(audio, *args, **kwargs)
         if isinstance(audio, Clip) and audio.made_up_audio:
@@ -91,20 +90,16 @@ def whole_audio(target: str) -> None:
 
     @wrap(target)
     def _truncate(
-        original: Callable[..., Any],
-        extractor: "SequenceFeatureExtractor",
-        features: "BatchFeature",
-        *args: object,
-        **kwargs: object,
+        original: Original, extractor: "SequenceFeatureExtractor", features: "BatchFeature", **options: object
     ) -> Any:
         name = extractor.model_input_names[0]
         samples = features[name]
-        kept = original(extractor, features, *args, **kwargs)
+        kept = original(extractor, features, **options)
         audio_window.require_fit(samples, len(kept[name]), extractor.sampling_rate)
         return kept
 
     @wrap(f"{_TEMPLATE}._encode_truncated")
-    def _encode(original: Callable[..., dict[str, Any]], template: "Template", inputs: "StdTemplateInputs") -> Any:
+    def _encode(original: Original, template: "Template", inputs: "StdTemplateInputs") -> Any:
         extractor = getattr(template.processor, "feature_extractor", None)
         untouched = deepcopy(inputs) if extractor and template.mode == "vllm" else None
         with audio_window.encoding_a_row():
@@ -120,46 +115,41 @@ def _may_be_cut(audio: np.ndarray | tuple[np.ndarray, int], extractor: "Sequence
     return len(samples) / (rate or extractor.sampling_rate) > getattr(extractor, "chunk_length", 0)
 
 
-@patch(f"{_TEMPLATE}._encode_truncated", "ms-swift 4.6", "a group is encoded once")
-def one_processor_pass(target: str) -> None:
+@wrapping(f"{_TEMPLATE}._encode_truncated", "ms-swift 4.6", "a group is encoded once")
+def one_processor_pass(original: Original, template: "Template", inputs: "StdTemplateInputs") -> Any:
     """The processor runs on the same media once for each sample of a group."""
-    memos: weakref.WeakKeyDictionary[Any, Memo[Any]] = weakref.WeakKeyDictionary()
-
-    @wrap(target)
-    def _(original: Callable[..., Any], template: "Template", inputs: "StdTemplateInputs") -> Any:
-        if not spec_of(template).reads_media:
-            return original(template, inputs)
-        memo = memos.setdefault(template.processor, Memo(_bytes_of))
-        clone = copy(template)  # the processor that ms-swift saves and hands to others stays as it is
-        clone.processor = _CachedProcessor(template, memo)
-        return original(clone, inputs)
+    if not spec_of(template).reads_media:
+        return original(template, inputs)
+    clone = copy(template)  # the processor that ms-swift saves and hands to others stays as it is
+    clone.processor = _CachedProcessor(template)
+    return original(clone, inputs)
 
 
 class _CachedProcessor:
     """A proxy for a template's processor, or for one `part` of it, that caches the results of recent calls."""
 
-    def __init__(self, template: "Template", memo: Memo[Any], part: str = "") -> None:
-        self._template, self._processor, self._memo, self._part = template, template.processor, memo, part
-        self._called = getattr(self._processor, part) if part else self._processor
+    def __init__(self, template: "Template", part: str = "") -> None:
+        self._template, self._part = template, part
+        self._called = getattr(template.processor, part) if part else template.processor
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._called, name)
-        return _CachedProcessor(self._template, self._memo, name) if name in _PARTS else found
+        return _CachedProcessor(self._template, name) if name in _PARTS else found
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
+        memo = _processed.setdefault(self._template.processor, Memo(_bytes_of))
         as_bytes, key = spec_of(self._template).packs_media, self._part + _digest([args, kwargs])
-        outputs = self._memo.get(key, lambda: self._called(*args, **kwargs | (pixels.AS_BYTES if as_bytes else {})))
+        outputs = memo.get(key, lambda: self._called(*args, **kwargs | (pixels.AS_BYTES if as_bytes else {})))
         if as_bytes and not getattr(self._template, "wants_bytes", False) and pixels.PARTS.keys() & outputs.keys():
-            outputs = self._memo.get(f"{key} normalised", functools.partial(self._normalised, outputs))
-        return type(outputs)(dict(outputs))  # the template pops from it
+            return type(outputs)(dict(outputs) | memo.get(f"{key} normalised", lambda: self._normalised(outputs)))
+        return type(outputs)(dict(outputs))  # a copy, since the template pops from it
 
-    def _normalised(self, outputs: "BatchFeature") -> Any:
-        floats = {
-            name: pixels.normalised(outputs[name], pixels.statistics(getattr(self._processor, part)))
+    def _normalised(self, outputs: "BatchFeature") -> dict[str, torch.Tensor]:
+        return {
+            name: pixels.normalised(outputs[name], pixels.statistics(getattr(self._template.processor, part)))
             for name, part in pixels.PARTS.items()
             if name in outputs
         }
-        return type(outputs)(dict(outputs) | floats)
 
 
 def _bytes_of(outputs: "BatchFeature") -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from swift_omni_grpo.errors import ServerFault
-from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches import Original, patch, wrapping
 from swift_omni_grpo.rollout.turns import record_turn
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.deadline import within
@@ -26,10 +26,10 @@ def guarded_server(deploy: str, set_up: Method, start_engines: Method, run: Meth
     replace(f"{deploy}.run", run)
 
 
-@patch("swift.infer_engine:GRPOVllmEngine._create_chat_completion_response", "ms-swift 4.6", "it reports each turn")
-def recorded_turns(target: str) -> None:
+@wrapping("swift.infer_engine:GRPOVllmEngine._create_chat_completion_response", "ms-swift 4.6", "it reports each turn")
+def recorded_turns(original: Original, *args: object, **kwargs: object) -> object:
     """A server's multi-turn scheduler reports only the last turn as vLLM saw it."""
-    wrap(target)(lambda original, *args, **kwargs: record_turn(original(*args, **kwargs)))
+    return record_turn(original(*args, **kwargs))
 
 
 @patch("swift.rlhf_trainers.vllm_client:VLLMClient", "ms-swift 4.6", "they have both", "modelscope/ms-swift#9416")
@@ -37,7 +37,7 @@ def bounded_handshake(target: str, settings: Settings) -> None:
     """The trainer's first calls to the server have no deadline and no API key."""
 
     @wrap(f"{target}.check_server")
-    def _await_server(original: Callable[..., None], client: "VLLMClient", *args: object, **kwargs: object) -> None:
+    def _await_server(original: Original, client: "VLLMClient", *args: object, **kwargs: object) -> None:
         if settings.api_key:
             for session in client.sessions:
                 session.headers["Authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
@@ -49,7 +49,7 @@ def bounded_handshake(target: str, settings: Settings) -> None:
                 "with OMNI_GRPO_SERVER_DEVICES."
             ) from error
 
-    def bounded(original: Callable[..., None], client: "VLLMClient", *args: object, **kwargs: object) -> None:
+    def bounded(original: Original, client: "VLLMClient", *args: object, **kwargs: object) -> None:
         if not threading.main_thread().is_alive():  # at exit, when Python may refuse a new thread
             return original(client, *args, **kwargs)
         try:

@@ -5,19 +5,16 @@ import os
 import shutil
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches import Original, patch
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.recipe import SUFFIXES, read_recipe, store_recipe
 from swift_omni_grpo.utils.secrets import redact, remember, secrets_in, secrets_in_text, without_secrets
 from swift_omni_grpo.utils.upstream import is_megatron, resolve, wrap
 
 if TYPE_CHECKING:
-    from types import TracebackType
-
     from swift.arguments import BaseArguments
     from transformers import Trainer
 
@@ -33,17 +30,15 @@ def redacted_output(target: str) -> None:
     resolve("swift.cli.main").print = lambda text, **options: print(redact(text), **options)
 
     @wrap("sys:excepthook")
-    def _report(
-        original: Callable[..., None], kind: type[BaseException], error: BaseException, frames: "TracebackType | None"
-    ) -> None:
-        text = "".join(traceback.format_exception(kind, error, frames))
+    def _report(original: Original, *exc_info: Any) -> None:
+        text = "".join(traceback.format_exception(*exc_info))
         if redact(text) == text:
-            original(kind, error, frames)
+            original(*exc_info)
         else:
             sys.stderr.write(redact(text))
 
     @wrap(target)
-    def _(original: Callable[..., None], words: list[str]) -> None:
+    def _(original: Original, words: list[str]) -> None:
         if words and words[0].endswith(SUFFIXES):
             read_recipe(Path(words[0]))  # which remembers its keys
         original(words)
@@ -56,13 +51,13 @@ def unstored_secrets(target: str) -> None:
     wrap("transformers:TrainingArguments.to_dict")(_stored_arguments)
 
     @wrap(f"{target}._init_model_kwargs")
-    def _remember(original: Callable[..., None], args: "BaseArguments") -> None:
+    def _remember(original: Original, args: "BaseArguments") -> None:
         remember(vars(args))  # a model_kwargs that is not quite JSON is logged
         original(args)
         remember(vars(args))  # it may have named a file
 
     @wrap(f"{target}.save_args")
-    def _save_args(original: Callable[..., None], args: "BaseArguments", output_dir: str | None = None) -> None:
+    def _save_args(original: Original, args: "BaseArguments", output_dir: str | None = None) -> None:
         if is_megatron(args):
             _patch_megatron()
         recipe = os.environ.pop(_RECIPE, "")
@@ -74,7 +69,7 @@ def unstored_secrets(target: str) -> None:
             _copy_recipe(Path(recipe), Path(output_dir or args.output_dir, Path(recipe).name))
 
     @wrap("swift.trainers.mixin:SwiftMixin._save")
-    def _save(original: Callable[..., None], trainer: "Trainer", *args: object, **kwargs: object) -> None:
+    def _save(original: Original, trainer: "Trainer", *args: object, **kwargs: object) -> None:
         values = vars(trainer.args)
         kept = without_secrets(values)
         changed = {name: kept.get(name) for name, value in values.items() if kept.get(name) is not value}
@@ -88,7 +83,7 @@ def _patch_megatron() -> None:
         wrap(f"swift.megatron.{module}:check_json_format")(_stored_arguments)
 
 
-def _stored_arguments(original: Callable[..., dict[str, Any]], *args: object, **kwargs: object) -> dict[str, Any]:
+def _stored_arguments(original: Original, *args: object, **kwargs: object) -> dict[str, Any]:
     values = original(*args, **kwargs)
     stored = dict.fromkeys(values) | without_secrets(values)
     if isinstance(text := stored.get("training_args"), str):  # their repr

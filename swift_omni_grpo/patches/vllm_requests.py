@@ -1,12 +1,11 @@
 """Fixes ms-swift's requests to vLLM: the prompt's encoding, and the tokens that may be sampled."""
 
 import inspect
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.media.probe import untruncated
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches import Original, patch, wrapping
 from swift_omni_grpo.rollout.engine_input import (
     PROMPT,
     check_media_limits,
@@ -29,17 +28,15 @@ _ENGINE = "swift.infer_engine.vllm_engine:VllmEngine"
 @patch(f"{_ENGINE}._add_request", "ms-swift 4.6 with vLLM 0.23, 0.32", "the two share one encoder")
 def trainer_encoding(target: str) -> None:
     """The trainer and vLLM each encode a row's media, and get different prompts."""
-    for needed in ("vllm.inputs:mm_input", "vllm.multimodal.inputs:MultiModalKwargsItems"):
-        resolve(needed)
 
     @wrap(f"{_ENGINE}._prepare_engine")
-    def _start(original: Callable[..., None], engine: "VllmEngine") -> None:
+    def _start(original: Original, engine: "VllmEngine") -> None:
         original(engine)
         if spec_of(engine).reads_media and not spec_of(engine).packs_media:
-            _meet_processor(engine.template, engine.engine.model_config)
+            _attach_vllm_processor(engine.template, engine.engine.model_config)
 
     @wrap("swift.template:Template._encode_truncated")
-    def _encode(original: Callable[..., dict[str, Any]], template: "Template", inputs: "StdTemplateInputs") -> Any:
+    def _encode(original: Original, template: "Template", inputs: "StdTemplateInputs") -> Any:
         spec = spec_of(template)
         given = {kind for kind in ("image", "audio", "video") if getattr(inputs, f"{kind}s")}
         fits = spec.fits_vllm or (getattr(template, "fits_vllm", False) and given <= set(spec.kinds))
@@ -53,7 +50,7 @@ def trainer_encoding(target: str) -> None:
 
     @wrap(target)
     def _add(
-        original: Callable[..., Any],
+        original: Original,
         engine: "VllmEngine",
         inputs: dict[str, Any],
         params: "SamplingParams",
@@ -75,7 +72,7 @@ def trainer_encoding(target: str) -> None:
             raise
 
 
-def _meet_processor(template: "Template", model_config: "ModelConfig") -> None:
+def _attach_vllm_processor(template: "Template", model_config: "ModelConfig") -> None:
     """Attach vLLM's processor to the template, for its layout of media fields, and check that the encodings agree."""
     spec, registry = spec_of(template), resolve("vllm.multimodal:MULTIMODAL_REGISTRY")
     template.fits_vllm = False
@@ -92,16 +89,13 @@ def _meet_processor(template: "Template", model_config: "ModelConfig") -> None:
         )
 
 
-@patch(f"{_ENGINE}._prepare_generation_config", "ms-swift 4.6", "RequestConfig carries a logit bias")
-def suppressed_tokens(target: str) -> None:
+@wrapping(f"{_ENGINE}._prepare_generation_config", "ms-swift 4.6", "RequestConfig carries a logit bias")
+def suppressed_tokens(original: Original, engine: "VllmEngine", request_config: "RequestConfig") -> "SamplingParams":
     """A sampled media placeholder crashes the trainer."""
-
-    @wrap(target)
-    def _(original: Callable[..., Any], engine: "VllmEngine", request_config: "RequestConfig") -> Any:
-        params = original(engine, request_config)
-        suppressed = getattr(engine, "suppressed_token_ids", None)
-        if suppressed and engine.engine.vllm_config.speculative_config:  # with which vLLM refuses a logit bias
-            params.bad_words = engine.tokenizer.convert_ids_to_tokens(suppressed)
-        elif suppressed:
-            params.logit_bias = dict.fromkeys(suppressed, float("-inf"))
-        return params
+    params = original(engine, request_config)
+    suppressed = getattr(engine, "suppressed_token_ids", None)
+    if suppressed and engine.engine.vllm_config.speculative_config:  # with which vLLM refuses a logit bias
+        params.bad_words = engine.tokenizer.convert_ids_to_tokens(suppressed)
+    elif suppressed:
+        params.logit_bias = dict.fromkeys(suppressed, float("-inf"))
+    return params

@@ -47,8 +47,8 @@ def test_every_way_to_name_a_file(template, kinds, monkeypatch):
     expected = encode(template, kinds["video"])
     for spelling in (f"file://{path}", f" {path}\n", path.name, text, f"data:video/mp4;base64,{text}"):
         assert_same(encode(template, kinds["video"] | {"videos": [spelling]}), expected)
-    (picture,) = kinds["image"]["images"]
-    for record in ({"bytes": Path(picture).read_bytes(), "path": None}, {"bytes": None, "path": picture}):
+    (image,) = kinds["image"]["images"]
+    for record in ({"bytes": Path(image).read_bytes(), "path": None}, {"bytes": None, "path": image}):
         assert_same(encode(template, kinds["image"] | {"images": [record]}), encode(template, kinds["image"]))
 
 

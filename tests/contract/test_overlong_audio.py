@@ -19,7 +19,7 @@ from tests.unit.test_cli import invoke
 WINDOWS = {"qwen2_5_omni": 40, "qwen2_audio": 30}  # seconds, in the miniatures
 
 
-def heard(path, seconds):
+def audio_row(path, seconds):
     return media.row("<audio>Which?", audios=[media.wave(path, seconds)])
 
 
@@ -34,9 +34,9 @@ def both_ways(template, row):
 def test_the_window_is_the_processors(configured, name, window, tmp_path):
     template = configured(name).get_template()
     test_as_shown.encode(padded := tmp_path / "a.m4a", "aac", (440, window), rate=44100)
-    for row in (heard(tmp_path / "fits.wav", window), media.row("<audio>?", audios=[str(padded)])):
+    for row in (audio_row(tmp_path / "fits.wav", window), media.row("<audio>?", audios=[str(padded)])):
         assert len({way() for way in both_ways(template, row)}) == 1
-    for way in both_ways(template, heard(tmp_path / "long.wav", window + 0.05)):
+    for way in both_ways(template, audio_row(tmp_path / "long.wav", window + 0.05)):
         with pytest.raises(OverlongAudio, match=f"lasts {window}.05 s, and the model's processor takes {window} s"):
             way()
 
@@ -52,15 +52,15 @@ def test_a_videos_track_counts_but_not_the_silence_in_its_place(configured, tmp_
 
 def test_a_processor_without_a_window_takes_all(configured, tmp_path):
     template = configured("qwen3_omni_moe").get_template()
-    assert all(way() > 13 * 45 for way in both_ways(template, heard(tmp_path / "long.wav", 45)))
+    assert all(way() > 13 * 45 for way in both_ways(template, audio_row(tmp_path / "long.wav", 45)))
 
 
 def test_audio_for_vllms_own_processor_is_checked_too(configured, tmp_path, monkeypatch):
     template = configured("qwen2_audio").get_template()
     monkeypatch.setattr("swift_omni_grpo.models.qwen2_audio.Qwen2Audio.fits_vllm", False)
-    assert encode(template, heard(tmp_path / "fits.wav", 30), "vllm")["audios"]
+    assert encode(template, audio_row(tmp_path / "fits.wav", 30), "vllm")["audios"]
     with pytest.raises(OverlongAudio):
-        encode(template, heard(tmp_path / "long.wav", 31), "vllm")
+        encode(template, audio_row(tmp_path / "long.wav", 31), "vllm")
 
 
 @pytest.mark.parametrize("name", ["WhisperFeatureExtractor", "Gemma3nAudioFeatureExtractor"])
@@ -74,7 +74,7 @@ def test_any_extractor_is_watched_but_only_for_a_row(configured, name):
 
 @pytest.mark.parametrize("name", WINDOWS)
 def test_eval_and_the_doctor_name_the_row(miniature, name, tmp_path):
-    rows = media.write_rows(tmp_path / "rows.jsonl", [heard(tmp_path / f"{s}.wav", s) for s in (1, 45)])
+    rows = media.write_rows(tmp_path / "rows.jsonl", [audio_row(tmp_path / f"{s}.wav", s) for s in (1, 45)])
     flags = f"--model_type {name} --torch_dtype float32 --max_new_tokens 1 --reward_funcs omni_choice".split()
     result = invoke("eval", miniature(name), "--dataset", rows, "--output", tmp_path / "out.json", *flags)
     record = json.loads((tmp_path / "out.json").read_text())

@@ -50,9 +50,9 @@ def test_video_counts(template, frames, height, width, options):
 @given(st.lists(st.integers(800, 50_000) | st.integers(600_000, 700_000), min_size=1, max_size=2))
 def test_audio_counts_on_both_sides_of_the_window(template, lengths):
     processor = template.processor
-    sounds = [np.zeros(length, np.float32) for length in lengths]
+    audios = [np.zeros(length, np.float32) for length in lengths]
     counts = processor._get_num_multimodal_tokens(audio_lengths=lengths)
-    assert counts["num_audio_tokens"] == expanded(processor, processor.audio_token, len(lengths), audio=sounds)
+    assert counts["num_audio_tokens"] == expanded(processor, processor.audio_token, len(lengths), audio=audios)
 
 
 def test_vllms_profiling_crashes_without_the_plugin_and_counts_right_with_it(template, family, stock):
@@ -69,9 +69,9 @@ def test_every_proxy_answers_and_so_does_every_copy(template, duplicate):
     processor = template.processor
     expected = processor._get_num_multimodal_tokens(**QUESTION)
     for holder in (processor, processor.tokenizer, get_cached_tokenizer(processor.tokenizer)):
-        twin = duplicate(holder)
-        assert twin._get_num_multimodal_tokens(**QUESTION) == expected
-        assert twin.eos_token == "<|im_end|>"
+        copied = duplicate(holder)
+        assert copied._get_num_multimodal_tokens(**QUESTION) == expected
+        assert copied.eos_token == "<|im_end|>"
 
 
 def test_a_missing_attribute_is_reported_against_the_processor(template):

@@ -25,10 +25,10 @@ def for_vllm(template, row):
     return template.encode(dict(row), return_template_inputs=True)
 
 
-@pytest.mark.parametrize("with_sound", [True, False])
-def test_vllm_gets_the_tokens_of_transformers_processor(template, kinds, with_sound):
+@pytest.mark.parametrize("with_audio", [True, False])
+def test_vllm_gets_the_tokens_of_transformers_processor(template, kinds, with_audio):
     template = copy(template)
-    template.use_audio_in_video = with_sound
+    template.use_audio_in_video = with_audio
     p = template.processor
     marks = {
         "<image>": p.vision_bos_token + p.image_token + p.vision_eos_token,
@@ -44,22 +44,22 @@ def test_vllm_gets_the_tokens_of_transformers_processor(template, kinds, with_so
         for tag, mark in marks.items():
             text = text.replace(tag, mark)
         media = {"images": read.images or None, "videos": read.videos or None, "audio": read.audios or None}
-        (reference,) = p(text=text, **media, fps=rates.pop(), do_resize=False, use_audio_in_video=with_sound)[
+        (reference,) = p(text=text, **media, fps=rates.pop(), do_resize=False, use_audio_in_video=with_audio)[
             "input_ids"
         ]
         assert p.tokenizer.decode(reference) in p.tokenizer.decode(encoded[PROMPT]["prompt_token_ids"]), kind
 
 
-@pytest.mark.parametrize("with_sound", [True, False])
-def test_vllm_has_the_trainers_positions(loaded, kinds, with_sound):
+@pytest.mark.parametrize("with_audio", [True, False])
+def test_vllm_has_the_trainers_positions(loaded, kinds, with_audio):
     template = copy(loaded)
-    template.use_audio_in_video = with_sound
+    template.use_audio_in_video = with_audio
     assert {kind: position_errors(template, row) for kind, row in kinds.items()} == dict.fromkeys(kinds, 0)
 
 
 @pytest.mark.parametrize("kind", ["video at an odd rate", "short, large video", "audio under a second"])
 def test_generate_samples_from_the_distribution_that_training_scores(loaded, kinds, kind):
-    """Training sees the row in a batch with a longer sound; generation sees it alone."""
+    """Training sees the row in a batch with a longer audio clip; generation sees it alone."""
     from swift import InferRequest, RequestConfig, TransformersEngine
     from swift.rlhf_trainers.utils import replace_assistant_response_with_ids
 
@@ -100,12 +100,12 @@ def test_pixels_travel_as_bytes_and_reach_the_tower_as_the_processors_floats(tem
         assert torch.equal(batch[name], stock[name]) and torch.equal(trained[name], stock[name])
 
 
-def test_two_videos_share_the_cache_entry_of_their_sound_and_no_other(template, kinds):
+def test_two_videos_share_the_cache_entry_of_their_audio_and_no_other(template, kinds):
     hashes = for_vllm(template, kinds["one sound in two videos"])[PROMPT]["mm_hashes"]
     assert len(set(hashes["audio"])) == 1 and len(set(hashes["video"])) == 2
 
 
-def test_a_video_that_fits_the_encoder_cache_only_without_its_sound_is_not_admitted(template, kinds):
+def test_a_video_that_fits_the_encoder_cache_only_without_its_audio_is_not_admitted(template, kinds):
     """vLLM would accept it, and never schedule it."""
     from swift_omni_grpo import Settings
     from swift_omni_grpo.rollout.generation import Generation

@@ -1,4 +1,4 @@
-"""The faults that the patches mend are still in the installed vLLM. When one of these fails, its patch can go."""
+"""The faults that the patches fix are still in the installed vLLM. When one of these fails, its patch can go."""
 
 from packaging.version import Version
 

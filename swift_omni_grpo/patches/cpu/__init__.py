@@ -4,13 +4,12 @@ import contextlib
 import importlib.util
 import os
 import uuid
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from swift_omni_grpo.models import spec_of
-from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches import Original, patch, wrapping
 from swift_omni_grpo.patches.cpu.bidirectional import cpu_bidirectional_images
 from swift_omni_grpo.utils.upstream import is_megatron, logger, on_cpu, replace, resolve, wrap
 
@@ -60,9 +59,11 @@ def adapt_vllm_to_cpu() -> None:
     if resolve("vllm.platforms:current_platform").is_cpu():
         cpu_plain_linear()
         cpu_one_adapter()
-        cpu_plain_experts()
-        cpu_reported_experts()
-        cpu_repacked_experts()
+        if importlib.util.find_spec(_PLAIN_MOE):
+            cpu_plain_experts()
+            cpu_reported_experts()
+        else:
+            cpu_repacked_experts()
         cpu_unpinned_memory()
         cpu_shared_memory_name()
         cpu_idle_queues()
@@ -108,7 +109,7 @@ def cpu_one_adapter(module: str) -> None:
     """vLLM copies an adapter's weights for each token, which takes longer than the model itself."""
 
     def once(
-        original: Callable[..., None],
+        original: Original,
         inputs: torch.Tensor,
         weights: torch.Tensor,
         output: torch.Tensor,
@@ -124,56 +125,30 @@ def cpu_one_adapter(module: str) -> None:
 
 
 @patch(_PLAIN_MOE, "vLLM 0.23", "vLLM 0.32 is the oldest supported")
-def cpu_plain_experts(name: str) -> bool:
+def cpu_plain_experts(module: str) -> None:
     """vLLM repacks experts on AVX-512 and AMX, and its plain path builds a layer at run time, which raises."""
-    if importlib.util.find_spec(name) is None:
-        return False
-
-    def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
-        gate, up = x.chunk(2, dim=-1)
-        return torch.nn.functional.silu(gate) * up
-
-    resolve(f"{name}:_CPU_MOE_ACT_FN")[resolve(f"{name}:MoEActivation.SILU")] = silu_and_mul
-    replace(f"{name}:CPUFusedMOE.check_grouped_gemm", lambda moe, layer: (False, "none"))
+    silu_and_mul = resolve("vllm.model_executor.layers.activation:SiluAndMul.forward_native")
+    resolve(f"{module}:_CPU_MOE_ACT_FN")[resolve(f"{module}:MoEActivation.SILU")] = silu_and_mul
+    replace(f"{module}:CPUFusedMOE.check_grouped_gemm", lambda moe, layer: (False, "none"))
     replace("vllm._custom_ops:_supports_onednn", False)
-    return True
 
 
-@patch(_PLAIN_MOE, "vLLM 0.23", "vLLM 0.32 is the oldest supported")
-def cpu_reported_experts(name: str) -> bool:
+@wrapping(f"{_PLAIN_MOE}:CPUFusedMOE.forward_torch", "vLLM 0.23", "vLLM 0.32 is the oldest supported")
+def cpu_reported_experts(original: Original, moe: "CPUFusedMOE", layer: Any, *args: object) -> torch.Tensor:
     """On a CPU, vLLM's routing bypasses its recorder of routed experts, which reports expert 0 for every token."""
-    if importlib.util.find_spec(name) is None:
-        return False
-
-    @wrap(f"{name}:CPUFusedMOE.forward_torch")
-    def _(
-        original: Callable[..., Any],
-        moe: "CPUFusedMOE",
-        layer: Any,
-        states: torch.Tensor,
-        weights: torch.Tensor,
-        experts: torch.Tensor,
-        *args: object,
-    ) -> Any:
-        if layer.router.capture_fn:
-            layer.router.capture_fn(experts)
-        return original(moe, layer, states, weights, experts, *args)
-
-    return True
+    _states, _weights, experts, *_ = args
+    if layer.router.capture_fn:
+        layer.router.capture_fn(experts)
+    return original(moe, layer, *args)
 
 
-@patch(f"{_MOE}._setup_kernel", "vLLM 0.32", "a reload repacks")
-def cpu_repacked_experts(target: str) -> bool:
+@wrapping(f"{_MOE}._setup_kernel", "vLLM 0.32", "a reload repacks")
+def cpu_repacked_experts(
+    original: Original, method: "UnquantizedFusedMoEMethod", *args: object, **kwargs: object
+) -> None:
     """vLLM has only packed experts on a CPU, and packs them at the first load alone."""
-    if importlib.util.find_spec(_PLAIN_MOE) is not None:
-        return False
-
-    @wrap(target)
-    def _(original: Callable[..., None], method: "UnquantizedFusedMoEMethod", *args: object, **kwargs: object) -> None:
-        method.moe_kernel = None
-        original(method, *args, **kwargs)
-
-    return True
+    method.moe_kernel = None
+    original(method, *args, **kwargs)
 
 
 @patch("vllm.utils.torch_utils:async_tensor_h2d", "vLLM 0.23", "vLLM 0.32 is the oldest supported")
@@ -186,44 +161,37 @@ def cpu_unpinned_memory(target: str) -> bool:
     return True
 
 
-@patch(_SHARED_MEMORY, "vLLM 0.23", "the name is a run's own")
-def cpu_shared_memory_name(target: str) -> None:
+@wrapping(_SHARED_MEMORY, "vLLM 0.23", "the name is a run's own")
+def cpu_shared_memory_name(original: Original, shared: "_CPUSHMDistributed") -> Any:
     """All colocated engines with tensor parallelism give their shared memory one name, which a killed run keeps."""
-
-    @wrap(target)
-    def _(original: Callable[..., Any], shared: "_CPUSHMDistributed") -> Any:
-        group, name = shared.communicator.device_group, [f"omni-grpo-{uuid.uuid4().hex}"]
-        torch.distributed.broadcast_object_list(name, torch.distributed.get_global_rank(group, 0), group)
-        (shared.group_name,) = name
-        return original(shared)
+    group, name = shared.communicator.device_group, [f"omni-grpo-{uuid.uuid4().hex}"]
+    torch.distributed.broadcast_object_list(name, torch.distributed.get_global_rank(group, 0), group)
+    (shared.group_name,) = name
+    return original(shared)
 
 
-@patch(f"{_QUEUES}:SpinCondition.__init__", "vLLM 0.23, 0.32", "the wait can be set")
-def cpu_idle_queues(target: str) -> None:
+@wrapping(f"{_QUEUES}:SpinCondition.__init__", "vLLM 0.23, 0.32", "the wait can be set")
+def cpu_idle_queues(original: Original, condition: "SpinCondition", *args: object, **kwargs: object) -> None:
     """After each message vLLM's processes poll for a second, on the cores that the trainer and the decoder need."""
-
-    @wrap(target)
-    def _(original: Callable[..., None], condition: "SpinCondition", *args: object, **kwargs: object) -> None:
-        original(condition, *args, **kwargs)
-        condition.busy_loop_s = min(condition.busy_loop_s, 0.002)
+    original(condition, *args, **kwargs)
+    condition.busy_loop_s = min(condition.busy_loop_s, 0.002)
 
 
-def with_cpu_backend(
-    original: Callable[..., Any], state: "PartialState", cpu: bool = False, *args: object, **kwargs: object
-) -> Any:
-    """Make accelerate choose its backend as it does with --use_cpu."""
-    return original(state, True, *args, **kwargs)
+@wrapping("accelerate.state:PartialState._prepare_backend", "accelerate 1.16", "it follows torch.distributed")
+def cpu_accelerate_state(original: Original, state: "PartialState", cpu: bool = False, *args: object) -> Any:
+    """Unless told to use the CPU, accelerate treats each rank as a separate run, and gathers nothing."""
+    return original(state, True, *args)
 
 
 @patch("accelerate.state:PartialState._prepare_backend", "DeepSpeed 0.18", "accelerate runs it on gloo")
 def cpu_deepspeed(target: str) -> None:
     """accelerate refuses DeepSpeed with --use_cpu and picks NCCL without it; gloo's all-gather fails under autograd."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    wrap(target)(with_cpu_backend)
+    cpu_accelerate_state()
 
     @wrap("deepspeed.comm.torch:TorchBackend.all_gather_into_tensor")
     def _gather(
-        original: Callable[..., Any],
+        original: Original,
         backend: "TorchBackend",
         output_tensor: torch.Tensor,
         input_tensor: torch.Tensor,

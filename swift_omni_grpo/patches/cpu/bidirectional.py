@@ -1,12 +1,11 @@
 """Gives vLLM's CPU attention what its GPU kernels have: the tokens of an image see each other in both directions."""
 
 import copy
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches import Original, patch
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.upstream import wrap
 
@@ -27,7 +26,7 @@ def cpu_bidirectional_images(target: str) -> None:
 
     @wrap(f"{_MODULE}:CPUAttentionMetadataBuilder.build")
     def _build(
-        original: Callable[..., Any],
+        original: Original,
         builder: "CPUAttentionMetadataBuilder",
         common_prefix_len: int,
         common_attn_metadata: "CommonAttentionMetadata",
@@ -48,7 +47,7 @@ def cpu_bidirectional_images(target: str) -> None:
 
     @wrap(target)
     def _forward(
-        original: Callable[..., torch.Tensor],
+        original: Original,
         impl: "CPUAttentionBackendImpl",
         layer: torch.nn.Module,
         query: torch.Tensor,

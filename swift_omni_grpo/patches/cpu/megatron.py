@@ -6,15 +6,14 @@ They must be applied before Megatron is imported, so a plugin file would come to
 import contextlib
 import os
 import sys
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from swift_omni_grpo.patches import patch
-from swift_omni_grpo.patches.cpu import plain_layers, with_cpu_backend
+from swift_omni_grpo.patches import Original, patch
+from swift_omni_grpo.patches.cpu import cpu_accelerate_state, plain_layers
 from swift_omni_grpo.utils.upstream import on_cpu, replace, resolve, wrap
 
 _SHARES = ("output_split_sizes", "input_split_sizes")
@@ -22,7 +21,7 @@ _FACTORIES = ("tensor", "as_tensor", "empty", "empty_like", "zeros", "ones", "fu
 
 
 def adapt_megatron_to_cpu() -> None:
-    """Apply this module's patches if the run is on a CPU."""
+    """Apply the patches that Megatron needs if the run is on a CPU."""
     if on_cpu():
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # its small fusions would take minutes to compile
         cpu_as_cuda()
@@ -30,7 +29,7 @@ def adapt_megatron_to_cpu() -> None:
         cpu_accelerate_state()
 
 
-def _here(device: object) -> Any:
+def _cuda_to_cpu(device: object) -> Any:
     return "cpu" if isinstance(device, str | torch.device) and str(device).startswith("cuda") else device
 
 
@@ -38,26 +37,24 @@ def _here(device: object) -> Any:
 def cpu_as_cuda(target: str) -> None:
     """Megatron hard-codes CUDA for its tensors, streams and random state."""
 
-    def placed_here(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    def placed_on_cpu(original: Original, *args: object, **kwargs: object) -> Any:
         if "device" in kwargs:
-            kwargs["device"] = _here(kwargs["device"])
-        return original(*map(_here, args), **kwargs)
+            kwargs["device"] = _cuda_to_cpu(kwargs["device"])
+        return original(*map(_cuda_to_cpu, args), **kwargs)
 
     resolve("torch.jit._state:disable")()  # TorchScript cannot read the wrappers
     for name in (*_FACTORIES, "Tensor.to", "nn.Module.to"):
-        wrap(f"torch:{name}")(placed_here)
+        wrap(f"torch:{name}")(placed_on_cpu)
 
     @wrap("torch:Tensor.type")
-    def _(
-        original: Callable[..., Any], tensor: torch.Tensor, dtype: torch.dtype | str | None = None, **options: object
-    ) -> Any:
+    def _(original: Original, tensor: torch.Tensor, dtype: torch.dtype | str | None = None, **options: object) -> Any:
         """Report a CUDA type name, by which Megatron's optimizers recognise a parameter's precision."""
         if dtype is None:
             return original(tensor).replace("torch.", "torch.cuda.")
         return original(tensor, dtype.replace(".cuda.", ".") if isinstance(dtype, str) else dtype, **options)
 
     @wrap("torch.distributed:all_to_all_single")
-    def _exchange(original: Callable[..., Any], *args: object, **kwargs: Any) -> Any:
+    def _exchange(original: Original, *args: object, **kwargs: Any) -> Any:
         """Convert the split sizes to lists, which Megatron does only when it moves them off a GPU."""
         shares = {name: kwargs[name].tolist() for name in _SHARES if isinstance(kwargs.get(name), torch.Tensor)}
         return original(*args, **kwargs | shares)
@@ -97,12 +94,6 @@ def cpu_transformer_engine(target: str) -> None:
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(sys.modules[parent], child, module)
-
-
-@patch("accelerate.state:PartialState._prepare_backend", "accelerate 1.16", "it follows torch.distributed")
-def cpu_accelerate_state(target: str) -> None:
-    """Unless told to use the CPU, accelerate treats each rank as a separate run, and gathers nothing."""
-    wrap(target)(with_cpu_backend)
 
 
 def _nothing(*_: object, **__: object) -> None: ...

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn import functional
-from torch.optim.adam import adam
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.upstream import resolve
@@ -109,19 +108,13 @@ class Linear(_Sharded):
         self._add_parameters("", sharded=self.parallel_mode is not None)
 
     def forward(self, x: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
-        moves, split = resolve("megatron.core.tensor_parallel.mappings"), self.sequence_parallel
-        if self.parallel_mode == "column":
-            enter = moves.gather_from_sequence_parallel_region if split else moves.copy_to_tensor_model_parallel_region
-            x = enter(x, group=self.tp_group)
+        comm = resolve("megatron.core.tensor_parallel.mappings")
+        before, after = comm.copy_to_tensor_model_parallel_region, comm.reduce_from_tensor_model_parallel_region
+        if self.sequence_parallel:
+            before, after = comm.gather_from_sequence_parallel_region, comm.reduce_scatter_to_sequence_parallel_region
+        x = before(x, group=self.tp_group) if self.parallel_mode == "column" else x
         y = functional.linear(x, self.weight, self.bias)
-        if self.parallel_mode == "row":
-            leave = (
-                moves.reduce_scatter_to_sequence_parallel_region
-                if split
-                else moves.reduce_from_tensor_model_parallel_region
-            )
-            y = leave(y, group=self.tp_group)
-        return y
+        return after(y, group=self.tp_group) if self.parallel_mode == "row" else y
 
 
 class LayerNormLinear(Linear):
@@ -191,26 +184,16 @@ class FusedAdam(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self._decoupled = adam_w_mode
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
+        """Take one step of torch's Adam on this optimizer's moments."""
+        adam = torch.optim.Adam([{"params": []}], decoupled_weight_decay=self._decoupled)
+        # Not through the constructor, which refuses the views that are the distributed optimizer's shards.
+        adam.param_groups = [adam.defaults | group for group in self.param_groups]
         for group in self.param_groups:
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            states = [self.state[parameter] for parameter in parameters]
-            for parameter, state in zip(parameters, states, strict=True):
-                state.update({name: torch.zeros_like(parameter) for name in _MOMENTS if name not in state})
             steps = group.get("step", 0)
             group["step"] = steps + 1
-            adam(
-                parameters,
-                [parameter.grad for parameter in parameters],
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
-                [],
-                [torch.tensor(float(steps)) for _ in parameters],
-                decoupled_weight_decay=self._decoupled,
-                amsgrad=False,
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                maximize=False,
-                **{name: group[name] for name in ("lr", "weight_decay", "eps")},
-            )
+            for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+                moments = self.state[parameter]
+                moments.update({name: torch.zeros_like(parameter) for name in _MOMENTS if name not in moments})
+                adam.state[parameter] = moments | {"step": torch.tensor(float(steps))}
+        adam.step()

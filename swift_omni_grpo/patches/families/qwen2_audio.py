@@ -1,32 +1,28 @@
 """Fixes ms-swift's template for Qwen2-Audio, and its list of that model's parts."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.upstream import resolve, wrap
+from swift_omni_grpo.patches import Original, patch, wrapping
+from swift_omni_grpo.utils.upstream import resolve
 
 if TYPE_CHECKING:
     from swift.template import StdTemplateInputs, Template
 
 
-@patch("swift.template.templates.qwen:Qwen2AudioTemplate._encode", "ms-swift 4.6", "the template expands the tag")
-def expanded_audio_tag(target: str) -> None:
+@wrapping("swift.template.templates.qwen:Qwen2AudioTemplate._encode", "ms-swift 4.6", "the template expands the tag")
+def expanded_audio_tag(original: Original, template: "Template", inputs: "StdTemplateInputs") -> dict[str, Any]:
     """Qwen2-Audio's tag is expanded inside the forward pass, so a padded batch's logits miss their tokens."""
-
-    @wrap(target)
-    def _(original: Callable[..., dict[str, Any]], template: "Template", inputs: "StdTemplateInputs") -> dict[str, Any]:
-        encoded = original(template, inputs)
-        if not inputs.audios:
-            return encoded
-        frames = encoded["feature_attention_mask"].sum(1).tolist()
-        counts = [(count + 1) // 2 // 2 for count in frames]  # a strided convolution, then a pooling
-        if min(counts) < 2:  # transformers takes a lone placeholder for a tag that it has yet to expand
-            raise ValueError("it has audio of under 70 ms, which is too short for Qwen2-Audio")
-        token, names = template.config.audio_token_id, ("input_ids", "labels", "loss_scale")
-        tags = [at for at, found in enumerate(encoded["input_ids"]) if found == token]
-        expanded = template._extend_tokens(*map(encoded.get, names), tags, lambda index: [token] * counts[index])
-        return encoded | dict(zip(names, expanded, strict=True))
+    encoded = original(template, inputs)
+    if not inputs.audios:
+        return encoded
+    frames = encoded["feature_attention_mask"].sum(1).tolist()
+    counts = [(count + 1) // 2 // 2 for count in frames]  # a strided convolution, then a pooling
+    if min(counts) < 2:  # transformers takes a lone placeholder for a tag that it has yet to expand
+        raise ValueError("it has audio of under 70 ms, which is too short for Qwen2-Audio")
+    token, names = template.config.audio_token_id, ("input_ids", "labels", "loss_scale")
+    tags = [at for at, found in enumerate(encoded["input_ids"]) if found == token]
+    expanded = template._extend_tokens(*map(encoded.get, names), tags, lambda index: [token] * counts[index])
+    return encoded | dict(zip(names, expanded, strict=True))
 
 
 @patch("swift.model:MODEL_MAPPING", "ms-swift 4.6 with transformers 5", "its paths begin with `model.`")

@@ -4,12 +4,11 @@ Its tower pads every one-second chunk to the batch's longest, and its convolutio
 vLLM batch differently, so both are made to pad to the full second, as they already do beside any longer audio.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches import Original, patch
 from swift_omni_grpo.utils.upstream import wrap
 
 _TOKENS_PER_CHUNK = 13
@@ -18,17 +17,17 @@ _TOKENS_PER_CHUNK = 13
 @patch("{spec.modeling}AudioEncoder.forward", "transformers 4.57 to 5.19", "the tower masks its padding")
 def short_audio(target: str) -> None:
     """Qwen3-Omni's features for audio of under a second depend on what else is in the batch."""
-    wrap(target)(_beside_a_full_chunk)
+    wrap(target)(_padded_to_a_chunk)
 
 
 @patch("{spec.vllm}AudioEncoder.forward", "vLLM 0.23, 0.32", "`short-audio` goes")
 def short_audio_in_vllm(target: str) -> None:
     """vLLM's copy of Qwen3-Omni's audio tower also makes short audio's features depend on the batch."""
-    wrap(target)(_beside_a_full_chunk)
+    wrap(target)(_padded_to_a_chunk)
 
 
-def _beside_a_full_chunk(
-    original: Callable[..., Any], tower: Any, input_features: torch.Tensor, feature_lens: torch.Tensor, **kwargs: Any
+def _padded_to_a_chunk(
+    original: Original, tower: Any, input_features: torch.Tensor, feature_lens: torch.Tensor, **kwargs: Any
 ) -> Any:
     """Run the audio tower with a full chunk of zeros appended if every clip is shorter, and drop that chunk's output.
 

@@ -1,6 +1,5 @@
 """Registers SmolVLM with ms-swift, under a model type and a template of its own."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +8,7 @@ from swift.template import Template, TemplateMeta
 from swift.utils import get_env_args
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.patches import patch
+from swift_omni_grpo.patches import Original, patch
 from swift_omni_grpo.utils.upstream import resolve, wrap
 
 if TYPE_CHECKING:
@@ -93,7 +92,7 @@ def smolvlm_template(target: str) -> bool:
 def one_tile_counted(target: str) -> None:
     """An image that fits one tile is counted as none, and vLLM's own processor then fails on it."""
 
-    def count(original: Callable[..., tuple[int, int, int]], *args: object, **kwargs: object) -> tuple[int, int, int]:
+    def count(original: Original, *args: object, **kwargs: object) -> tuple[int, int, int]:
         tiles, rows, columns = original(*args, **kwargs)
         return max(tiles, 1), rows, columns
 

@@ -1,12 +1,11 @@
 """Makes the Omni processors answer vLLM's multimodal profiling, directly and through every proxy."""
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.models.token_counts import count_tokens
-from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.upstream import resolve, wrap
+from swift_omni_grpo.patches import Original, patch, wrapping
+from swift_omni_grpo.utils.upstream import resolve
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
@@ -38,15 +37,13 @@ def _forward_to_tokenizer(processor: "ProcessorMixin", name: str) -> Any:
     raise AttributeError(f"{type(processor).__name__!r} object has no attribute {name!r}", name=name, obj=processor)
 
 
-@patch("{spec.processor}.__init__", "ms-swift 4.6", "vLLM is given the processor")
-def tokenizer_counts(target: str) -> None:
+@wrapping("{spec.processor}.__init__", "ms-swift 4.6", "vLLM is given the processor")
+def tokenizer_counts(original: Original, processor: "ProcessorMixin", *args: object, **kwargs: object) -> None:
     """vLLM gets the bare tokenizer and copies it into its cached one, and neither can count media tokens."""
-
-    @wrap(target)
-    def _(original: Callable[..., None], processor: "ProcessorMixin", *args: object, **kwargs: object) -> None:
-        original(processor, *args, **kwargs)
-        parts = {name: getattr(processor, name) for name in _PARTS}
-        setattr(processor.tokenizer, COUNT, functools.partial(_count, type(processor), parts))
+    original(processor, *args, **kwargs)
+    counter = object.__new__(type(processor))  # without the tokenizer, so that copying one meets no cycle
+    vars(counter).update({name: getattr(processor, name) for name in _PARTS})
+    setattr(processor.tokenizer, COUNT, functools.partial(count_tokens, counter))
 
 
 def install_proxy() -> None:
@@ -54,10 +51,3 @@ def install_proxy() -> None:
     token_counts()
     tokenizer_counts()
     tokenizer_proxy()
-
-
-def _count(cls: type["ProcessorMixin"], parts: dict[str, object], *args: Any, **kwargs: Any) -> Any:
-    """Count media tokens as a processor does, from its parts without its tokenizer, so that copying meets no cycle."""
-    processor = object.__new__(cls)
-    vars(processor).update(parts)
-    return count_tokens(processor, *args, **kwargs)

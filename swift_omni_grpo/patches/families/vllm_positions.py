@@ -2,19 +2,21 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import json
 from typing import Any
 
 import torch
 
 from swift_omni_grpo.models import spec_by_class
-from swift_omni_grpo.models.positions import position_source, whole_positions
-from swift_omni_grpo.patches import patch
+from swift_omni_grpo.models.omni import OmniSpec
+from swift_omni_grpo.models.qwen import whole_positions
+from swift_omni_grpo.patches import Original, patch
 from swift_omni_grpo.utils.upstream import replace, resolve, wrap
 
 _MODEL = "{spec.vllm}ThinkerForConditionalGeneration"
 _VL = "vllm.model_executor.models.qwen2_5_vl:Qwen2_5_VLForConditionalGeneration"
 _MERGE = "vllm.model_executor.models.qwen2_5_omni_thinker:merge_interleaved_embeddings"
+_FIELDS = ("image_grid_thw", "video_grid_thw", "use_audio_in_video", "audio_feature_lengths", "second_per_grid_ts")
 
 
 @patch(f"{_MODEL}.get_mrope_input_positions", "vLLM 0.23, 0.32", "the two agree", "vllm-project/vllm#47788")
@@ -23,66 +25,48 @@ def reference_positions(target: str) -> None:
 
     The patch replaces the computation rather than adjusting it, so it cannot overshoot where vLLM is right.
     """
-
-    def rope_index(
-        model: Any,
-        ids: torch.Tensor,
-        images: torch.Tensor | None,
-        videos: torch.Tensor | None,
-        with_audio: torch.Tensor | None,
-        *times: torch.Tensor | None,
-    ) -> Any:
-        spec: Any = spec_by_class(model)
-        source = position_source(f"{spec.modeling}PreTrainedModelForConditionalGeneration", model.config)
-        has_audio = with_audio is not None and bool(with_audio.any())
-        return source.get_rope_index(ids, images, videos, torch.ones_like(ids), has_audio, *times)
-
-    fields = "image_grid_thw video_grid_thw use_audio_in_video audio_feature_lengths second_per_grid_ts"
-    replace(target, _positions_by(rope_index, fields))
+    replace(target, _get_mrope_input_positions)
 
 
 @patch(f"{_VL}.get_mrope_input_positions", "vLLM 0.23 with transformers 5.12", "the two agree")
 def video_positions(target: str) -> None:
     """A Qwen2.5-VL video's M-RoPE positions, and those of the text after it, are not transformers'."""
-
-    def rope_index(
-        model: Any,
-        ids: torch.Tensor,
-        images: torch.Tensor | None,
-        videos: torch.Tensor | None,
-        seconds: torch.Tensor | None,
-    ) -> Any:
-        kinds = (ids == model.config.image_token_id) + 2 * (ids == model.config.video_token_id)
-        index = position_source("transformers:Qwen2_5_VLModel", model.config).get_rope_index
-        return index(ids, kinds, image_grid_thw=images, video_grid_thw=videos, second_per_grid_ts=seconds)
-
-    replace(target, _positions_by(rope_index, "image_grid_thw video_grid_thw second_per_grid_ts"))
+    replace(target, _get_mrope_input_positions)
 
 
-def _positions_by(rope_index: Callable[..., Any], fields: str) -> Callable[..., Any]:
-    """Return a replacement for vLLM's `get_mrope_input_positions`, which gives (3, tokens) positions and an offset.
+def _get_mrope_input_positions(model: torch.nn.Module, input_tokens: list[int], mm_features: list[Any]) -> Any:
+    """Return a prompt's positions as (3, tokens), and the offset of the tokens that follow it."""
+    items = [feature.data for feature in sorted(mm_features, key=lambda feature: feature.mm_position.offset)]
+    columns = [[item[name].data.tolist() for item in items if name in item] for name in _FIELDS]
+    positions, offset = _positions(model, tuple(input_tokens), json.dumps(columns))
+    return positions[:, 0].clone(), int(offset)
 
-    `rope_index` receives the model, the (1, tokens) ids, and each of the space-separated `fields` over all media.
-    """
 
-    @functools.lru_cache(maxsize=16)  # a group asks G times
-    def compute(model: torch.nn.Module, tokens: tuple[int, ...], media: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
-        ids = torch.tensor([tokens])
-        positions, _ = rope_index(model, ids, *(torch.tensor(values) if values else None for values in media))
-        positions, offset = whole_positions(positions, torch.ones_like(ids))
-        return positions[:, 0], int(offset)
+@functools.lru_cache(maxsize=16)  # each sample of a group asks
+def _positions(model: Any, tokens: tuple[int, ...], columns: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `whole_positions` by transformers' code. `columns` holds the media's `_FIELDS`, in JSON to be hashable."""
+    images, videos, with_audio, lengths, seconds = (torch.tensor(one) if one else None for one in json.loads(columns))
+    ids, spec, config = torch.tensor([tokens]), spec_by_class(model), model.config
+    mask = torch.ones_like(ids)
+    if isinstance(spec, OmniSpec):
+        thinker = _without_weights(f"{spec.modeling}PreTrainedModelForConditionalGeneration", config)
+        has_audio = with_audio is not None and bool(with_audio.any())
+        positions, _ = thinker.get_rope_index(ids, images, videos, mask, has_audio, lengths, seconds)
+    else:
+        body = _without_weights("transformers:Qwen2_5_VLModel", config)
+        kinds = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
+        positions, _ = body.get_rope_index(
+            ids, kinds, image_grid_thw=images, video_grid_thw=videos, second_per_grid_ts=seconds
+        )
+    return whole_positions(positions, mask)
 
-    def get_mrope_input_positions(model: torch.nn.Module, input_tokens: list[int], mm_features: list[Any]) -> Any:
-        items = [feature.data for feature in sorted(mm_features, key=lambda feature: feature.mm_position.offset)]
 
-        def column(name: str) -> tuple[Any, ...]:
-            values = (item[name].data.tolist() for item in items if name in item)
-            return tuple(tuple(value) if isinstance(value, list) else value for value in values)
-
-        positions, offset = compute(model, tuple(input_tokens), tuple(map(column, fields.split())))
-        return positions.clone(), offset
-
-    return get_mrope_input_positions
+def _without_weights(path: str, config: Any) -> Any:
+    """Return an instance of transformers' class at `path` that has only what its `get_rope_index` needs."""
+    model = object.__new__(resolve(path))
+    torch.nn.Module.__init__(model)  # the class's own would change the config's attention settings
+    model.config, model.spatial_merge_size = config, config.vision_config.spatial_merge_size
+    return model
 
 
 @patch(_MODEL, "vLLM 0.23, 0.32", "it always merges by modality", "vllm-project/vllm#46213")
@@ -101,7 +85,7 @@ def interleaved_embeddings(model: str) -> None:
 
 
 def _mark_audio(
-    original: Callable[..., tuple[torch.Tensor, ...]], model: torch.nn.Module, *args: object, **kwargs: object
+    original: Original, model: torch.nn.Module, *args: object, **kwargs: object
 ) -> tuple[torch.Tensor, ...]:
     """Return the audio embeddings as (tokens, hidden + 1), where the spare column marks them as audio.
 
@@ -111,7 +95,7 @@ def _mark_audio(
 
 
 def _embed_in_prompt_order(
-    original: Callable[..., torch.Tensor],
+    original: Original,
     model: Any,
     input_ids: torch.Tensor,
     multimodal_embeddings: Any = None,
