@@ -1,8 +1,6 @@
-"""`omni-grpo convert` on 25,000 and on 250,000 rows: its CPU seconds, and its peak memory.
+"""Measures the CPU seconds and the peak memory of `omni-grpo convert`, on each kind of source at two sizes."""
 
-Give the folder of another checkout to measure that one too, in turns with this one.
-"""
-
+import argparse
 import json
 import os
 import resource
@@ -15,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tests.support import media
+
+KINDS = ("json", "csv", "parquet", "kaldi", "choices", "numbers")
 
 
 def write(kind, folder, count):
@@ -50,7 +50,7 @@ def cpu_seconds():
 
 
 def measure(kind, count, checkouts):
-    """The child reads its own peak: the kernel's figure for it would begin at this process's size."""
+    """Return each checkout's figures. The child reads its own peak, since the kernel's includes this process's size."""
     peak = (
         "import atexit; atexit.register(lambda: print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]))"
     )
@@ -62,13 +62,19 @@ def measure(kind, count, checkouts):
             started, said = cpu_seconds(), subprocess.check_output(command, text=True, cwd=checkout)
             output.unlink()
             assert f"Wrote {count} rows" in said
-            figures.append(f"{cpu_seconds() - started:.1f} s, {int(said.split()[-1]) / 1024:.0f} MB")
+            figures.append(f"{cpu_seconds() - started:.2f} s, {int(said.split()[-1]) / 1024:.0f} MB")
         return " against ".join(figures)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("others", nargs="*", help="folders of other checkouts, to measure in turns with this one")
+    parser.add_argument("--rows", nargs="+", type=int, default=[25_000, 250_000])
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    args = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
-    checkouts = [Path(__file__).parents[1], *sys.argv[1:]]
-    print("| Source | 25,000 rows | 250,000 rows |\n|---|---|---|")
-    for kind in ("json", "csv", "parquet", "kaldi", "choices", "numbers"):
-        print(f"| {kind} | {measure(kind, 25_000, checkouts)} | {measure(kind, 250_000, checkouts)} |", flush=True)
+    checkouts = [Path(__file__).parents[1], *args.others]
+    print("| Source |", " | ".join(f"{count:,} rows" for count in args.rows), "|")
+    print("|---" * (1 + len(args.rows)) + "|")
+    for kind in args.kinds:
+        print(f"| {kind} |", " | ".join(measure(kind, count, checkouts) for count in args.rows), "|", flush=True)

@@ -16,7 +16,7 @@ _GROUPED = {
 }
 
 
-def literal(cell: Any) -> Any:
+def literal(cell: object) -> Any:
     """Return the list or record that a cell holds, as JSON or as pandas writes it. Other cells stay as they are."""
     # NumPy prints lists without commas, and Python would join their items into one.
     if isinstance(cell, str) and cell.startswith(("[", "{", "(")) and not re.search(r"'\s+['\"]", cell):
@@ -29,10 +29,10 @@ def literal(cell: Any) -> Any:
     return cell
 
 
-def fits(read: Callable[[Any], object], cell: object) -> bool:
-    """Return whether a reader accepts a cell."""
+def parses(read: Callable[..., object], *args: object, **options: object) -> bool:
+    """Return whether `read` takes these arguments without a ValueError."""
     try:
-        read(cell)
+        read(*args, **options)
     except ValueError:
         return False
     return True
@@ -73,6 +73,7 @@ def boxes(cell: object, *, sized: bool = False) -> list[list[float]]:
 
 
 def _groups(cell: object, size: int, what: str) -> list[Any]:
+    """Return the groups of `size` items in a cell that holds one such group, or a list of them."""
     value = literal(cell)
     if isinstance(value, str) and size == 4:
         value = re.split(r"[,;\s]+", value.strip("[]() "))
@@ -91,6 +92,7 @@ def decimal_mark(cells: Iterable[object]) -> str:
 
 
 def _marks(numeral: str) -> list[str]:
+    """Return each decimal mark with which a numeral is well formed."""
     return [mark for mark, form in _GROUPED.items() if form.fullmatch(numeral)]
 
 
@@ -102,10 +104,8 @@ def number(text: str, mark: str) -> str:
         if not marks:
             raise ValueError(f"its answer {text!r:.40} is not one number")
         if len(marks) == 2 and (("," in numeral and mark != ".") or ("." in numeral and mark == ",")):
-            whole, decimal = re.sub(r"\D", "", numeral), numeral.replace(",", ".").rstrip("0")
-            raise ValueError(
-                f"its answer {numeral} can be two numbers. Write {whole}, or {decimal:0<{len(numeral) + 1}}"
-            )
+            whole, decimal = re.sub(r"\D", "", numeral), numeral.replace(",", ".") + "0"
+            raise ValueError(f"its answer {numeral} can be two numbers. Write {whole}, or {decimal}")
         return numeral.replace(",", "") if marks[0] == "." else numeral.replace(".", "").replace(",", ".")
 
     return _NUMERAL.sub(rewrite, text) if "," in text or "." in text else text

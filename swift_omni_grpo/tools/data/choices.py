@@ -6,8 +6,8 @@ from string import ascii_letters, ascii_uppercase
 from swift_omni_grpo.rewards.answers import fold_signs
 from swift_omni_grpo.rewards.options import read_options
 from swift_omni_grpo.tools.data.cells import literal
-from swift_omni_grpo.tools.data.names import WAYS
-from swift_omni_grpo.tools.data.roles import Roles, Values, cell, natural
+from swift_omni_grpo.tools.data.names import natural_key
+from swift_omni_grpo.tools.data.roles import Roles, Values, cell
 from swift_omni_grpo.tools.data.task import CHOICE, Media, Task, question_in
 
 LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
@@ -23,11 +23,9 @@ def options_of(roles: Roles, values: Values) -> list[str]:
         return lettered(list(read_options(str(roles.get(values, "question") or "")).texts.values()))
     options = [cell(values, name) for name in columns] if len(columns) > 1 else literal(cell(values, columns[0])) or []
     if isinstance(options, dict):  # by letter, or as ARC has them
-        options = options.get("text") or [options[key] for key in sorted(options, key=lambda key: natural(str(key)))]
+        options = options.get("text") or [options[key] for key in sorted(options, key=natural_key)]
     if not isinstance(options, list | tuple) or not {list, dict, bytes}.isdisjoint(map(type, options)):
-        raise ValueError(
-            f'its options are {options!r:.60}. Write a list, as ["a bell", "a phone"], or columns A, B and so on'
-        )
+        raise ValueError(f'its options are {options!r:.60}. Write a list, as ["cat", "dog"], or columns A, B and so on')
     texts = ["" if option is None else str(option).strip() for option in options]
     while texts and not texts[-1]:
         texts.pop()
@@ -53,7 +51,7 @@ def unlettered(options: list[str]) -> list[str]:
 
 
 def position(answer: str, options: list[str], way: str) -> int | None:
-    """Return the position of the option that an answer names in one of the `WAYS`, or None."""
+    """Return the position of the option that an answer names in the way of an `answer_*` role, or None."""
     if way == "answer_text":
         texts = unlettered(options)
         for spelt in (str, str.casefold):  # case may be all that tells two options apart
@@ -73,7 +71,8 @@ def choice_task(question: str, options: list[str], answer: str, way: str, media:
     An option that is itself a letter, as a note's name is, moves to that letter: else "D" would name two.
     """
     if (right := position(answer, options, way)) is None:
-        raise ValueError(f"the answer {answer!r:.60} is not the {WAYS[way]} of one of its {len(options)} options")
+        what = way.removeprefix("answer_") + " (from 0)" * (way == "answer_index")
+        raise ValueError(f"the answer {answer!r:.60} is not the {what} of one of its {len(options)} options")
     texts = unlettered(options)
     order = [at for at, text in enumerate(texts) if text or inline]
     if right not in order:
@@ -92,6 +91,7 @@ def choice_task(question: str, options: list[str], answer: str, way: str, media:
 def _replaced(question: str, old: list[str], new: list[str]) -> str:
     """Return a question with new texts in the places of its options' texts, which `read_options` has folded."""
     pattern = "".join(rf"(.*{ascii_uppercase[at]}\W[\s,;]*?){re.escape(text)}" for at, text in enumerate(old))
-    if not (match := re.fullmatch(f"{pattern}(.*)", fold_signs(question), re.S)):
+    find = re.compile(f"{pattern}(.*)", re.S).fullmatch
+    if not (match := find(question) or find(fold_signs(question))):
         raise ValueError("an option in its question is a letter, and cannot be moved. Give the options in columns")
     return "".join(before + text for before, text in zip(match.groups(), [*new, ""], strict=True))

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.tools.data.names import KINDS
+from swift_omni_grpo.tools.data.names import kind_of
 from swift_omni_grpo.tools.data.reader import Problem, Row, Source, text_lines
 
 _TABLES = ("wav.scp", "segments", "utt2spk")
+_HIDDEN = (".", "__MACOSX")
 _UNPACKED = re.compile(r"flac(?: -\S+)* (\S+) ?\|")  # LibriSpeech's recipe. FFmpeg reads the file itself
 
 
@@ -77,16 +78,12 @@ def labelled_rows(folder: Path) -> Iterator[Row]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(Path(entry) for entry in os.scandir(folder) if entry.is_dir() and not _is_hidden(entry.name))
+    """Return the folders in a folder, without hidden ones."""
+    return sorted(Path(entry) for entry in os.scandir(folder) if entry.is_dir() and not entry.name.startswith(_HIDDEN))
 
 
 def media_files(folder: Path) -> Iterator[Path]:
-    for name in sorted(os.listdir(folder)):
-        if name.rpartition(".")[2].lower() in KINDS and not _is_hidden(name):
-            yield folder / name
+    """Yield the media files under a folder, in a fixed order."""
+    yield from (folder / name for name in sorted(os.listdir(folder)) if kind_of(name) and not name.startswith("."))
     for inner in subfolders(folder):
         yield from media_files(inner)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX"))

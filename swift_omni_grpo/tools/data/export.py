@@ -6,16 +6,14 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import typer
 
 from swift_omni_grpo.errors import ConfigError, DataError
-from swift_omni_grpo.tools.data.convert import Conversion, Tally, source_files
+from swift_omni_grpo.tools.data.convert import Conversion, Request, source_files
+from swift_omni_grpo.tools.data.holdout import write_split
 from swift_omni_grpo.tools.data.names import require_known
-from swift_omni_grpo.tools.data.reader import Problem
-from swift_omni_grpo.tools.data.readings import ignoring_cuts
-from swift_omni_grpo.tools.data.request import Request
+from swift_omni_grpo.tools.data.reader import Problem, Tally, Values
 from swift_omni_grpo.tools.data.writing import media_folder, require_loadable, write_rows
 from swift_omni_grpo.utils.files import require_free
 
@@ -34,10 +32,10 @@ class Export:
         require_loadable(output)
         self._flags = ["-o", str(output), *["--hold-out", str(share)] * bool(share)]
         self._flags += ["--overwrite"] * overwrite + ["--skip-bad"] * skip_bad
-        self._conversion = Conversion(request, media_folder(output), self._flags)
-        self._left_out, self._written, self._held = Tally(), 0, 0
-        self._further: list[list[int]] = []  # the runs of rows that are left out after those that the tally lists
-        self._example: dict[str, Any] = {}
+        self._conversion = Conversion(request, media_folder(output))
+        self._left_out, self._written = Tally(), 0
+        self._further: dict[int, int] = {}  # the first of each run of rows that the tally does not list, by its last
+        self._example: Values = {}
 
     def run(self) -> None:
         """Write the rows and the report, or else nothing."""
@@ -45,53 +43,42 @@ class Export:
         require_known(self._request.columns, layout.present, layout.format.model_fields if layout.format else ())
         if layout.has_messages:
             raise DataError(f"{self._request.source} holds ms-swift rows already. Give it to --dataset as it is.")
-        is_new = not folder.exists()
+        is_new, held = not folder.exists(), 0
         try:
-            self._write()
-        except BaseException:
-            if is_new and folder.exists():
-                shutil.rmtree(folder)
-            raise
-        self._report()
-
-    def _write(self) -> None:
-        if not self._share:
-            write_rows(self._output, self._rows())
-            return
-        from swift_omni_grpo.tools.data.holdout import split  # SciPy is slow to import
-
-        with split(self._rows(), self._share) as (kept, held, self._held):
-            write_rows(self._output, kept)
-            write_rows(self._held_out, held)
-
-    def _rows(self) -> Iterator[dict[str, Any]]:
-        conversion = self._conversion
-        for number, row in enumerate(conversion.converted(strict=self._skip_bad), 1):
-            if isinstance(row, Problem):
-                self._leave_out(row, number if conversion.layout.shares_lines else row.line)
+            if self._share:
+                held = write_split(self._rows(), self._share, self._output, self._held_out)
             else:
-                self._written += 1
-                self._example = self._example or row.values
+                write_rows(self._output, self._rows())
+        except BaseException:
+            if is_new:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        self._report(held)
+
+    def _rows(self) -> Iterator[Values]:
+        conversion = self._conversion
+        video_types: set[type] = set()  # str for a file, and list for frames
+        for number, row in enumerate(conversion.converted(self._flags, strict=self._skip_bad), 1):
+            if isinstance(row, Problem):
+                self._left_out.add(row)
+                if self._left_out.count > len(self._left_out.first):
+                    place = number if conversion.layout.shares_lines else row.line
+                    self._further[place] = self._further.pop(place - 1, place)
+            else:
+                self._written, self._example = self._written + 1, self._example or row.values
+                video_types.update(map(type, row.values.get("videos", ())))
                 yield row.values
         if not self._written or (self._left_out.count and not self._skip_bad):
             raise DataError(self._refusal())
-        if len(conversion.video_forms) > 1:
+        if len(video_types) > 1:
             raise DataError(
                 f"Some videos in {self._request.source} are folders of frames, and others are files or missing. "
                 "ms-swift cannot load both from one file. Convert them apart, or leave out the missing with --skip-bad."
             )
 
-    def _leave_out(self, problem: Problem, place: int) -> None:
-        self._left_out.add(problem)
-        if self._left_out.count > len(self._left_out.first):
-            if self._further and self._further[-1][1] == place - 1:
-                self._further[-1][1] = place
-            else:
-                self._further.append([place, place])
-
     def _refusal(self) -> str:
         conversion, count = self._conversion, self._left_out.count
-        if conversion.has_unfit_spans and (ignored := ignoring_cuts(conversion.layout.roles)):
+        if conversion.has_span_errors and (ignored := conversion.layout.roles.ignoring_cuts()):
             command = self._request.giving(ignored).command(self._flags)
             remedy = f"If the files are cut already, take them whole:\n  {command}"
         elif self._written > conversion.missing.count:
@@ -105,25 +92,23 @@ class Export:
             f"{conversion.layout.title}:\n{self._left_out}\nNothing was written. {remedy}"
         )
 
-    def _report(self) -> None:
+    def _report(self, held: int) -> None:
         conversion, output = self._conversion, self._output
-        typer.echo(
-            f"Wrote {self._written - self._held} rows from {conversion.layout.title} to {output}. Train on them with:"
-        )
+        typer.echo(f"Wrote {self._written - held} rows from {conversion.layout.title} to {output}. Train on them with:")
         typer.echo(f"  --dataset {shlex.quote(str(output))} --reward_funcs {conversion.rewards}")
         for variable in conversion.variables:
             typer.echo(f"  and {variable} in the environment")
-        if self._held:
-            typer.echo(f"Held out {self._held} rows, which share no clip with those, in {self._held_out}.")
+        if held:
+            typer.echo(f"Held out {held} rows, which share no clip with those, in {self._held_out}.")
         if conversion.files.written:
             typer.echo(f"Their embedded media and cut audio are in {media_folder(output)}.")
         example = json.dumps(self._example, ensure_ascii=False, default=str)
         example = example.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
         typer.echo(f"One finished row:\n  {example}")
-        if conversion.unused:
-            typer.echo(f"Columns that are in no prompt and no solution: {', '.join(conversion.unused)}.")
+        if unused := [column for column, name in conversion.kept_as.items() if name]:
+            typer.echo(f"Columns that are in no prompt and no solution: {', '.join(unused)}.")
         if self._left_out.count:
-            runs = ", ".join(f"{first}-{last}" if first < last else str(first) for first, last in self._further)
+            runs = ", ".join(f"{first}-{last}" if first < last else str(first) for last, first in self._further.items())
             further = f": {'rows' if conversion.layout.shares_lines else 'lines'} {runs}" if runs else ""
             typer.echo(f"Left out {self._left_out.count} rows:\n{self._left_out}{further}", err=True)
         for warning in conversion.warnings():

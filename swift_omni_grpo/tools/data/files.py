@@ -6,11 +6,9 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
-from swift_omni_grpo.tools.data.names import KINDS
-from swift_omni_grpo.tools.data.roles import kind_of, natural
+from swift_omni_grpo.tools.data.names import KINDS, kind_of, natural_key
 from swift_omni_grpo.utils.files import replacing
 
 URL = ("http://", "https://")
@@ -18,9 +16,10 @@ _CUT_NAME = re.compile(r"(_\d\d:\d\d:\d\d:\d{3}){2}\.\w+$")  # how Time-R1 names
 _SLACK = 2.0  # seconds by which a cut may miss its marks, or a tenth of the clip if that is more
 _ROUNDING = 0.05  # seconds
 _ENDINGS = {"audio": "wav", "video": "mp4", "image": "jpg"}  # for a file without a name. Decoders go by the content
+Warn = Callable[[str], None]
 
 
-class UnfitSpan(ValueError):
+class SpanError(ValueError):
     """A span cannot be placed in its file, as when the file has been cut already."""
 
 
@@ -48,47 +47,35 @@ class MediaFiles:
         found = {os.stat(file).st_ino: file for file in files}  # where case is ignored, two names are one file
         return sorted(found.values()) or ([path] if kind == "video" and name and frames_in(path) else [])
 
-    def locate(self, kind: str, item: Any) -> str:
+    def locate(self, kind: str, item: object) -> str:
         """Return the path or URL of an item, which is a name, bytes, or a record as `datasets` stores one."""
         if isinstance(item, dict) and item.get("array") is not None:
             from swift_omni_grpo.tools.data.audio import encoded
 
             return self._store(*encoded(item["array"], item["sampling_rate"]))
-        name, content = (item.get("path"), item.get("bytes")) if isinstance(item, dict) else (item, None)
-        name = str(name) if type(name) is int else name  # a bare id
-        if isinstance(item, bytes):
-            name, content = "", item
-        if not (isinstance(content, bytes) or (name and isinstance(name, str))):
+        record = item if isinstance(item, dict) else {"bytes" if isinstance(item, bytes) else "path": item}
+        name, content = record.get("path"), record.get("bytes")
+        if not (isinstance(content, bytes) or (type(name) in (str, int) and name != "")):  # a bare id may be a number
             raise ValueError(f"its {kind} is {item!r:.60}, which is no path and no embedded file")
-        name = (name or "").strip()
+        name = "" if name is None else str(name).strip()
         if content is None and "hf://" in name:  # a loose file of a Hub data set
             from datasets.utils.file_utils import xopen
 
             with xopen(name, "rb") as file:
                 content = file.read()
-        if content is not None:
-            ending = name.rpartition(".")[2].lower()
+        ending = name.rpartition(".")[2].lower()
+        if isinstance(content, bytes):
             return self._store(content, ending if ending in KINDS else _ENDINGS[kind])
         if name.startswith(URL):
             return name
         path = self._path(name)
-        if name.rpartition(".")[2].lower() in KINDS or os.path.isfile(path):
+        if ending in KINDS or os.path.isfile(path):
             return path
         if len(found := self.find(kind, name)) > 1:
             raise ValueError(f"{name} may be {' or '.join(found)}. Write its ending")
         return found[0] if found else path
 
-    def window(
-        self, path: str, start: float, end: float | None, fps: float | None, warn: Callable[[str], None]
-    ) -> tuple[float, float]:
-        """Return the part of a span that lies within a file, or within a folder of frames at `fps`."""
-        if not (frames := frames_in(path)):
-            return within(path, length_of(path), start, end, warn)
-        if not fps:
-            raise UnfitSpan(f"{path} holds frames, so its span needs their rate in a column fps")
-        return within(path, len(frames) / fps, start, end, warn)
-
-    def cut(self, audio: str, start: float, end: float | None, warn: Callable[[str], None]) -> str:
+    def cut(self, audio: str, start: float, end: float | None, warn: Warn) -> str:
         """Return a file that holds the span alone, so that every model and tool gets the same audio."""
         from swift_omni_grpo.tools.data.audio import encoded, span_of
 
@@ -116,7 +103,7 @@ def frames_in(folder: str) -> list[str]:
     """Return the images in a folder, in the order of their numbers. A file has none."""
     names = os.listdir(folder) if os.path.isdir(folder) else []
     frames = (name for name in names if kind_of(name) == "image" and not name.startswith("."))
-    return [os.path.join(folder, name) for name in sorted(frames, key=natural)]
+    return [os.path.join(folder, name) for name in sorted(frames, key=natural_key)]
 
 
 @functools.lru_cache(maxsize=1024)  # a recording's spans follow one another
@@ -130,19 +117,21 @@ def _length(path: str, _changed: int) -> float:
         raise ValueError(f"{path} cannot be read ({error.strerror})") from error
 
 
-def length_of(path: str) -> float:
-    """Return a media file's length in seconds."""
-    if not os.path.isfile(path):
+def length_of(path: str, fps: float | None = None) -> float:
+    """Return the length in seconds of a media file, or of a folder of frames at `fps`."""
+    if os.path.isfile(path):
+        return _length(path, os.stat(path).st_mtime_ns)
+    if not (frames := frames_in(path)):
         raise ValueError(f"no file {path}, and a span needs it on this machine")
-    return _length(path, os.stat(path).st_mtime_ns)
+    if not fps:
+        raise SpanError(f"{path} holds frames, so its span needs their rate in a column fps")
+    return len(frames) / fps
 
 
-def within(
-    name: str, length: float, start: float, end: float | None, warn: Callable[[str], None]
-) -> tuple[float, float]:
+def within(name: str, length: float, start: float, end: float | None, warn: Warn) -> tuple[float, float]:
     """Return the part of a span that lies within `length` seconds, and warn if it passes that end."""
     if start >= length:
-        raise UnfitSpan(f"its span starts at {start:g} s, and {name} lasts {length:.2f} s")
+        raise SpanError(f"its span starts at {start:g} s, and {name} lasts {length:.2f} s")
     if end is not None and end > length + _ROUNDING:
         warn(f"it ends at {end:g} s, and {name} lasts {length:.2f} s")
     return start, min(end or length, length)

@@ -4,9 +4,11 @@ import re
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
 
+from swift_omni_grpo.tools.data.cells import spans
 from swift_omni_grpo.tools.data.choices import choice_task, lettered, unlettered
+from swift_omni_grpo.tools.data.reader import Values
 from swift_omni_grpo.tools.data.task import BRIEF, CHOICE, LABEL, REASON, SPAN, Task, answer_in, question_in, span_task
 
 _TIMES = re.compile(r"\s*(\d+(?:\.\d+)?)\s*-\s*(\d+(?:\.\d+)?)\s*")
@@ -20,7 +22,7 @@ class Format(BaseModel):
 
     model_config = ConfigDict(str_strip_whitespace=True, coerce_numbers_to_str=True)
     title: ClassVar[str]
-    problem_kind: ClassVar[str] = CHOICE  # the usual problem_type
+    usual_type: ClassVar[str] = CHOICE  # the problem_type of most rows
     rewards: ClassVar[str] = "omni_choice"  # what --reward_funcs suit that type
     variables: ClassVar[tuple[str, ...]] = ()
     also_has: ClassVar[tuple[str, ...]] = ()  # fields that tell it from other sets with the same usual names
@@ -28,11 +30,24 @@ class Format(BaseModel):
 
     @classmethod
     def required(cls) -> list[str]:
+        """Return the fields that every row must have."""
         return [name for name, info in cls.model_fields.items() if info.is_required()]
 
     @classmethod
-    def fits(cls, values: dict[str, Any]) -> bool:
+    def fits(cls, values: Values) -> bool:
+        """Return whether a row has this format's fields."""
         return {*cls.required(), *cls.also_has} <= values.keys()
+
+    @classmethod
+    def task_of(cls, values: Values) -> Task:
+        """Return what a row asks. Raise ValueError with the first field that is missing or faulty."""
+        try:
+            return cls.model_validate(values).task()
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
+            cause = f"{name} is {first['input']!r:.60}. {first['msg']}"
+            raise ValueError(f"it has no {name}" if first["type"] == "missing" else cause) from error
 
     def task(self) -> Task:
         """Return what the row asks. Raise ValueError where its fields contradict each other."""
@@ -57,9 +72,9 @@ class AvqaR1(Format):
         shown = lettered(unlettered(options))
         return Task("\n".join([question_in(self.problem), *shown]), solution, self.problem_type, media, REASON, shown)
 
-    def _media(self) -> dict[str, str]:
+    def _media(self) -> dict[str, list[str]]:
         paths: dict[Any, Any] = self.path if isinstance(self.path, dict) else {self.data_type: self.path}
-        media = {kind: paths[kind] for kind in ("image", "video", "audio") if paths.get(kind)}
+        media = {kind: [paths[kind]] for kind in ("image", "video", "audio") if paths.get(kind)}
         if isinstance(self.path, str) and self.path and not media:
             raise ValueError(f"path is one file, so data_type must be image, video or audio, not {self.data_type!r}")
         for kind in re.findall("image|video|audio", self.data_type or ""):
@@ -79,7 +94,7 @@ class R1Aqa(Format):
     audio_path: Text
 
     def task(self) -> Task:
-        media = {"audio": self.audio_path}
+        media = {"audio": [self.audio_path]}
         return choice_task(self.question_text, self.multi_choice, str(self.answer), "answer_index", media)
 
 
@@ -90,7 +105,7 @@ class Turn(BaseModel):
 
 class R1Omni(Format):
     title = "R1-Omni"
-    problem_kind = LABEL
+    usual_type = LABEL
     rewards = "omni_label omni_format"
     variables = ("USE_AUDIO_IN_VIDEO=true",)  # its <audio> tag means the video's audio track
 
@@ -103,12 +118,12 @@ class R1Omni(Format):
             raise ValueError(f"conversations must hold one human turn and then one gpt turn, not {speakers}")
         question, answer = (turn.value for turn in self.conversations)
         instruction = "" if "<answer>" in question else REASON
-        return Task(question_in(question), answer_in(answer), LABEL, {"video": self.video}, instruction)
+        return Task(question_in(question), answer_in(answer), LABEL, {"video": [self.video]}, instruction)
 
 
 class TimeR1(Format):
     title = "Time-R1"
-    problem_kind = SPAN
+    usual_type = SPAN
     rewards = "omni_temporal_iou_r1 omni_format"
 
     video: Text
@@ -119,18 +134,15 @@ class TimeR1(Format):
     video_end: OptionalSeconds = None
 
     def task(self) -> Task:
-        start, end = self.timestamp
-        if start >= end:
-            raise ValueError(f"timestamp must end after it starts, and is {[start, end]}")
-        if start >= self.duration:
-            raise ValueError(f"timestamp starts at {start} s, after the duration of {self.duration} s")
+        if self.timestamp[0] >= self.duration:
+            raise ValueError(f"timestamp starts at {self.timestamp[0]} s, after the duration of {self.duration} s")
         window = None
         if self.video_start is not None or self.video_end is not None:
             first = self.video_start or 0.0
             window = (first, first + self.duration if self.video_end is None else self.video_end)
             if window[0] >= window[1]:
                 raise ValueError(f"video_end ({window[1]}) must come after video_start ({window[0]})")
-        task = span_task(question_in(self.sentence), [self.timestamp], {"video": self.video}, self.duration)
+        task = span_task(question_in(self.sentence), spans(self.timestamp), {"video": [self.video]}, self.duration)
         return replace(task, instruction=REASON, window=window)
 
 
@@ -143,7 +155,7 @@ class Mmau(Format):
     audio_id: Text
 
     def task(self) -> Task:
-        return choice_task(self.question, self.choices, self.answer, "answer_text", {"audio": self.audio_id})
+        return choice_task(self.question, self.choices, self.answer, "answer_text", {"audio": [self.audio_id]})
 
 
 class Mmar(Format):
@@ -155,7 +167,7 @@ class Mmar(Format):
     audio_path: Text
 
     def task(self) -> Task:
-        return choice_task(self.question, self.choices, self.answer, "answer_text", {"audio": self.audio_path})
+        return choice_task(self.question, self.choices, self.answer, "answer_text", {"audio": [self.audio_path]})
 
 
 class DailyOmni(Format):
@@ -170,12 +182,12 @@ class DailyOmni(Format):
 
     def task(self) -> Task:
         video = f"{self.video_id}/{self.video_id}_video.mp4"
-        return choice_task(self.question, self.choice, self.answer, "answer_letter", {"video": video})
+        return choice_task(self.question, self.choice, self.answer, "answer_letter", {"video": [video]})
 
 
 class TvgBench(Format):
     title = "TVGBench"
-    problem_kind = SPAN
+    usual_type = SPAN
     rewards = "omni_temporal_iou"
 
     path: Text
@@ -186,7 +198,7 @@ class TvgBench(Format):
     end: OptionalSeconds = None
 
     @classmethod
-    def fits(cls, values: dict[str, Any]) -> bool:
+    def fits(cls, values: Values) -> bool:
         """Return whether a row is TVGBench's. Many sets have its four fields, so the answer must be a time span."""
         return super().fits(values) and bool(_TIMES.fullmatch(str(values["answer"]))) and "options" not in values
 

@@ -14,6 +14,7 @@ _BETWEEN_ROWS = re.compile(r"[\[\], \t\n\ufeff]*")  # Files joined with `cat` ke
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CHUNK = 1 << 16
 _LONGEST_TOKEN = 16  # an error this near the end of what has been read may be a cut literal or escape
+Values = dict[str, Any]  # the cells of one row, by their columns
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Row:
     """One row of a source, with its place there."""
 
     line: int  # in a source without lines, its number
-    values: dict[str, Any]
+    values: Values
     index: int = 0  # among the source's rows, which may share a line
 
 
@@ -43,6 +44,21 @@ class Source:
     files: Sequence[Path] = ()  # those on this machine from which its rows are read
     kinds: dict[str, str] = field(default_factory=dict)  # columns that it declares to be audio, image or video
     classes: dict[str, list[str]] = field(default_factory=dict)  # and the labels that it declares
+
+
+@dataclass
+class Tally:
+    """Counts problems of one kind, and keeps the first five."""
+
+    count: int = 0
+    first: list[Problem] = field(default_factory=list)
+
+    def add(self, problem: Problem) -> None:
+        self.count += 1
+        self.first = [*self.first, problem][:5]
+
+    def __str__(self) -> str:
+        return listing(self.first, total=self.count)
 
 
 def listing(problems: Sequence[Problem], most: int = 5, total: int | None = None) -> str:

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
-from swift_omni_grpo.tools.data.names import plain
+from swift_omni_grpo.tools.data.names import snake_case
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Request:
 
     def giving(self, columns: Mapping[str, str]) -> "Request":
         """Return this request with these roles too."""
-        kept = {column: role for column, role in self.columns.items() if plain(column) not in columns}
+        kept = {column: role for column, role in self.columns.items() if snake_case(column) not in columns}
         return replace(self, columns=kept | dict(columns))
 
     def command(self, flags: Sequence[str] = ()) -> str:

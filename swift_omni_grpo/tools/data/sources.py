@@ -6,14 +6,14 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.data import corpora
-from swift_omni_grpo.tools.data.library import streamed
-from swift_omni_grpo.tools.data.names import KINDS
+from swift_omni_grpo.tools.data.huggingface import streamed
+from swift_omni_grpo.tools.data.names import kind_of
 from swift_omni_grpo.tools.data.reader import Source, json_rows, opened
+from swift_omni_grpo.tools.data.request import Request
 from swift_omni_grpo.tools.data.tables import table_rows, workbook_rows
 
 _TABLES = (".csv", ".tsv", ".tab", ".txt")
@@ -29,23 +29,31 @@ _UNREAD = {
 }
 
 
-def open_source(name: str, split: str | None = None, subset: str | None = None, mapped: Collection[str] = ()) -> Source:
-    path = Path(name).expanduser()
+def open_source(request: Request) -> Source:
+    """Open a file, a folder, a pattern of shards or a Hub data set."""
+    name, path = request.source, Path(request.source).expanduser()
     if path.is_dir():
-        source = _folder(path, split, subset, mapped)
-        return replace(source, files=[*source.files, *_descriptions(path)])
-    if path.is_file() and _suffix(path) in (".xlsx", ".xlsm") and not subset:
-        return Source(str(path), path.parent, functools.partial(workbook_rows, path, split, mapped), files=[path])
+        return _folder(path, request.split, request)
+    if path.is_file() and _suffix(path) in (".xlsx", ".xlsm") and not request.subset:
+        return Source(str(path), path.parent, functools.partial(workbook_rows, path, request.split, request.columns))
     if path.exists():
-        if split or subset:
+        if request.split or request.subset:
             raise DataError(f"{path} is one file, with no split or subset to choose. Leave the flag out.")
-        return _file(path, mapped)
+        return _file(path, request.columns)
     if shards := sorted(glob.glob(str(path))):
         return _shards(name, list(map(Path, shards)))
     is_file_name = path.suffix.lower() in (*_TABLES, *_BUILDERS, ".json", ".jsonl", ".xlsx")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (is_file_name or path.parent.exists()):
-        return streamed(name, name, Path.cwd(), split, name=subset)
+        return streamed(name, name, Path.cwd(), request.split, name=request.subset)
     raise DataError(f"{path} cannot be read: No such file or directory.")
+
+
+def source_files(request: Request) -> Iterator[Path]:
+    """Yield the files of a source, with those that describe its other splits. It is opened only if need be."""
+    yield (path := Path(request.source).expanduser())
+    yield from open_source(request).files
+    for folder in (path, *corpora.subfolders(path)) if path.is_dir() else ():
+        yield from (file for file in folder.iterdir() if _DESCRIPTION.fullmatch(file.name.lower()))
 
 
 def _file(path: Path, mapped: Collection[str]) -> Source:
@@ -55,7 +63,7 @@ def _file(path: Path, mapped: Collection[str]) -> Source:
     for mark, what in _UNREAD.items():
         if start.startswith(mark) and not (suffix == ".tgz" and what.startswith("compressed")):
             raise DataError(f"{path} is {what}.")
-    if suffix[1:] in KINDS:
+    if kind_of(path.name):
         raise DataError(f"{path} is a media file. Give the table that lists such files, or their folder.")
     if suffix in _BUILDERS or start.startswith(b"PAR1"):
         return _shards(str(path), [path])
@@ -64,40 +72,33 @@ def _file(path: Path, mapped: Collection[str]) -> Source:
     return Source(str(path), path.parent, rows, files=[path])
 
 
-def _folder(folder: Path, split: str | None, subset: str | None, mapped: Collection[str]) -> Source:
+def _folder(folder: Path, split: str | None, request: Request) -> Source:
     names = {name.lower(): folder / name for name in sorted(os.listdir(folder))}
     inner = corpora.subfolders(folder)
     if split and folder / split in inner:
-        return _folder(folder / split, None, subset, mapped)
+        return _folder(folder / split, None, request)
     table = next((path for name, path in names.items() if _METADATA.fullmatch(name)), None)
-    if table or "wav.scp" in names or "state.json" in names:
-        if split:
-            raise DataError(f"{folder} is one data set, with no split {split}. Leave --split out.")
-        if table:
-            return _file(table, mapped)
-        if "wav.scp" in names:
-            return corpora.kaldi_source(folder)
-        saved = json.loads(names["state.json"].read_bytes())["_data_files"]  # by `save_to_disk`
+    if split and (table or "wav.scp" in names or "state.json" in names):
+        raise DataError(f"{folder} is one data set, with no split {split}. Leave --split out.")
+    if table:
+        return _file(table, request.columns)
+    if "wav.scp" in names:
+        return corpora.kaldi_source(folder)
+    if "state.json" in names:  # as `save_to_disk` writes
+        saved = json.loads(names["state.json"].read_bytes())["_data_files"]
         return _shards(str(folder), [folder / one["filename"] for one in saved])
     if inner and ("dataset_dict.json" in names or all(_SPLITS.fullmatch(path.name) for path in inner)):
         if split or len(inner) > 1:
-            splits = ", ".join(path.name for path in inner)
-            raise DataError(f"{folder} has the splits {splits}. Choose one with --split.")
-        return _folder(inner[0], None, subset, mapped)
+            raise DataError(f"{folder} has the splits {', '.join(one.name for one in inner)}. Choose one with --split.")
+        return _folder(inner[0], None, request)
     if any(_suffix(Path(name)) in _BUILDERS for *_, files in os.walk(folder) for name in files):
-        return streamed(str(folder), str(folder.absolute()), folder, split, name=subset)  # as the Hub lays it out
+        return streamed(str(folder), str(folder.absolute()), folder, split, name=request.subset)  # as on the Hub
     if len(labels := [path.name for path in inner if any(corpora.media_files(path))]) > 1 and not split:
         return Source(str(folder), folder, functools.partial(corpora.labelled_rows, folder), classes={"label": labels})
     raise DataError(
         f"{folder} is no data set{f' with a split {split}' if split else ''}. A folder needs a metadata.csv, a folder "
         "of media for each label, Kaldi's wav.scp, or Parquet, Arrow or tar shards. For a table or JSON, name the file."
     )
-
-
-def _descriptions(folder: Path) -> Iterator[Path]:
-    """Yield the files that make a folder, or one of its splits, a data set."""
-    for place in (folder, *corpora.subfolders(folder)):
-        yield from (place / name for name in os.listdir(place) if _DESCRIPTION.fullmatch(name.lower()))
 
 
 def _shards(name: str, paths: list[Path]) -> Source:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from swift_omni_grpo.tools.data.names import WAYS
+from swift_omni_grpo.rewards.answers import answer_blocks
+from swift_omni_grpo.tools.data.names import ANSWER_ROLES
 
 CHOICE, LABEL, SPAN = "multiple choice", "label", "temporal grounding"
 SPEECH, FREE, NUMBER, TRANSLATION, POINT = "ASR", "free-form", "numerical", "translation", "point"
@@ -16,36 +17,27 @@ class TaskType(NamedTuple):
 
     problem_type: str
     roles: tuple[str, ...]  # that can hold its solution, the likeliest first
+    answer: str = "only your answer"  # what its prompt asks for
 
 
 TASKS = {
-    "choice": TaskType(CHOICE, ("answer", *WAYS, "label")),
-    "yes-no": TaskType("judge", ("answer", "answer_text", "label")),
-    "number": TaskType(NUMBER, ("answer", "answer_text", "answer_number", "label")),
-    "label": TaskType(LABEL, ("label", "answer", "answer_text")),
+    "choice": TaskType(CHOICE, ("answer", *ANSWER_ROLES, "label"), "only the letter of your option"),
+    "yes-no": TaskType("judge", ("answer", "answer_text", "label"), "only yes or no"),
+    "number": TaskType(NUMBER, ("answer", "answer_text", "answer_number", "label"), "only the number"),
+    "label": TaskType(LABEL, ("label", "answer", "answer_text"), "only the label"),
     "transcription": TaskType(SPEECH, ("transcript", "answer")),
     "translation": TaskType(TRANSLATION, ("translation", "answer", "transcript")),
     "caption": TaskType(FREE, ("caption", "transcript", "answer")),
-    "span": TaskType(SPAN, ("span", "answer")),
-    "box": TaskType("box", ("box", "box_xywh", "answer")),
-    "point": TaskType(POINT, ("box", "box_xywh", "answer")),
+    "span": TaskType(SPAN, ("span", "answer"), 'the start and the end in seconds, as "START to END",'),
+    "box": TaskType("box", ("box", "box_xywh", "answer"), "the box, as [x1, y1, x2, y2],"),
+    "point": TaskType(POINT, ("box", "box_xywh", "answer"), "a point on it, as [x, y],"),
     "free-text": TaskType(FREE, ("answer", "answer_text", "label", "caption", "transcript")),
 }
 REASON = "Reason inside <think> </think> tags, then give {} inside <answer> </answer> tags."
 BRIEF = "Give {} inside <answer> </answer> tags."
-_ANSWERS = {
-    CHOICE: "only the letter of your option",
-    LABEL: "only the label",
-    SPAN: 'the start and the end in seconds, as "START to END",',
-    "judge": "only yes or no",
-    "box": "the box, as [x1, y1, x2, y2],",
-    POINT: "a point on it, as [x, y],",
-    NUMBER: "only the number",
-    "regression": "only the number",
-}
+_ANSWERS = {task.problem_type: task.answer for task in TASKS.values()} | {"regression": TASKS["number"].answer}
 _MEDIA_TAG = re.compile(r"<(?:image|video|audio)>\s*")
-_ANSWER_BLOCK = re.compile(r"<answer>(.*?)</answer>", re.I | re.S)
-Media = dict[str, Any]  # for each kind, a path or an embedded file, or a list of them
+Media = dict[str, list[Any]]  # for each kind, its paths or embedded files
 
 
 @dataclass
@@ -61,12 +53,15 @@ class Task:
     duration: float | None = None
     window: tuple[float, float] | None = None  # of the source video, which the file may have been cut from already
     span: tuple[float, float | None] | None = None  # of its audio or video, which is not cut yet
+    fps: object = None  # the cell that gives the rate of a folder of frames
+    empty: Sequence[str] = ()  # the media roles that have columns, but nothing in this row
 
     def prompt(self, instruction: str | None) -> str:
-        """Return the question, followed by the user's `instruction` or else by the task's own."""
+        """Return a tag for each file, the question, and the user's `instruction` or else the task's own."""
         if instruction is None:
             instruction = self.instruction.format(_ANSWERS.get(self.problem_type.lower(), "only your answer"))
-        return f"{self.question}\n{instruction}".strip("\n")
+        tags = "".join([f"<{kind}>" * len(items) for kind, items in self.media.items()])
+        return tags + f"{self.question}\n{instruction}".strip("\n")
 
 
 def question_in(text: str) -> str:
@@ -77,14 +72,11 @@ def question_in(text: str) -> str:
 
 
 def answer_in(text: str) -> str:
-    """Return the one answer in `text` as it is spelt. The rewards' own reader would also normalise it."""
-    if "<" not in text and (answer := text.strip()):
-        return answer
-    final = text.rpartition("</think>")[2]
-    answers = {answer.strip() for answer in _ANSWER_BLOCK.findall(final) or [final]}
-    if len(answers) != 1 or answers == {""}:
+    """Return the one answer in `text` as it is spelt, without its tags and reasoning."""
+    answers = answer_blocks(text) if "<" in text else [text.strip()]
+    if len(answers) != 1 or not answers[0]:
         raise ValueError(f"no single answer can be read from {text[-60:]!r}")
-    return answers.pop()
+    return answers[0]
 
 
 def span_task(event: str, spans: Iterable[tuple[float, float]], media: Media, duration: float | None) -> Task:

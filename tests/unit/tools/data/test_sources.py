@@ -1,6 +1,7 @@
 """Each kind of source, and files as people save them."""
 
 import csv
+import datetime
 import io
 import json
 import os
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 import soundfile
 from hypothesis import given
@@ -119,12 +121,72 @@ def from_text(tmp_path):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "Recordings, May\n,,,\n\n" + CLEAN.replace("NA\n", "NA\n,,,\n"),
         'sep=;\n Audio ;START;End;Sentence;\n.\\long.wav;0,5;1,25;"Yes, ""007""";\nlong.wav;0:02;3;NA;\n',
+        'audio;start;end;sentence;"Tags: a, b, c, d, e, f"\nlong.wav;0.5;1.25;"Yes, ""007""";\nlong.wav;2;3;NA;\n',
+        'audio,start,end,sentence,tags (a;b|c)\nlong.wav,0.5,1.25,"Yes, ""007""",\nlong.wav,2,3,NA,\n',
         'audio\tstart\tend\tsentence\rlong.wav\t0.5\t1.25\tYes, "007"\rlong.wav\t2\t3\tNA',
     ],
 )
 def test_a_table_as_spreadsheets_save_it(from_text, text):
     clean = from_text(CLEAN).rows
     assert [row["solution"] for row in clean] == ['Yes, "007"', "NA"] and from_text(text).rows == clean
+
+
+def test_usual_names_in_a_cell_make_no_header(from_text):
+    (row,) = from_text('audio,caption\nlong.wav,"sound, text, image, video; audio; label; file"\n').rows
+    assert row["solution"].startswith("sound, text")
+
+
+def workbook(path, **sheets):
+    """Save sheets of rows, in which a cell is a value, or a value with its number format."""
+    book = openpyxl.Workbook()  # its first sheet stays empty
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for line, row in enumerate(rows, 1):
+            for column, cell in enumerate(row, 1):
+                value, shown_as = cell if isinstance(cell, tuple) else (cell, "General")
+                sheet.cell(line, column, value).number_format = shown_as
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("text", "typed"),
+    [
+        ("answer\nTRUE\nFALSE", [[True], [False]]),
+        ("label\nTRUE\nFALSE", [[True], [False]]),
+        ("answer\n3\n0.3\n-2", [[3.0], [0.1 + 0.2], [(-2, "0.00")]]),
+        ("A,B,answer\n50%,7.5%,B\n1,50,A", [[(0.5, "0%"), (0.075, "0.0%"), "B"], [1, (50, '0"%"'), "A"]]),
+        ("id,a0,a1,answer\n007,x,y,0\n12,x,y,1", [[(7, "000"), "x", "y", 0], [12, "x", "y", 1]]),
+        ("start,end\n0:01.5,1:02", [[(datetime.time(0, 0, 1, 500_000), "mm:ss.0"), (datetime.time(1, 2), "h:mm")]]),
+    ],
+)
+@pytest.mark.parametrize("is_tidy", [True, False])
+def test_a_workbook_as_people_save_it(from_text, tmp_path, text, typed, is_tidy):
+    first, *lines = text.splitlines()
+    flags = ["--task", "label"] * (first == "label")
+    clean = from_text("\n".join([f"audio,question,{first}", *(f"long.wav,What?,{line}" for line in lines)]), *flags)
+    header, rows = ["audio", "question", *first.split(",")], [["long.wav", "What?", *cells] for cells in typed]
+    if not is_tidy:
+        header, *rows = ([None, one[0], None, *one[1:], ""] for one in ([f" {name.upper()}" for name in header], *rows))
+        rows = [[], *rows[:1], [None, " "], *rows[1:], [], [(None, "0%")]]
+    titles = [] if is_tidy else [["Audio, and a question for each"], ["Exported", datetime.date(2024, 5, 1)], []]
+    result = convert(tmp_path, workbook(tmp_path / "rows.xlsx", Rows=[*titles, header, *rows]), *flags)
+    assert result.rows == clean.rows and len(result.rows) == len(typed), result.output
+
+
+@pytest.mark.parametrize(
+    ("sheets", "cause"),
+    [
+        ({}, "holds no rows"),
+        ({"Train": [["audio"]], "Test": [["audio"]]}, "has the sheets Train, Test. Choose one with --split"),
+        ({"Rows": [["long.wav", "hello"]]}, "has no header with a usual name"),
+        ({"Rows": [["Title"], [], ["audio", "text"], [], ["long.wav", "=1+1"]]}, "line 5: its transcript is empty"),
+        ({"Rows": [["audio", "text"], ["long.wav", "Yes", "sir"]]}, "line 2: it has 3 cells under 2 headings"),
+    ],
+)
+def test_a_workbook_that_cannot_be_read_gets_its_cause(tmp_path, sheets, cause):
+    result = convert(tmp_path, workbook(tmp_path / "rows.xlsx", **sheets))
+    assert result.rows is None and cause in result.output
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from swift_omni_grpo.rewards import lookup
 from swift_omni_grpo.rewards.options import read_options
-from swift_omni_grpo.tools.data import cells, paying
+from swift_omni_grpo.tools.data import cells, solutions
 from swift_omni_grpo.tools.data.convert import Conversion, Request, digest
 from swift_omni_grpo.tools.data.task import TASKS
 from tests.support import media, sources
@@ -207,6 +207,11 @@ def test_an_option_that_is_a_letter_moves_to_it_in_a_column_and_in_the_question(
         assert ("\nAnswer A, B or C.\n" in prompt(row)) == ("Answer" in form)
 
 
+def test_moving_an_option_leaves_the_rest_of_the_question_as_it_is(run):
+    (row,) = run([INLINE | {"problem": "Which is ③, or x²?\nA. B\nB. C\nC. A\n"}]).rows
+    assert prompt(row).startswith("<video>Which is ③, or x²?\nA. A\nB. B\nC. C\n") and row["solution"] == "C"
+
+
 def test_a_late_answer_that_breaks_the_samples_way_of_counting_is_named(run):
     assert "line 301: the answer '2' is not the index" in run(asked(*[0, 1] * 150, 2, options=["x", "y"])).output
 
@@ -342,13 +347,13 @@ def test_nothing_of_the_source_goes_missing_unnamed(run, tmp_path, seed):
             assert all(item in shown for item in (row[column] if isinstance(row[column], list) else [row[column]]))
 
 
-@given(data=st.data(), kind=st.sampled_from(sorted(paying._TRUSTED)))
+@given(data=st.data(), kind=st.sampled_from(sorted(solutions._TRUSTED)))
 def test_a_solution_that_is_taken_on_trust_is_paid(data, kind):
-    solution = data.draw(st.from_regex(paying._TRUSTED[kind], fullmatch=True))
+    solution = data.draw(st.from_regex(solutions._TRUSTED[kind], fullmatch=True))
     if kind == SPAN:
         start, end = sorted(map(float, solution.split(" to ")))
         solution = f"{round(start, 3)} to {round(end + 0.01, 3)}"
-    assert paying._unpaid(kind, solution) is None
+    assert solutions._why_unrewarded(kind, solution) is None
 
 
 @given(whole=st.integers(0, 10**9), decimals=st.integers(0, 99), mark=st.sampled_from(".,"), grouped=st.booleans())
@@ -359,5 +364,5 @@ def test_a_number_reads_alike_with_either_decimal_mark(whole, decimals, mark, gr
 
 @given(st.text("0123456789[](){},.:-e 'to") | st.recursive(st.floats() | st.none() | st.text(), st.lists, max_leaves=8))
 def test_a_cell_gives_spans_and_boxes_with_an_extent_or_a_cause(cell):
-    assert not cells.fits(cells.spans, cell) or all(0 <= start < end for start, end in cells.spans(cell))
-    assert not cells.fits(cells.boxes, cell) or all(box[0] < box[2] and box[1] < box[3] for box in cells.boxes(cell))
+    assert not cells.parses(cells.spans, cell) or all(0 <= start < end for start, end in cells.spans(cell))
+    assert not cells.parses(cells.boxes, cell) or all(box[0] < box[2] and box[1] < box[3] for box in cells.boxes(cell))
