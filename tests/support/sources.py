@@ -24,7 +24,7 @@ def embedded(paths):
 
 
 def with_features(columns, **features):
-    """As `datasets` writes a table, which would itself need torchcodec to encode a sound."""
+    """Return a table as `datasets` writes one. The library itself would need torchcodec to encode audio."""
     import datasets
 
     known = datasets.Features.from_arrow_schema(pa.table(columns).schema)
@@ -118,7 +118,7 @@ BUILDERS = (parquet, hub_layout, saved_to_disk, table, tsv, with_metadata, label
 
 
 def convert(folder, *arguments):
-    """The command's result, with the written rows as `.rows`."""
+    """Return the command's result, with the written rows as `.rows`."""
     from tests.unit.test_cli import invoke
 
     output = folder / "out" / "rows.jsonl"

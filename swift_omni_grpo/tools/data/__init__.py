@@ -1,1 +1,1 @@
-"""The importer: reads data sets as people have them, and makes ms-swift rows of them. Begin with convert.py."""
+"""Reads data sets in their usual formats, and converts them to ms-swift rows. Begin with convert.py."""

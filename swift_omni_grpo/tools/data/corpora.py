@@ -42,6 +42,7 @@ def kaldi_source(folder: Path) -> Source:
 
 
 def _entries(path: Path) -> Iterator[tuple[int, str, str]]:
+    """Yield the number, the key and the rest of each line of a Kaldi table."""
     for line, text in text_lines(path):
         if parts := text.strip().split(maxsplit=1):
             yield line, parts[0], "".join(parts[1:])

@@ -99,6 +99,8 @@ class R1Aqa(Format):
 
 
 class Turn(BaseModel):
+    """One turn of a conversation, as ShareGPT or as OpenAI names its fields."""
+
     speaker: str = Field(validation_alias=AliasChoices("from", "role"))
     value: str = Field(validation_alias=AliasChoices("value", "content"))
 

@@ -79,6 +79,7 @@ def opened(path: Path) -> Iterator[TextIO]:
 
 
 def decoded(text: str, path: Path, first_line: int) -> str:
+    """Return text from `opened`, or raise DataError with the first line that is not UTF-8."""
     if not text.isascii() and (bad := _UNDECODED.search(text)):
         line = first_line + text.count("\n", 0, bad.start())
         raise DataError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8 (in Excel, CSV UTF-8).")
@@ -86,6 +87,7 @@ def decoded(text: str, path: Path, first_line: int) -> str:
 
 
 def text_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each line of a UTF-8 file with its number."""
     with opened(path) as file:
         yield from ((number, decoded(line, path, number)) for number, line in enumerate(file, 1))
 
@@ -93,7 +95,8 @@ def text_lines(path: Path) -> Iterator[tuple[int, str]]:
 def json_rows(path: Path) -> Iterator[Row]:
     """Yield the rows of JSON Lines or of JSON arrays, or raise DataError with the line and the cause.
 
-    `json` reads each row from a buffer. ijson would tell no line, and refuses the NaN that Python and pandas write.
+    `raw_decode` parses each row, and this only refills its buffer and counts lines. ijson would tell no line, and
+    refuses the NaN that Python writes, and integers of over 64 bits.
     """
     decode, text, at = json.JSONDecoder().raw_decode, "", 0
     line, count, depth = 1, 0, 0  # at that place in the text: its line, the rows before it, and the open arrays

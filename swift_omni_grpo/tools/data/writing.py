@@ -13,15 +13,18 @@ _TYPED_FROM = 1000  # rows from which ms-swift's loader learns the columns and t
 
 
 def require_loadable(output: Path) -> None:
+    """Raise ConfigError unless ms-swift would read a file of this name as JSON Lines."""
     if output.suffix not in (".jsonl", ".json"):
         raise ConfigError(f"ms-swift would not read {output} as JSON Lines. Give --output a name ending in .jsonl.")
 
 
 def media_folder(output: Path) -> Path:
+    """Return the folder for the embedded media and cut audio of the rows in `output`."""
     return output.with_suffix(".media")
 
 
 def write_rows(output: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """Write the rows as JSON Lines, atomically."""
     write_whole(output, _lines(rows, output.parent))
 
 

@@ -33,7 +33,7 @@ def prompt(row):
 
 
 @pytest.mark.parametrize("name", ["parquet", "table", "tsv", "with_metadata", "shards", "nemo", "kaldi"])
-def test_a_sound_and_its_words_make_a_transcription_task(name, tmp_path):
+def test_audio_and_its_words_make_a_transcription_task(name, tmp_path):
     result = convert(tmp_path, *getattr(sources, name)(tmp_path))
     assert result.exit_code == 0 and "--reward_funcs omni_wer" in result.output and "Warning" not in result.output
     assert [row["solution"] for row in result.rows] == WORDS
@@ -226,7 +226,7 @@ def test_an_empty_transcript_is_evaluated_but_never_trained_on(from_text, tmp_pa
 
 
 @pytest.mark.parametrize("ending", ["mp3", "flac", "ogg"])
-def test_a_span_of_a_compressed_sound(from_text, tmp_path, ending):
+def test_a_span_of_a_compressed_file(from_text, tmp_path, ending):
     whole = soundfile.read(media.wave(tmp_path / f"a.{ending}", 20))[0]
     (row,) = from_text(f"audio,start,end,text\na.{ending},15,16,x\n").rows
     np.testing.assert_allclose(soundfile.read(*row["audios"])[0], whole[240_000:256_000], atol=0.01)

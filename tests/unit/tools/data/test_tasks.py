@@ -208,7 +208,7 @@ def test_an_option_that_is_a_letter_moves_to_it_in_a_column_and_in_the_question(
 
 
 def test_moving_an_option_leaves_the_rest_of_the_question_as_it_is(run):
-    (row,) = run([INLINE | {"problem": "Which is ③, or x²?\nA. B\nB. C\nC. A\n"}]).rows
+    (row,) = run([{"video": "v.mp4", "problem": "Which is ③, or x²?\nA. B\nB. C\nC. A\n", "answer_letter": "B"}]).rows
     assert prompt(row).startswith("<video>Which is ③, or x²?\nA. A\nB. B\nC. C\n") and row["solution"] == "C"
 
 
