@@ -1,5 +1,7 @@
 """The reward registry, and the rewards that ship with it. Their libraries are imported on first use."""
 
+# ruff: noqa: F401
+
 from swift_omni_grpo.rewards.auto import omni_auto
 from swift_omni_grpo.rewards.choice import omni_choice, omni_multi_choice
 from swift_omni_grpo.rewards.formatting import omni_format
@@ -14,31 +16,4 @@ from swift_omni_grpo.rewards.symbolic import omni_math
 from swift_omni_grpo.rewards.temporal import omni_temporal_iou, omni_temporal_iou_r1
 from swift_omni_grpo.rewards.translation import omni_bleu, omni_chrf
 
-__all__ = [
-    "Reward",
-    "check_setup",
-    "lookup",
-    "names",
-    "omni_auto",
-    "omni_bleu",
-    "omni_box_iou",
-    "omni_cer",
-    "omni_choice",
-    "omni_chrf",
-    "omni_format",
-    "omni_judge",
-    "omni_label",
-    "omni_math",
-    "omni_multi_choice",
-    "omni_number",
-    "omni_point",
-    "omni_relative_error",
-    "omni_rouge",
-    "omni_temporal_iou",
-    "omni_temporal_iou_r1",
-    "omni_wer",
-    "omni_yes_no",
-    "probe_answers",
-    "reward",
-    "subscribe",
-]
+__all__ = ["Reward", "check_setup", "lookup", "names", "probe_answers", "reward", "subscribe", *names()]

@@ -108,7 +108,12 @@ def _boxes(answer: str) -> Iterator[tuple[int, str, int]]:
 
 def boxes(answer: str) -> list[str]:
     """Return the distinct contents of the answer's `\\boxed{}` commands."""
-    return list(dict.fromkeys(held for _, held, _ in _boxes(answer)))
+    return list(dict.fromkeys(content for _, content, _ in _boxes(answer)))
+
+
+def after_boxes(answer: str) -> list[str]:
+    """Return the rest of the clause after each `\\boxed{}`."""
+    return [re.split(r"[.。\n]|(?<!\\)[,;]", answer[end : end + 80])[0] for _, _, end in _boxes(answer)]
 
 
 def statements(answer: str) -> list[str]:
@@ -138,6 +143,7 @@ def undecorated(text: str) -> str:
 
 
 def listed(solution: object) -> list[object]:
+    """Return the items of a solution that is a list, or else the solution as the only item."""
     return list(solution) if isinstance(solution, list | tuple) else [solution]
 
 
@@ -147,7 +153,7 @@ def references(name: str, solution: object, read: Callable[[str], Reading | None
     def gold(item: object) -> Reading:
         # NaN is how pandas spells an empty cell. A worked solution's box stands, whatever its text hedges.
         if item is not None and item == item:
-            for text in (str(item), " ".join(rf"\boxed{{{held}}}" for held in boxes(str(item)))):
+            for text in (str(item), " ".join(rf"\boxed{{{content}}}" for content in boxes(str(item)))):
                 if (reading := read(text)) is not None and reading not in ("", (), frozenset()):
                     return reading
         raise unusable(name, solution, example)

@@ -1,7 +1,6 @@
 """`omni_auto`: each row is scored by the reward that its own `problem_type` names."""
 
 import re
-from typing import Any
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rewards.registry import Reward, lookup, names, reward
@@ -49,7 +48,7 @@ def route(problem_type: object) -> Reward:
 
 
 @reward
-def omni_auto(completion: str, /, solution: object, problem_type: object, **columns: Any) -> float | None:
+def omni_auto(completion: str, /, solution: object, problem_type: object, **columns: object) -> float | None:
     """Return the score of the reward that the row's `problem_type` names."""
     row = {"solution": solution, "problem_type": problem_type, **columns}
     return route(problem_type).score([completion], {name: [value] for name, value in row.items()})[0]

@@ -5,7 +5,7 @@ import re
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, listed, references, statements
 from swift_omni_grpo.rewards.hedges import CLAUSE_END, OR, is_hedged
 from swift_omni_grpo.rewards.labels import read_label
-from swift_omni_grpo.rewards.options import Options, read_options
+from swift_omni_grpo.rewards.options import Messages, Options, read_options
 from swift_omni_grpo.rewards.registry import reward
 from swift_omni_grpo.rewards.spelling import MASKS, tokens
 
@@ -31,27 +31,23 @@ def _named(options: Options, clause: str) -> set[str]:
     return {options.same_as(match[2].upper()) for match in letters} | loose | options.named_in(clause)
 
 
-def read_choice(text: str, options: Options | None = None) -> str | None:
-    """Return the one option that `text` commits to, or None if it names none or several."""
-    return (options or Options({})).only(text, _named)
-
-
 @reward
-def omni_choice(completion: str, solution: object, options: object = None, messages: object = None) -> float:
+def omni_choice(completion: str, solution: object, options: object = None, messages: Messages = None) -> float:
     """Return 1 if the completion commits to the solution's option (or to its text, if it is no option), else 0."""
     known = read_options(options, messages)
 
     def read_gold(text: str) -> object:
         label = re.match(r"\(?([A-J])[.)] ", "".join(final_answers(text)))  # whatever its text says
-        return read_choice(text, known) or (label[1] if label and not known.texts else read_label(text))
+        return known.only(text, _named) or (label[1] if label and not known.texts else read_label(text))
 
     golds = references("omni_choice", solution, read_gold, "'B'")
-    chosen = read_choice(completion, known)
+    chosen = known.only(completion, _named)
     label = read_label(completion) if any(isinstance(gold, tuple) for gold in golds) else None
     return float(chosen in golds or label in golds) if chosen or label else NO_ANSWER
 
 
 def _all_chosen(statement: str, options: Options) -> set[str]:
+    """Return all the options that a statement lists, or none if it hedges."""
     text = _RUN.sub(lambda run: ",".join(run.group()), statement)
     if all(len(word) == 1 for word in tokens(text)):
         text = re.sub(r"(?<=[A-Za-z])\s+", ",", text)
@@ -61,13 +57,14 @@ def _all_chosen(statement: str, options: Options) -> set[str]:
 
 
 def _items(statement: str) -> set[str]:
+    """Return all the labels that a statement lists, or none if it hedges."""
     if re.search(rf"{OR}|maybe|perhaps|possibly|\?", statement, re.I):  # not every hedge: "doubt" is a label
         return set()
     return {" ".join(tokens(item)) for item in _SEPARATOR.split(statement)} - {""}
 
 
 @reward
-def omni_multi_choice(completion: str, solution: object, options: object = None, messages: object = None) -> float:
+def omni_multi_choice(completion: str, solution: object, options: object = None, messages: Messages = None) -> float:
     """Return the F1 between the completion's and the solution's sets of options, or of labels if it names no option."""
     known = read_options(options, messages)
 

@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import traceback
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -32,6 +32,7 @@ class Failure:
 
 
 def is_async(reward: BatchReward) -> bool:
+    """Return whether a reward is an async function, or an object with an async `__call__`."""
     return inspect.iscoroutinefunction(reward) or inspect.iscoroutinefunction(type(reward).__call__)
 
 
@@ -137,8 +138,9 @@ def _run(coroutine: Coroutine[None, None, None]) -> None:
         asyncio._set_running_loop(outer)
 
 
-def _numbers(output: Any, count: int) -> Scores:
-    values = list(output) if hasattr(output, "__iter__") and not isinstance(output, str | Mapping) else []
+def _numbers(output: object, count: int) -> Scores:
+    """Return a reward's output as `count` scores, or raise ConfigError. A non-finite one becomes infinity."""
+    values = list(output) if isinstance(output, Iterable) and not isinstance(output, str | Mapping) else []
     if len(values) != count or not all(value is None or hasattr(value, "__float__") for value in values):
         raise ConfigError(
             f"It returned {output!r:.200} for {count} completions. Return a list with a number, or None, for each."

@@ -1,7 +1,7 @@
 """`omni_judge`: a model behind an OpenAI-compatible endpoint grades the answer."""
 
 from swift_omni_grpo.rewards.answers import LONGEST_ANSWER, NO_ANSWER, agreed, answer_blocks, references
-from swift_omni_grpo.rewards.options import question
+from swift_omni_grpo.rewards.options import Messages, question
 from swift_omni_grpo.rewards.registry import reward
 from swift_omni_grpo.rewards.verdicts import Case
 
@@ -11,7 +11,7 @@ def _only_answer(text: str) -> str | None:
 
 
 @reward
-async def omni_judge(completion: str, solution: object, messages: object = None) -> float | None:
+async def omni_judge(completion: str, solution: object, messages: Messages = None) -> float | None:
     """Return the judge's grade divided by 5, or None (no score) if the judge gives no verdict in time."""
     from swift_omni_grpo.rewards.judge_client import judge_for
     from swift_omni_grpo.settings import Settings

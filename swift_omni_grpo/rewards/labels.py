@@ -58,6 +58,7 @@ def _aside(contrast: re.Match[str]) -> str:
 
 
 def _verdict(answer: str) -> bool | None:
+    """Return the yes or no that an answer commits to, or None."""
     text, said = undecorated("\n".join(statements(_ASIDE.sub(_aside, answer)))), set(tokens(answer))
     if {"yes", "no"} <= said or {"true", "false"} <= set(tokens(text)) or HEDGE.search(text):
         return None

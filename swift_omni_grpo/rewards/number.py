@@ -9,7 +9,7 @@ from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, re
 from swift_omni_grpo.rewards.hedges import asserted
 from swift_omni_grpo.rewards.numerals import SCALES, as_digits, improper
 from swift_omni_grpo.rewards.registry import reward
-from swift_omni_grpo.rewards.units import converted, unit_after
+from swift_omni_grpo.rewards.units import Unit, converted, unit_after, units_after_boxes
 
 _FRACTION = re.compile(r"(-?)\\[dt]?frac(?:\{(-?[\d.]{1,30})\}\{([\d.]{1,30})\}|(\d)(\d))")
 _SCALE = rf"(?:{'|'.join(SCALES)})(?![a-z])(?!(?<=千)[克米瓦赫卡焦帕]|(?<=百)分)"
@@ -54,7 +54,7 @@ class Quantity(NamedTuple):
     value: Fraction
     is_percent: bool
     last_place: Fraction
-    units: frozenset[str]
+    units: frozenset[Unit]
 
 
 def clock_seconds(clock: str) -> Fraction:
@@ -72,10 +72,10 @@ def _quantity(match: re.Match[str]) -> Quantity | None:
     decimals, significant = len(digits.partition(".")[2]), len(digits.replace(".", "").lstrip("0"))
     if significant > 14:  # a float's rounding error, as in 0.30000000000000004
         decimals -= significant - 6
-    unit = match["currency"] or unit_after(match.string[match.end() : match.end() + 80])
-    if match["clock"] and unit.lower() not in ("am", "pm"):
-        unit = "s"
-    units = frozenset([unit] if unit and not match["percent"] else [])
+    unit = unit_after(match["currency"] or match.string[match.end() : match.end() + 80], value == 1)
+    if match["clock"] and unit.written.lower() not in ("am", "pm"):
+        unit = Unit("s")
+    units = frozenset([unit] if unit.written and not match["percent"] else [])
     sign = -1 if match["minus"] or match["debt"] else 1
     return Quantity(sign * value, bool(match["percent"]), scale / Fraction(10) ** decimals, units)
 
@@ -87,28 +87,25 @@ def _values(clause: str) -> set[tuple[Fraction, bool] | None]:
     return {quantity and quantity[:2] for part in results for quantity in map(_quantity, _NUMBER.finditer(part))}
 
 
-def _mentions(statement: str) -> list[Quantity | None]:
-    """Return each mention of the one value that a statement asserts, or else [None]."""
-    text = _FRACTION.sub(lambda m: f" {m[1]}{m[2] or m[4]}/{m[3] or m[5]}", statement)
-    text = (
-        re.sub(r"\\[ ;:!]|\\,(?!\d)|\\quad", " ", text.replace("\\!", "")).replace("\\,", ",").replace("\\$", "\uff04")
-    )
+def _mentions(statement: str) -> list[Quantity]:
+    """Return each mention of the one value that a statement asserts, or none if it does not assert just one."""
+    text = _FRACTION.sub(lambda m: f" {m[1]}{m[2] or m[4]}/{m[3] or m[5]}", statement).replace("\\!", "")
+    text = re.sub(r"\\[ ;:!]|\\,(?!\d)|\\quad", " ", text).replace("\\,", ",").replace("\\$", "\uff04")
     text = text.replace("$", "\uff04") if text.count("$") == 1 else text  # a pair of them is LaTeX
     text = re.sub(r"(?<=\bm(?:in|ax))\. | +", " ", undecorated(text), flags=re.I)
     text = improper(as_digits(text))
     matches = list(_NUMBER.finditer(text))
     value = agreed(asserted(text, _values)) if len(matches) <= _MOST_NUMBERS else None
-    mentions = [quantity for quantity in map(_quantity, matches if value else ()) if quantity and quantity[:2] == value]
-    return [*mentions] or [None]
+    return [quantity for quantity in map(_quantity, matches if value else ()) if quantity and quantity[:2] == value]
 
 
 def read_number(text: str) -> Quantity | None:
-    """Return the one quantity that `text` commits to."""
-    found = [mention for answer in final_answers(text) for part in statements(answer) for mention in _mentions(part)]
-    if agreed(mention and mention[:2] for mention in found) is None:
+    """Return the one quantity that `text` commits to, or None."""
+    found = [_mentions(part) for answer in final_answers(text) for part in statements(answer)]
+    if not all(found) or agreed(mentions[0][:2] for mentions in found) is None:
         return None
-    mentions = list(filter(None, found))
-    return mentions[0]._replace(units=frozenset().union(*(mention.units for mention in mentions)))
+    units = frozenset(unit for mentions in found for mention in mentions for unit in mention.units)
+    return found[0][0]._replace(units=units or units_after_boxes(text))
 
 
 def _readings(answer: Quantity, gold: Quantity) -> list[Fraction]:

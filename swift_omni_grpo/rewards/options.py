@@ -2,9 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from string import ascii_uppercase
-from typing import Any
 
 import regex
 
@@ -12,6 +11,8 @@ from swift_omni_grpo.rewards.answers import agreed, boxes, final_answers, fold_s
 from swift_omni_grpo.rewards.hedges import asserted
 from swift_omni_grpo.rewards.normalization import UNSPACED
 from swift_omni_grpo.rewards.spelling import MASKS, alphanumerics, loose_pattern, strict_pattern
+
+Messages = Iterable[object] | None
 
 _LABEL = re.compile(rf"(?:(?<![^\s,;:?>。{UNSPACED}])|(?=[(\[【]))[(\[【]?([A-Z])[.):\]】、]")
 _SENTENCE_END = re.compile(r"(?<!\b[MD]r)(?<!\b[Mr]s)[.?!]\s|。")
@@ -25,9 +26,9 @@ class Options:
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self.texts = {key: text.strip() for key, text in texts.items()}
-        self._alphanumerics = {key: alphanumerics(_plain(text)) for key, text in self.texts.items()}
+        self._letters = {text: alphanumerics(_plain(text)) for text in self.texts.values()}
         self._first = {text: key for key, text in reversed(self.texts.items())}
-        self._keys = {chr(0xE000 + index): key for index, key in enumerate(self._first.values())}
+        self._masks = {key: chr(0xE000 + index) for index, key in enumerate(self._first.values())}
 
     def same_as(self, key: str) -> str:
         """Return the first letter whose option has the same text as `key`'s, since such options count as one."""
@@ -35,7 +36,7 @@ class Options:
 
     def named_in(self, statement: str) -> set[str]:
         """Return the letters of the options whose masks are in `statement`."""
-        return {key for mask, key in self._keys.items() if mask in statement}
+        return {key for key, mask in self._masks.items() if mask in statement}
 
     def statements(self, answer: str) -> list[str]:
         """Return the answer's statements, without decoration and with the options' texts masked."""
@@ -54,29 +55,27 @@ class Options:
     def _masked(self, text: str) -> str:
         # Patterns are slow to compile, so only those of options whose letters are in the text are tried.
         letters = alphanumerics(_plain(text))
-        present = [(mask, key) for mask, key in self._keys.items() if self._alphanumerics[key] in letters]
+        present = [option for option in self._first if self._letters[option] in letters]
         # Markdown's characters stay only where they may be what tells two options apart.
-        text = text if any(self._similar(key) or not self._alphanumerics[key] for _, key in present) else _plain(text)
+        text = text if any(self._similar(option) or not self._letters[option] for option in present) else _plain(text)
         # The longest first, so that "electric guitar" does not name "guitar" too.
-        for mask, key in sorted(present, key=lambda item: -len(self.texts[item[1]])):
-            text = regex.sub(self._pattern(key), mask, text)
+        for option in sorted(present, key=len, reverse=True):
+            text = regex.sub(self._pattern(option), self._masks[self._first[option]], text)
         return _plain(text)
 
-    def _similar(self, key: str) -> list[str]:
+    def _similar(self, option: str) -> list[str]:
         """Return the other options that differ from this one only in punctuation, spaces or case."""
-        same = (
-            self.texts[other] for other, letters in self._alphanumerics.items() if letters == self._alphanumerics[key]
-        )
-        return [text for text in same if text != self.texts[key]]
+        return [text for text, letters in self._letters.items() if letters == self._letters[option] and text != option]
 
-    def _pattern(self, key: str) -> str:
-        option = self.texts[key]
-        if not self._alphanumerics[key]:  # a symbol
+    def _pattern(self, option: str) -> str:
+        """Return the pattern that finds an option's text in an answer."""
+        if not self._letters[option]:  # a symbol
             return rf"(?<!\S)(\*\*|[`$])?{re.escape(option)}(?(1)\1)(?=\.?$)" if option else "(?!)"
         if (letter := option.removesuffix(".")).upper() in self.texts and len(letter) == 1:
             # Alone it is a label, unless its case says otherwise.
-            return rf"(?<!\w){key}[.):]\s*{letter}(?![\w#♯♭+-])" + rf"|(?<![\w']){letter}(?=\W*$)" * letter.islower()
-        similar = self._similar(key)
+            labelled = rf"(?<!\w){self._first[option]}[.):]\s*{letter}(?![\w#♯♭+-])"
+            return labelled + rf"|(?<![\w']){letter}(?=\W*$)" * letter.islower()
+        similar = self._similar(option)
         return strict_pattern(option, similar) if similar else loose_pattern(_plain(option), option)
 
 
@@ -85,7 +84,7 @@ def _plain(text: str) -> str:
     return undecorated(text.replace("_", " "))
 
 
-def question(messages: Any) -> str:
+def question(messages: Messages) -> str:
     """Return the text of the user's last turn. In training the completion follows it, and is not part of the prompt."""
     turns = [turn.get("content") for turn in messages or () if isinstance(turn, Mapping) and turn.get("role") == "user"]
     content = turns[-1] if turns else None
@@ -94,7 +93,7 @@ def question(messages: Any) -> str:
     return content or ""
 
 
-def read_options(options: object, messages: object = None) -> Options:
+def read_options(options: object, messages: Messages = None) -> Options:
     """Return a row's options, from its `options` column if it has one, or else from the prompt."""
     if isinstance(options, Mapping) and options:
         return Options({str(key).upper(): fold_signs(str(text)) for key, text in options.items() if text is not None})
@@ -104,7 +103,8 @@ def read_options(options: object, messages: object = None) -> Options:
         labels = [label for text in texts if (label := _LABEL.match(text)) and not re.match(r".:\S", text)]
         if sorted(label[1] for label in labels) == list(ascii_uppercase[: len(texts)]):
             return Options({label[1]: label.string[label.end() :] for label in labels})
-        return Options(dict(zip(ascii_uppercase, texts, strict=False)))
+        keys = [*ascii_uppercase, *map(str, range(26, len(texts)))]  # a set of labels may outrun the alphabet
+        return Options(dict(zip(keys, texts, strict=False)))
     return Options(_lettered(options if isinstance(options, str) and options else question(messages)))
 
 

@@ -59,14 +59,12 @@ class Reward:
             yield text, {k: columns[k][index] if isinstance(columns[k], list) else columns[k] for k in wanted}
 
     def _number(self, value: object) -> float | None:
-        if value is None:
-            return None
-        if not hasattr(value, "__float__"):
-            raise ConfigError(
-                f"The reward {self.name} returned {value!r}. It scores one completion at a time: "
-                "return one number, or None for no score."
-            )
-        return float(value)
+        if value is None or hasattr(value, "__float__"):
+            return None if value is None else float(value)
+        raise ConfigError(
+            f"The reward {self.name} returned {value!r}. It scores one completion at a time: "
+            "return one number, or None for no score."
+        )
 
 
 def required_parameters(signature: inspect.Signature) -> tuple[str, ...]:

@@ -43,6 +43,7 @@ def _read(text: str, size: int) -> frozenset[Coordinates]:
 
 
 def _stored(solution: object) -> frozenset[Coordinates]:
+    """Return the boxes in text, in four numbers, or in a list of either."""
     items = listed(solution)
     if len(items) == 4 and len(numbers := [float(item) for item in items if isinstance(item, int | float)]) == 4:
         return frozenset([tuple(numbers)])

@@ -8,7 +8,7 @@ import regex
 
 from swift_omni_grpo.rewards.normalization import LETTER, UNSPACED
 
-MASKS = "\ue000-\uf8ff"  # each option's text is replaced by one of these, so that its words are not read as ours
+MASKS = "\ue000-\uf8ff"  # each option's text is replaced by one of these, so that its words are not read as prose
 
 # Punctuation has a meaning as a sign ("-3", "O-") and between digits ("1/2", "1-2").
 _TOKEN = regex.compile(

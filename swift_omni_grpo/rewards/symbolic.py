@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import threading
-from typing import NamedTuple
 
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, boxes, final_answers, references, statements, undecorated
@@ -18,7 +17,7 @@ from swift_omni_grpo.rewards.normalization import UNSPACED, plain_words
 from swift_omni_grpo.rewards.number import read_number
 from swift_omni_grpo.rewards.numerals import improper
 from swift_omni_grpo.rewards.registry import reward
-from swift_omni_grpo.rewards.units import disagree, unit_after
+from swift_omni_grpo.rewards.units import Unit, disagree, only_unit, units_after_boxes
 from swift_omni_grpo.utils.processes import start_helper
 from swift_omni_grpo.utils.upstream import logger
 
@@ -35,6 +34,7 @@ _RADICAND = re.compile(r"\\sqrt\s?(?:\(([^()]{1,100})\)|(\d+))")
 _PROSE = re.compile(rf"[a-zA-Z]{{4}}|\b(?:is|it|so|the|not)\b|\d [a-z]{{3}}|[{UNSPACED}]", re.I)
 # math-verify takes whatever closes an expression for a unit, and drops it: the t of 2s + 3t, or \text{ million}.
 _LAST_VARIABLE = re.compile(r"(?<=[\d}\s])[a-z]$")
+_LAST_PRODUCT = re.compile(r"(?<=[\d}\s])(ab|bc|by)$")  # of its units, these are rather algebra
 _NUMBER_AND_TEXT = re.compile(r"-?(?:[\d./]|,\d{3})+[\\,;~ ]*\\text\{[^{}]*\}")
 _CONSTANT = re.compile(r"(?:\w ?= ?)?(?:\\(?:[dt]?frac|sqrt|pi|times|cdot)|[^\w\\]|\d)+(?:\\[ ,;:!]|\s)*")
 _SYMBOLS = str.maketrans({"√": " sqrt", "π": " pi ", "\u00d7": r"\times ", "÷": r"\div ", "∞": r"\infty ", "、": ","})
@@ -91,17 +91,10 @@ class Verifier:
 _verifier = Verifier()
 
 
-class Result(NamedTuple):
-    """An answer as LaTeX, with the units that it was given in."""
-
-    latex: str
-    units: frozenset[str] = frozenset()
-
-
-def _result(statement: str) -> Result:
-    """Return a statement's result. Several become a set, which equals no single one of them."""
+def _expression(statement: str) -> str:
+    """Return a statement as LaTeX. Several results become a set, which equals no single one of them."""
     if is_hedged(_CONJUNCTION.sub(" ", re.sub(r"\\neq?\b|≠", "", statement))):
-        return Result(_HEDGED + " ".join(plain_words(undecorated(statement))))  # for a solution such as "no solution"
+        return _HEDGED + " ".join(plain_words(undecorated(statement)))  # for a solution such as "no solution"
     bare = statement if re.search("sin|cos|tan|cot|sec|csc", statement) else _DEGREES.sub("", statement)
     bare = bare.replace("$", "") if re.search(OR, bare, re.I) else bare  # an alternative may stand outside them
     marked = dict.fromkeys(dollars or brackets for dollars, brackets in _DELIMITED.findall(bare))
@@ -110,40 +103,39 @@ def _result(statement: str) -> Result:
     text = _RADICAND.sub(lambda match: f"\\sqrt{{{match[1] or match[2]}}}", text)
     text = re.sub(r"(?<=\d)\s+(?=\d)", ", ", improper(text))  # math-verify would add them
     if not (_PROSE.search(_COMMAND.sub(" ", text)) or _NUMBER_AND_TEXT.fullmatch(text)):
-        unit = _unit(text)
-        return Result(text, frozenset([unit])) if unit else Result(_LAST_VARIABLE.sub(r"\g<0>\\;", text))
+        text = _LAST_PRODUCT.sub(r"\1\\;", text)
+        return text if _unit(text) else _LAST_VARIABLE.sub(r"\g<0>\\;", text)
     # math-verify would take the last number of a sentence, whatever else that offers.
     if number := read_number(statement):
-        return Result(f"{number.value}\\%" if number.is_percent else str(number.value), number.units)
-    return Result(f"\\text{{{text.casefold()}}}")
+        return f"{number.value}\\%" if number.is_percent else str(number.value)
+    return f"\\text{{{text.casefold()}}}"
 
 
-def _unit(latex: str) -> str:
-    """Return the unit that follows a constant, or "". math-verify drops it without comparing it."""
+def _unit(latex: str) -> frozenset[Unit]:
+    """Return the unit that follows a constant, if one does. math-verify drops it without comparing it."""
     constant = _CONSTANT.match(latex)
     if constant is None or constant[0].count("{") != constant[0].count("}"):
-        return ""
-    rest = undecorated(latex[constant.end() :])
-    return rest if rest == unit_after(rest) else ""
+        return frozenset()
+    return only_unit(latex[constant.end() :])
 
 
-def _read(text: str) -> Result | None:
-    """Return the one result that `text` commits to, or None."""
+def _read(text: str) -> tuple[str, frozenset[Unit]] | None:
+    """Return the one result that `text` commits to, as LaTeX and its units, or None."""
     answers = [_CONJUNCTION.sub(",", answer) if boxes(answer)[1:] else answer for answer in final_answers(text)]
-    results = [[_result(statement) for statement in statements(answer)] for answer in answers]
-    latex = agreed(", ".join(dict.fromkeys(part.latex for part in parts)) for parts in results)
-    return (
-        Result(latex, frozenset(unit for parts in results for part in parts for unit in part.units)) if latex else None
-    )
+    if not (latex := agreed(", ".join(dict.fromkeys(map(_expression, statements(answer)))) for answer in answers)):
+        return None
+    number = read_number(text) if re.fullmatch(r"-?[\d/]+", latex) else None  # a sentence has lost its unit by now
+    return latex, number.units if number else _unit(latex) or units_after_boxes(text)
 
 
 @reward
 def omni_math(completion: str, solution: object) -> float:
     """Return 1 if the completion's result is mathematically equal to the solution, and in no other unit; else 0."""
-    golds, answer = references("omni_math", solution, _read, r"'\frac{1}{2}'"), _read(completion)
-    if answer in golds:
+    golds = references("omni_math", solution, _read, r"'\frac{1}{2}'")
+    answer, units = _read(completion) or ("", frozenset())
+    comparable = [gold for gold, gold_units in golds if not disagree(units, gold_units)]
+    if answer in comparable:
         return 1.0
-    if not answer or _HEDGED in answer.latex or len(answer.latex) > _LONGEST_EXPRESSION:
+    if not answer or _HEDGED in answer or len(answer) > _LONGEST_EXPRESSION:
         return NO_ANSWER
-    comparable = [gold.latex for gold in golds if not disagree(answer.units, gold.units)]
-    return float(answer.latex in comparable or any(_verifier.equal(gold, answer.latex) for gold in comparable))
+    return float(any(_verifier.equal(gold, answer) for gold in comparable))

@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import Any
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, listed, statements, undecorated, unusable
@@ -66,14 +65,13 @@ def _merged(spans: list[tuple[float, float]]) -> Spans | None:
 
 
 def _spans_in(text: str) -> list[tuple[float, float]]:
+    """Return the spans that a text's times form, each time in one span at most."""
     spans: list[tuple[float, float]] = []
     start = None
     for time in _TIME.finditer(text):
-        if start and (span := _span(start, time)):
+        if span := start and _span(start, time):
             spans.append(span)
-            start = None
-        else:
-            start = time
+        start = None if span else time
     return spans
 
 
@@ -91,10 +89,10 @@ def read_spans(text: str) -> Spans | None:
     return agreed(map(read, final_answers(text)))
 
 
-def _stored(solution: Any) -> list[tuple[float, float]]:
+def _stored(solution: object) -> list[tuple[float, float]]:
     """Return the spans in text, in [start, end], in {"start": ..., "end": ...}, or in a list of any of these."""
-    items: list[Any] = listed(solution)
-    if len(items) == 2 and all(isinstance(item, int | float) for item in items):
+    items = listed(solution)
+    if len(items) == 2 and isinstance(items[0], int | float) and isinstance(items[1], int | float):
         return [(max(float(items[0]), 0.0), float(items[1]))]
     if isinstance(solution, list | tuple) and all(parts := [_stored(item) for item in items]):
         return [span for part in parts for span in part]
@@ -108,11 +106,11 @@ def gold_spans(solution: object) -> Spans | None:
     return _merged(_stored(solution))
 
 
-def _both(name: str, completion: str, solution: object) -> tuple[Spans, Spans]:
-    gold = gold_spans(solution)
-    if gold is None:
+def _both(name: str, completion: str, solution: object) -> tuple[Spans | None, Spans]:
+    """Return the completion's spans and the solution's. A solution without any raises DataError."""
+    if (gold := gold_spans(solution)) is None:
         raise unusable(name, solution, "[2.5, 7.0], the start first")
-    return read_spans(completion) or (), gold
+    return read_spans(completion), gold
 
 
 def _iou(answer: Spans, gold: Spans) -> float:
@@ -131,7 +129,7 @@ def omni_temporal_iou(completion: str, solution: object) -> float:
 
 
 @reward
-def omni_temporal_iou_r1(completion: str, solution: object, duration: Any) -> float:
+def omni_temporal_iou_r1(completion: str, solution: object, duration: object) -> float:
     """Return Time-R1's reward: IoU x (1 - |start error| / duration) x (1 - |end error| / duration)."""
     answer, gold = _both("omni_temporal_iou_r1", completion, solution)
     time = _TIME.fullmatch(str(duration).strip())

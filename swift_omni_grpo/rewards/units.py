@@ -4,10 +4,10 @@ import functools
 import re
 from collections.abc import Collection
 from fractions import Fraction
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from pint import UnitRegistry
+from swift_omni_grpo.rewards.answers import after_boxes, final_answers, undecorated
+from swift_omni_grpo.rewards.nouns import nouns_after, nouns_differ
 
 # Pint has no Chinese names or money, and reads some everyday spellings as other units.
 _ALIASES = {
@@ -48,22 +48,41 @@ _PER = r" ?/ ?| per | an? (?=hour|minute|second|day)|每"
 _UNIT = re.compile(rf"[ ~(个]{{0,3}}(?P<unit>{_FACTOR}(?:(?:{_PER}|·| (?=\w{{1,3}}\^-)){_FACTOR}){{0,3}}|[^\W\d_])")
 _DEGREES = re.compile(r"(?:°|\^\\circ|\bdeg(?:rees?)?\b)(?: ?(c(?:elsius|entigrade)?|f(?:ahrenheit)?)\b)?", re.I)
 _NO_UNIT = re.compile(
-    r" (?:is|was|as|at|in(?! [a-z]+s\W*$)|and|so|for|of|to|exactly|total) [a-z]| (?:exactly|total)\b|左右|整", re.I
+    r" (?:is|was|are|as|at|in(?! [a-z]+s\W*$)|and|so|for|of|to|exactly|total) [a-z]| (?:exactly|total)\b|左右|整", re.I
 )
 
 
-def unit_after(text: str) -> str:
-    """Return the unit or the counted noun with which `text` opens, as it is written; or "" if there is none."""
+class Unit(NamedTuple):
+    """The word after a number as it is written, and the nouns that the number counts if that word is no measure."""
+
+    written: str
+    nouns: frozenset[str] = frozenset()
+
+
+def unit_after(text: str, is_one: bool = False) -> Unit:
+    """Return the unit or the counted noun with which `text` opens. It is written as "" if there is none."""
     text = _DEGREES.sub(lambda match: "°" + (match[1] or "")[:1].upper(), text)
     match = None if _NO_UNIT.match(text) else _UNIT.match(re.sub(r"^ (?:of an?|in) (?=[a-z])", " ", text))
-    return match["unit"] if match else ""
+    return Unit(match["unit"] if match else "", nouns_after(text, is_one))
+
+
+def only_unit(latex: str) -> frozenset[Unit]:
+    """Return the measure or the counted noun in a text that holds nothing else, or an empty set."""
+    text = undecorated(re.sub(r"\\[ ,;:!]|~", " ", latex))
+    unit = unit_after(f" {text}")
+    return frozenset([unit] if text and unit.written == text and (unit.nouns or _expression(text)) else [])
+
+
+def units_after_boxes(text: str) -> frozenset[Unit]:
+    """Return the units that stand outside the final answer's boxes, as in `\\boxed{5} kg`."""
+    return frozenset(unit for answer in final_answers(text) for rest in after_boxes(answer) for unit in only_unit(rest))
 
 
 @functools.cache
-def _registry() -> "UnitRegistry":
+def _registry() -> Any:
     import pint
 
-    registry: UnitRegistry = pint.UnitRegistry(non_int_type=Fraction, on_redefinition="ignore")
+    registry: Any = pint.UnitRegistry(non_int_type=Fraction, on_redefinition="ignore")
     for definition in _DEFINITIONS:
         registry.define(definition)
     return registry
@@ -92,28 +111,30 @@ def _expression(unit: str) -> str | None:
     return " * ".join(factors).removesuffix(" ** 1") or None
 
 
-def disagree(units: Collection[str], others: Collection[str]) -> bool:
-    """Return whether both sides name units that Pint knows, and have none in common."""
-    pairs = [(unit, other) for unit in units for other in others if _expression(unit) and _expression(other)]
-    return bool(pairs) and all(converted(Fraction(1), *pair) != 1 for pair in pairs)
+def disagree(units: Collection[Unit], others: Collection[Unit]) -> bool:
+    """Return whether both sides name measures, or both count nouns, and they have none in common."""
+    pairs = [(a, b) for a in units for b in others if bool(_expression(a.written)) == bool(_expression(b.written))]
+    # The same letters in another order are a product, as in 2gh and 2hg.
+    products = any(sorted(a.written) == sorted(b.written) and a.written != b.written for a, b in pairs)
+    return bool(pairs) and not products and all(converted(Fraction(1), *pair) != 1 for pair in pairs)
 
 
-def converted(value: Fraction, unit: str, target: str) -> Fraction | None:
-    """Return `value` in the unit `target`, or None if the two measure different things."""
+def converted(value: Fraction, unit: Unit, target: Unit) -> Fraction | None:
+    """Return `value` in the unit `target`, or None if the two measure or count different things."""
     if unit == target:
         return value
-    ours, theirs = _expression(unit), _expression(target)
+    ours, theirs = _expression(unit.written), _expression(target.written)
+    if ours is None and theirs is None and nouns_differ(unit.nouns, target.nouns):
+        return None
     if ours == theirs or {ours, theirs} in ({"degree", "degree_Celsius"}, {"degree", "degree_Fahrenheit"}):
         return value
     if ours is None or theirs is None or any(name in ours + theirs for name in _LOGARITHMIC):
         return None
-    from pint.errors import PintTypeError
-
     registry = _registry()
     # Root units, since angles, bits and counts all have no dimension.
     if registry.get_root_units(ours)[1] != registry.get_root_units(theirs)[1]:
         return None
     try:
         return Fraction(registry.Quantity(value, ours).m_as(theirs))
-    except PintTypeError:  # a temperature, against a difference of temperatures
+    except TypeError:  # a temperature, against a difference of temperatures
         return None

@@ -44,7 +44,8 @@ QUANTITIES = [
     (12, ["a dozen", "one dozen"], ["half a dozen"]),
     ("5 kg", ["5", "5kg", "5 KG", "5000 g", "five kilograms", "五公斤", "10斤", "5 kg in total", "5\\,\\text{kg}"],
              ["5 g", "5 m", "5克", "5 lbs", "5 apples", "5000", "5 kg/s", "5 kg, 5 g", "5%", "**5** g", "5 (g)",
-              "5 in grams", "5个"]),
+              "5 in grams", "5个", "\\boxed{5} g", "$\\boxed{5}\\,\\text{g}$.", "\\boxed{5}克。"]),
+    ("5 m", ["\\boxed{5} m", "\\boxed{500} cm.", "\\boxed{5} indeed", "\\boxed{5}\nA", "\\boxed{5} as shown"], []),
     ("36 km/h", ["10 m/s", "36 kilometres per hour", "36公里每小时", "36 kph", "10 m s^-1"], ["36 mph", "36 km"]),
     ("2 m²", ["2 square meters", "2平方米", "20000 cm^2", "2 m2"], ["2 m", "2 m³", "200 cm²"]),
     ("100 °C", ["212°F", "100℃", "100 degrees", "100摄氏度", "100 degrees Celsius", "373.15 kelvin"], ["100 °F"]),
@@ -54,7 +55,13 @@ QUANTITIES = [
     ("2 kHz", ["2000 hz", "2千赫"], ["2 Hz"]),
     ("6 dB", ["6 decibels", "6分贝"], ["6 Hz", "6 octaves"]),
     ("$5", ["5 dollars", "500 cents", "5美元", "5", "\\$5"], ["€5", "5元", "5 cents"]),
-    ("3 dogs", ["3", "3 cats and dogs", "三只"], ["3 kg"]),
+    ("3 dogs", ["3", "3 cats and dogs", "三只", "三只狗", "3 dog", "3 puppies", "3 animals", "three big Dogs",
+                "3 altogether", "Of the dogs, 3 bark", "3 seems right", "3 are barking at cats", "\\boxed{3} dogs."],
+               ["3 kg", "3 cats", "three black cats", "3 sheep", "There are 3 cats in the yard", "\\boxed{3} cats."]),
+    ("4 black women", ["4 women", "4 people"], ["4 men", "4 black cars"]),
+    ("1 apple", ["one", "1 red apple", "1 remaining", "1 only", "1 is visible"], ["1 pear", "one orange"]),
+    ("3 times", ["3 barks"], []),
+    ("三只狗", ["3只小狗", "有三只在叫", "三只动物", "3 dogs"], ["三只猫", "有3只小鸟在叫"]),
     (0.054, ["5.4%", "0.0541", "百分之五点四"], ["4.5%", "0.05", "5%", "0.054%"]),
     ("5.4%", ["0.054", "5.4", "5.4 percent"], ["0.05", "5.4 kg"]),
     ("3.1416", ["3.14159"], ["3.14", "3.1415"]),
@@ -71,11 +78,16 @@ def test_a_quantity_is_its_sign_magnitude_and_unit(solution, right, wrong):
 
 EXPRESSIONS = [
     ("5 kg", ["5", "5kg", "5 kilograms", "五公斤", "5\\text{ kg}"],
-             ["5 g", "5g", "5米", "x = 5 m", "\\frac{10}{2}\\,\\mathrm{g}", "It weighs 5 grams in total."]),
+             ["5 g", "5g", "5米", "x = 5 m", "\\frac{10}{2}\\,\\mathrm{g}", "It weighs 5 grams in total.",
+              "\\boxed{5} g", "$\\boxed{\\frac{10}{2}}\\text{ g}$"]),
     ("4\\pi\\text{ cm}^2", ["4\\pi", "4π\\text{ cm}^{2}", "4\\pi\\text{ square units}"],
                             ["4\\pi\\text{ cm}^3", "4\\pi m^2"]),
     ("5", ["5 kg", "5\\text{ ways}"], ["5\\text{ million}", "5\\text{ or more}", "5 or more"]),
-    ("3 dogs", ["3 puppies"], []),
+    ("3 dogs", ["3", "3 puppies"], ["3 cats", "3\\text{ cats}"]),
+    ("2gh", ["2hg", "2 h g"], ["2g"]),
+    ("3mn", ["3nm"], []),
+    ("2ab", ["2ba", "2 b a"], ["2"]),
+    ("a^2 + 2bc", ["2cb + a^2"], ["a^2 + 2"]),
     ("2s + 3t", ["3t + 2s", "s + s + 3 t"], ["2s + 3", "2s + 3h"]),
     ("\\sin t", ["\\sin(t)"], ["\\sin s"]),
     ("\\frac{3}{a^2}", ["3a^{-2}"], []),
@@ -164,6 +176,12 @@ def test_a_sign_is_part_of_a_label_even_if_no_option_has_the_other(one, other):
     for said, gold in ((one, other), (other, one)):
         for options in (None, [gold, "something else"]):
             assert (omni_label(gold, gold, options), omni_label(said, gold, options)) == (1, 0), (said, options)
+
+
+def test_labels_may_outrun_the_alphabet():
+    labels = ["guitar", *(f"noise {number}" for number in range(40)), "electric guitar"]
+    for said, gold in itertools.product(("guitar", "electric guitar"), repeat=2):
+        assert omni_label(f"I hear the {said}", gold, labels) == (said == gold)
 
 
 def test_letters_in_an_options_text_are_not_its_label():

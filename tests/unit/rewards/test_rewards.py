@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from swift_omni_grpo import reward
 from swift_omni_grpo.errors import ConfigError, DataError
 from swift_omni_grpo.rewards import Reward, lookup, names, omni_choice, subscribe
-from swift_omni_grpo.rewards.choice import read_choice
+from swift_omni_grpo.rewards.answers import NO_ANSWER
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_answers_as_models_write_them(text):
     ],
 )  # fmt: skip
 def test_hedges_and_reasoning_name_no_option(text):
-    assert read_choice(text) is None
+    assert omni_choice(text, "B") is NO_ANSWER
 
 
 @pytest.mark.parametrize("solution", ["B", "<answer>B</answer>", "(B)", "B. a dog"])
