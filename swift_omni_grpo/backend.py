@@ -40,7 +40,8 @@ class Backend(Protocol):
         """Return True during training, and False during an evaluation."""
 
     @property
-    def group_size(self) -> int: ...
+    def group_size(self) -> int:
+        """Return the number of completions for each prompt, which an evaluation may set apart."""
 
     @property
     def whole_groups(self) -> bool:
@@ -57,7 +58,8 @@ class Backend(Protocol):
     def gather(self, items: list[T]) -> list[T]:
         """Return all ranks' items, concatenated in rank order. Collective."""
 
-    def log(self, metrics: Mapping[str, float]) -> None: ...
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Add metrics to the next log line. Repeated values of one metric are averaged."""
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """Return a context that tells the watchdog and the step's timer which phase this rank is in."""

@@ -53,13 +53,12 @@ class Turn:
 class OmniSample(GRPOSample):
     """One completion on its way from sampling to the loss.
 
-    ms-swift's fields hold its messages, media, tokens (`encoded`) and advantage. These add what ms-swift drops.
+    ms-swift's fields hold its messages, media, tokens (`encoded`), `rewards` and `advantages`. These are the rest.
     """
 
     # A data set's column of the same name as a field would be taken for it.
     vllm_turns: tuple[Turn, ...] = ()  # with the sampler's log-probs
     weights_version: int | None = None  # how many optimizer steps the weights that sampled it had taken
-    reward_scores: list[float] = field(default_factory=list)  # one for each reward function
     needs_pass: bool = True  # False in a zero-variance group whose passes are skipped
     by_scheduler: bool = False  # a scheduler may have cut or replaced what was sampled
     rollout_failure: RowFailure | None = None
@@ -104,6 +103,7 @@ class MicroBatch(GRPOBatch):
     """ms-swift's micro-batch, with its samples and what the train-inference mismatch check needs."""
 
     samples: list[OmniSample] = field(default_factory=list)  # encoded, without their pixels
+    media: list[Any] | None = None  # each computed sample's `Media`, where the inputs hold empty tensors for them
     policy_logps: torch.Tensor | None = None  # of the policy's first pass, which are compared with vLLM's
     perturbed_logps: torch.Tensor | None = None  # of a perturbed forward pass, if the mismatch check asks
     probe: tuple[torch.Tensor, torch.Tensor] | None = None  # a few (row, column) places, and that pass's logits there

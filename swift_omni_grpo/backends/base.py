@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +66,18 @@ class BaseBackend(Backend):
         return self._trainer.train_dataset
 
     @property
+    def step(self) -> int:
+        return self._trainer.state.global_step
+
+    @property
+    def whole_groups(self) -> bool:
+        return not getattr(self._trainer, "dynamic_num_samples", False)  # which Megatron's trainer does not support
+
+    @property
+    def syncs_adapter(self) -> bool:
+        return self._trainer.rollout_enable_lora and self._trainer.base_sync_done
+
+    @property
     def group_size(self) -> int:
         return self._trainer.num_generations if self.training else self._trainer.num_generations_eval
 
@@ -103,11 +115,12 @@ class BaseBackend(Backend):
             self._first_step = self._timed_step = self.step
             self.watchdog.take_seconds()
 
-    def take_times(self) -> tuple[int, dict[str, float]]:
-        """Return the number of steps since the last call, and the mean seconds per step of each phase."""
+    def log_steps(self, metrics_of: Callable[[int], dict[str, float]]) -> None:
+        """Log each phase's mean seconds in the training steps since the last call, and `metrics_of(steps)`."""
         seconds, steps = self.watchdog.take_seconds(), 0 if self._first_step is None else self.step - self._timed_step
         self._timed_step = self.step
-        return steps, {f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED if steps}
+        if steps and self.training:
+            self.log(metrics_of(steps) | {f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED})
 
     @contextlib.contextmanager
     def watched(self, client: "GuardedClient | None", *layers: torch.nn.Module) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,6 +58,8 @@ class GuardedMixin(BaseRolloutTrainerMixin):
         self.signal = SignalWatch(self.max_completion_length)
         self.sample_log = SampleLog(backend, self.reward_func_names)
         self.gradients = GradientGuard(backend)
+        if backend.settings.gradient_guard and backend.resumed_from:
+            self.gradients.resume(Path(backend.resumed_from))
 
     def _postprocess_rollout_outputs(self, samples: list[OmniSample], outputs: list[RolloutOutput]) -> list[OmniSample]:
         samples = super()._postprocess_rollout_outputs(samples, outputs)
@@ -79,7 +82,7 @@ class GuardedMixin(BaseRolloutTrainerMixin):
             scores = self.scoring.score(samples, with_rewards)
             own = scores.split(backend.gather([len(samples)]))[backend.rank]
         for sample, row in zip(samples, own.tolist(), strict=True):
-            sample.reward_scores = row
+            sample.rewards = row
         if self.evaluation and not backend.training and backend.whole_groups:
             self.evaluation.add(scores)
         return scores
@@ -90,7 +93,7 @@ class GuardedMixin(BaseRolloutTrainerMixin):
         backend.log(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
         if not backend.training:
             return
-        own = [(self._text_of(s), s.reward_scores, float(s.advantages), bool(s.is_truncated)) for s in samples]
+        own = [(self._text_of(s), s.rewards, float(s.advantages), bool(s.is_truncated)) for s in samples]
         texts, scores, advantages, cut = zip(*backend.gather(own), strict=True)
         backend.warn("cut_off", self.signal.cut_off(cut, scores))
         if self.reward_func_names:  # a teacher alone gives no rewards

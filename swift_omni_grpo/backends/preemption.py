@@ -6,10 +6,11 @@ same signal has ended. Under DeepSpeed it can also save a step's weights under t
 
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from swift_omni_grpo.patches.data_loading import loaders_outlive_sigterm
@@ -29,33 +30,22 @@ class Preemption:
             stack.callback(setattr, self, "requested", False)
             if self.saves and threading.current_thread() is threading.main_thread():
                 loaders_outlive_sigterm()
-                usual = signal.signal(signal.SIGTERM, self._note(os.getpid()))
+                usual = signal.signal(signal.SIGTERM, functools.partial(self._note, os.getpid()))
                 stack.callback(signal.signal, signal.SIGTERM, usual or signal.SIG_DFL)
             elif trace_folder and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-                stack.enter_context(_tracing_sigterm(trace_folder))
+                trace_folder.mkdir(parents=True, exist_ok=True)
+                stack.callback((trace_folder / SIGTERM_FILE).unlink, missing_ok=True)
+                trace = stack.enter_context((trace_folder / SIGTERM_FILE).open("w"))
+                # A handler in Python would not run while the main thread waits in a collective. All threads are
+                # traced, since the signal may reach one that has no Python stack, and nothing would be written.
+                faulthandler.register(signal.SIGTERM, trace, all_threads=True, chain=True)
+                stack.callback(faulthandler.unregister, signal.SIGTERM)
+                # A reward may end its own worker processes with SIGTERM.
+                os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
             yield
 
-    def _note(self, trainer: int) -> Callable[..., None]:
-        def handle(*_: object) -> None:
-            if os.getpid() != trainer:  # a reward's forked worker, which its pool ends with this signal
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                signal.raise_signal(signal.SIGTERM)
-            self.requested = True
-
-        return handle
-
-
-@contextlib.contextmanager
-def _tracing_sigterm(folder: Path) -> Iterator[None]:
-    """Let SIGTERM end the process at once, as by default, but first write all threads' stacks to `folder`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        stack.callback((folder / SIGTERM_FILE).unlink, missing_ok=True)
-        # A handler in Python would not run while the main thread waits in a collective.
-        trace = stack.enter_context((folder / SIGTERM_FILE).open("w"))
-        # All threads: the signal may reach one that has no Python stack, and nothing would be written.
-        faulthandler.register(signal.SIGTERM, trace, all_threads=True, chain=True)
-        stack.callback(faulthandler.unregister, signal.SIGTERM)
-        # A reward may end its own worker processes with SIGTERM.
-        os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
-        yield
+    def _note(self, trainer_pid: int, *_: object) -> None:
+        if os.getpid() != trainer_pid:  # a reward's forked worker, which its pool ends with this signal
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        self.requested = True

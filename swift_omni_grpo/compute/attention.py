@@ -5,23 +5,23 @@ pattern aligned to the lower right. sdpa's fused kernels take both patterns with
 window that is shorter than the keys needs one, and so does attention in both directions inside an image.
 """
 
-import contextlib
-import copy
-import functools
-from collections.abc import Callable, Iterator, Sequence
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.attention.bias import causal_lower_right
-from transformers import AttentionInterface
 
-from swift_omni_grpo.compute.blocks import BLOCKS, Block
-from swift_omni_grpo.compute.recurrence import SharedRecurrence
+from swift_omni_grpo.compute.blocks import BLOCKS, Block, after_prompt, over_blocks
+from swift_omni_grpo.compute.prefix_cache import States
+from swift_omni_grpo.models import ModelSpec
 
 if TYPE_CHECKING:
-    from transformers import PretrainedConfig, PreTrainedModel
+    from transformers import PreTrainedModel
 
-NAME = "omni_shared_prefix"
+# What a short probe would not show.
+_ATTENTION_OPTIONS = (
+    "attention_chunk_size", "attn_logit_softcapping", "num_kv_shared_layers", "alibi", "use_bidirectional_attention",
+)  # fmt: skip
 
 
 def shared_prefix_attention(
@@ -39,33 +39,19 @@ def shared_prefix_attention(
     `query`, `key` and `value` are (1, heads, tokens, head size), and the output is (1, tokens, heads, head size). The
     layout comes from `options[BLOCKS]`, and `attention_mask` is ignored.
     """
-    blocks: Sequence[Block] = options[BLOCKS]
     device, window = query.device.type, options.get("sliding_window") or None
     # The lower-right kernels are called past autocast.
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    sizes = [size for block in blocks for size in block.sizes]
-    pieces = [states.to(dtype).squeeze(0).transpose(0, 1).split(sizes) for states in (query, key, value)]
-    outputs = []
-    for index, block in enumerate(blocks):
-        if block.cache and not block.prompt:
-            prompts = block.cache.read(module, dtype)
-        else:
-            queries, keys, values = (piece[2 * index].unflatten(0, (block.groups, block.prompt)) for piece in pieces)
-            outputs.append(_attend(queries, keys, values, dropout, scaling, window, block.spans).flatten(0, 1))
-            prompts = keys, values
-            if block.cache:
-                block.cache.write(module, keys, values)
-        if block.width:
-            queries, keys, values = (block.rectangle(piece[2 * index + 1]) for piece in pieces)
-            in_reach = slice(-window if window else None, None)
-            keys, values = _after_prompt(prompts[0][:, in_reach], keys), _after_prompt(prompts[1][:, in_reach], values)
-            seen = _attend(queries.flatten(0, 1), keys, values, dropout, scaling, window).flatten(0, 1)
-            outputs.append(block.unpadded(seen))
-    return torch.cat(outputs)[None], None
 
+    def on_prompts(block: Block, *qkv: torch.Tensor) -> tuple[torch.Tensor, States]:
+        return _attend(qkv, dropout, scaling, window, block.spans), qkv[1:]
 
-def _after_prompt(prompts: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
-    return torch.cat([prompts[:, None].expand(-1, own.shape[1], -1, -1, -1), own], 2).flatten(0, 1)
+    def on_completions(prompts: States, queries: torch.Tensor, *own: torch.Tensor) -> torch.Tensor:
+        in_reach = (states[:, -window:] if window else states for states in prompts)
+        return _attend((queries, *map(after_prompt, in_reach, own)), dropout, scaling, window)
+
+    inputs = [states.to(dtype).transpose(1, 2) for states in (query, key, value)]
+    return over_blocks(options[BLOCKS], module, inputs, dtype, on_prompts, on_completions), None
 
 
 def visible(
@@ -81,31 +67,22 @@ def visible(
 
 
 def _attend(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    dropout: float,
-    scale: float | None,
-    window: int | None,
-    spans: torch.Tensor | None = None,
+    qkv: States, dropout: float, scale: float | None, window: int | None, spans: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Run sdpa on (batch, tokens, heads, head size) tensors. The queries are the last of the keys' tokens."""
-    query, key, value = (states.transpose(1, 2) for states in (query, key, value))
+    """Run sdpa on queries, keys and values of shape (batch, tokens, heads, head size).
+
+    The queries are the last of the keys' tokens.
+    """
+    query, key, value = (states.transpose(1, 2) for states in qkv)
     queries, keys, repeats = query.shape[2], key.shape[2], query.shape[1] // key.shape[1]
     mask: Any = None if queries == keys else causal_lower_right(queries, keys)
     if is_masked := spans is not None or bool(window and window < keys):
         mask = visible(queries, keys, window, spans, query.device)
     if repeats > 1 and (is_masked or not _fuses_grouped_heads(query, key, value, dropout)):
         key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
+    grouped = {"enable_gqa": True} if repeats > 1 else {}  # which torch 2.4 lacks
     return torch.nn.functional.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask=mask,
-        dropout_p=dropout,
-        is_causal=mask is None,
-        scale=scale,
-        **({"enable_gqa": True} if repeats > 1 else {}),
+        query, key, value, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, scale=scale, **grouped
     ).transpose(1, 2)
 
 
@@ -120,51 +97,34 @@ def _fuses_grouped_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Te
     return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, dropout, False, True))
 
 
-class _Switch:
-    """A forward pre-hook that selects shared-prefix attention for the calls that carry a packed layout.
+def other_attention(model: "PreTrainedModel", spec: ModelSpec) -> str | None:
+    """Return what the model's layers do that rules out a shared prefix, or None if nothing does.
 
-    A context manager would not do: gradient checkpointing calls the module again in the backward pass, after the
-    context has ended.
+    Causal attention, with or without a sliding window, can be shared, and so can a spec's delta-rule layers.
     """
+    text = spec.language_model(model)
+    config, layers = getattr(text, "config", None), getattr(text, "layers", ())
+    kinds = set(getattr(config, "layer_types", None) or ())
+    slides = "sliding_attention" in kinds or (not kinds and getattr(config, "sliding_window", None))
+    if spec.has_delta_rule:
+        layers = [layer for layer in layers if hasattr(layer, "self_attn")]
+    elif kinds - {"full_attention", "sliding_attention"} or any(
+        isinstance(module, torch.nn.Conv1d) for module in text.modules()
+    ):
+        return "recurrent or chunked layers"
+    dispatches = spec.packs_media or getattr(text, "_supports_attention_backend", False)  # Qwen3.5 does not say so
+    if not (layers and dispatches and all(map(_has_own_attention, layers))):
+        return "attention outside transformers' interface"
+    if slides and "sliding_window=" not in inspect.getsource(type(layers[0].self_attn).forward):
+        return "a sliding window that is only in the attention mask"
+    if any(getattr(config, name, None) for name in _ATTENTION_OPTIONS) or hasattr(layers[0].self_attn, "sinks"):
+        return "attention that is more than a softmax"
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return "RoPE that follows the input's length" if rope.get("rope_type") in ("dynamic", "longrope") else None
 
-    def __init__(self, config: "PretrainedConfig") -> None:
-        self._usual, self._shared = config, copy.copy(config)
-        self._shared._attn_implementation_internal = NAME
 
-    def __call__(self, module: Any, _arguments: object, options: dict[str, Any]) -> None:
-        module.config = self._shared if BLOCKS in options else self._usual
-
-
-def _run_layer(layer: torch.nn.Module, forward: Callable[..., object], *args: object, **options: Any) -> Any:
-    """Run a decoder layer's `forward`, through the prefix KV cache if the call computes a prompt that has one."""
-    block, run = options.get(BLOCKS, [None])[0], functools.partial(forward, *args, **options)
-    return block.cache.run_layer(layer, run) if block and block.cache and block.prompt else run()
-
-
-def no_mask(blocks: Sequence[Block]) -> dict[str, torch.Tensor]:
-    """Return a dummy 4D `attention_mask` argument, which stops transformers from building a mask of its own."""
-    return {"attention_mask": torch.zeros(1, 1, 1, 1, device=blocks[0].spread.device)}
-
-
-@contextlib.contextmanager
-def packed_as(blocks: Sequence[Block], language_model: "PreTrainedModel") -> Iterator[None]:
-    """Make `language_model` treat its input as one row packed as `blocks`, for the duration of the context.
-
-    Any other call of the model, `generate` included, keeps the attention that the user chose.
-    """
-    AttentionInterface.register(NAME, shared_prefix_attention)
-    for layer in language_model.layers:
-        hooked = getattr(layer, "self_attn", layer)
-        if any(isinstance(hook, _Switch | SharedRecurrence) for hook in hooked._forward_pre_hooks.values()):
-            continue
-        layer.forward = functools.partial(_run_layer, layer, layer.forward)  # a hook could not skip the layer
-        if hooked is layer:
-            SharedRecurrence(layer)
-        else:
-            hooked.register_forward_pre_hook(_Switch(hooked.config), with_kwargs=True)
-
-    def with_blocks(_module: torch.nn.Module, arguments: tuple[object, ...], options: dict[str, Any]) -> Any:
-        return arguments, options | no_mask(blocks) | {BLOCKS: blocks, "use_cache": False}
-
-    with language_model.register_forward_pre_hook(with_blocks, with_kwargs=True):
-        yield
+def _has_own_attention(layer: torch.nn.Module) -> bool:
+    """LongLoRA and Unsloth put another forward in its place. accelerate's, for a device map, only wraps it."""
+    attention = getattr(layer, "self_attn", None)
+    forward = getattr(attention, "_old_forward", None) or getattr(attention, "forward", None)
+    return forward is not None and forward.__module__ == type(attention).__module__

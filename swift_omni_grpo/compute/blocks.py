@@ -1,10 +1,11 @@
-"""Describes the layout of a packed row to a model's attention and recurrent layers."""
+"""Describes the layout of a packed row, and runs a layer that mixes tokens over its prompts and completions."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from swift_omni_grpo.compute.prefix_cache import PrefixCache
+from swift_omni_grpo.compute.prefix_cache import PrefixCache, States
 
 BLOCKS = "shared_prefix_blocks"  # the keyword that takes the layout through the model, and through a recomputation
 
@@ -17,28 +18,57 @@ class Block:
     """
 
     groups: int
-    members: int
     prompt: int  # tokens in each prompt. If 0, the prompt is read from `cache`
     width: int  # tokens in the longest completion
     spread: torch.Tensor  # the packed completion token in each cell of a (completions x width) rectangle
     filled: torch.Tensor  # the cells that are no padding
-    cache: PrefixCache | None = None  # the prefix KV cache, for a block of one group
     spans: torch.Tensor | None = None  # (groups, prompt): tokens with one number above 0 attend to each other
+    cache: PrefixCache | None = None  # the prefix KV cache, for a block of one group
 
-    @property
-    def sizes(self) -> tuple[int, int]:
-        """Return the number of prompt tokens and the number of completion tokens that the block has in the row."""
-        return self.groups * self.prompt, len(self.filled)
-
-    def rectangle(self, packed: torch.Tensor) -> torch.Tensor:
-        """Pad the packed completions from (tokens, ...) to (groups, members, width, ...).
+    def padded(self, packed: torch.Tensor) -> torch.Tensor:
+        """Pad the packed completions from (tokens, ...) to (completions, width, ...).
 
         Padding is on the right, where no real token attends to it.
         """
         if len(self.spread) != len(packed):
             packed = packed.index_select(0, self.spread.to(packed.device))
-        return packed.unflatten(0, (self.groups, self.members, self.width))
+        return packed.unflatten(0, (-1, self.width))
 
-    def unpadded(self, cells: torch.Tensor) -> torch.Tensor:
-        """Undo `rectangle`: drop the padding from (groups * members * width, ...), which leaves (tokens, ...)."""
+    def unpadded(self, padded: torch.Tensor) -> torch.Tensor:
+        """Undo `padded`: drop the padding from (completions, width, ...), which leaves (tokens, ...)."""
+        cells = padded.flatten(0, 1)
         return cells if len(cells) == len(self.filled) else cells[self.filled.to(cells.device)]
+
+
+def over_blocks(
+    blocks: Sequence[Block],
+    layer: torch.nn.Module,
+    inputs: Sequence[torch.Tensor],
+    state_dtype: torch.dtype,
+    on_prompts: Callable[..., tuple[torch.Tensor, States]],
+    on_completions: Callable[..., torch.Tensor],
+) -> torch.Tensor:
+    """Return a layer's output for a packed row. It and each of the `inputs` are (1, tokens, ...).
+
+    `on_prompts(block, *inputs)` gets (groups, prompt, ...). It returns its output, and the states from which the
+    completions go on, such as keys and values. `on_completions(states, *inputs)` gets (completions, width, ...).
+    """
+    sizes = [size for block in blocks for size in (block.groups * block.prompt, len(block.filled))]
+    pieces, outputs = list(zip(*(one.squeeze(0).split(sizes) for one in inputs), strict=True)), []
+    for block, prompts, completions in zip(blocks, pieces[::2], pieces[1::2], strict=True):
+        if block.cache and not block.prompt:
+            states = block.cache.read(layer, state_dtype)
+        else:
+            output, states = on_prompts(block, *(one.unflatten(0, (block.groups, -1)) for one in prompts))
+            outputs.append(output.flatten(0, 1))
+            if block.cache:
+                block.cache.write(layer, *states)
+        if block.width:
+            outputs.append(block.unpadded(on_completions(states, *map(block.padded, completions))))
+    return torch.cat(outputs)[None]
+
+
+def after_prompt(prompts: torch.Tensor, completions: torch.Tensor) -> torch.Tensor:
+    """Join (groups, prompt, ...) and (completions, width, ...) into (completions, prompt + width, ...)."""
+    by_group = completions.unflatten(0, (len(prompts), -1))
+    return torch.cat([prompts[:, None].expand(-1, by_group.shape[1], *prompts.shape[1:]), by_group], 2).flatten(0, 1)

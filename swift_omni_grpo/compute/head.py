@@ -1,7 +1,6 @@
 """Computes chunked log-probs and entropies from hidden states, without ever holding the full logits."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.nn import functional
 
 SUPPRESSED_LOGIT = -1e4  # no probability, yet finite, so that the entropy is too
 _LOGITS = 2**22  # in one slice on a CPU, where that suits the caches. A GPU takes 16 times as many
+Forward = Callable[[torch.Tensor], torch.Tensor]  # an LM head's own, from hidden states to logits
 
 
 @dataclass(frozen=True)
@@ -19,57 +19,27 @@ class Head:
     temperature: float = 1.0
     suppressed: Sequence[int] = ()
 
-    @contextlib.contextmanager
-    def scoring(
-        self,
-        module: Any,
-        predictors: torch.Tensor,
-        targets: torch.Tensor,
-        entropy: bool = False,
-        probed: torch.Tensor | None = None,
-    ) -> Iterator[list[torch.Tensor]]:
-        """Make the LM head `module` return the targets' log-probs in the place of logits, within the context.
+    def log_probs(
+        self, lm_head: torch.nn.Module, forward: Forward, hidden: torch.Tensor, targets: torch.Tensor, entropy: bool
+    ) -> torch.Tensor:
+        """Return the targets' log-probs as (1, targets), or with `entropy` as (2, targets) with the entropies below.
 
-        Its output is (1, targets), or (2, targets) with `entropy`, whose second row holds the entropies. `predictors`,
-        of shape (targets,), indexes the token before each target in the flattened batch. The yielded list receives the
-        full logits of the `probed` targets, as (probed, vocabulary). Everything happens in one call of `module`, so
-        that ZeRO-3 gathers its weight once on every rank.
+        `hidden` is (targets, hidden size), and holds the state of the token before each target.
         """
-        is_linear = type(module) is torch.nn.Linear  # with an adapter, say, only its own forward will do
-        selected, probes, autocast = [], [], contextlib.ExitStack()
+        if type(lm_head) is not torch.nn.Linear:  # it has an adapter, say, so only its own forward will do
+            logps = self._suppress(forward(hidden).float() / self.temperature).log_softmax(1)
+            rows = [logps.gather(1, targets.to(logps.device)[:, None])[:, 0]]
+            return torch.stack([*rows, -(logps.detach().exp() * logps.detach()).sum(1)] if entropy else rows)
+        weight, device = lm_head.weight, lm_head.weight.device
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
+        return _Chunked.apply(hidden.to(device, dtype), weight, lm_head.bias, targets.to(device), self, entropy)
 
-        def select(_module: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-            hidden = inputs[0].flatten(0, -2)[predictors.to(inputs[0].device)]
-            if not is_linear:
-                return hidden
-            selected.append(hidden)
-            autocast.enter_context(torch.autocast(hidden.device.type, enabled=False))  # it would copy the whole weight
-            return hidden[:0].to(module.weight.dtype)  # a linear head is left no rows to compute
+    @torch.no_grad()
+    def logits(self, forward: Forward, hidden: torch.Tensor) -> torch.Tensor:
+        """Return the whole logits of a few `hidden` states, as (tokens, vocabulary), before the temperature."""
+        return self._suppress(forward(hidden))
 
-        def score(_module: torch.nn.Module, _inputs: object, logits: torch.Tensor) -> torch.Tensor:
-            autocast.close()
-            if not is_linear:
-                if probed is not None:
-                    probes.append(self._suppress(logits.detach()[probed.to(logits.device)], 0, SUPPRESSED_LOGIT))
-                return self._from_logits(logits, targets, entropy)
-            weight, device = module.weight, module.weight.device
-            dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
-            hidden = selected.pop().to(device, dtype)
-            if probed is not None:
-                with torch.no_grad():
-                    probes.append(self._suppress(module.forward(hidden[probed.to(device)]), 0, SUPPRESSED_LOGIT))
-            return _Chunked.apply(hidden, weight, module.bias, targets.to(device), self, entropy)
-
-        # `score` goes first, before the hook with which ZeRO-3 or FSDP releases the weight.
-        with autocast, module.register_forward_pre_hook(select), module.register_forward_hook(score, prepend=True):
-            yield probes
-
-    def _from_logits(self, logits: torch.Tensor, targets: torch.Tensor, entropy: bool) -> torch.Tensor:
-        logps = self._suppress(logits.float() / self.temperature, 0, SUPPRESSED_LOGIT).log_softmax(1)
-        rows = [logps.gather(1, targets.to(logps.device)[:, None])[:, 0]]
-        return torch.stack([*rows, -(logps.detach().exp() * logps.detach()).sum(1)] if entropy else rows)
-
-    def _suppress(self, values: torch.Tensor, first: int, fill: float) -> torch.Tensor:
+    def _suppress(self, values: torch.Tensor, first: int = 0, fill: float = SUPPRESSED_LOGIT) -> torch.Tensor:
         """Set the suppressed tokens' columns to `fill`, in place. Column 0 of `values` is the token id `first`."""
         for token in self.suppressed:
             if first <= token < first + values.shape[1]:
@@ -86,7 +56,7 @@ class Head:
             part = slice(first, first + width)
             offsets = None if bias is None else bias[part].to(hidden.dtype)
             logits = functional.linear(hidden, weight[part].to(hidden.dtype), offsets).float()
-            yield part, self._suppress(logits.div_(self.temperature), first, SUPPRESSED_LOGIT)
+            yield part, self._suppress(logits.div_(self.temperature), first)
 
 
 def _find(targets: torch.Tensor, part: slice, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from swift_omni_grpo.compute.proof import other_attention
+from swift_omni_grpo.compute.attention import other_attention
 from swift_omni_grpo.models import ModelSpec
 from swift_omni_grpo.settings import Settings
 
@@ -72,7 +72,7 @@ class Optimizations:
 
 
 def has_teacher(args: "RLHFArguments | GRPOConfig | MegatronArguments") -> bool:
-    """Say whether ms-swift's arguments name a teacher, which may be the model without its adapter."""
+    """Return whether ms-swift's arguments name a teacher, which may be the model without its adapter."""
     return bool(args.teacher_model or args.teacher_model_server or getattr(args, "_teacher_use_disable_adapter", 0))
 
 

@@ -1,5 +1,6 @@
 """Packs a micro-batch into one row in which each distinct prompt appears once."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -59,9 +60,16 @@ class Packing:
         for members in groups.values():
             shapes[rows[members[0]].prompt, len(members)].append(members)
         self._shapes, self._cached_prompt = list(shapes.values()), next(iter(groups)) if cached else None
-        # The longest row of each group, in packed order. Its media and its positions serve the whole group.
-        self.leaders = [max(group, key=lambda i: len(rows[i].ids)) for shape in self._shapes for group in shape]
-        self.tokens = sum(rows[i].prompt for i in self.leaders) + sum(len(row.completion) for row in rows)
+        # A group's leader is its longest row, whose media and positions serve the whole group.
+        self._leader_of = {
+            index: max(group, key=lambda member: len(rows[member].ids)) for group in groups.values() for index in group
+        }
+        self.leaders = [self._leader_of[group[0]] for shape in self._shapes for group in shape]  # in packed order
+        self._pieces: list[tuple[int, int, int]] = []  # in packed order: a row, and the start and end of its tokens
+        for (prompt, _), shape in shapes.items():
+            self._pieces += [(self._leader_of[group[0]], 0, prompt) for group in shape]
+            self._pieces += [(i, prompt, prompt + len(rows[i].completion)) for group in shape for i in group]
+        self.tokens = sum(end - start for _, start, end in self._pieces)
 
     @classmethod
     def if_worthwhile(
@@ -87,43 +95,29 @@ class Packing:
         `positions` has each leader's position ids, as (tokens,) or as M-RoPE's (3, tokens), and `media_inputs` has the
         leaders' media. A run of `bidirectional` token ids attends to itself in both directions.
         """
-        ids: list[int] = []
-        places: list[torch.Tensor] = []
-        sources: dict[int, list[int]] = {}  # for each row, the packed token that predicts each scored one
-        blocks, given = [], iter(positions)
-        for shape in self._shapes:
-            starts = []
-            for group in shape:
-                row, own = self._rows[group[0]], next(given)
-                starts.append((len(ids), own))
-                ids += row.ids[: row.prompt]
-                places.append(own[..., : row.prompt])
-            for group, (start, own) in zip(shape, starts, strict=True):
-                for index in group:
-                    row, later = self._rows[index], len(ids) - self._rows[index].prompt
-                    sources[index] = [at - 1 + (start if at <= row.prompt else later) for at in row.scored]
-                    ids += row.completion
-                    places.append(own[..., row.prompt : row.prompt + len(row.completion)])
-            blocks.append(replace(self._block(shape), spans=self._spans(shape, bidirectional)))
-        targets = torch.tensor([row.ids[at] for row in self._rows for at in row.scored], device=self._device)
-        predictors = targets.new_tensor([source for index in sorted(sources) for source in sources[index]])
+        rows, pieces, own = self._rows, self._pieces, dict(zip(self.leaders, positions, strict=True))
+        ids = [token for index, start, end in pieces for token in rows[index].ids[start:end]]
+        places = [own[self._leader_of[index]][..., start:end] for index, start, end in pieces]
+        ends = itertools.accumulate(end - start for _, start, end in pieces)
+        shifts = {(index, start): packed - end for (index, start, end), packed in zip(pieces, ends, strict=True)}
+        sources: list[int] = []  # the packed token that predicts each scored one
+        for index, row in enumerate(rows):
+            in_prompt, in_completion = shifts[self._leader_of[index], 0], shifts[index, row.prompt]
+            sources += [at - 1 + (in_prompt if at <= row.prompt else in_completion) for at in row.scored]
+        targets = torch.tensor([row.ids[at] for row in rows for at in row.scored], device=self._device)
+        blocks = [self._block(shape, bidirectional) for shape in self._shapes]
         inputs = media_inputs | {
             "input_ids": torch.tensor([ids], device=self._device),
             "position_ids": torch.cat(places, -1).unsqueeze(-2).to(self._device),
         }
-        return PassPlan(inputs, predictors, targets, blocks, prompt=self._cached_prompt)
+        return PassPlan(inputs, targets.new_tensor(sources), targets, blocks, prompt=self._cached_prompt)
 
     def pack(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
         """Pack each row's per-token values, of shape (tokens, ...), into (1, packed tokens, ...).
 
-        A shared prompt takes the values of its group's first row.
+        A shared prompt takes the values of its group's longest row.
         """
-        pieces = []
-        for shape in self._shapes:
-            pieces += [values[group[0]][: self._rows[group[0]].prompt] for group in shape]
-            members = ((self._rows[index], values[index]) for group in shape for index in group)
-            pieces += [own[row.prompt : row.prompt + len(row.completion)] for row, own in members]
-        return torch.cat(pieces)[None].to(self._device)
+        return torch.cat([values[index][start:end] for index, start, end in self._pieces])[None].to(self._device)
 
     def _spans(self, shape: list[list[int]], bidirectional: Sequence[int]) -> torch.Tensor | None:
         """Number each run of `bidirectional` tokens in a block's prompts, as (groups, prompt), with 0 elsewhere."""
@@ -133,10 +127,11 @@ class Packing:
         inside = torch.isin(prompts, torch.tensor(bidirectional))
         return (((~inside).cumsum(1) + 1) * inside).to(self._device) if inside.any() else None
 
-    def _block(self, shape: list[list[int]]) -> Block:
+    def _block(self, shape: list[list[int]], bidirectional: Sequence[int]) -> Block:
         lengths = torch.tensor([len(self._rows[index].completion) for group in shape for index in group])
         columns = torch.arange(int(lengths.max()))
         real = columns < lengths[:, None]
         spread = ((lengths.cumsum(0) - lengths)[:, None] + columns) * real
         spread, filled = spread.flatten().to(self._device), real.flatten().nonzero()[:, 0].to(self._device)
-        return Block(len(shape), len(shape[0]), self._rows[shape[0][0]].prompt, len(columns), spread, filled)
+        prompt = self._rows[shape[0][0]].prompt
+        return Block(len(shape), prompt, len(columns), spread, filled, self._spans(shape, bidirectional))

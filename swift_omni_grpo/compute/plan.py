@@ -1,20 +1,14 @@
-"""Describes one micro-batch's forward pass (`PassPlan`), and runs it to get log-probs (`Runner`)."""
+"""Describes one micro-batch's forward pass."""
 
-import contextlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from swift_omni_grpo.compute.attention import no_mask, packed_as
 from swift_omni_grpo.compute.blocks import Block
 from swift_omni_grpo.compute.clips import Media
-from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.prefix_cache import PrefixCache
-from swift_omni_grpo.compute.routing import Routers
-from swift_omni_grpo.compute.towers import Towers
-from swift_omni_grpo.models import ModelSpec
 
 UNSCORED = -100
 
@@ -53,40 +47,3 @@ class PassPlan:
         routed_experts = None if self.routed_experts is None else self.routed_experts[:, block.prompt :]
         predictors, media = self.predictors - block.prompt, self.media and ()
         return PassPlan(inputs, predictors, self.targets, blocks, media, routed_experts=routed_experts)
-
-
-class Scores(NamedTuple):
-    """The result of a forward pass. `logps` and `entropies` are (targets,), and `probe` is (probed, vocabulary)."""
-
-    logps: torch.Tensor
-    entropies: torch.Tensor | None
-    probe: torch.Tensor | None  # whole logits, for the probed ones
-
-
-@dataclass(frozen=True)
-class Runner:
-    """Runs plans through one model. `core` is that model without DDP's or DeepSpeed's wrapper."""
-
-    core: Any
-    spec: ModelSpec
-    head: Head
-    towers: Towers | None = None
-    routers: Routers | None = None
-
-    def score(
-        self, model: torch.nn.Module, plan: PassPlan, entropy: bool = False, probed: torch.Tensor | None = None
-    ) -> Scores:
-        """Run `plan` through `model`, which may be wrapped, and return the scores of its targets."""
-        with contextlib.ExitStack() as stack:
-            if self.towers and plan.media is not None:
-                stack.enter_context(self.towers.reading(plan.media, plan.inputs["input_ids"]))
-            if plan.blocks:
-                stack.enter_context(packed_as(plan.blocks, self.spec.language_model(self.core)))
-            if self.routers and plan.routed_experts is not None:
-                stack.enter_context(self.routers.following(plan.routed_experts))
-            scoring = self.head.scoring(self.spec.head(self.core), plan.predictors, plan.targets, entropy, probed)
-            probes = stack.enter_context(scoring)
-            # Some multimodal models build the masks before they call their language model.
-            unmasked = no_mask(plan.blocks) if plan.blocks and not self.spec.packs_media else {}
-            values = model(**plan.inputs | unmasked, use_cache=False).logits
-        return Scores(values[0], values[1].detach() if entropy else None, probes[0] if probes else None)

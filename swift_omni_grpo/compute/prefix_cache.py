@@ -69,7 +69,7 @@ class PrefixCache:
         """Free the stored states, which no later pass reads, and stop recording the layers' outputs."""
         self._layers, self._records_outputs = dict.fromkeys(self._layers, ()), False
 
-    def run_layer(self, layer: torch.nn.Module, forward: Callable[[], object]) -> Any:
+    def run_layer(self, layer: torch.nn.Module, forward: Callable[..., object], *args: object, **kwargs: object) -> Any:
         """Return a decoder layer's output in a pass that holds the prompt.
 
         Reentrant checkpointing runs the last pass's layers without gradients, as the first pass did. So the first
@@ -80,7 +80,7 @@ class PrefixCache:
             if not torch.is_grad_enabled():
                 random.restore()  # the next layer's recomputation starts from it
                 return output
-        output = forward()
+        output = forward(*args, **kwargs)
         if self._records_outputs:
             random = _RandomState(tree_leaves(output)[0])
             self._outputs[layer] = tree_map_only(torch.Tensor, torch.clone, output), random
@@ -88,6 +88,8 @@ class PrefixCache:
 
 
 class _RandomState:
+    """A snapshot of the random generators of the CPU and of one tensor's device."""
+
     def __init__(self, like: torch.Tensor) -> None:
         self._kind, self._on_cpu, self._on_devices = like.device.type, torch.get_rng_state(), get_device_states(like)
 

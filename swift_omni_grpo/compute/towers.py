@@ -5,7 +5,7 @@ import contextlib
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +18,12 @@ from swift_omni_grpo.models import spec_by_class
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+Forward = Callable[..., Any]
 _RATES = ("dropout", "attention_dropout", "activation_dropout")
 
 
 def has_dropout(module: torch.nn.Module) -> bool:
+    """Return whether any part of a module has a dropout rate above zero."""
     for part in module.modules():
         rates = [part.p] if isinstance(part, torch.nn.modules.dropout._DropoutNd) else map(vars(part).get, _RATES)
         if any(isinstance(rate, float) and rate > 0 for rate in rates):
@@ -29,29 +31,9 @@ def has_dropout(module: torch.nn.Module) -> bool:
     return False
 
 
-def has_adapters(module: torch.nn.Module) -> bool:
-    """Return whether a module has peft adapters.
-
-    The reference pass switches them off, so even a frozen adapter makes two passes differ.
-    """
-    return any(hasattr(part, "base_layer") or hasattr(part, "original_module") for part in module.modules())
-
-
 def is_trained(module: torch.nn.Module) -> bool:
+    """Return whether any parameter of a module requires a gradient."""
     return any(parameter.requires_grad for parameter in module.parameters())
-
-
-def equal_weights(
-    first: torch.nn.Module, second: torch.nn.Module, whole: Callable[[Any], Any] = contextlib.nullcontext
-) -> bool:
-    """Return whether two modules have equal parameters. `whole(parameter)` is a context that gathers a sharded one."""
-
-    def equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-        with whole(ours), whole(theirs):
-            return ours.dtype == theirs.dtype and torch.equal(ours, theirs.to(ours.device))
-
-    ours, theirs = dict(first.named_parameters()), dict(second.named_parameters())
-    return ours.keys() == theirs.keys() and all(equal(ours[name], theirs[name]) for name in ours)
 
 
 class Tower(abc.ABC):
@@ -61,11 +43,24 @@ class Tower(abc.ABC):
     so that all ranks gather the same weights in the same order whatever their clips and cache hits.
     """
 
+    _kinds: tuple[str, ...]  # the fields of `Media` that it encodes, in the order in which the model asks for them
+
     def __init__(self, module: Any, *, sharded: bool = False, skips_dummies: bool = False) -> None:
         self.module, self._sharded, self._skips_dummies = module, sharded, skips_dummies and not sharded
         self.clips_run = 0
+        # The reference pass switches peft's adapters off, so even a frozen one makes two passes differ.
+        has_adapters = any(hasattr(part, "base_layer") or hasattr(part, "original_module") for part in module.modules())
         # The name under which features are kept; None once they cannot be.
-        self.weights: Hashable | None = None if has_adapters(module) or has_dropout(module) else id(module)
+        self.weights: Hashable | None = None if has_adapters or has_dropout(module) else id(module)
+
+    def clips_in(self, media: Sequence[Media]) -> list[Clip]:
+        """Return this tower's clips among `media`, which has an entry for each prompt."""
+        return [clip for kind in self._kinds for item in media for clip in getattr(item, kind)]
+
+    def take_clips_run(self) -> int:
+        """Return how many clips the tower has computed since the last call."""
+        count, self.clips_run = self.clips_run, 0
+        return count
 
     def _gradients_if_trained(self) -> contextlib.AbstractContextManager[None]:
         """Return a context that disables gradients unless the tower is trained.
@@ -81,7 +76,7 @@ class Tower(abc.ABC):
         known = {clip: clip.features[self.weights] for clip in uses if self.weights in clip.features}
         todo = [clip for clip in dict.fromkeys(uses) if clip not in known]
         if todo:
-            leaves, structure = pytree.tree_flatten(self._trimmed(run(todo)))
+            leaves, structure = pytree.tree_flatten(run(todo))
             sizes = [self._tokens(clip) for clip in todo]
             pieces = [leaf.split(sizes) if len(leaf) else [leaf] * len(todo) for leaf in leaves]
             for clip, *parts in zip(todo, *pieces, strict=True):
@@ -100,58 +95,41 @@ class Tower(abc.ABC):
     @abc.abstractmethod
     def _dummy(self, like: Clip) -> Clip: ...
 
-    def _trimmed(self, output: Any) -> Any:
-        return output
-
 
 class PackedTower(Tower):
-    """Wraps a tower that takes all clips as one sequence, and supplies the clips when the model passes none."""
+    """A tower that takes all clips as one sequence. The model passes it empty tensors, which stand for the clips."""
 
     _SHAPES: str  # the argument with one entry for each clip
 
-    def __init__(self, module: "PreTrainedModel", **options: bool) -> None:
-        super().__init__(module, **options)
-        self._keyword = f"clips_{id(self)}"  # its own, should another instance wrap the same module
-        self._original, module.forward = module.forward, self._forward  # a hook could not skip the tower
-
-    def reading(self, clips: Sequence[Clip]) -> contextlib.AbstractContextManager[object]:
-        """Return a context that serves the features of `clips`, which are in the order that the model asks for them."""
-        added = {self._keyword: deque(clips)}
-        return self.module.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | added), with_kwargs=True)
-
-    def _forward(self, *args: torch.Tensor, **options: Any) -> Any:
-        """Run the tower as it is, unless `reading` has added clips to the call."""
-        if self._keyword not in options:
-            return self._original(*args, **options)
-        (values,), queue = args, options.pop(self._keyword)
+    def forward(self, original: Forward, clips: deque[Clip], values: torch.Tensor, **options: Any) -> Any:
+        """Stand in for the tower's `original` forward pass, and return the features of the next of `clips`."""
         with self._gradients_if_trained():
-            if values.numel():  # upstream's own dummy, for a batch without this kind of media
-                needed = not self._skips_dummies or is_trained(self.module)
-                return self._original(values, **options) if needed else self._no_features(values, options)
-            uses = [queue.popleft() for _ in options[self._SHAPES]]
-            return self._features(uses, lambda todo: self._original(**self._arguments(todo, values, options)))
-
-    def _no_features(self, values: torch.Tensor, options: Mapping[str, Any]) -> Any:
-        """Return zeros for a dummy input, without running the tower.
-
-        Megatron's model multiplies a dummy's features by zero, so only gradients and sharded weights need the pass.
-        """
+            if not values.numel():
+                uses = [clips.popleft() for _ in options[self._SHAPES]]
+                return self._features(uses, lambda todo: self._run(original, todo, values, options))
+            # The model has made a dummy input, for a batch without this kind of media.
+            if not self._skips_dummies or is_trained(self.module):
+                return original(values, **options)
+        # Megatron's model multiplies a dummy's features by zero, so only gradients and sharded weights need the pass.
         shapes = options[self._SHAPES].view(len(options[self._SHAPES]), -1).tolist()
         zeros = values.new_zeros(sum(self._tokens(Clip(values, tuple(shape))) for shape in shapes), 1)
         return SimpleNamespace(last_hidden_state=zeros, pooler_output=zeros, deepstack_features=[])
 
     @abc.abstractmethod
-    def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]: ...
+    def _run(self, forward: Forward, clips: list[Clip], like: torch.Tensor, options: dict[str, Any]) -> Any: ...
 
 
 class VisionTower(PackedTower):
     """A vision tower that takes (patches, pixels) and a (time, height, width) grid for each clip."""
 
-    _SHAPES = "grid_thw"
+    _kinds, _SHAPES = ("images", "videos"), "grid_thw"
 
-    def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
+    def _run(self, forward: Forward, clips: list[Clip], like: torch.Tensor, options: dict[str, Any]) -> Any:
         grids = options["grid_thw"].new_tensor([clip.shape for clip in clips])
-        return {**options, "hidden_states": _joined(clips, like, 0), "grid_thw": grids}
+        output: Any = forward(_joined(clips, like, 0), **options | {"grid_thw": grids})
+        if isinstance(output, Mapping):  # the model reads only the merged and the deepstack features, and this is large
+            output.last_hidden_state = output.last_hidden_state.new_empty(0)  # type: ignore[attr-defined]
+        return output
 
     def _tokens(self, clip: Clip) -> int:
         return math.prod(clip.shape) // self.module.spatial_merge_size**2
@@ -160,17 +138,11 @@ class VisionTower(PackedTower):
         side = self.module.spatial_merge_size
         return Clip(like.values[: side * side], (1, side, side))
 
-    def _trimmed(self, output: Any) -> Any:
-        """Drop the large features from before the merger. The model reads only the merged and deepstack ones."""
-        if isinstance(output, Mapping):
-            output.last_hidden_state = output.last_hidden_state.new_empty(0)  # type: ignore[attr-defined]
-        return output
-
 
 class AudioTower(PackedTower):
     """An audio tower that takes (mel bins, frames) and the number of frames in each clip."""
 
-    _SHAPES = "feature_lens"
+    _kinds, _SHAPES = ("audios",), "feature_lens"
 
     def __init__(self, module: "PreTrainedModel", **options: bool) -> None:
         super().__init__(module, **options)
@@ -179,12 +151,11 @@ class AudioTower(PackedTower):
         if self._sharded and hasattr(module, "conv_chunksize"):  # else a rank with much audio convolves more often
             module.conv_chunksize = sys.maxsize
 
-    def _arguments(self, clips: list[Clip], like: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
-        frames = options["feature_lens"].new_tensor([clip.shape[0] for clip in clips])
-        arguments = {**options, "input_features": _joined(clips, like, 1), "feature_lens": frames}
+    def _run(self, forward: Forward, clips: list[Clip], like: torch.Tensor, options: dict[str, Any]) -> Any:
+        lengths = {"feature_lens": options["feature_lens"].new_tensor([clip.shape[0] for clip in clips])}
         if options.get("aftercnn_lens") is not None:
-            arguments["aftercnn_lens"] = self.module._get_feat_extract_output_lengths(frames)[0]
-        return arguments
+            lengths["aftercnn_lens"] = self.module._get_feat_extract_output_lengths(lengths["feature_lens"])[0]
+        return forward(_joined(clips, like, 1), **options | lengths)
 
     def _tokens(self, clip: Clip) -> int:
         return self._spec.audio_tokens(clip.shape[0])
@@ -201,33 +172,27 @@ def _joined(clips: list[Clip], like: torch.Tensor, dimension: int) -> torch.Tens
     return torch.cat([clip.values.to(like.device, like.dtype) for clip in clips], dimension)
 
 
-class Towers:
+class Towers(list[Tower]):
     """The vision tower of one model, and its audio tower if it has one."""
 
     def __init__(self, vision: "PreTrainedModel", audio: "PreTrainedModel | None" = None, **options: bool) -> None:
-        self.vision, self.audio = VisionTower(vision, **options), audio and AudioTower(audio, **options)
+        super().__init__([VisionTower(vision, **options), *([AudioTower(audio, **options)] if audio else [])])
 
-    def __iter__(self) -> Iterator[Tower]:
-        return filter(None, (self.vision, self.audio))
 
-    def borrow_from(self, policy: "Towers", same_weights: Callable[[Any, Any], bool]) -> None:
-        """Let a reference model use the policy's features, where the policy's tower is frozen and equal to its own."""
-        for mine, theirs in zip(self, policy, strict=True):
-            constant = mine.weights is not None and theirs.weights is not None and not is_trained(theirs.module)
-            if constant and same_weights(mine.module, theirs.module):
-                mine.weights = theirs.weights
+def share_features(
+    reference: Iterable[Tower], policy: Iterable[Tower], gathered: Callable[..., Any] = contextlib.nullcontext
+) -> None:
+    """Let a reference model use the policy's features, where the policy's tower is frozen and equal to its own.
 
-    def take_clips_run(self) -> int:
-        """Return how many clips the towers have computed since the last call."""
-        count = sum(tower.clips_run for tower in self)
-        for tower in self:
-            tower.clips_run = 0
-        return count
+    `gathered(parameters)` is a context in which sharded parameters are whole. All ranks then get the same result.
+    """
 
-    @contextlib.contextmanager
-    def reading(self, media: Sequence[Media], input_ids: torch.Tensor | None = None) -> Iterator[None]:
-        """Give a forward pass within the context the features of `media`, which has an entry for each prompt."""
-        visual = [clip for item in media for clip in item.images] + [clip for item in media for clip in item.videos]
-        audios = [clip for item in media for clip in item.audios]
-        with self.vision.reading(visual), self.audio.reading(audios) if self.audio else contextlib.nullcontext():
-            yield
+    def equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+        with gathered([first]), gathered([second]):
+            return first.dtype == second.dtype and torch.equal(first, second.to(first.device))
+
+    for tower, source in zip(reference, policy, strict=True):
+        ours, theirs = dict(tower.module.named_parameters()), dict(source.module.named_parameters())
+        is_constant = tower.weights is not None and source.weights is not None and not is_trained(source.module)
+        if is_constant and ours.keys() == theirs.keys() and all(equal(ours[name], theirs[name]) for name in ours):
+            tower.weights = source.weights

@@ -33,14 +33,23 @@ def collated():
 
 
 def test_collating_runs_no_pass_and_the_loss_does(trainer):
-    batch = collated()
-    assert trainer._get_per_token_logps_and_entropies(trainer.model, {}, batch) == (None, None)
-    batch.advantages = torch.zeros(1, 2)
-    assert trainer._get_per_token_logps_and_entropies(trainer.model, {}, batch)[0].tolist() == [[-1, -2]]
+    def stock(trainer, batch):
+        return trainer._get_per_token_logps_and_entropies(trainer.model, {}, batch)
+
+    with mock.patch("swift.rlhf_trainers.GRPOTrainer._prepare_batch_inputs", stock):
+        assert trainer._prepare_batch_inputs(collated()) == (None, None)
+    assert not trainer._one_pass.called
+    assert stock(trainer, collated())[0].tolist() == [[-1, -2]]
+    assert trainer._one_pass.call_args.args[0] == "policy"
 
 
 @pytest.mark.parametrize("own_prompt", [False, True])
 def test_a_teachers_pass_runs_while_collating_and_is_not_taken_for_the_policys(trainer, own_prompt):
-    batch, view = collated(), {"teacher_model_inputs": {}, "teacher_grpo_batch": collated()} if own_prompt else {}
-    assert trainer._compute_teacher_logps({}, batch, origin_data=None, **view).tolist() == [[-1, -2]]
-    assert batch.awaits_policy and not trainer._one_pass.call_args.args[2].awaits_policy
+    view = {"teacher_model_inputs": {}, "teacher_grpo_batch": collated()} if own_prompt else {}
+
+    def stock(trainer, batch):
+        return trainer._compute_teacher_logps({}, batch, origin_data=None, **view)
+
+    with mock.patch("swift.rlhf_trainers.GRPOTrainer._prepare_batch_inputs", stock):
+        assert trainer._prepare_batch_inputs(collated()).tolist() == [[-1, -2]]
+    assert [call.args[0] for call in trainer._one_pass.call_args_list] == ["teacher"]

@@ -5,11 +5,10 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from swift_omni_grpo.compute import head as sliced
 from swift_omni_grpo.compute.head import SUPPRESSED_LOGIT, Head
 from tests.support.thinkers import DEVICE, DTYPE
 
-VOCABULARY, BARRED, TEMPERATURE = 1000, [5, 128, 999], 0.7
+VOCABULARY, SUPPRESSED, TEMPERATURE = 1000, [5, 128, 999], 0.7
 
 
 class Adapted(torch.nn.Linear):
@@ -24,34 +23,36 @@ def results(layer, hidden, score):
     return [value.float() for value in (logps, entropies, hidden.grad, *(p.grad.clone() for p in layer.parameters()))]
 
 
-class SlicedHead(unittest.TestCase):
+class ChunkedLogProbs(unittest.TestCase):
     def test_it_equals_whole_logits(self):
         for kind, bias in itertools.product((torch.nn.Linear, Adapted), (False, True)):
             with self.subTest(kind=kind.__name__, bias=bias):
                 self.compare(kind(32, VOCABULARY, bias=bias).to(DEVICE, DTYPE))
 
+    @mock.patch("swift_omni_grpo.compute.head._LOGITS", 1)
     def compare(self, layer):
         torch.manual_seed(0)
         hidden = (4 * torch.randn(2, 9, 32)).to(DEVICE, DTYPE)
         predictors = torch.tensor([0, 3, 3, 8, 9, 17], device=DEVICE)
         targets = torch.tensor([0, 127, 129, 998, 256, 640], device=DEVICE)
-        probed, head = predictors.new_tensor([1, 5]), Head(TEMPERATURE, BARRED)
+        probed, head = predictors.new_tensor([1, 5]), Head(TEMPERATURE, SUPPRESSED)
 
         def logits_of(hidden):
-            return layer(hidden.flatten(0, 1)[predictors]).index_fill(1, targets.new_tensor(BARRED), SUPPRESSED_LOGIT)
+            return layer(hidden.flatten(0, 1)[predictors]).index_fill(
+                1, targets.new_tensor(SUPPRESSED), SUPPRESSED_LOGIT
+            )
 
         def whole(hidden):
             logps = (logits_of(hidden).float() / TEMPERATURE).log_softmax(1)
             return logps.gather(1, targets[:, None])[:, 0], -(logps.exp() * logps).sum(1)
 
-        def in_slices(hidden):
-            with mock.patch.object(sliced, "_LOGITS", 1), head.scoring(layer, predictors, targets, True, probed) as got:
-                values = layer(hidden)
-            torch.testing.assert_close(got[0], logits_of(hidden)[probed])
-            return values
+        def chunked(hidden):
+            selected = hidden.flatten(0, 1)[predictors]
+            torch.testing.assert_close(head.logits(layer, selected[probed]), logits_of(hidden)[probed])
+            return head.log_probs(layer, layer.forward, selected, targets, entropy=True)
 
         limit = 1e-5 if torch.float32 == DTYPE else 2e-2
-        for ours, theirs in zip(results(layer, hidden, in_slices), results(layer, hidden, whole), strict=True):
+        for ours, theirs in zip(results(layer, hidden, chunked), results(layer, hidden, whole), strict=True):
             self.assertLessEqual(((ours - theirs).norm() / theirs.norm()).item(), limit)
 
     def test_its_largest_tensor_does_not_grow_with_the_tokens(self):
@@ -66,6 +67,6 @@ class SlicedHead(unittest.TestCase):
         for tokens in (512, 2048):
             largest.append(0)
             hidden, places = torch.ones(tokens, 8).to(DEVICE, DTYPE).requires_grad_(), torch.arange(tokens).to(DEVICE)
-            with Watch(), Head().scoring(layer, places, places, entropy=True):
-                layer(hidden)[0].sum().backward()
+            with Watch():
+                Head().log_probs(layer, layer.forward, hidden, places, entropy=True)[0].sum().backward()
         self.assertTrue(largest[1] <= largest[0] < 512 * 150_000)

@@ -5,9 +5,10 @@ from unittest import mock
 import torch
 import transformers
 
+from swift_omni_grpo.backends.runner import Runner
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.packing import Packing, Row
-from swift_omni_grpo.compute.plan import UNSCORED, Runner
+from swift_omni_grpo.compute.plan import UNSCORED
 from swift_omni_grpo.compute.sharing import Sharing
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.models import spec_named

@@ -4,11 +4,13 @@ import contextlib
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from swift.megatron.arguments import MegatronRLHFArguments
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 from swift.megatron.utils import disable_forward_pre_hook, enable_forward_pre_hook, maybe_finalize_async_save
+from swift.template import Template
 from swift.utils import get_device
 
 from swift_omni_grpo.backend import Send
@@ -18,15 +20,11 @@ from swift_omni_grpo.backends.megatron.gradients import shares
 from swift_omni_grpo.backends.preemption import Preemption
 from swift_omni_grpo.utils.overrides import temporarily
 
-if TYPE_CHECKING:
-    from swift.megatron.arguments import MegatronRLHFArguments
-    from swift.template import Template
-
 
 class MegatronBackend(BaseBackend):
     """Gives the features what they need from `MegatronGRPOTrainer`."""
 
-    def __init__(self, trainer: MegatronGRPOTrainer, args: "MegatronRLHFArguments", template: "Template") -> None:
+    def __init__(self, trainer: MegatronGRPOTrainer, args: MegatronRLHFArguments, template: Template) -> None:
         super().__init__(trainer, args, template, torch.device(get_device()))
         self.preemption = Preemption(self.settings.megatron_jit_checkpoint)
         self._metrics: dict[bool, defaultdict[str, list[float]]] = {True: defaultdict(list), False: defaultdict(list)}
@@ -34,20 +32,8 @@ class MegatronBackend(BaseBackend):
         self._norm = 0.0
 
     @property
-    def step(self) -> int:
-        return self._trainer.state.iteration
-
-    @property
     def training(self) -> bool:
         return self._trainer.unwrapped_models[0].training
-
-    @property
-    def whole_groups(self) -> bool:
-        return True
-
-    @property
-    def syncs_adapter(self) -> bool:
-        return weights.sends_adapter(self._trainer) and self._trainer.base_sync_done
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Keep metrics for the next log line, apart from ms-swift's own.
@@ -87,7 +73,7 @@ class MegatronBackend(BaseBackend):
             with self.phase("optimizer"):
                 return self._checked_step(stock, check_gradient) if check_gradient else stock()
 
-        # That check ends one rank, in mid-pass, on the first value that is not finite.
+        # Megatron's own check ends one rank, in mid-pass, on the first value that is not finite.
         config = self._trainer.wrapped_models[0].ddp_config
         unchecked = temporarily(config, check_for_nan_in_grad=False) if check_gradient else contextlib.nullcontext()
         with unchecked, temporarily(optimizer, step=step):

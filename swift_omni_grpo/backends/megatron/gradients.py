@@ -2,23 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from megatron.core import mpu, tensor_parallel
+from megatron.core.optimizer import MegatronOptimizer
 
 from swift_omni_grpo.guards.norms import Pair, Squares
-
-if TYPE_CHECKING:
-    from megatron.core.optimizer import MegatronOptimizer
 
 _LAYER = re.compile(r"(?<=decoder\.layers\.)\d+")
 _STAGE = 10**6  # more than any stage has parameters
 
 
-def shares(
-    model: torch.nn.Module, optimizer: "MegatronOptimizer", device: torch.device
-) -> list[tuple[int, str, float]]:
+def shares(model: torch.nn.Module, optimizer: MegatronOptimizer, device: torch.device) -> list[tuple[int, str, float]]:
     """Return what `Backend.gradient_shares` does, with positions and layers numbered over the whole pipeline."""
     layers = next(module for name, module in model.named_modules() if name.endswith("decoder.layers"))
     first = mpu.get_pipeline_model_parallel_rank() * _STAGE
@@ -28,7 +23,7 @@ def shares(
     ]
 
 
-def _gradients(model: torch.nn.Module, optimizer: "MegatronOptimizer") -> Iterator[Pair]:
+def _gradients(model: torch.nn.Module, optimizer: MegatronOptimizer) -> Iterator[Pair]:
     parts = getattr(optimizer, "chained_optimizers", [optimizer])
     # The distributed optimizer leaves each replica a range of the summed gradient.
     ranges = {

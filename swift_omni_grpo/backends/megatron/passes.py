@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,49 +12,41 @@ from swift.megatron.trainers import grpo_trainer
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 from swift.rlhf_trainers.utils import collate_to_grpo_micro_batch
 
-from swift_omni_grpo.compute.clips import ClipPool, Media
+from swift_omni_grpo.backends.runner import reusing_features
+from swift_omni_grpo.compute.clips import ClipPool
 from swift_omni_grpo.compute.optimizations import for_megatron
-from swift_omni_grpo.compute.towers import Towers, equal_weights
-from swift_omni_grpo.guards.placeholders import Placeholders
+from swift_omni_grpo.compute.towers import Towers, share_features
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches.families.omni_template import one_interleaving
 from swift_omni_grpo.records import MicroBatch, OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 
 
-@dataclass
-class PlannedBatch(MicroBatch):
-    """A micro-batch together with the media whose tower features it reuses."""
-
-    media: list[Media] | None = None  # what the inputs' empty tensors stand for
-
-
 class Passes:
     """Provides the contexts in which Megatron collates a rollout and runs its forward passes."""
 
-    def __init__(self, trainer: MegatronGRPOTrainer, placeholders: Placeholders) -> None:
-        self._backend, self._placeholders, args = trainer.backend, placeholders, trainer.args
-        spec = spec_of(trainer.template)
+    def __init__(self, trainer: MegatronGRPOTrainer) -> None:
+        self._backend, self._placeholders = trainer.backend, trainer.placeholders
+        args, spec = trainer.args, spec_of(trainer.template)
         self._allowed = for_megatron(args, spec, trainer.backend.settings)
-        self._towers: dict[int, Towers] = {}  # by model
+        self._towers: dict[torch.nn.Module, Towers] = {}  # by model
         if "towers" in self._allowed:
             one_interleaving()
         if "towers" in self._allowed and mpu.is_pipeline_first_stage():
-            models = [trainer.unwrapped_models[0], *trainer.ref_models]
-            options = {"sharded": args.use_megatron_fsdp, "skips_dummies": True}
-            policy, *references = towers = [Towers(*spec.towers(model.visual), **options) for model in models]
-            for reference in () if args.use_megatron_fsdp else references:
-                reference.borrow_from(policy, equal_weights)
-            self._towers = dict(zip(map(id, models), towers, strict=True))
+            policy, sharded = trainer.unwrapped_models[0], args.use_megatron_fsdp
+            for model in (policy, *trainer.ref_models):
+                self._towers[model] = Towers(*spec.towers(model.visual), sharded=sharded, skips_dummies=True)
+                if model is not policy and not sharded:
+                    share_features(self._towers[model], self._towers[policy])
 
     def collating(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which ms-swift collates one rollout into `PlannedBatch`es."""
+        """Return a context in which ms-swift collates one rollout into `MicroBatch`es."""
         self._backend.announce(self._allowed)
         return temporarily(grpo_trainer, collate_to_grpo_micro_batch=functools.partial(self._collate, ClipPool()))
 
     def _collate(
         self, pool: ClipPool, samples: list[OmniSample], *args: object, **options: object
-    ) -> tuple[dict[str, Any], PlannedBatch]:
+    ) -> tuple[dict[str, Any], MicroBatch]:
         texts, media = [sample.without_media() for sample in samples], None
         # A teacher's view has media of its own.
         if "towers" in self._allowed and not any(sample.build_teacher_view() for sample in samples):
@@ -63,14 +54,14 @@ class Passes:
             for sample in samples:
                 sample.encoded = pool.without_values(sample.encoded)
         inputs, plain = collate_to_grpo_micro_batch(samples, *args, **options)
-        return inputs, PlannedBatch(**vars(plain), samples=texts, media=media)
+        return inputs, MicroBatch(**vars(plain), samples=texts, media=media)
 
     @contextlib.contextmanager
-    def running(self, model: torch.nn.Module, batch: PlannedBatch) -> Iterator[None]:
+    def running(self, model: torch.nn.Module, batch: MicroBatch) -> Iterator[None]:
         """Wrap one pass of `model` over `batch`, reusing tower features and suppressing media placeholders' logits."""
         with contextlib.ExitStack() as stack:
             if batch.media is not None and self._towers:
-                stack.enter_context(self._towers[id(unwrap_model(model))].reading(batch.media))
+                stack.enter_context(reusing_features(self._towers[unwrap_model(model)], batch.media))
             if mpu.is_pipeline_last_stage():
                 stack.enter_context(model.register_forward_hook(self._suppress))
             yield
@@ -79,7 +70,7 @@ class Passes:
         self._placeholders.suppress_in_shard(logits, mpu.get_tensor_model_parallel_rank())
 
     def probing(
-        self, model: torch.nn.Module, batch: PlannedBatch, labels: torch.Tensor, places: torch.Tensor | None
+        self, model: torch.nn.Module, batch: MicroBatch, labels: torch.Tensor, places: torch.Tensor | None
     ) -> Any:
         """Return a context in which a pass leaves its full-vocabulary logits at `places` in `batch.probe`.
 
@@ -102,5 +93,5 @@ class Passes:
         """
         if "towers" not in self._allowed:
             return {}
-        clips = sum(towers.take_clips_run() for towers in self._towers.values())
+        clips = sum(tower.take_clips_run() for towers in self._towers.values() for tower in towers)
         return {"omni/tower_clips": self._backend.gather([clips])[0] / steps}

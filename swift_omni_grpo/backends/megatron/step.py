@@ -5,18 +5,16 @@ That order is weight sync, sampling, rewards, and the forward passes with their 
 
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from megatron.core.transformer.transformer_block import TransformerBlock
+from swift.infer_engine import RequestConfig
 
 from swift_omni_grpo.backends.megatron.trainer import GuardedTrainer
 from swift_omni_grpo.guards.perturbation import layers_of, rounding_differently
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
-
-if TYPE_CHECKING:
-    from swift.infer_engine import RequestConfig
 
 
 class OmniMegatronTrainer(GuardedTrainer):
@@ -56,11 +54,11 @@ class OmniMegatronTrainer(GuardedTrainer):
             self.rollouts.sync(full=self.parity.wants_full_sync)
             self._reset_vllm_cache()
 
-    def _colocate_rollout(self, samples: list[Any], request_config: "RequestConfig") -> list[Any]:
+    def _colocate_rollout(self, samples: list[Any], request_config: RequestConfig) -> list[Any]:
         with temporarily(self, engine=self._guarded_engine):
             return super()._colocate_rollout(samples, request_config)
 
-    def _server_rollout(self, samples: list[Any], request_config: "RequestConfig") -> list[Any]:
+    def _server_rollout(self, samples: list[Any], request_config: RequestConfig) -> list[Any]:
         stock = super()._server_rollout
 
         def rollout() -> list[Any]:
@@ -73,7 +71,7 @@ class OmniMegatronTrainer(GuardedTrainer):
     def _guarded_engine(self) -> Any:
         """A stand-in for ms-swift's engine or client, whose `infer` samples through `Rollouts`."""
 
-        def infer(infer_requests: list[Any], request_config: "RequestConfig", **_: object) -> list[Any]:
+        def infer(infer_requests: list[Any], request_config: RequestConfig, **_: object) -> list[Any]:
             return self.rollouts.generate(infer_requests, request_config, self.placeholders.ids)
 
         return SimpleNamespace(infer=infer)

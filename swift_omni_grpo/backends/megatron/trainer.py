@@ -51,7 +51,7 @@ class GuardedTrainer(GuardedMixin, MegatronGRPOTrainer):
         batches, fp32 = args.steps_per_generation * args.num_microbatches, self.config.params_dtype == torch.float32
         self._set_up_features(val_dataset, batches, fp32=fp32, whole_logits=args.context_parallel_size == 1)
         self.placeholders = Placeholders(backend, liger=False)
-        self.passes = Passes(self, self.placeholders)
+        self.passes = Passes(self)
         if backend.settings.gradient_guard:
             self.callbacks.append(_GradientCallback(self))
         if self.truncation_strategy == "delete" and val_dataset is not None:
@@ -133,9 +133,7 @@ class GuardedTrainer(GuardedMixin, MegatronGRPOTrainer):
 
     def on_log(self, logs: dict[str, Any], prefix: str = "") -> None:
         backend = self.backend
-        steps, times = backend.take_times()
-        if steps and backend.training:
-            backend.log(self.passes.take_metrics(steps) | times)
+        backend.log_steps(self.passes.take_metrics)
         if self.evaluation and not backend.training:
             backend.log(self.evaluation.take_metrics(self.reward_func_names, self.reward_weights, self.scale_rewards))
         logs.update(backend.take_metrics())
@@ -169,14 +167,10 @@ class GuardedTrainer(GuardedMixin, MegatronGRPOTrainer):
 
 
 class _GradientCallback(MegatronCallback):
-    """Tells the gradient guard of a resume and of each step's end.
+    """Tells the gradient guard of each step's end.
 
     It runs after ms-swift's own callbacks, which count the step's samples, because the guard may save a checkpoint.
     """
-
-    def on_train_begin(self) -> None:
-        if checkpoint := self.trainer.backend.resumed_from:
-            self.trainer.gradients.resume(Path(checkpoint))
 
     def on_step_end(self) -> None:
         self.trainer.gradients.step_ended()

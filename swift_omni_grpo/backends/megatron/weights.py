@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+from mcore_bridge import GPTBridge
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 
 from swift_omni_grpo.backend import Send
@@ -14,21 +16,13 @@ from swift_omni_grpo.weight_sync.adapters import as_base_layers
 from swift_omni_grpo.weight_sync.buckets import Named, bucket_bytes, split
 from swift_omni_grpo.weight_sync.merging import Rounding, adapted_layers, merged
 
-if TYPE_CHECKING:
-    import torch
-    from mcore_bridge import GPTBridge
-
-
-def sends_adapter(trainer: MegatronGRPOTrainer) -> bool:
-    return trainer.rollout_enable_lora and trainer.args.tuner_type == "lora"
-
 
 def export(trainer: MegatronGRPOTrainer, send: Send, full: bool) -> float | None:
     """Pass the weights to `send`, and return the share of a merged adapter's update that rounding lost, if any.
 
     Every rank gathers every tensor.
     """
-    if not sends_adapter(trainer):
+    if not (trainer.rollout_enable_lora and trainer.args.tuner_type == "lora"):
         with merged_on_export(trainer.bridge, trainer.unwrapped_models, rounding := Rounding()):
             _send_model(trainer, send, left_out=() if full else _frozen_towers(trainer))
         return rounding.take_share()
@@ -40,14 +34,16 @@ def export(trainer: MegatronGRPOTrainer, send: Send, full: bool) -> float | None
 
 
 @contextlib.contextmanager
-def merged_on_export(bridge: "GPTBridge", models: list[Any], rounding: Rounding | None = None) -> Iterator[None]:
+def merged_on_export(
+    bridge: GPTBridge, models: list[torch.nn.Module], rounding: Rounding | None = None
+) -> Iterator[None]:
     """Make the bridge read merged copies of the layers that have adapters.
 
     Decoder layers are copied one at a time, and the few other layers all at once.
     """
     convert_layer = bridge._set_layer_state
 
-    def convert(layer: "torch.nn.Module | None", *args: object, **kwargs: object) -> Any:
+    def convert(layer: torch.nn.Module | None, *args: object, **kwargs: object) -> Any:
         with _all_merged(adapted_layers(layer, "") if layer else (), rounding):  # another stage's is None
             return convert_layer(layer, *args, **kwargs)
 

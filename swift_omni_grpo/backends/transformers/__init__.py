@@ -7,5 +7,5 @@ OVERRIDDEN = (
     "_prepare_vllm", "_fast_infer", "_infer_single_or_multi_turn",
     "_rollout", "_server_rollout", "resample_encode_failed_inputs", "_save_checkpoint", "sample_cls",
     "_load_state_dict_to_vllm", "_collect_state_dict_for_vllm", "old_policy", "_colocate_multi_turn_infer",
-    "_compute_teacher_logps", "_postprocess_rollout_outputs",
+    "_compute_teacher_logps", "_prepare_batch_inputs", "_postprocess_rollout_outputs",
 )  # fmt: skip

@@ -28,20 +28,8 @@ class TransformersBackend(BaseBackend):
         self._skipped_norm: float | None = None
 
     @property
-    def step(self) -> int:
-        return self._trainer.state.global_step
-
-    @property
     def training(self) -> bool:
         return self._trainer.model.training
-
-    @property
-    def whole_groups(self) -> bool:
-        return not self._trainer.dynamic_num_samples
-
-    @property
-    def syncs_adapter(self) -> bool:
-        return self._trainer.rollout_enable_lora and self._trainer.base_sync_done
 
     def log(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -101,7 +89,7 @@ class TransformersBackend(BaseBackend):
         """
         trainer, accelerator, engine = self._trainer, self._trainer.accelerator, self._trainer.model_wrapped
         if trainer.is_deepspeed_enabled:
-            return zero.squares(engine), zero.lowers_its_scale(engine) and zero.loss_scale(engine) > 1
+            return zero.squares(engine), zero.loss_scale(engine) > 1 and engine.dynamic_loss_scale()
         scale = accelerator.scaler.get_scale() if accelerator.scaler else 1
         copies = 1 if trainer.is_fsdp_enabled else accelerator.num_processes
         gradients = ((parameter, parameter.grad) for parameter in trainer.model.parameters())

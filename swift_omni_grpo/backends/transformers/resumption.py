@@ -1,15 +1,11 @@
 """Puts a resumed run at the row where it stopped. transformers skips as many batches, but of another order."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from swift.rlhf_trainers import GRPOTrainer
-from transformers import TrainerCallback
-
-if TYPE_CHECKING:
-    from swift.rlhf_trainers import GRPOConfig
-    from torch.utils.data import DataLoader
-    from transformers import TrainerState
+from swift.rlhf_trainers import GRPOConfig, GRPOTrainer
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback, TrainerState
 
 
 class ResumeCallback(TrainerCallback):
@@ -20,7 +16,7 @@ class ResumeCallback(TrainerCallback):
         self.sampler: Any = None  # a stream has none
 
     def on_train_begin(
-        self, args: "GRPOConfig", state: "TrainerState", *_: object, train_dataloader: "DataLoader", **__: object
+        self, args: GRPOConfig, state: TrainerState, *_: object, train_dataloader: DataLoader, **__: object
     ) -> None:
         if args.ignore_data_skip or not state.global_step:
             return

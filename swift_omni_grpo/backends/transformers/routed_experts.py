@@ -12,10 +12,6 @@ from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.records import OmniSample
 
 
-def has_routed_experts(samples: Sequence[OmniSample]) -> bool:
-    return any(turn.experts is not None for sample in samples for turn in sample.vllm_turns)
-
-
 class RoutedExperts:
     """Lays out one rollout's routed experts, and counts the tokens that cannot be given vLLM's."""
 

@@ -6,7 +6,6 @@ That order is weight sync, sampling, rewards, and the forward passes with their 
 import contextlib
 import functools
 from collections import deque
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +17,10 @@ from swift_omni_grpo.backends.transformers.passes import Role, Scores
 from swift_omni_grpo.backends.transformers.planning import PlannedBatch
 from swift_omni_grpo.backends.transformers.trainer import GuardedTrainer
 from swift_omni_grpo.guards.learning import ENTROPY
+from swift_omni_grpo.guards.perturbation import layers_of, rounding_differently
+from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.rows import media_of
 
 
@@ -43,7 +45,7 @@ class OmniGRPOTrainer(GuardedTrainer):
 
     @profiling_decorator
     def _generate_and_score_completions(self, rows: list[Any]) -> list[dict[str, Any]]:
-        """Turn data set rows into micro-batches with their advantages, through ms-swift's five stages."""
+        """Turn data set rows into micro-batches that are ready for the loss, through ms-swift's own stages."""
         self.media.expect(rows, first=self.backend.rank * len(rows))
         samples = self._rollout_samples(rows)
         samples = self._score_completions(samples)
@@ -69,11 +71,9 @@ class OmniGRPOTrainer(GuardedTrainer):
             samples = super()._generate_completions(samples)  # which calls the next two methods
         return self.groups.finish(samples)
 
-    def _move_model_to_vllm(self, skip_async_check: bool = False) -> None:
-        if self.args.async_generate and not skip_async_check:
-            self._wait_queue()
+    def _move_model_to_vllm(self, **options: bool) -> None:
         if self.rollouts.leaves_sync_to_stock:
-            super()._move_model_to_vllm(skip_async_check=True)
+            super()._move_model_to_vllm(**options)
         else:
             self.rollouts.sync(full=self.parity.wants_full_sync)
 
@@ -90,7 +90,19 @@ class OmniGRPOTrainer(GuardedTrainer):
     def _compute_rewards_per_func(self, samples: list[OmniSample]) -> torch.Tensor:
         return self._guarded_scores(samples, functools.partial(super()._compute_rewards_per_func, samples))
 
-    # Passes: the old policy's, the reference's, and the one that trains
+    # Passes: a teacher's, the old policy's, the reference's, and the one that trains
+
+    def _prepare_batch_inputs(self, samples: list[OmniSample]) -> list[dict[str, Any]]:
+        """Encode and collate the samples, without the old-policy and reference passes that ms-swift runs meanwhile.
+
+        It would alternate the two, whereas one model's passes can share a prefix KV cache if they follow each other.
+        """
+        with temporarily(self, _get_per_token_logps_and_entropies=lambda *_, **__: (None, None)):
+            return super()._prepare_batch_inputs(samples)
+
+    def _compute_teacher_logps(self, *args: object, **options: object) -> torch.Tensor:
+        with temporarily(self, _get_per_token_logps_and_entropies=functools.partial(self._one_pass, "teacher")):
+            return super()._compute_teacher_logps(*args, **options)
 
     def _passes_before_training(self, inputs: list[dict[str, Any]], *, skip_old_pass: bool) -> None:
         """Give each micro-batch its log-probs without gradients. Without old ones, the loss takes its own pass's."""
@@ -98,12 +110,12 @@ class OmniGRPOTrainer(GuardedTrainer):
             for batch, logps in self._logps_of(inputs, self.model, "policy"):
                 batch.old_per_token_logps = logps
         if self.beta:
-            is_policy = self.ref_model is None  # without its adapter, or with the reference's
-            with self.null_ref_context() if is_policy else contextlib.nullcontext():
-                for batch, logps in self._logps_of(inputs, self.model if is_policy else self.ref_model, "reference"):
+            with self.null_ref_context():  # which makes the policy the reference, if that is no model of its own
+                for batch, logps in self._logps_of(inputs, self.ref_model or self.model, "reference"):
                     batch.ref_per_token_logps = logps
         if self.parity.wants_perturbed:  # which tells the mismatch check how large the rounding noise is
-            with self.passes.perturbed():
+            layers = layers_of(spec_of(self.template).language_model(self.model))
+            with self.passes.without_dropout(), rounding_differently(layers):
                 for batch, logps in self._logps_of(inputs, self.model, "perturbed"):
                     batch.perturbed_logps = logps
 
@@ -120,37 +132,26 @@ class OmniGRPOTrainer(GuardedTrainer):
         with self.passes.without_gradients(model):
             for one in inputs:
                 batch, rows = one["grpo_batch"], one.get("_origin_data")
-                scored.append((batch, self._one_pass(model, one["model_inputs"], batch, role, origin_data=rows)[0]))
+                scored.append((batch, self._one_pass(role, model, one["model_inputs"], batch, origin_data=rows)[0]))
         return scored
 
     def _get_per_token_logps_and_entropies(
         self, model: torch.nn.Module, model_inputs: dict[str, Any], grpo_batch: GRPOBatch, **options: object
     ) -> Any:
-        """Run the loss's pass, or a teacher's.
-
-        ms-swift also asks for old and reference log-probs as it collates, before a batch has its advantages. Those
-        are left to `_passes_before_training`.
-        """
-        batch = PlannedBatch.of(grpo_batch)
-        if batch.samples and batch.advantages is None:
-            return None, None
-        logps, entropies = self._one_pass(model, model_inputs, batch, "policy", **options)
+        """Run the loss's pass. ms-swift cuts an oversized micro-batch into plain ones, which have no samples."""
+        batch = grpo_batch if isinstance(grpo_batch, PlannedBatch) else PlannedBatch(**vars(grpo_batch))
+        logps, entropies = self._one_pass("policy", model, model_inputs, batch, **options)
         if torch.is_grad_enabled() and not self.use_fast_infer and batch.computed_mask.any():  # else from vLLM's
             self.backend.log({ENTROPY: -logps[batch.computed_mask].mean().item()})
         return logps, entropies
 
-    def _compute_teacher_logps(self, inputs: dict[str, Any], batch: PlannedBatch, **options: Any) -> torch.Tensor:
-        """Give a teacher batches without samples, so that its pass is neither put off nor compared with vLLM's."""
-        if own := options.get("teacher_grpo_batch"):
-            options["teacher_grpo_batch"] = replace(own, samples=[])
-        return super()._compute_teacher_logps(inputs, replace(batch, samples=[]), **options)
-
     def _one_pass(
-        self, model: torch.nn.Module, inputs: dict[str, Any], batch: PlannedBatch, role: Role, **options: Any
+        self, role: Role, model: torch.nn.Module, inputs: dict[str, Any], batch: PlannedBatch, **options: Any
     ) -> Scores:
+        """Return a micro-batch's log-probs and entropies under `model`. The mismatch check gets the policy's."""
         places = self.parity.places_to_probe(batch) if role == "policy" else None
         with self.backend.phase("forward"):
-            if batch.is_planned:
+            if batch.plan or batch.computed_rows is not None:
                 logps, entropies = self.passes.score(model, batch, role, options.get("compute_entropy", False), places)
             else:
                 suppressed = self.placeholders.suppressed_in(self.accelerator.unwrap_model(model), scoring=True)

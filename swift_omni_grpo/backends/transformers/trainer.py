@@ -3,11 +3,11 @@
 import functools
 import math
 from collections.abc import Sized
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from accelerate.utils import gather_object
+from datasets import Dataset
+from swift.infer_engine import RequestConfig
 from swift.rlhf_trainers import GRPOTrainer, rollout_mixin
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
@@ -30,11 +30,6 @@ from swift_omni_grpo.rollout.stream import GroupedStream
 from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
 
-if TYPE_CHECKING:
-    from datasets import Dataset
-    from swift.infer_engine import RequestConfig
-    from swift.rlhf_trainers import GRPOConfig
-
 
 class GuardedTrainer(GuardedMixin, GRPOTrainer):
     """ms-swift's GRPO trainer with the features set up. `OmniGRPOTrainer` in step.py adds the step itself."""
@@ -49,7 +44,7 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
         with temporarily(kwargs["args"], enable_jit_checkpoint=False):  # the backend takes the signal itself
             super().__init__(*args, **kwargs | {"eval_dataset": as_table(kwargs.get("eval_dataset"))})
         self.add_callback(self._resume)
-        self.passes = Passes(self, backend.settings)
+        self.passes = Passes(self)
         liger = self.args.use_liger_kernel and "logits" not in self.passes.allowed
         self.placeholders = Placeholders(backend, liger=liger)
         whole_logits, batches = self.template.sequence_parallel_size == 1, self.args.steps_per_generation
@@ -83,7 +78,7 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
         # In this process: workers would take turns, and so part the batches of one rollout.
         return self.accelerator.prepare(DataLoader(stream, size, collate_fn=self.data_collator))
 
-    def get_eval_dataloader(self, eval_dataset: "Dataset | str | None" = None) -> Any:
+    def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> Any:
         """Return a loader of all rows in order. The last batch is the smallest that gives each rank an equal share."""
         rows = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset or self.eval_dataset
         group, ranks = self.num_generations_eval, self.args.world_size
@@ -108,7 +103,7 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
     def _fast_infer(self, samples: list[OmniSample]) -> list[OmniSample]:
         samples = super()._fast_infer(samples)
         if self.args.async_generate:  # that thread may run no collective, so its failures are settled here
-            if any(gather_object([any(sample.rollout_failure for sample in samples)])):
+            if any(self.backend.gather([any(sample.rollout_failure for sample in samples)])):
                 self._wait_queue()
                 self.media.screen([sample for sample in samples if sample.rollout_failure])  # the first batch was not
             generate = functools.partial(super()._infer_single_or_multi_turn, request_config=self.request_config)
@@ -116,7 +111,7 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
         return samples
 
     def _infer_single_or_multi_turn(
-        self, samples: list[OmniSample], request_config: "RequestConfig", is_global_inputs: bool = False
+        self, samples: list[OmniSample], request_config: RequestConfig, is_global_inputs: bool = False
     ) -> list[OmniSample]:
         generate = functools.partial(super()._infer_single_or_multi_turn, request_config=request_config)
         samples = generate(samples, is_global_inputs=is_global_inputs)
@@ -132,15 +127,13 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
     def _turns_prevent_replacement(self) -> bool:
         return self.dynamic_num_samples or bool(self.multi_turn_scheduler and not self.enable_server_multi_turn)
 
-    def _rollout(
-        self, samples: list[Any], request_config: "RequestConfig", is_global_inputs: bool = False
-    ) -> list[Any]:
+    def _rollout(self, samples: list[Any], request_config: RequestConfig, is_global_inputs: bool = False) -> list[Any]:
         outputs = super()._rollout(samples, request_config, is_global_inputs)
         if self._turns_prevent_replacement:
             self.rollouts.require_all(self.samples2requests(samples), outputs)
         return outputs
 
-    def _server_rollout(self, samples: list[Any], request_config: "RequestConfig", is_global_inputs: bool) -> list[Any]:
+    def _server_rollout(self, samples: list[Any], request_config: RequestConfig, is_global_inputs: bool) -> list[Any]:
         rollout = functools.partial(super()._server_rollout, samples, request_config, is_global_inputs)
         return rollout() if is_global_inputs else self.rollouts.from_server(rollout)
 
@@ -165,9 +158,7 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
                 return TrainOutput(backend.step, float("nan"), {})
 
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
-        steps, times = self.backend.take_times()
-        if steps and self.model.training:
-            self.backend.log(self.passes.take_metrics(steps) | times)
+        self.backend.log_steps(self.passes.take_metrics)
         super().log(logs, *args, **kwargs)
 
     def _save_checkpoint(self, *args: object, **kwargs: object) -> Any:
@@ -176,14 +167,10 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
 
 
 class _GradientCallback(TrainerCallback):
-    """Tells the gradient guard of a resume and of each step's end, and drops a skipped step's gradients."""
+    """Tells the gradient guard of each step's end, and drops a skipped step's gradients."""
 
     def __init__(self, backend: TransformersBackend, guard: GradientGuard) -> None:
         self._backend, self._guard = backend, guard
-
-    def on_train_begin(self, args: "GRPOConfig", *_: object, **__: object) -> None:
-        if isinstance(args.resume_from_checkpoint, str):
-            self._guard.resume(Path(args.resume_from_checkpoint))
 
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self._backend.drop_skipped_gradient()

@@ -1,17 +1,13 @@
-"""Reads DeepSpeed's sharded weights and gradients, and makes its optimizers skip a step."""
+"""Reads DeepSpeed's sharded gradients, and makes its optimizers skip a step."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-import torch
 from torch.utils._pytree import tree_leaves
-from transformers.integrations import is_deepspeed_zero3_enabled
 
-from swift_omni_grpo.compute.towers import equal_weights
 from swift_omni_grpo.errors import HostError
 from swift_omni_grpo.guards.norms import Pair, Squares
 from swift_omni_grpo.utils.overrides import temporarily
-from swift_omni_grpo.utils.upstream import resolve
 from swift_omni_grpo.utils.versions import INSTALL_TESTED
 
 if TYPE_CHECKING:
@@ -19,19 +15,9 @@ if TYPE_CHECKING:
     from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 
 
-def same_weights(first: torch.nn.Module, second: torch.nn.Module) -> bool:
-    """Return whether two modules have equal weights. Under ZeRO-3 all ranks must call it, and get one answer."""
-    if not is_deepspeed_zero3_enabled():
-        return equal_weights(first, second)
-    return equal_weights(first, second, lambda parameter: resolve("deepspeed:zero.GatheredParameters")([parameter]))
-
-
 def loss_scale(engine: "DeepSpeedEngine") -> float:
+    """Return fp16's loss scale, or 1 in another precision."""
     return float(engine._get_optimizer_loss_scale() or 1) if engine.fp16_enabled() else 1
-
-
-def lowers_its_scale(engine: "DeepSpeedEngine") -> bool:
-    return engine.fp16_enabled() and engine.dynamic_loss_scale()
 
 
 def squares(engine: "DeepSpeedEngine") -> Squares:

@@ -30,7 +30,7 @@ def test_media_are_equal_by_every_value_and_by_their_timing():
     assert slower != first and slower.videos == first.videos
 
 
-def test_a_sound_is_the_same_however_it_was_padded():
+def test_an_audio_clip_is_the_same_however_it_was_padded():
     pool, mel = ClipPool(), torch.rand(1, 8, 50)
     padded = [
         {"input_features": mel[..., :width], "feature_attention_mask": (torch.arange(width) < 30)[None]}

@@ -2,7 +2,8 @@ import unittest
 
 import torch
 
-from swift_omni_grpo.compute import proof
+from swift_omni_grpo.backends.transformers import probes
+from swift_omni_grpo.compute.attention import other_attention
 from swift_omni_grpo.models import ModelSpec
 from tests.support.decoders import text_model
 from tests.support.thinkers import DEVICE, DTYPE
@@ -26,27 +27,27 @@ DECODERS = [
 ]
 
 
-class Proof(unittest.TestCase):
+class Probes(unittest.TestCase):
     def test_what_each_decoder_may_use(self):
         spec, inputs = ModelSpec(), {"input_ids": torch.tensor([[1, 2]], device=DEVICE)}
         for stem, options, alters, obstacle in DECODERS:
             with self.subTest(stem, **options):
                 model = text_model(stem, **options).to(DEVICE, DTYPE).eval()
-                self.assertEqual(proof.changes_its_logits(model, spec, inputs), alters)
+                self.assertEqual(probes.changes_its_logits(model, spec, inputs), alters)
                 if obstacle:
-                    self.assertIn(obstacle, proof.other_attention(model, spec))
+                    self.assertIn(obstacle, other_attention(model, spec))
                 else:
-                    self.assertIsNone(proof.other_attention(model, spec))
-                    self.assertTrue(alters or proof.packs_alike(model, spec, DEVICE))
+                    self.assertIsNone(other_attention(model, spec))
+                    self.assertTrue(alters or probes.packs_alike(model, spec, DEVICE))
 
     def test_attention_that_a_tuner_has_replaced_is_not_shared(self):
         model = text_model("Llama")
         attention = model.model.layers[1].self_attn
         attention.forward = lambda *args, **kwargs: type(attention).forward(attention, *args, **kwargs)
-        self.assertIn("interface", proof.other_attention(model, ModelSpec()))
+        self.assertIn("interface", other_attention(model, ModelSpec()))
 
     def test_a_model_that_mixes_tokens_in_another_way_fails(self):
         model = text_model("Llama").to(DEVICE, DTYPE).eval()
         model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: 100 * output.cumsum(1))
         model.lm_head.weight.data *= 30
-        self.assertFalse(proof.packs_alike(model, ModelSpec(), DEVICE))
+        self.assertFalse(probes.packs_alike(model, ModelSpec(), DEVICE))

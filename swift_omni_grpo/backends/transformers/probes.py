@@ -1,29 +1,23 @@
-"""Verifies at run time that the optimizations reproduce a model's own results."""
+"""Probes a model with small inputs, to verify that the optimizations reproduce its own results."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
+from swift_omni_grpo.backends.runner import Runner
 from swift_omni_grpo.compute.attention import visible
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.packing import Packing, Row
-from swift_omni_grpo.compute.plan import UNSCORED, PassPlan, Runner
+from swift_omni_grpo.compute.plan import UNSCORED, PassPlan
 from swift_omni_grpo.models import ModelSpec
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 _ROWS = [[*range(10, 22), *completion] for completion in ([30, 31, 32, 33], [40, 41, 42, 43])]
 _PROMPT = 12
-# What a short probe would not show.
-_ATTENTION_OPTIONS = (
-    "attention_chunk_size", "attn_logit_softcapping", "num_kv_shared_layers", "alibi", "use_bidirectional_attention",
-)  # fmt: skip
 
 
 @dataclass
@@ -35,7 +29,7 @@ class Trace:
     heads: list[torch.Tensor] = field(default_factory=list)
 
     def alters(self, logits: torch.Tensor) -> bool:
-        """Say whether the model's `logits` are not its head's, as after a scale or a cap."""
+        """Return whether the model's `logits` are not its head's, as after a scale or a cap."""
         return len(self.heads) != 1 or not torch.equal(self.heads[0], logits.float())
 
     def input_unlike(self, other: "Trace") -> str | None:
@@ -47,14 +41,14 @@ class Trace:
         return None
 
     def has_positions_of(self, whole: "Trace") -> bool:
-        """Say whether this packed row, which lacks its last token, has the positions of the `whole` one."""
+        """Return whether this packed row, which lacks its last token, has the positions of the `whole` one."""
         ours, theirs = self.inputs["position_ids"], whole.inputs.get("position_ids")
         theirs = torch.arange(ours.shape[-1] + 1, device=ours.device) if theirs is None else theirs
         ours, theirs = (one.reshape(-1, one.shape[-1])[-3:] for one in (ours, theirs))  # a fourth row is for masks
         return bool((ours == theirs[:, :-1]).all())
 
     def has_pattern_of(self, plan: PassPlan) -> bool:
-        """Say whether a prompt's tokens saw just those later tokens that they see in the packed `plan`."""
+        """Return whether a prompt's tokens saw just those later tokens that they see in the packed `plan`."""
         (block,), size = plan.blocks, plan.blocks[0].prompt
         ahead = visible(size, size, None, block.spans, "cpu").triu(1)
         masks = [mask for mask in self.masks if isinstance(mask, torch.Tensor) and mask.ndim == 4]
@@ -63,14 +57,14 @@ class Trace:
 
 
 @contextlib.contextmanager
-def watching(model: "PreTrainedModel", spec: ModelSpec) -> Iterator[Trace]:
+def tracing(model: PreTrainedModel, spec: ModelSpec) -> Iterator[Trace]:
     """Yield a `Trace` that records the forward pass of `model` that runs within the context."""
     trace, decoder, head = Trace(), spec.language_model(model), spec.head(model)
 
-    def keep_inputs(_module: torch.nn.Module, _arguments: object, options: dict[str, Any], _output: object) -> None:
+    def keep_inputs(_module: torch.nn.Module, _args: object, options: dict[str, Any], _output: object) -> None:
         trace.inputs = options
 
-    def keep_mask(_module: torch.nn.Module, _arguments: object, options: dict[str, Any], _output: object) -> None:
+    def keep_mask(_module: torch.nn.Module, _args: object, options: dict[str, Any], _output: object) -> None:
         trace.masks.append(options.get("attention_mask"))
 
     with contextlib.ExitStack() as stack:
@@ -90,49 +84,16 @@ def _is_close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return ours.shape == theirs.shape and torch.allclose(ours.float(), theirs.float(), rtol=0.02, atol=1e-3)
 
 
-def changes_its_logits(model: "PreTrainedModel", spec: ModelSpec, inputs: dict[str, Any]) -> bool:
+def changes_its_logits(model: PreTrainedModel, spec: ModelSpec, inputs: dict[str, Any]) -> bool:
     """Return whether the model changes its LM head's output, as by a scale or a cap.
 
     It runs a forward pass, so under ZeRO-3 all ranks must call it.
     """
-    with torch.no_grad(), watching(model, spec) as trace:
+    with torch.no_grad(), tracing(model, spec) as trace:
         return trace.alters(model(**inputs, use_cache=False).logits)
 
 
-def other_attention(model: "PreTrainedModel", spec: ModelSpec) -> str | None:
-    """Return what the model's layers do that rules out a shared prefix, or None if nothing does.
-
-    Causal attention, with or without a sliding window, can be shared, and so can a spec's delta-rule layers.
-    """
-    text = spec.language_model(model)
-    config, layers = getattr(text, "config", None), getattr(text, "layers", ())
-    kinds = set(getattr(config, "layer_types", None) or ())
-    slides = "sliding_attention" in kinds or (not kinds and getattr(config, "sliding_window", None))
-    if spec.has_delta_rule:
-        layers = [layer for layer in layers if hasattr(layer, "self_attn")]
-    elif kinds - {"full_attention", "sliding_attention"} or any(
-        isinstance(module, torch.nn.Conv1d) for module in text.modules()
-    ):
-        return "recurrent or chunked layers"
-    dispatches = spec.packs_media or getattr(text, "_supports_attention_backend", False)  # Qwen3.5 does not say so
-    if not (layers and dispatches and all(map(_has_own_attention, layers))):
-        return "attention outside transformers' interface"
-    if slides and "sliding_window=" not in inspect.getsource(type(layers[0].self_attn).forward):
-        return "a sliding window that is only in the attention mask"
-    if any(getattr(config, name, None) for name in _ATTENTION_OPTIONS) or hasattr(layers[0].self_attn, "sinks"):
-        return "attention that is more than a softmax"
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    return "RoPE that follows the input's length" if rope.get("rope_type") in ("dynamic", "longrope") else None
-
-
-def _has_own_attention(layer: torch.nn.Module) -> bool:
-    """LongLoRA and Unsloth put another forward in its place. accelerate's, for a device map, only wraps it."""
-    attention = getattr(layer, "self_attn", None)
-    forward = getattr(attention, "_old_forward", None) or getattr(attention, "forward", None)
-    return forward is not None and forward.__module__ == type(attention).__module__
-
-
-def packs_alike(model: "PreTrainedModel", spec: ModelSpec, device: torch.device) -> bool:
+def packs_alike(model: PreTrainedModel, spec: ModelSpec, device: torch.device) -> bool:
     """Return whether a small text group gets the same log-probs packed as row by row. Dropout must be off."""
     ids = torch.tensor(_ROWS, device=device)
     rows = [Row.of(row, [UNSCORED] * _PROMPT + row[_PROMPT:], None, ()) for row in _ROWS]
@@ -144,7 +105,7 @@ def packs_alike(model: "PreTrainedModel", spec: ModelSpec, device: torch.device)
 
 
 def scores_alike(logps: torch.Tensor, logits: torch.Tensor, plan: PassPlan, head: torch.nn.Module) -> bool:
-    """Say whether `logps` are those of the plan's targets under the model's own `logits`, as (targets, vocabulary)."""
+    """Return whether `logps` are the plan's targets' under the model's own `logits`, as (targets, vocabulary)."""
     plain = logits.float().log_softmax(1).gather(1, plan.targets.to(logits.device)[:, None])[:, 0]
     exact = head.weight.dtype == torch.float32 and logits.is_cpu  # a GPU may round to TF32
     return (logps - plain).abs().mean().item() <= (1e-4 if exact else 0.25)
