@@ -6,7 +6,7 @@ from pathlib import Path
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.tools.data.names import MEDIA
-from swift_omni_grpo.tools.data.reader import Row, Source
+from swift_omni_grpo.tools.data.reader import Row, Source, Values
 
 _BATCH = 64  # rows of a Parquet file at a time. Each may hold a clip
 
@@ -18,15 +18,14 @@ def streamed(title: str, path: str, root: Path, split: str | None, **options: ob
     datasets.disable_progress_bars()
     try:
         builder = datasets.load_dataset_builder(path, **options)
-        if hasattr(builder.config, "batch_size"):
-            builder.config.batch_size = _BATCH
         splits = builder.as_streaming_dataset()
     except Exception as error:  # its own, Arrow's, the Hub's or tar's
         where = " is no file here, and from the Hub it" if path == title and not os.path.exists(path) else ""
         raise DataError(f"{title}{where} cannot be read: {error}") from error
     if split not in splits and (split or len(splits) > 1):
         raise DataError(f"{title} has the splits {', '.join(splits)}. Choose one with --split.")
-    dataset, kinds, classes = splits[split or next(iter(splits))], {}, {}
+    split = split or next(iter(splits))
+    dataset, kinds, classes = splits[split], {}, {}
     for column, feature in (dataset.features or {}).items():
         item = getattr(feature, "feature", feature)  # of a list
         if (kind := type(item).__name__.lower()) in MEDIA:
@@ -37,8 +36,9 @@ def streamed(title: str, path: str, root: Path, split: str | None, **options: ob
 
     def rows() -> Iterator[Row]:
         number = 0
+        records = _parquet_rows(builder.config.data_files[split]) if builder.name == "parquet" else dataset
         try:
-            for number, values in enumerate(dataset, 1):
+            for number, values in enumerate(records, 1):
                 for column, names in classes.items():
                     if isinstance(index := values.get(column), int):
                         values[column] = names[index] if index >= 0 else None
@@ -49,3 +49,16 @@ def streamed(title: str, path: str, root: Path, split: str | None, **options: ob
 
     files = [Path(name) for names in (builder.config.data_files or {}).values() for name in names]  # of every split
     return Source(title, root, rows, files, kinds, classes)
+
+
+def _parquet_rows(files: list[str]) -> Iterator[Values]:
+    """Yield the rows of Parquet files. The scanner that `datasets` uses reads further ahead the larger a file is."""
+    from datasets.utils.file_utils import xopen
+    from pyarrow.parquet import ParquetFile
+
+    for name in files:
+        with xopen(name, "rb") as file:
+            table = ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+            for group in range(table.num_row_groups):  # a batch that spans groups of videos could pass Arrow's 2 GB
+                for batch in table.iter_batches(_BATCH, [group]):
+                    yield from batch.to_pylist()

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import soundfile
 from hypothesis import given
@@ -20,6 +22,7 @@ from hypothesis import strategies as st
 
 from swift_omni_grpo.tools.data import reader
 from swift_omni_grpo.tools.data.convert import Conversion, Request
+from swift_omni_grpo.tools.data.sources import open_source
 from swift_omni_grpo.tools.data.tables import table_rows
 from tests.support import media, sources
 from tests.support.hub import hub, librispeech
@@ -68,6 +71,13 @@ def test_embedded_videos_with_options(tmp_path):
     rows = convert(tmp_path, *sources.saved_to_disk(tmp_path)).rows
     assert [row["solution"] for row in rows] == list("ABBA") and rows[0]["options"] == ["A. red", "B. blue"]
     assert Path(*rows[1]["videos"]).read_bytes() == (tmp_path / "1.mp4").read_bytes()
+
+
+def test_a_parquet_file_is_never_read_far_ahead(tmp_path):
+    table = pa.table({"audio": [os.urandom(10_000) for _ in range(100)], "sentence": ["x"] * 100})
+    pq.write_table(pa.concat_tables([table] * 60), tmp_path / "rows.parquet", row_group_size=100)
+    before, rows = pa.total_allocated_bytes(), open_source(Request(str(tmp_path / "rows.parquet"))).rows()
+    assert max(pa.total_allocated_bytes() - before for _ in rows) < 10_000_000
 
 
 def from_hub(endpoint, folder, *arguments):
