@@ -88,5 +88,5 @@ def check_the_end(run):
     histories = [json.loads((folder / "omni_grpo_gradients.json").read_text()) for folder in (good, latest)]
     assert [history["skipped"] for history in histories] == [3, 6]
     applied = [norm for step, norm in enumerate(run.column("grad_norm"), 1) if step not in SKIPPED]
-    assert histories[1]["norms"] == pytest.approx(applied, rel=1e-3)  # the guard's norm is the host's
+    assert histories[1]["norms"] == pytest.approx(applied, rel=1e-3)  # the guard's norm is the trainer's
     assert not run.events("warning"), "its answers of two tokens are cut off, but paid"

@@ -58,7 +58,7 @@ def test_log_probs_are_vllms_and_gradients_are_stocks(family, size, miniature, r
     [("smolvlm", "zero3", LORA), ("smolvlm", "ddp", TOWERS), ("qwen2_audio", "zero3", TOWERS)],
 )
 def test_ranks_stay_in_step_whatever_their_media(family, ranks, tuner, miniature, tmp_path):
-    """Stock's own pass would hang on a rank without media, so every row has some. The kept prompts still differ."""
+    """Stock's own pass would hang on a rank without media, so every row has some. The cached prefixes still differ."""
     rows = [row for row in rows_for(family, tmp_path) if len(row) > len(media.row(""))]
     rows = media.write_rows(tmp_path / "rows.jsonl", [*rows, rows[2]])
     flags = BATCHES[1] | RANKS[ranks] | tuner | {"gradient_accumulation_steps": 12}

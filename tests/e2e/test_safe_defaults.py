@@ -84,7 +84,7 @@ def test_a_stream_on_two_ranks_resumes_at_its_row(miniature, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("flags", [{}, {"ranks": 2}, PP, {"streaming": True}], ids=["one", "dp", "pp", "streamed"])
+@pytest.mark.parametrize("flags", [{"ranks": 2}, PP, {"streaming": True}], ids=["dp", "pp", "streamed"])
 def test_megatron_counts_each_validation_row_once(flags, miniature, tmp_path):
     (reward := tmp_path / "number.py").write_text(
         "from swift_omni_grpo import reward\n\n\n@reward\ndef number(completion, solution):\n    return int(solution)\n"

@@ -175,7 +175,7 @@ def test_other_models(family, ranks, kinds, tmp_path):
     ],
     ids=["singly", "ZeRO-3", "beside other groups, DDP"],
 )
-def test_tied_groups_need_no_pass(flags, miniature, kinds, tmp_path):
+def test_zero_variance_groups_need_no_pass(flags, miniature, kinds, tmp_path):
     hard = [kinds[name] | {"messages": media.row(f"<{name}>Hard?")["messages"]} for name in ("video", "audio")]
     rows = [kinds["image"], hard[0], kinds["video"], kinds["audio"], kinds["text"], hard[1]]
     flags = flags | {"beta": 0.0, "reward_funcs": ["often_tied"], "log_entropy": False, "loss_type": "dapo"}
@@ -185,7 +185,7 @@ def test_tied_groups_need_no_pass(flags, miniature, kinds, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_with_all_groups_tied_the_optimizer_still_steps_and_the_drift_check_is_fed(miniature, videos, tmp_path):
+def test_with_no_variance_the_optimizer_still_steps_and_the_mismatch_check_is_fed(miniature, videos, tmp_path):
     flags = COLOCATE | {"reward_funcs": ["often_tied"], "log_rollout_offpolicy_metrics": False, "top_k": 3}
     run = Trainer(tmp_path, miniature(QWEN3), QWEN3, videos, weight_decay=10.0, save_strategy="steps", **flags).finish()
     assert run.column("omni/tied_completions") == [3] * 3 and run.column("grad_norm") == [0] * 3
