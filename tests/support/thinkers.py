@@ -6,10 +6,10 @@ import peft
 import torch
 import transformers
 
+from swift_omni_grpo.backends.runner import Runner
 from swift_omni_grpo.compute.clips import ClipPool
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.packing import Packing, Row
-from swift_omni_grpo.compute.plan import Runner
 from swift_omni_grpo.compute.sharing import Sharing
 from swift_omni_grpo.compute.towers import Towers
 from swift_omni_grpo.models import spec_by_class
