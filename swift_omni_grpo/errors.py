@@ -9,7 +9,7 @@ class ConfigError(OmniGRPOError):
     """A setting or a recipe cannot work."""
 
 
-class HostError(OmniGRPOError):
+class UpstreamError(OmniGRPOError):
     """The installed ms-swift, vLLM or transformers lacks something that the plugin needs."""
 
 

@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 from types import TracebackType
 
-from swift_omni_grpo.errors import HostError, OmniGRPOError
+from swift_omni_grpo.errors import OmniGRPOError, UpstreamError
 from swift_omni_grpo.utils import caches, upstream, versions
 from swift_omni_grpo.utils.secrets import redact
 
@@ -28,7 +28,7 @@ def install() -> None:
         from swift_omni_grpo.patches.secrets import redacted_output, unstored_secrets
         from swift_omni_grpo.startup import hook_into_swift
     except ImportError as error:  # as under ms-swift 3
-        raise HostError(f"swift-omni-grpo cannot use this ms-swift: {error}. {versions.INSTALL_TESTED}") from error
+        raise UpstreamError(f"swift-omni-grpo cannot use this ms-swift: {error}. {versions.INSTALL_TESTED}") from error
     redacted_output()
     unstored_secrets()
     hook_into_swift()

@@ -26,7 +26,7 @@ from swift_omni_grpo.compute.plan import PassPlan
 from swift_omni_grpo.compute.recurrence import Kernel, packed_convolution, packed_delta_rule
 from swift_omni_grpo.compute.routing import Routers
 from swift_omni_grpo.compute.towers import PackedTower, Tower
-from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.errors import UpstreamError
 from swift_omni_grpo.models import ModelSpec
 from swift_omni_grpo.utils.overrides import temporarily
 
@@ -158,7 +158,7 @@ class _RecurrenceHook:
     def _restore_kernels(self, mixer: torch.nn.Module, _args: object, output: torch.Tensor | None) -> None:
         self._overrides.close()
         if self._blocks and self._uncalled and output is not None:
-            raise HostError(
+            raise UpstreamError(
                 f"{type(mixer).__name__} does not call transformers' kernels, so its state cannot be shared. "
                 "Set OMNI_GRPO_SHARED_PREFIX=false."
             )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from swift_omni_grpo.backend import Backend
-from swift_omni_grpo.errors import DataError, HostError, MediaError, OmniGRPOError
+from swift_omni_grpo.errors import DataError, MediaError, OmniGRPOError, UpstreamError
 from swift_omni_grpo.media import reading
 from swift_omni_grpo.media.job import Job
 from swift_omni_grpo.media.lookahead import Lookahead, Pairs
@@ -21,7 +21,7 @@ from swift_omni_grpo.utils.upstream import logger
 if TYPE_CHECKING:
     from swift.template import Template
 
-_METRICS = ("decodes", "cache_hits", "silent_videos", "damaged_media")
+_METRICS = ("omni/decodes", "omni/cache_hits", "omni/silent_videos", "omni/damaged_media")
 
 
 class MediaGate:
@@ -120,7 +120,7 @@ class MediaGate:
             return {}
         counts = sum(self._backend.gather([reading.engine().take_counts() + server_counts]), self._counts)
         self._counts = Counter()
-        return {f"omni/{name}": counts[name] for name in _METRICS}
+        return {name: counts[name.removeprefix("omni/")] for name in _METRICS}
 
     def _start(self, rows: list[Any]) -> None:
         for row in {prompt_key(row): row for row in rows}.values() if self._active else ():
@@ -151,7 +151,7 @@ def plan(template: "Template", sample: OmniSample) -> list[Job]:
 def _unencodable(template: "Template", sample: OmniSample) -> RowFailure | None:
     try:
         encode(template, sample.as_row())
-    except HostError:
+    except UpstreamError:
         raise
     except Exception as error:
         return RowFailure.unencodable(error)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 
-from swift_omni_grpo.errors import HostError, MediaError
+from swift_omni_grpo.errors import MediaError, UpstreamError
 from swift_omni_grpo.media.job import Job, to_bytes
 from swift_omni_grpo.utils.processes import start_helper
 
@@ -71,7 +71,7 @@ class Pool:
                 channel.settimeout(_START_TIMEOUT)
                 pid = int(channel.recv(32))
             except (OSError, ValueError) as error:
-                raise HostError(
+                raise UpstreamError(
                     f"No media worker started ({error!r}); its own error, if any, is above. "
                     "OMNI_GRPO_MEDIA_ENGINE=false reads media as stock ms-swift does."
                 ) from error
@@ -86,6 +86,6 @@ class Pool:
             if not reply:
                 return to_bytes(MediaError(job.name, "the decoder crashed on it, or ran out of memory"))
             if reply != b"done":
-                raise HostError(f"A media worker failed on {job.name}:\n{reply.decode(errors='replace')}")
+                raise UpstreamError(f"A media worker failed on {job.name}:\n{reply.decode(errors='replace')}")
             memory.seek(0)
             return memory.read()

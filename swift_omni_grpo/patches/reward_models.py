@@ -1,24 +1,19 @@
 """Lets a generative reward model generate."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from swift_omni_grpo.patches import patch
-from swift_omni_grpo.utils.upstream import wrap
+from swift_omni_grpo.patches import Original, wrapping
 
 if TYPE_CHECKING:
     from swift.rewards.rm_plugin import DefaultRMPlugin
     from swift.template import Template
-    from transformers import PreTrainedModel
+    from torch.nn import Module
 
 
-@patch("swift.rewards.rm_plugin:DefaultRMPlugin.__init__", "ms-swift 4.6", "it drops them", "modelscope/ms-swift#5539")
-def reward_model_template(target: str) -> None:
+@wrapping(
+    "swift.rewards.rm_plugin:DefaultRMPlugin.__init__", "ms-swift 4.6", "it drops them", "modelscope/ms-swift#5539"
+)
+def reward_model_template(original: Original, plugin: "DefaultRMPlugin", model: "Module", template: "Template") -> None:
     """A reward model gets the trainer's template settings, and so the data set's other columns as model arguments."""
-
-    @wrap(target)
-    def _(
-        original: Callable[..., None], plugin: "DefaultRMPlugin", model: "PreTrainedModel", template: "Template"
-    ) -> None:
-        template.remove_unused_columns, template.padding_free, template.sequence_parallel_size = True, False, 1
-        original(plugin, model, template)
+    template.remove_unused_columns, template.padding_free, template.sequence_parallel_size = True, False, 1
+    original(plugin, model, template)

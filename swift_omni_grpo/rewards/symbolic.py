@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 
-from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.errors import UpstreamError
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, boxes, final_answers, references, statements, undecorated
 from swift_omni_grpo.rewards.hedges import OR, is_hedged
 from swift_omni_grpo.rewards.normalization import UNSPACED, plain_words
@@ -57,7 +57,7 @@ class Verifier:
                 self.close()  # or its late reply would answer the next question
                 if not isinstance(error, OSError):
                     raise
-                raise HostError(
+                raise UpstreamError(
                     f"omni_math's worker gave no reply ({error}); its own error, if any, is above. "
                     'Check that `python -c "import math_verify"` works.'
                 ) from error

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from swift.infer_engine.protocol import RequestConfig, RolloutInferRequest, RolloutOutput
 
-from swift_omni_grpo.errors import DeadlineExceeded, HostError, MediaError
+from swift_omni_grpo.errors import DeadlineExceeded, MediaError, UpstreamError
 from swift_omni_grpo.media import reading
 from swift_omni_grpo.records import failed_output
 from swift_omni_grpo.rollout.engine_input import check_media_limits, encoder_demand
@@ -240,7 +240,7 @@ def _refused(error: BaseException) -> RowFailure:
         if error.timed_out:
             return RowFailure("stuck", str(error))
         return RowFailure("refused", f"{error}. The server must see the same files as the trainer")
-    return RowFailure("refused", str(error)) if isinstance(error, HostError) else RowFailure.unencodable(error)
+    return RowFailure("refused", str(error)) if isinstance(error, UpstreamError) else RowFailure.unencodable(error)
 
 
 def _step(core: "LLMEngine") -> list[Any]:

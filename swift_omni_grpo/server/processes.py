@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
-from swift_omni_grpo.errors import ConfigError, HostError
+from swift_omni_grpo.errors import ConfigError, UpstreamError
 from swift_omni_grpo.patches.rollout_server import guarded_server, recorded_turns
 from swift_omni_grpo.patches.secrets import redacted_output
 from swift_omni_grpo.server.engine_process import EngineProcess
@@ -110,4 +110,4 @@ def _run(deploy: "SwiftRolloutDeploy") -> None:
         for engine in engines:
             engine.stop()
     if failures:
-        raise HostError(failures[0])
+        raise UpstreamError(failures[0])

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.errors import UpstreamError
 from swift_omni_grpo.models import ModelSpec, spec_of
 from swift_omni_grpo.patches.vllm_requests import suppressed_tokens, trainer_encoding
 from swift_omni_grpo.server.vllm_entry import patch_process
@@ -20,18 +20,18 @@ _STOCK_EXTENSION = "swift.pipelines.infer.rollout.WeightSyncWorkerExtension"
 
 
 def require_native_model(spec: ModelSpec, engine_kwargs: object) -> None:
-    """Raise HostError unless vLLM will serve the model with a native class.
+    """Raise UpstreamError unless vLLM will serve the model with a native class.
 
     Without one, vLLM falls back to its Transformers backend, which takes images only.
     """
     if isinstance(engine_kwargs, dict) and engine_kwargs.get("model_impl") == "transformers":
-        raise HostError(
+        raise UpstreamError(
             f"vLLM's Transformers backend takes no audio or video, so it cannot serve {spec.title}. "
             "Remove model_impl from --vllm_engine_kwargs."
         )
     known = resolve("vllm:ModelRegistry").get_supported_archs()
     if not any(name.startswith(spec.stem) for name in known):
-        raise HostError(
+        raise UpstreamError(
             f"vLLM {versions.installed('vllm')} has no native class for {spec.title}, and would fall back to its "
             f"image-only Transformers backend. {spec.title} needs vLLM {spec.first_vllm} or newer. "
             + versions.INSTALL_TESTED

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.errors import UpstreamError
 from swift_omni_grpo.utils.versions import INSTALL_TESTED
 
 logger: Any = logging.getLogger("swift")  # ms-swift sets it up, and adds `warning_once`
@@ -19,14 +19,16 @@ PLUGIN_PATH = Path(__file__).parents[1] / "plugins" / "omni_grpo.py"  # for --ex
 
 
 def resolve(path: str) -> Any:
-    """Import and return the object at 'module:attribute.attribute', or raise HostError.
+    """Import and return the object at 'module:attribute.attribute', or raise UpstreamError.
 
     Use it for a patch's target, or for a library that may not be installed.
     """
     try:
         return pkgutil.resolve_name(path if ":" in path else f"{path}:")
     except (ImportError, AttributeError) as error:
-        raise HostError(f"swift-omni-grpo needs {path}, which is missing here ({error}). {INSTALL_TESTED}") from error
+        raise UpstreamError(
+            f"swift-omni-grpo needs {path}, which is missing here ({error}). {INSTALL_TESTED}"
+        ) from error
 
 
 def replace(path: str, value: object) -> None:

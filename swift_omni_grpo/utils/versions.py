@@ -4,7 +4,7 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.errors import UpstreamError
 
 VERSION = "0.1.0"
 # The minor releases in requirements/.
@@ -33,10 +33,10 @@ def upstream_versions() -> dict[str, str]:
 
 
 def require_torchvision() -> None:
-    """Raise HostError, with a command that keeps the installed torch, if torchvision is missing."""
+    """Raise UpstreamError, with a command that keeps the installed torch, if torchvision is missing."""
     if not installed("torchvision"):
         torch = (installed("torch") or "").partition("+")[0]
-        raise HostError(f"Reading media needs torchvision. Run: pip install torchvision torch=={torch}")
+        raise UpstreamError(f"Reading media needs torchvision. Run: pip install torchvision torch=={torch}")
 
 
 def untested(versions: dict[str, str]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, HostError, ServerFault
+from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, ServerFault, UpstreamError
 from swift_omni_grpo.utils.deadline import in_background, within
 from swift_omni_grpo.utils.ports import listen
 from swift_omni_grpo.utils.upstream import resolve
@@ -111,7 +111,7 @@ class _Nccl:
             self._communicator = communicator(group, device=device)
             self._stream = self._module.Stream()  # so that a stuck broadcast blocks no other kernel
         if self._communicator.disabled:
-            raise HostError(
+            raise UpstreamError(
                 "vLLM could not load NCCL, and its communicator would silently send nothing. "
                 "Unset VLLM_DISABLE_PYNCCL, or point VLLM_NCCL_SO_PATH at libnccl."
             )

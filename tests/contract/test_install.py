@@ -13,7 +13,7 @@ import pytest
 
 from scripts.patch_table import table
 from swift_omni_grpo import install, reward
-from swift_omni_grpo.errors import ConfigError, HostError
+from swift_omni_grpo.errors import ConfigError, UpstreamError
 from swift_omni_grpo.media import settings as stored
 from swift_omni_grpo.models import SPECS
 from swift_omni_grpo.patches import applied, cpu, every_patch
@@ -84,12 +84,12 @@ def test_an_ms_swift_that_lacks_an_import_says_what_to_install(monkeypatch):
     install()
     monkeypatch.delitem(sys.modules, "swift_omni_grpo.startup")
     monkeypatch.setitem(sys.modules, "swift.rewards", None)
-    with pytest.raises(HostError, match=r"swift\.rewards.*pip install 'ms-swift==4\.6"):
+    with pytest.raises(UpstreamError, match=r"swift\.rewards.*pip install 'ms-swift==4\.6"):
         install.__wrapped__()
 
 
 def test_a_missing_host_name_says_what_to_install():
-    with pytest.raises(HostError, match=r"swift\.rewards:gone.*pip install 'ms-swift==4\.6"):
+    with pytest.raises(UpstreamError, match=r"swift\.rewards:gone.*pip install 'ms-swift==4\.6"):
         wrap("swift.rewards:gone")(print)
 
 
@@ -123,13 +123,13 @@ def test_a_vllm_without_the_native_class_stops_every_command_that_would_build_an
 
     values = {"model": str(miniature(QWEN3)), "model_type": QWEN3, "external_plugins": [PLUGIN]}
     for parse in (RolloutArguments, megatron_style_arguments):
-        with pytest.raises(HostError, match=r"image-only.*Qwen3-Omni needs vLLM 0\.11\.1"):
+        with pytest.raises(UpstreamError, match=r"image-only.*Qwen3-Omni needs vLLM 0\.11\.1"):
             parse(**values)
     assert megatron_style_arguments(**values, vllm_mode="server").model_type == QWEN3
 
 
 def test_asking_for_the_image_only_backend_is_refused(miniature):
-    with pytest.raises(HostError, match="Remove model_impl"):
+    with pytest.raises(UpstreamError, match="Remove model_impl"):
         megatron_style_arguments(
             model=str(miniature(QWEN3)), external_plugins=[PLUGIN], vllm_engine_kwargs='{"model_impl": "transformers"}'
         )

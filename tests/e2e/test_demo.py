@@ -15,7 +15,7 @@ import pytest
 
 from swift_omni_grpo.tools.demo.recipes import STEPS
 from swift_omni_grpo.utils.processes import is_alive
-from tests.support.eval_checks import assert_hears_and_sees
+from tests.support.eval_checks import assert_uses_audio_and_image
 from tests.support.runs import LARGE, ROOT, read_lines, wait_for
 
 
@@ -60,7 +60,7 @@ def test_the_demo_learns_from_a_wheel_with_no_ffmpeg(sources, tmp_path):
     folder = tmp_path / "omni-grpo-demo"
     assert {"train.yaml", "rollout.yaml"} <= set(os.listdir(folder))
     assert "no problem found" in result.stdout and result.stdout.count("] step ") == STEPS
-    means = assert_hears_and_sees(program, folder)
+    means = assert_uses_audio_and_image(program, folder)
     assert list(means.values()) == [scores[f"accuracy_{name}"] for name in ("after", "muted", "blanked")]
     assert "skipped_step" not in [line["event"] for line in read_lines(folder / "run" / "omni_grpo" / "events.jsonl")]
     steps = [line for line in read_lines(folder / "run" / "logging.jsonl") if "grad_norm" in line]

@@ -10,7 +10,7 @@ from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.packing import Packing, Row
 from swift_omni_grpo.compute.plan import UNSCORED
 from swift_omni_grpo.compute.sharing import Sharing
-from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.errors import UpstreamError
 from swift_omni_grpo.models import spec_named
 from tests.support.decoders import TEXT
 from tests.support.thinkers import DEVICE, DTYPE
@@ -102,5 +102,5 @@ class SharedRecurrence(unittest.TestCase):
         replaced = mock.patch.object(
             model.model.layers[0].linear_attn, "forward", lambda hidden_states, **_: hidden_states
         )
-        with replaced, self.assertRaisesRegex(HostError, "OMNI_GRPO_SHARED_PREFIX=false"):
+        with replaced, self.assertRaisesRegex(UpstreamError, "OMNI_GRPO_SHARED_PREFIX=false"):
             score(model, plan_of(rows()))

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 
-def assert_hears_and_sees(program, demo_folder):
+def assert_uses_audio_and_image(program, demo_folder):
     """Either modality alone leaves two of the demo's four answers open. Returns the three means."""
     folder = Path(demo_folder)
     checkpoint, output = json.loads((folder / "result.json").read_text())["checkpoint"], folder / "eval.json"

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from typer.testing import CliRunner
 
 from swift_omni_grpo.cli import app
-from swift_omni_grpo.errors import ConfigError, HostError
+from swift_omni_grpo.errors import ConfigError, UpstreamError
 from swift_omni_grpo.server.command_line import server_command
 from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
@@ -89,7 +89,7 @@ def test_a_bad_recipe_is_explained(tmp_path, content, message):
 def test_a_missing_torchvision_is_to_be_installed_beside_the_same_torch(monkeypatch):
     versions.require_torchvision()
     monkeypatch.setattr(versions, "installed", {"torch": "2.11.0+cu128"}.get)
-    with pytest.raises(HostError, match=r"pip install torchvision torch==2\.11\.0$"):
+    with pytest.raises(UpstreamError, match=r"pip install torchvision torch==2\.11\.0$"):
         versions.require_torchvision()
 
 

@@ -18,7 +18,8 @@ _MAY_NAME_A_FAMILY = ("models/", "patches/families/", "tools/demo/")
         (r"\.thinker\b|[\"'](qwen2_5_omni|qwen3_omni_moe|qwen3_5)[\"']", ("models/", "tools/demo/")),
         (r"(?i)templates\.qwen|qwen\w*(template|_vit|processor)|smolvlm\w*[(:]|gemma", _MAY_NAME_A_FAMILY),
         (r"unittest|\bmock\b|\bexec\(|trainer: Any", ()),
-        (r"^@patch\(", ("patches/",)),
+        (r"^@(patch|wrapping)\(", ("patches/",)),
+        (r"(?<!def )temporarily\(", ("patches/", "backends/")),
     ],
 )
 def test_what_has_one_place_stays_there(pattern, allowed):

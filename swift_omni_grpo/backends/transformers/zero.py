@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch.utils._pytree import tree_leaves
 
-from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.errors import UpstreamError
 from swift_omni_grpo.guards.norms import Pair, Squares
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.versions import INSTALL_TESTED
@@ -49,7 +49,7 @@ def _dropping(optimizer: "DeepSpeedOptimizer") -> Callable[[], None]:
         optimizer.overflow = True  # from inside the step, which DeepSpeed 0.19.8 and later begin by clearing it
 
     def refuse(*_: object, **__: object) -> None:
-        raise HostError(f"This DeepSpeed was about to apply a step that must be skipped. {INSTALL_TESTED}")
+        raise UpstreamError(f"This DeepSpeed was about to apply a step that must be skipped. {INSTALL_TESTED}")
 
     def drop() -> None:
         with temporarily(optimizer, check_overflow=overflow, _update_scale=overflow, _optimizer_step=refuse):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from swift_omni_grpo.errors import ConfigError, HostError
+from swift_omni_grpo.errors import ConfigError, UpstreamError
 from swift_omni_grpo.tools.data.files import length_of
 
 Recordings = list[tuple[Path, str]]
@@ -33,7 +33,7 @@ _LAYOUT = "Give a folder with a folder of recordings for each label, or with two
 def speak_digits(folder: Path) -> Path:
     """Write spoken digits to `folder`, each take with its own accent, speed, pitch and noise, and return the folder."""
     if shutil.which("espeak-ng") is None:
-        raise HostError("espeak-ng is not installed. Install it, or give your own recordings with --recordings.")
+        raise UpstreamError("espeak-ng is not installed. Install it, or give your own recordings with --recordings.")
     draw = np.random.default_rng(0)
     for split, voices in _VOICES.items():
         for word in DIGITS:

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from swift_omni_grpo.errors import ConfigError, HostError
+from swift_omni_grpo.errors import ConfigError, UpstreamError
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.tools.demo import recipes
 from swift_omni_grpo.tools.launcher.plan import OMNI_GRPO
@@ -39,7 +39,7 @@ class Demo:
 
     def __init__(self, folder: Path, inputs: list[Path], *, overwrite: bool) -> None:
         if importlib.util.find_spec("vllm") is None:
-            raise HostError("The demo needs vLLM's CPU build. `make demo` installs it; see docs/get-started.md.")
+            raise UpstreamError("The demo needs vLLM's CPU build. `make demo` installs it; see docs/get-started.md.")
         Settings.load()  # so that a bad setting is reported before anything is removed
         _empty(folder, inputs, overwrite)
         self.folder, self.data, self.logs = folder, folder / "data", folder / "logs"

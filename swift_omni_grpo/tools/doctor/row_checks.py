@@ -9,7 +9,7 @@ from typing import Any
 
 from swift.template import Template
 
-from swift_omni_grpo.errors import ConfigError, HostError, MediaError, OverlongAudio
+from swift_omni_grpo.errors import ConfigError, MediaError, OverlongAudio, UpstreamError
 from swift_omni_grpo.media.gate import plan
 from swift_omni_grpo.media.pool import cores_per_rank
 from swift_omni_grpo.media.probe import untruncated
@@ -102,7 +102,7 @@ def _open(template: Template, reach: MediaReach, row: dict[str, Any]) -> tuple[S
         return None, [*faults, (_UNREADABLE, str(problem))]
     except OverlongAudio as problem:
         return None, [*faults, (_OVERLONG_AUDIO, str(problem))]
-    except (ConfigError, HostError):
+    except (ConfigError, UpstreamError):
         raise
     except Exception as problem:
         return None, [*faults, (_UNENCODABLE, cause(problem))]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from swift_omni_grpo.errors import ConfigError, HostError
+from swift_omni_grpo.errors import ConfigError, UpstreamError
 from swift_omni_grpo.server import from_recipe
 from swift_omni_grpo.server.from_recipe import DEVICES, listed, whole
 from swift_omni_grpo.settings import Settings
@@ -88,7 +88,7 @@ def _program(recipe: Recipe) -> str:
     if command_of(recipe) != "megatron rlhf":
         return "swift"
     if missing := [name for name in ("megatron", "mcore_bridge") if importlib.util.find_spec(name) is None]:
-        raise HostError(
+        raise UpstreamError(
             f"{recipe.path} is a recipe for `megatron rlhf`, but {' and '.join(missing)} cannot be imported. "
             + INSTALL_MEGATRON
         )

@@ -9,7 +9,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from swift_omni_grpo.errors import HostError, MediaError
+from swift_omni_grpo.errors import MediaError, UpstreamError
 from swift_omni_grpo.media.engine import MediaEngine
 from swift_omni_grpo.media.job import Clip, Job
 from swift_omni_grpo.settings import Settings
@@ -64,7 +64,7 @@ def fill(previews: list[Preview], settings: Settings, *, fetch_urls: bool) -> No
             for preview, future in zip(some, engine.start([preview.job for preview in some]), strict=True):
                 try:
                     _show(preview, future.result())
-                except HostError as error:
+                except UpstreamError as error:
                     preview.problem = shorten(error, 300)
 
 

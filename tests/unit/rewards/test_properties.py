@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift_omni_grpo.errors import HostError
+from swift_omni_grpo.errors import UpstreamError
 from swift_omni_grpo.rewards import lookup, omni_math, probe_answers, symbolic
 from swift_omni_grpo.utils.processes import is_alive
 
@@ -137,7 +137,7 @@ def test_a_frozen_math_worker_is_an_error_and_is_ended(monkeypatch):
     family = [worker, *worker.children()]
     os.killpg(worker.pid, signal.SIGSTOP)
     symbolic._verifier._socket.settimeout(0.1)
-    with pytest.raises(HostError, match="omni_math's worker gave no reply"):
+    with pytest.raises(UpstreamError, match="omni_math's worker gave no reply"):
         omni_math("6/2", "3")
     psutil.wait_procs(family, timeout=1)
     assert not any(map(is_alive, family))

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from swift_omni_grpo import reward, train
-from swift_omni_grpo.errors import ConfigError, HostError
+from swift_omni_grpo.errors import ConfigError, UpstreamError
 from swift_omni_grpo.rewards import registry
 from swift_omni_grpo.server.command_line import server_command
 from swift_omni_grpo.tools.launcher import notebook_rewards, watch
@@ -107,7 +107,7 @@ def test_the_shell_can_turn_the_server_off(planned):
 
 def test_a_megatron_recipe_goes_to_megatron_whose_last_node_serves(planned):
     env = {DEVICES: "cpu", "NNODES": 2, "NODE_RANK": 1}
-    with mock.patch("importlib.util.find_spec", lambda name: None), pytest.raises(HostError, match="mcore_bridge"):
+    with mock.patch("importlib.util.find_spec", lambda name: None), pytest.raises(UpstreamError, match="mcore_bridge"):
         planned(env, micro_batch_size=1)
     with mock.patch("importlib.util.find_spec"):
         result = planned(env, micro_batch_size=1)
