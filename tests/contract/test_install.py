@@ -169,6 +169,6 @@ def test_a_checkpoints_media_settings_yield_to_the_users_and_set_nothing_else(tm
 
 def test_cpu_adaptations_are_inactive_on_a_gpu():
     args = mock.Mock(sleep_level=1, deepspeed="zero3")
-    with mock.patch("swift.utils.get_device_count", return_value=8):
+    with mock.patch("swift.utils.get_device_count", return_value=8), mock.patch.object(cpu, "cpu_deepspeed") as patch:
         cpu.adapt_arguments_to_cpu(args)
-    assert args.sleep_level == 1 and "cpu-deepspeed" not in applied()
+    assert args.sleep_level == 1 and not patch.called
