@@ -59,7 +59,7 @@ class EvaluationPlan:
             "adapters" if is_adapter else "model": self.checkpoint,
             "temperature": 0 if num_samples == 1 else training.get("temperature") or 1.0,
             "max_batch_size": 8,
-            "columns": {} if converts else self.request.columns,
+            "columns": json.dumps({} if converts else self.request.columns),  # escaped, as in stored results
             "stream": False,
             "truncation_strategy": "delete",  # a prompt that is too long is reported, not cut
             "max_new_tokens": training.get("max_completion_length") or 1024,
