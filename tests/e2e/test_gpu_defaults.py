@@ -47,6 +47,7 @@ def test_a_colocated_engine_samples_from_the_policy(family, flags, miniature, al
 @pytest.mark.exhaustive
 def test_so_does_a_server(miniature, videos, tmp_path):
     family, env = "qwen3_omni_moe", SECOND_RUNNER | PROCESSES_AS_ON_A_GPU
-    with Server(tmp_path, miniature(family), family, env=env, external_plugins=[PLUGIN, DEFAULTS]) as server:
+    flags = {"external_plugins": [PLUGIN, DEFAULTS], "engine": {"worker_cls": "gpu_defaults.Worker"}}
+    with Server(tmp_path, miniature(family), family, env=env, **flags) as server:
         Trainer.on(server, tmp_path, videos).finish().assert_on_policy([1, 2, 3])
     assert json.loads((tmp_path / "engine.json").read_text()) == BOTH

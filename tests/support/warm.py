@@ -112,6 +112,7 @@ def _keep(worker, link):
         with contextlib.suppress(BlockingIOError):
             code = os.waitstatus_to_exitcode(status) if ended else link.recv(1) or -signal.SIGTERM
     kill_all(descendants(os.getpid()), grace=1)
+    kill_all(descendants(os.getpid()))  # any that were started meanwhile
     with contextlib.suppress(BrokenPipeError):
         link.sendall(b"%d\n" % (code if code >= 0 else 128 - code))
     os._exit(0)

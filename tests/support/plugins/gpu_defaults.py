@@ -7,8 +7,13 @@ import json
 
 from triggers import FAULTS
 from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.worker.cpu_worker import CPUWorker
 
 from swift_omni_grpo.utils.upstream import wrap
+
+
+class Worker(CPUWorker):
+    """As `worker_cls`, it makes a worker in a process of its own import this file."""
 
 
 def keep_scheduling(config, update=CpuPlatform.check_and_update_config):
