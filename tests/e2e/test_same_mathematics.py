@@ -226,7 +226,7 @@ def test_without_the_shared_prefix_each_clip_still_runs_once(miniature, videos, 
     run, found = both_ways(tmp_path, miniature(QWEN3), QWEN3, videos, **flags)
     assert run.steps[1]["omni/tower_clips"] == 16, "8 pictures and 8 sounds, for 24 samples and 3 passes"
     assert len(set(found["tokens"])) == 1 and found["skipped_old_pass"] == [False, False]
-    assert run.log.count("off  shared prefix, because of a router loss") == 1
+    assert run.log.count("on   tower reuse\n  off  shared prefix, because of a router loss") == 1
 
 
 @pytest.mark.exhaustive
