@@ -103,7 +103,7 @@ def test_the_speech_demo_learns_to_hear_digits(tmp_path):
 
 @pytest.mark.exhaustive
 @LARGE
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(7200)  # without bf16 instructions, and beside other tests, it takes over an hour
 def test_the_released_smolvlm_learns_to_see_arrows_without_an_alarm(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
     command = [sys.executable, "-m", "swift_omni_grpo"]
