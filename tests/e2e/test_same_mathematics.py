@@ -208,8 +208,8 @@ def test_other_models_stay_on_policy_with_vllm(family, kinds, tmp_path):
     run = Trainer(tmp_path, build(tmp_path / "model"), family, rows, **flags).finish()
     run.assert_on_policy([1, 2, 3])
     assert min(run.column("omni/token_ratio")) > 1.5
-    read = run.column("omni/decodes") + run.column("omni/cache_hits")  # an earlier test may have decoded these files
-    assert family == "qwen3" or sum(read) > 0
+    # An earlier test may have decoded these files.
+    assert family == "qwen3" or sum(run.column("omni/decodes") + run.column("omni/cache_hits")) > 0
 
 
 @pytest.mark.exhaustive
