@@ -26,6 +26,7 @@ class Backend(Protocol):
     device: torch.device
     settings: Settings
     events: EventLog
+    is_async: bool = False  # whether each training rollout is sampled during the one before it
 
     @property
     def dataset(self) -> Any:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from swift.infer_engine.protocol import ChatCompletionResponse
 
 TURNS = "omni_turns"  # in a scheduler's rollout_infos, on the way to the trainer
+VERSION = "omni_version"  # there too, of an output that was sampled one rollout early
 _KEY = "omni_failure"
 _KINDS = ("images", "audios", "videos")
 _TEXT = ("input_ids", "labels", "loss_scale", "length")
@@ -67,6 +68,7 @@ class OmniSample(GRPOSample):
     def apply_rollout_output(self, *, rollout_output: RolloutOutput) -> None:
         """Store a rollout's completion and turns in this sample, or else its failure."""
         self.rollout_failure = failure_of(rollout_output)
+        self.weights_version = rollout_output.rollout_infos.pop(VERSION, None)
         if self.rollout_failure is None:
             recorded = [Turn(**turn) for turn in rollout_output.rollout_infos.pop(TURNS, ())]
             super().apply_rollout_output(rollout_output=rollout_output)

@@ -22,6 +22,7 @@ from swift_omni_grpo.patches.families import omni_template, token_counts
 from swift_omni_grpo.patches.families.megatron_deepstack import deepstack_by_position
 from swift_omni_grpo.patches.families.short_audio import short_audio
 from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
+from swift_omni_grpo.patches.megatron_async import megatron_async_generate
 from swift_omni_grpo.patches.reward_models import reward_model_template
 from swift_omni_grpo.patches.reward_threads import daemon_reward_threads
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
@@ -154,6 +155,8 @@ def _take_over_megatron(args: "MegatronRLHFArguments", settings: Settings) -> li
     trainer = resolve("swift_omni_grpo.backends.megatron.step:OmniMegatronTrainer")
     replace("swift.megatron.trainers:MegatronGRPOTrainer", trainer)
     bounded_handshake(settings)
+    if args.async_generate:
+        megatron_async_generate()
     if args.bridge_backend == "mcore-bridge":
         saving.default_rope()
         if settings.equal_inputs:

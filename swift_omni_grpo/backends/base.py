@@ -60,6 +60,10 @@ class BaseBackend(Backend):
         self._first_step: int | None = None
         self._timed_step = 0
         self._announced: list[Optimizations] = []
+        self.is_async = args.async_generate
+        if self.is_async and not args.rollout_importance_sampling_mode:
+            args.rollout_importance_sampling_mode = "token_truncate"
+            logger.info("--async_generate corrects the loss with --rollout_importance_sampling_mode token_truncate.")
 
     @property
     def dataset(self) -> Any:
@@ -119,8 +123,12 @@ class BaseBackend(Backend):
         """Log each phase's mean seconds in the training steps since the last call, and `metrics_of(steps)`."""
         seconds, steps = self.watchdog.take_seconds(), 0 if self._first_step is None else self.step - self._timed_step
         self._timed_step = self.step
+        client, wall = self._trainer.vllm_client, sum(seconds.values())
+        busy = client.take_busy_seconds() if client else None
         if steps and self.training:
             self.log(metrics_of(steps) | {f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED})
+            if busy is not None:
+                self.log({"omni/trainer_idle": seconds["rollout"] / wall, "omni/engine_idle": max(1 - busy / wall, 0)})
 
     @contextlib.contextmanager
     def watched(self, client: "GuardedClient | None", *layers: torch.nn.Module) -> Iterator[None]:

@@ -64,7 +64,8 @@ class GuardedMixin(BaseRolloutTrainerMixin):
     def _postprocess_rollout_outputs(self, samples: list[OmniSample], outputs: list[RolloutOutput]) -> list[OmniSample]:
         samples = super()._postprocess_rollout_outputs(samples, outputs)
         for sample in samples:
-            sample.weights_version = self.rollouts.version
+            if sample.weights_version is None:
+                sample.weights_version = self.rollouts.version
         return samples
 
     def _guarded_scores(self, samples: list[OmniSample], stock: Callable[[], torch.Tensor]) -> torch.Tensor:

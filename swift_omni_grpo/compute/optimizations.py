@@ -126,6 +126,7 @@ def for_transformers(
             args.loss_type == "real" or args.top_entropy_quantile < 1 or args.num_generations == 1,
             ("zero_variance",),
         ),
+        "--async_generate": (args.async_generate, ("zero_variance",)),  # for the metrics of its correction
         "metrics over every completion's log-probs": (
             args.log_entropy or args.log_rollout_offpolicy_metrics or args.rollout_importance_sampling_mode,
             ("zero_variance",),

@@ -1,7 +1,8 @@
 """Checks on every turn of every rollout that vLLM and the trainer have equal tokens and equal log-probs."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -26,6 +27,10 @@ _UNSAMPLED = (
     "adds to a cut turn, a row's earlier answers, or a scheduler's text with a loss mask of 1."
 )
 _UNPROBED = "Log-probs go unchecked: a penalty, top-k or top-p, with a scheduler that splits a trajectory into samples."
+_NOT_FRESH = (
+    "A rollout's log-probs go unchecked: --async_generate needs fresh samples for that, and the scheduler splits them, "
+    "or no prompt gave any."
+)
 _REWRITTEN = "A turn's tokens go unchecked: the scheduler has dropped or rewritten that answer."
 _SAME_INPUTS = "Give both sides the same --template, --system, media settings and files."
 _SAME_TURNS = (
@@ -48,26 +53,45 @@ class Parity:
         self._backend, settings, args = backend, backend.settings, backend.args
         options = {name: getattr(config, name) for name in Sampler.__dataclass_fields__}
         self._sampler = Sampler(**{name: value for name, value in options.items() if value is not None})
-        alarm = MismatchAlarm(in_fp32, settings.drift_limit, settings.drift_patience)
-        self._alarm = None if args.async_generate else alarm  # which samples from the last step's weights on purpose
+        self._alarm = MismatchAlarm(in_fp32, settings.drift_limit, settings.drift_patience)
         self._obstacle = None
         if config.structured_outputs_regex:
             self._obstacle = "--structured_outputs_regex"
         elif self._sampler.reshapes and not whole_logits:
             self._obstacle = "a penalty, top-k or top-p together with a split sequence"
-        self._measures = args.use_vllm and settings.drift_alarm and not self._obstacle
+        self._can_measure = args.use_vllm and settings.drift_alarm and not self._obstacle
+        self._is_fresh = False
         self._probed = max(4, _PROBED_TOKENS // batches)
         self._unchecked: Sequence[MicroBatch] = ()
         self._warned: set[str] = set()
 
     @property
+    def _measures(self) -> bool:
+        """Return whether log-probs are compared now. Those of a stale rollout differ by design."""
+        return self._can_measure and (self._is_fresh or not (self._backend.is_async and self._backend.training))
+
+    @contextlib.contextmanager
+    def on_fresh_samples(self) -> Iterator[bool]:
+        """Compare log-probs within this context under --async_generate too, and yield whether the check is on."""
+        self._is_fresh = True
+        try:
+            yield self._measures
+        finally:
+            self._is_fresh = False
+
+    def lacks_fresh_samples(self) -> None:
+        """Report a rollout under --async_generate for which there are no fresh samples to check."""
+        self._backend.log({"omni/unchecked_tokens": 1.0})
+        self._warn_once("fresh", _NOT_FRESH)
+
+    @property
     def wants_full_sync(self) -> bool:
-        return bool(self._alarm and self._alarm.wants_full_sync)
+        return self._alarm.wants_full_sync
 
     @property
     def wants_perturbed(self) -> bool:
         """Return whether this rollout's batches need `perturbed_logps`. All ranks get the same answer."""
-        floor = self._alarm and self._alarm.floor
+        floor = self._alarm.floor
         return bool(self._measures and self._backend.training and floor and floor.wants_perturbed)
 
     def places_to_probe(self, batch: MicroBatch) -> torch.Tensor | None:
@@ -147,7 +171,7 @@ class Parity:
     def _check_mismatch(self, batches: Sequence[MicroBatch], without_dropout: Callable[[], None] | None = None) -> None:
         backend, alarm, gaps = self._backend, self._alarm, self._all_gaps(batches)
         # Dropout only widens a gap, so one that is under the limit even so needs no second pass.
-        is_over = alarm and gaps.count and backend.training and gaps.mean > alarm.limit_for(gaps)
+        is_over = gaps.count and backend.training and gaps.mean > alarm.limit_for(gaps)
         if without_dropout and (gaps.perturbed_count or is_over):
             for batch in batches:
                 batch.policy_logps = None
@@ -161,11 +185,10 @@ class Parity:
         if not gaps.count:
             return
         backend.log({"omni/logprob_gap": gaps.mean, "omni/logprob_gap_max": gaps.worst[0]})
-        if alarm:
-            backend.log({"omni/drift_limit": alarm.limit_for(gaps) if backend.training else alarm.highest(gaps)})
-            if warning := alarm.observe(gaps) if backend.training else alarm.observe_evaluation(gaps):
-                logger.warning(warning)
-                backend.events.record("drift", step=backend.step, gap=finite(gaps.mean), row=gaps.worst[1])
+        backend.log({"omni/drift_limit": alarm.limit_for(gaps) if backend.training else alarm.highest(gaps)})
+        if warning := alarm.observe(gaps) if backend.training else alarm.observe_evaluation(gaps):
+            logger.warning(warning)
+            backend.events.record("drift", step=backend.step, gap=finite(gaps.mean), row=gaps.worst[1])
 
     def _all_gaps(self, batches: Sequence[MicroBatch]) -> Gaps:
         return sum(self._backend.gather([sum(map(self._gaps_of, batches), Gaps())]), Gaps())

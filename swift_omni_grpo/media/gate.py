@@ -122,6 +122,13 @@ class MediaGate:
         self._counts = Counter()
         return {name: counts[name.removeprefix("omni/")] for name in _METRICS}
 
+    def is_usable(self, sample: OmniSample) -> bool:
+        """Return whether a sample makes a request, and has no quarantined media. Nothing is read."""
+        try:
+            return not self._quarantined(plan(self._backend.template, sample))
+        except DataError:  # `screen` reports it, when the row's turn comes
+            return False
+
     def _start(self, rows: list[Any]) -> None:
         for row in {prompt_key(row): row for row in rows}.values() if self._active else ():
             with contextlib.suppress(DataError):  # `screen` reports it, when the row's turn comes

@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import threading
 import time
 import uuid
 from collections import Counter
@@ -101,13 +100,15 @@ class GuardedClient:
             abort_communicator(stock.pynccl_comms.pop())
         addresses = zip(stock.base_urls, stock.hosts, stock.group_ports, strict=True)
         self.servers = [Server(url, host, port, settings, alive) for url, host, port in addresses]
-        self.exclusive = threading.RLock()  # async_generate rolls out on a thread of its own
         self.version: str | None = None
         self.adapter_sink: Callable[..., None] = self.send
         self._template, self._device, self._settings, self._alive = template, device, settings, alive
         self._run = uuid.uuid4().hex[:8]
         self._manifest: list[str] = []
         self._counts: list[Counter[str]] = []  # of the servers' media engines, one for each reply
+        # The seconds of finished generation, and the start of one that is running. A pair, for other threads to read.
+        self._busy: tuple[float, float | None] = 0.0, None
+        self._busy_taken = 0.0
 
     @property
     def quantizations(self) -> list[str | None]:
@@ -188,8 +189,17 @@ class GuardedClient:
             self._counts.extend(Counter(reply["counts"]) for reply in replies)
             return [RolloutOutput.model_validate(output) for reply in replies for output in reply["outputs"]]
 
-        with self.exclusive:
+        before, started = self._busy = self._busy[0], time.perf_counter()
+        try:
             return [output for outputs in self._each(ask) for output in outputs]
+        finally:
+            self._busy = before + time.perf_counter() - started, None
+
+    def take_busy_seconds(self) -> float:
+        """Return for how long the servers have been generating since the last call."""
+        (finished, started), taken = self._busy, self._busy_taken
+        self._busy_taken = finished + (time.perf_counter() - started if started else 0)
+        return self._busy_taken - taken
 
     def take_counts(self) -> Counter[str]:
         """Return the counters of the servers' media engines, and reset them."""

@@ -4,6 +4,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,9 @@ from swift_omni_grpo.records import failed_output, failure_of
 from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.generation import Generation
 from swift_omni_grpo.rollout.groups import Groups
+from swift_omni_grpo.rollout.stale import StaleOutputs
 from swift_omni_grpo.utils.checkpoints import how_to_resume
+from swift_omni_grpo.utils.deadline import in_background
 from swift_omni_grpo.utils.rows import RowFailure, describe, prompt_key
 from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.weight_sync.link import CollectiveStuck
@@ -36,6 +39,8 @@ class Rollouts:
         self._recoveries = self._in_a_row = 0
         self._error: OmniGRPOError | None = None  # the client's, which the other ranks have yet to learn of
         self._batches: Counter[tuple[int, bool]] = Counter()
+        self._next: tuple[list[Any], Future[list[Any]]] | None = None  # the requests that are being sampled early
+        self._stale = StaleOutputs([], [], 0)
         # vLLM-Ascend lays weights out for its device, and ms-swift has a reload of its own for that.
         self.leaves_sync_to_stock = bool(engine) and is_torch_npu_available()
         if self.leaves_sync_to_stock:
@@ -50,6 +55,7 @@ class Rollouts:
 
     def sync(self, *, full: bool = False) -> None:
         """Send the weights to vLLM, and reconnect and try again after a server fault. Collective."""
+        self._await_next()
         self._synced_step = self._backend.step
         if full:
             self._weights.invalidate()
@@ -62,21 +68,65 @@ class Rollouts:
                     self._reconnect("sync", fault)
 
     def generate(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:
-        """Return the requests' outputs, with failures as `failed_output`s. A prompt known to fail is not sent."""
-        known = [self._groups.replacements.known.get(prompt_key(vars(request))) for request in requests]
-        asked = [request for request, failure in zip(requests, known, strict=True) if failure is None]
+        """Return the requests' outputs, with failures as `failed_output`s.
+
+        A prompt is not sent if it is known to fail, or has been sampled early.
+        """
+        ready = list(map(self._ready, requests))
+        asked = [request for request, own in zip(requests, ready, strict=True) if not own]
         outputs = (self._served if self._client else self._colocated)(asked, config, suppressed)
         if len(asked) == len(requests):
             return outputs
-        answers = iter(outputs)
-        return [failed_output(failure) if failure else next(answers) for failure in known]
+        answers = iter(outputs)  # more than were asked for if a scheduler splits them, and ms-swift then sorts by id
+        return [*(output for own in ready for output in own or [next(answers)]), *answers]
+
+    def _ready(self, request: Any) -> list[Any]:
+        """Return the outputs that a request has without being sent."""
+        if failure := self._known_failure(request):
+            return [failed_output(failure)]
+        return self._stale.take(request) if self._backend.training else []
+
+    def _known_failure(self, request: Any) -> RowFailure | None:
+        return self._groups.replacements.known.get(prompt_key(vars(request)))
+
+    def start_next(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> None:
+        """Start sampling all ranks' `requests` in the background, for the next training rollout. Collective.
+
+        What is left of the last such rollout is dropped, so no sample is ever more than one rollout old.
+        """
+        gathered = self._backend.gather([request for request in requests if not self._known_failure(request)])
+        asked = gathered if self._client else []
+        self._stale = StaleOutputs([], [], 0)
+        self._next = asked, in_background(lambda: self._served(asked, config, suppressed), "next rollout")
+
+    def _await_next(self) -> bool:
+        """Wait for the rollout in the background, if any, and return whether it ended in a recovery. Collective.
+
+        That rollout is then dropped, and its rows are sampled when they come up.
+        """
+        if self._next is None:
+            return False
+        (requests, running), self._next = self._next, None
+        with self._backend.phase("rollout"):
+            outputs = running.result()  # the client has the deadlines
+            if self._recovered_from(outputs):
+                return True
+        self._stale = StaleOutputs(requests, outputs, self.version)
+        return False
+
+    def fresh(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:
+        """Return one output for each request, on all ranks, or none if there is no such thing. Collective."""
+        backend, asked = self._backend, requests if self._client else []
+        outputs = self.from_server(lambda: backend.gather(self._served(asked, config, suppressed)))
+        return outputs if len(outputs) == len(requests) and not any(map(failure_of, outputs)) else []
 
     def _served(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:
         """Generate on the servers. Nothing is raised, since the other ranks await the outputs.
 
         They learn of a server fault from the failed outputs. Any other error is kept for `from_server` to raise.
         """
-        assert self._client is not None
+        if not (self._client and requests):
+            return []
         try:
             return self._client.generate(requests, config, suppressed)
         except OmniGRPOError as error:
@@ -102,18 +152,22 @@ class Rollouts:
 
     def from_server(self, stock_rollout: Callable[[], list[Any]]) -> list[Any]:
         """Repeat a rollout, on all ranks, until it finishes without a server fault."""
-        while True:
-            outputs = stock_rollout()
-            self._backend.raise_together(self._error)
-            faults = [f.reason for f in map(failure_of, outputs) if f and f.kind == "server"]
-            fault = next(iter(self._backend.gather(faults[:1])), None)
-            if fault is None:
-                self._in_a_row = 0
-                self._backend.log({"omni/recoveries": self._recoveries})
-                return outputs
-            with self._backend.phase("recovery"):
-                self._reconnect("rollout", ServerFault(fault))
+        if self._await_next():
             self.sync()
+        while self._recovered_from(outputs := stock_rollout()):
+            self.sync()
+        self._in_a_row = 0
+        self._backend.log({"omni/recoveries": self._recoveries})
+        return outputs
+
+    def _recovered_from(self, outputs: list[Any]) -> bool:
+        """Reconnect if any rank's outputs show a server fault, and return whether they did. Collective."""
+        self._backend.raise_together(self._error)
+        faults = [f.reason for f in map(failure_of, outputs) if f and f.kind == "server"]
+        if faults := self._backend.gather(faults[:1]):
+            with self._backend.phase("recovery"):
+                self._reconnect("rollout", ServerFault(faults[0]))
+        return bool(faults)
 
     def require_all(self, requests: list[Any], outputs: list[Any]) -> None:
         """Raise on all ranks if any request got no completion.

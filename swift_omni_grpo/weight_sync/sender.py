@@ -1,6 +1,5 @@
 """The trainer's end of a weight sync, which decides how much to send and gives all ranks the same outcome."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable
@@ -24,7 +23,6 @@ class ColocatedEngine:
     def __init__(self, engine: "GRPOVllmEngine", backend: Backend) -> None:
         self._engine, self._backend = engine, backend
         self._worker = engine.engine.model_executor.driver_worker.worker
-        self.exclusive = contextlib.nullcontext()
         self.quantizations = [engine.engine.model_config.quantization]
         self._adapter: tuple[int, float] | None = None  # the id and the squared norm of one that this sync has sent
         if backend.settings.weight_receipts:  # ms-swift hands an adapter to vLLM itself
@@ -71,11 +69,10 @@ class WeightSync:
         partial = backend.settings.partial_sync or backend.syncs_adapter
         full = self._needs_everything or backend.args.sleep_level == 2 or not partial
         self._error, self._bytes, self._needs_everything = None, 0, True
-        with self._target.exclusive if self._target else contextlib.nullcontext():
-            self._attempt(self._require_same_format)
-            self._attempt(lambda: self._target.begin(full))
-            lost = backend.export_weights(lambda *part: self._attempt(lambda: self._send(*part)), full)
-            self._attempt(lambda: self._target.commit(backend.step))
+        self._attempt(self._require_same_format)
+        self._attempt(lambda: self._target.begin(full))
+        lost = backend.export_weights(lambda *part: self._attempt(lambda: self._send(*part)), full)
+        self._attempt(lambda: self._target.commit(backend.step))
         backend.raise_together(self._error)
         self._needs_everything = False
         metrics = {"omni/sync_bytes": self._bytes, "omni/sync_seconds": time.perf_counter() - started}

@@ -302,6 +302,11 @@ def test_the_recipes_own_server_needs_its_ports_and_its_gpus(check, gpus):
             assert "(Address already in use)" in found and f"choose another {key}." in found
 
 
+def test_megatron_takes_async_generate_with_a_server_only(check):
+    assert check(**MEGATRON | own_server(), async_generate=True).ok
+    assert "async_generate needs vllm_mode: server" in check(**MEGATRON | COLOCATE, async_generate=True).render()
+
+
 def test_megatrons_own_server_takes_gpus_on_the_last_node_only(check, gpus):
     for node, is_short in ((0, False), (1, True)):
         server = own_server("3")

@@ -1,6 +1,5 @@
 """Load reports for fused experts, with a loader that is made to skip one."""
 
-import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -75,7 +74,7 @@ def test_a_weight_that_does_not_stay_is_named(afterwards, is_stale):
 
 
 def test_a_quantised_engine_is_refused_before_anything_is_sent(tmp_path):
-    target = SimpleNamespace(quantizations=[None, "fp8"], exclusive=contextlib.nullcontext())
+    target = SimpleNamespace(quantizations=[None, "fp8"])
     template, args = SimpleNamespace(model_info=SimpleNamespace(quant_method=None)), SimpleNamespace(sleep_level=0)
     backend = OneRank(tmp_path, Settings(), template=template, args=args, export_weights=lambda send, _: send([], None))
     with pytest.raises(ConfigError, match=r"vLLM is quantised \(fp8\) and the trainer is not"):

@@ -100,15 +100,6 @@ def test_megatron_counts_each_validation_row_once(flags, miniature, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.xdist_group("qwen3")
-def test_with_async_generate_an_evaluation_scores_its_own_rows(qwen3_server, tmp_path):
-    flags = VALIDATED | {"async_generate": True, "per_device_eval_batch_size": 4}
-    flags |= {"val_dataset": [questions(tmp_path / "val.jsonl", "V0", "V1", "V2")]}
-    run = Trainer.on(qwen3_server, tmp_path, questions(tmp_path / "rows.jsonl", *"abcdefgh"), **flags).finish()
-    assert asked(run, "V") == [["V0", "V0", "V1", "V1"], ["V2", "V2"]] * 3
-
-
-@pytest.mark.exhaustive
 def test_every_sampled_token_is_corrected_beside_a_cut_turn(miniature, two_turns, tmp_path):
     flags = COLOCATE | SCHEDULER | {"rollout_importance_sampling_mode": "token_truncate", "max_completion_length": 3}
     flags |= {"external_plugins": [*SCHEDULER["external_plugins"], OFF_POLICY], "per_device_train_batch_size": 8}

@@ -100,7 +100,7 @@ class Process:
 
 
 class Server(Process):
-    def __init__(self, folder, model, family, *, supervised=False, env=None, engine=None, **flags):
+    def __init__(self, folder, model, family, *, supervised=False, env=None, engine=None, prefix=(), **flags):
         self.model, self.family = model, family
         self.port, self.sync_port = flags.get("port") or free_port(), free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -108,7 +108,7 @@ class Server(Process):
         recipe = recipes.server(model, family, self.port) | {"external_plugins": [PLUGIN, PROBES]} | flags
         recipe["vllm_engine_kwargs"] = recipe["vllm_engine_kwargs"] | (engine or {})
         command = [sys.executable, "-m", "swift_omni_grpo", "serve"] if supervised else swift_command("rollout")
-        super().__init__(folder, "server", command, recipe, env)
+        super().__init__(folder, "server", [*prefix, *command], recipe, env)
 
     def health(self):
         try:

@@ -8,8 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core import mpu
 from megatron.core.transformer.transformer_block import TransformerBlock
 from swift.infer_engine import RequestConfig
+from swift.megatron.trainers import grpo_trainer
+from swift.megatron.utils import get_padding_to
 
 from swift_omni_grpo.backends.megatron.trainer import GuardedTrainer
 from swift_omni_grpo.guards.perturbation import layers_of, rounding_differently
@@ -40,11 +43,12 @@ class OmniMegatronTrainer(GuardedTrainer):
     # Sync and sample
 
     def _generate_completions(self, samples: list[OmniSample]) -> list[OmniSample]:
-        samples = self.groups.with_readable_media(samples)
+        asked = self.groups.with_readable_media(samples)
         self.media.prefetch()
         generate = super()._generate_completions  # which calls the next three methods
         with self.backend.phase("rollout"), self._taking_turns_together():
-            samples = self.groups.settle(generate(samples), generate)
+            samples = self.groups.settle(generate(asked), generate)
+        self._sample_ahead(asked, samples)
         return self.groups.finish(samples)
 
     def _move_model_to_vllm(self) -> None:
@@ -116,6 +120,18 @@ class OmniMegatronTrainer(GuardedTrainer):
             inputs = super()._maybe_compute_logps(inputs, **options)  # the policy's pass comes last
         self.parity.scored(batch, batch.old_per_token_logps)
         return inputs
+
+    def _fresh_layout(self) -> tuple[int, int, int]:
+        return self.micro_batch_size, mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
+
+    def _check_fresh(self, samples: list[OmniSample]) -> None:
+        options = {"padding_to": get_padding_to(self.args), "router_replay_mode": self.args.router_replay_mode}
+        with self._template_context(self.template), temporarily(self, beta=0):  # no reference pass
+            inputs, batch = grpo_trainer.collate_to_grpo_micro_batch(
+                samples, self.template, device=self.device, **options
+            )
+            self._maybe_compute_logps(inputs | {"grpo_batch": batch})
+        self.parity.check_scored([batch])
 
     def forward_step(self, data_iterator: Iterator[Any], model: torch.nn.Module) -> Any:
         inputs = next(data_iterator)

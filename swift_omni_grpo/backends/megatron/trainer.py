@@ -1,6 +1,7 @@
 """Overrides what surrounds a step under Megatron: set-up, data loaders, checkpoints, and the end of a run."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,21 +17,22 @@ from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 from swift.rl_core.resample import resample_encode_failed_inputs
 from swift.template import Template
 
+from swift_omni_grpo.backends.asynchronous import AsyncMixin
 from swift_omni_grpo.backends.evaluation import EvaluationScores, as_table, batches_of
 from swift_omni_grpo.backends.megatron.backend import MegatronBackend
 from swift_omni_grpo.backends.megatron.passes import Passes
 from swift_omni_grpo.backends.megatron.weights import merged_on_export
-from swift_omni_grpo.backends.mixin import GuardedMixin
 from swift_omni_grpo.errors import MediaError, Preempted
 from swift_omni_grpo.guards.placeholders import Placeholders
 from swift_omni_grpo.media.gate import MediaGate
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.peekable import Peekable
 from swift_omni_grpo.utils.recipe import given_flags
 
 
-class GuardedTrainer(GuardedMixin, MegatronGRPOTrainer):
+class GuardedTrainer(AsyncMixin, MegatronGRPOTrainer):
     """ms-swift's Megatron GRPO trainer with the features set up. `OmniMegatronTrainer` in step.py adds the step."""
 
     backend: MegatronBackend
@@ -39,6 +41,7 @@ class GuardedTrainer(GuardedMixin, MegatronGRPOTrainer):
         self.backend = MegatronBackend(self, args, template)
         self.media = MediaGate(self.backend)
         self._merging = contextlib.ExitStack()
+        self._loader = Peekable(iter(()))
         super().__init__(args, template, **kwargs)
 
     def _init_rollout_engine(self) -> None:
@@ -84,6 +87,20 @@ class GuardedTrainer(GuardedMixin, MegatronGRPOTrainer):
         if dataset is self.train_dataset:
             batch_sampler = self.media.watch(batch_sampler, self.get_num_iters_per_step(), repeats=1)
         return super()._create_dataloader(dataset, batch_sampler)
+
+    def _build_rollout_buffer(self, data_iterator: Iterator[Any]) -> Any:
+        if self.backend.training and self._loader.source is not data_iterator:
+            self._loader = Peekable(data_iterator)
+        return super()._build_rollout_buffer(self._loader if self.backend.training else data_iterator)
+
+    def _next_samples(self) -> list[OmniSample]:
+        args, planned = self.args, self.args.train_iters
+        if self.backend.step + self.steps_per_generation >= planned:
+            return []
+        rows = [row for batch in self._loader.peek(self.get_num_iters_per_step()) for row in batch]
+        if args.train_iters != planned:  # the loader ends the run at the step that reads past its last epoch
+            args.train_iters += self.steps_per_generation
+        return self.get_local_rollout_batch(self.to_samples(rows))
 
     def get_local_rollout_batch(self, batch: list[OmniSample]) -> list[OmniSample]:
         """Return this rank's samples, reassigned so that a group's samples lie on consecutive ranks.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from swift.infer_engine import RequestConfig
 from swift.rl_core.data import GRPOBatch
+from swift.rlhf_trainers import grpo_trainer
 from swift.rlhf_trainers.utils import profiling_context, profiling_decorator
 
 from swift_omni_grpo.backends.transformers.passes import Role, Scores
@@ -64,11 +65,12 @@ class OmniGRPOTrainer(GuardedTrainer):
 
     def _generate_completions(self, samples: list[OmniSample]) -> list[OmniSample]:
         with self.backend.phase("decode"):
-            samples = self.groups.with_readable_media(samples)
+            asked = self.groups.with_readable_media(samples)
         self.media.prefetch()
         suppressed = contextlib.nullcontext() if self.use_fast_infer else self.placeholders.suppressed_in(self.model)
         with self.backend.phase("rollout"), suppressed:
-            samples = super()._generate_completions(samples)  # which calls the next two methods
+            samples = super()._generate_completions(asked)  # which calls the next two methods
+        self._sample_ahead(asked, samples)
         return self.groups.finish(samples)
 
     def _move_model_to_vllm(self, **options: bool) -> None:
@@ -113,7 +115,11 @@ class OmniGRPOTrainer(GuardedTrainer):
             with self.null_ref_context():  # which makes the policy the reference, if that is no model of its own
                 for batch, logps in self._logps_of(inputs, self.ref_model or self.model, "reference"):
                     batch.ref_per_token_logps = logps
-        if self.parity.wants_perturbed:  # which tells the mismatch check how large the rounding noise is
+        self._perturbed_passes(inputs)
+
+    def _perturbed_passes(self, inputs: list[dict[str, Any]]) -> None:
+        """Run the passes that tell the mismatch check how large the rounding noise is, if it asks for them."""
+        if self.parity.wants_perturbed:
             layers = layers_of(spec_of(self.template).language_model(self.model))
             with self.passes.without_dropout(), rounding_differently(layers):
                 for batch, logps in self._logps_of(inputs, self.model, "perturbed"):
@@ -123,6 +129,24 @@ class OmniGRPOTrainer(GuardedTrainer):
         """Score a rollout without dropout, as vLLM does, for the mismatch check only. The loss keeps its log-probs."""
         with self.passes.without_dropout():
             self._logps_of(inputs, self.model, "policy")
+
+    def _fresh_layout(self) -> tuple[int, int, int]:
+        size, ranks = (
+            min(self.args.per_device_train_batch_size, self.num_generations),
+            self.template.sequence_parallel_size,
+        )
+        return size, self.backend.rank // ranks, self.backend.world_size // ranks
+
+    def _check_fresh(self, samples: list[OmniSample]) -> None:
+        with self.backend.phase("decode"), self.passes.collating(samples), self._template_context(self.template):
+            model_inputs, batch = grpo_trainer.collate_to_grpo_micro_batch(
+                samples, self.template, device=self.accelerator.device, use_logits_to_keep=True
+            )
+        model_inputs.pop("labels", None)
+        inputs = [{"model_inputs": model_inputs, "grpo_batch": batch}]
+        self._passes_without_dropout(inputs)
+        self._perturbed_passes(inputs)
+        self.parity.check([batch])
 
     def _logps_of(
         self, inputs: list[dict[str, Any]], model: torch.nn.Module, role: Role

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
+from swift_omni_grpo.backends.asynchronous import AsyncMixin
 from swift_omni_grpo.backends.evaluation import EvaluationScores, as_table, batches_of
-from swift_omni_grpo.backends.mixin import GuardedMixin
 from swift_omni_grpo.backends.transformers.backend import TransformersBackend
 from swift_omni_grpo.backends.transformers.passes import Passes
 from swift_omni_grpo.backends.transformers.resumption import ResumeCallback
@@ -29,9 +29,10 @@ from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.rollout.stream import GroupedStream
 from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
+from swift_omni_grpo.utils.peekable import Peekable
 
 
-class GuardedTrainer(GuardedMixin, GRPOTrainer):
+class GuardedTrainer(AsyncMixin, GRPOTrainer):
     """ms-swift's GRPO trainer with the features set up. `OmniGRPOTrainer` in step.py adds the step itself."""
 
     backend: TransformersBackend
@@ -41,7 +42,9 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
     def __init__(self, *args: object, **kwargs: Any) -> None:
         self.backend = backend = TransformersBackend(self, kwargs["args"], kwargs["template"])
         self.media, self._resume = MediaGate(backend), ResumeCallback(self)
-        with temporarily(kwargs["args"], enable_jit_checkpoint=False):  # the backend takes the signal itself
+        self._loader = Peekable(iter(()))
+        self._batches: dict[int, list[Any]] = {}  # by micro-step: this step's rows, and those of the next rollout
+        with temporarily(kwargs["args"], enable_jit_checkpoint=False, async_generate=False):  # the plugin does both
             super().__init__(*args, **kwargs | {"eval_dataset": as_table(kwargs.get("eval_dataset"))})
         self.add_callback(self._resume)
         self.passes = Passes(self)
@@ -72,11 +75,31 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
         if isinstance(self.train_dataset, Sized):
             return super().get_train_dataloader()
         args, group = self.args, self.num_generations
-        repeats = self.num_iterations * args.steps_per_generation * self.template.sequence_parallel_size
-        stream = GroupedStream(self.train_dataset, args.generation_batch_size // group, group, repeats)
+        stream = GroupedStream(self.train_dataset, args.generation_batch_size // group, group, self._per_rollout)
         size = args.per_device_train_batch_size * args.steps_per_generation
         # In this process: workers would take turns, and so part the batches of one rollout.
         return self.accelerator.prepare(DataLoader(stream, size, collate_fn=self.data_collator))
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: object, **kwargs: object) -> Any:
+        """Return one step's batches. With --async_generate, also read on to the next rollout, if this epoch has one."""
+        if not self.backend.is_async:
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        if self._loader.source is not epoch_iterator:
+            self._loader = Peekable(epoch_iterator)
+        batches, count = super().get_batch_samples(self._loader, *args, **kwargs)
+        left = (self.state.max_steps - self.backend.step - 1) * self.args.gradient_accumulation_steps
+        self._batches = dict(
+            enumerate([*batches, *self._loader.peek(min(self._per_rollout, max(left, 0)))], self._step)
+        )
+        return batches, count
+
+    def _next_samples(self) -> list[OmniSample]:
+        return self.to_samples(self._batches.get((self._step // self._per_rollout + 1) * self._per_rollout, []))
+
+    @property
+    def _per_rollout(self) -> int:
+        """Return how many micro-steps one rollout serves."""
+        return self.num_iterations * self.args.steps_per_generation * self.template.sequence_parallel_size
 
     def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> Any:
         """Return a loader of all rows in order. The last batch is the smallest that gives each rank an equal share."""
@@ -88,11 +111,8 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
         return DataLoader(rows, batch_sampler=mine, collate_fn=self.data_collator)
 
     def evaluation_loop(self, dataloader: Any, *args: object, **kwargs: object) -> Any:
-        if self.async_generate:
-            self._wait_queue(self.train_queue)
         self.evaluation = EvaluationScores(len(dataloader.dataset), self.num_generations_eval)
-        # With async_generate each batch would get the completions of the one before it.
-        with temporarily(self.args, async_generate=False), temporarily(self, async_generate=False, eval_flag=False):
+        with temporarily(self.args, async_generate=False):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         metrics = self.evaluation.take_metrics(self.reward_func_names, self.reward_weights, self.scale_rewards)
         self._metrics["eval"].update({name: [value] for name, value in metrics.items()})
@@ -100,22 +120,10 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
 
     # A rollout that fails, in any of the places where ms-swift makes one
 
-    def _fast_infer(self, samples: list[OmniSample]) -> list[OmniSample]:
-        samples = super()._fast_infer(samples)
-        if self.args.async_generate:  # that thread may run no collective, so its failures are settled here
-            if any(self.backend.gather([any(sample.rollout_failure for sample in samples)])):
-                self._wait_queue()
-                self.media.screen([sample for sample in samples if sample.rollout_failure])  # the first batch was not
-            generate = functools.partial(super()._infer_single_or_multi_turn, request_config=self.request_config)
-            samples = self.groups.settle(samples, generate)
-        return samples
-
-    def _infer_single_or_multi_turn(
-        self, samples: list[OmniSample], request_config: RequestConfig, is_global_inputs: bool = False
-    ) -> list[OmniSample]:
+    def _infer_single_or_multi_turn(self, samples: list[OmniSample], request_config: RequestConfig) -> list[OmniSample]:
         generate = functools.partial(super()._infer_single_or_multi_turn, request_config=request_config)
-        samples = generate(samples, is_global_inputs=is_global_inputs)
-        if is_global_inputs or not self.use_fast_infer or self._turns_prevent_replacement:
+        samples = generate(samples)
+        if not self.use_fast_infer or self._turns_prevent_replacement:
             return samples
         return self.groups.settle(samples, generate)
 
@@ -135,7 +143,7 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
 
     def _server_rollout(self, samples: list[Any], request_config: RequestConfig, is_global_inputs: bool) -> list[Any]:
         rollout = functools.partial(super()._server_rollout, samples, request_config, is_global_inputs)
-        return rollout() if is_global_inputs else self.rollouts.from_server(rollout)
+        return self.rollouts.from_server(rollout)
 
     def resample_encode_failed_inputs(
         self, inputs: list[Any], max_resample_rounds: int = 10, strip_response: bool = True
@@ -149,7 +157,8 @@ class GuardedTrainer(GuardedMixin, GRPOTrainer):
         backend = self.backend
         backend.resumed_from = resume_from_checkpoint if isinstance(resume_from_checkpoint, str) else None
         models = [self.model, *(one for one in self.reward_funcs if hasattr(one, "get_input_embeddings"))]
-        with backend.watched(self.vllm_client, *(model.get_input_embeddings() for model in models)):
+        layers = [model.get_input_embeddings() for model in models]
+        with backend.watched(self.vllm_client, *layers), temporarily(self.args, async_generate=False):
             try:
                 return super().train(resume_from_checkpoint, *args, **kwargs)
             except Preempted:  # it returns, as transformers' trainer does after such a checkpoint

@@ -18,7 +18,8 @@ from transformers import HfArgumentParser
 
 from swift_omni_grpo.errors import ConfigError, OmniGRPOError
 from swift_omni_grpo.patches.dry_run import dry_run
-from swift_omni_grpo.tools.doctor.findings import Check, Finding, Findings, cause, error, warning
+from swift_omni_grpo.patches.megatron_async import require_async_support
+from swift_omni_grpo.tools.doctor.findings import Check, Finding, Findings, attempt, cause, error, warning
 from swift_omni_grpo.tools.doctor.megatron import megatron_arguments
 from swift_omni_grpo.tools.doctor.run_config import Arguments
 from swift_omni_grpo.tools.doctor.spelling import Command
@@ -94,6 +95,9 @@ def validate(command: Command, values: dict[str, Any]) -> Check[Arguments]:
     args.adapters = [adapter for adapter in args.adapters if os.path.isdir(adapter)]
     if not args.dataset and command != "swift rollout":
         args.dataset = ["-"]  # ms-swift's complaint would end its other checks, so datasets.load makes it instead
+    if command == "megatron rlhf" and not args.use_ray:
+        yield from attempt("refused", require_async_support, args)
+        args.async_generate = False  # which ms-swift would refuse, and the plugin's trainer has
     args.__post_init__()
     args.dataset, args.port = values["dataset"], values.get("port")
     if command == "swift rlhf":
