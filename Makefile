@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo demo-speech demo-vision test test-unit test-all test-newest lint lock check-install bench-sync bench-media bench-step bench-vision bench-alarm bench-passes bench-compute bench-convert fault-table soak
+.PHONY: install demo demo-speech demo-vision test test-unit test-all test-newest lint lock check-install bench-sync bench-media bench-step bench-overlap bench-vision bench-alarm bench-passes bench-compute bench-convert fault-table soak
 
 install: $(VENV)/.installed
 
@@ -62,6 +62,9 @@ bench-media: install
 
 bench-step: install
 	$(BIN)/python -m benchmarks.step $(ARGS)
+
+bench-overlap: install
+	$(BIN)/python -m benchmarks.overlap $(ARGS)
 
 bench-vision: install
 	$(BIN)/python -m benchmarks.vision $(ARGS)

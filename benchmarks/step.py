@@ -25,8 +25,9 @@ WORKLOADS = {
 }
 
 
-def seconds_a_step(run):
+def seconds_a_step(run, micro_batches=1):
     ends = [line["at"] for line in read_lines(run.folder / "timings.jsonl") if line["name"] == "step"]
+    ends = ends[micro_batches - 1 :: micro_batches]
     return statistics.median(end - start for start, end in itertools.pairwise(ends))
 
 
