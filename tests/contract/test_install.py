@@ -69,7 +69,7 @@ def test_a_rollout_has_the_stages_of_ms_swifts_own_in_their_order():
 
 def test_every_patch_finds_its_target_or_is_for_another_version():
     for patch in every_patch():
-        megatrons = patch.target.startswith(("megatron", "mcore_bridge"))  # every Megatron run resolves them
+        megatrons = patch.target.startswith(("megatron", "mcore_bridge", "swift.megatron"))  # Megatron's runs do
         if not megatrons and not re.fullmatch("cpu-.*-experts", patch.name):  # which look first
             assert all(map(resolve, patch.targets)), patch.name
 
