@@ -30,8 +30,8 @@ def rows(family, tmp_path):
     ("family", "size"),
     [
         ("smolvlm", 1),
-        ("gemma3_vision", 8),
         ("llava1_5_hf", 1),
+        slow("gemma3_vision", 8),
         slow("smolvlm", 8),
         slow("gemma3_vision", 1),
         slow("qwen2_audio", 8),

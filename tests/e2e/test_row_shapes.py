@@ -97,8 +97,9 @@ def write(folder, name, row):
         return path.with_suffix(".parquet")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.xdist_group("qwen2_5")
-@pytest.mark.parametrize("mode", ["server", pytest.param("colocate", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("mode", ["server", "colocate"])
 def test_the_doctor_and_the_trainer_agree(mode, shapes, request, miniature, tmp_path):
     files = {name: write(tmp_path, name, named(name, row)) for name, (row, _) in shapes.items()}
     limits = COLOCATE | {"vllm_limit_mm_per_prompt": {"image": 2}}
