@@ -37,6 +37,7 @@ class Settings(BaseSettings):
     watchdog: bool = True
     media_engine: bool = True
     prefetch: bool = True
+    overlap: bool = True
     tower_reuse: bool = True
     shared_prefix: bool = True
     completion_logits: bool = True

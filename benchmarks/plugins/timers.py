@@ -52,6 +52,12 @@ else:
         record("bytes", buffer.nbytes)
         return original(client, metadata, buffer)
 
+    @wrap("swift_omni_grpo.rollout.client:GuardedClient.generate")
+    def _(original, client, *args):
+        outputs, timing = original(client, *args), client.timeline._calls[-1]
+        record("groups", [moment - timing.started for moment in timing.finished])
+        return outputs
+
     @wrap("swift_omni_grpo.weight_sync.link:Link.broadcast")
     def _(original, link, buffer, timeout):
         record("bytes", buffer.nbytes)

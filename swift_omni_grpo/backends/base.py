@@ -42,6 +42,7 @@ class BaseBackend(Backend):
     """The part of `Backend` that is the same under both trainers."""
 
     preemption: Preemption
+    overlap = "Rewards and passes wait for the whole rollout, because of Megatron."  # the other trainer says its own
 
     def __init__(
         self,
@@ -59,6 +60,7 @@ class BaseBackend(Backend):
         self.resumable_step: int | None = None  # of the last checkpoint, if that holds the optimizer's state
         self._first_step: int | None = None
         self._timed_step = 0
+        self._begun_step: int | None = None
         self._announced: list[Optimizations] = []
         self.is_async = args.async_generate
         if self.is_async and not args.rollout_importance_sampling_mode:
@@ -118,17 +120,28 @@ class BaseBackend(Backend):
         if self._first_step is None:
             self._first_step = self._timed_step = self.step
             self.watchdog.take_seconds()
+        if self._begun_step != self.step:
+            self._begun_step = self.step
+            self.watchdog.take_spans()
 
     def log_steps(self, metrics_of: Callable[[int], dict[str, float]]) -> None:
         """Log each phase's mean seconds in the training steps since the last call, and `metrics_of(steps)`."""
         seconds, steps = self.watchdog.take_seconds(), 0 if self._first_step is None else self.step - self._timed_step
         self._timed_step = self.step
         client, wall = self._trainer.vllm_client, sum(seconds.values())
-        busy = client.take_busy_seconds() if client else None
+        busy = client.timeline.take_busy_seconds() if client else None
         if steps and self.training:
             self.log(metrics_of(steps) | {f"omni/seconds/{phase}": seconds[phase] / steps for phase in _TIMED})
             if busy is not None:
                 self.log({"omni/trainer_idle": seconds["rollout"] / wall, "omni/engine_idle": max(1 - busy / wall, 0)})
+                self._write_timeline(client)
+
+    def _write_timeline(self, client: "GuardedClient") -> None:
+        """Write the last step's timeline, for the report."""
+        workers = sum(server.status["workers"] for server in client.servers)
+        details = {"step": self.step, "ranks": self.world_size, "workers": workers, "stale": self.is_async}
+        spans, size = self.watchdog.take_spans(), self.args.generation_batch_size
+        client.timeline.write(self.events.folder, spans, size, **details, overlap=self.overlap)
 
     @contextlib.contextmanager
     def watched(self, client: "GuardedClient | None", *layers: torch.nn.Module) -> Iterator[None]:

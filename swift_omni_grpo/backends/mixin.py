@@ -18,7 +18,7 @@ from swift_omni_grpo.guards.learning import SignalWatch, watch_rewards
 from swift_omni_grpo.guards.parity import Parity
 from swift_omni_grpo.media.gate import MediaGate
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.rewards.scoring import Scoring
+from swift_omni_grpo.rewards.scoring import Scoring, Stock
 from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.rollouts import Rollouts
@@ -73,15 +73,22 @@ class GuardedMixin(BaseRolloutTrainerMixin):
 
         `stock` is ms-swift's scoring of `samples`, gathered from all ranks.
         """
-        backend = self.backend
+        with self.backend.phase("reward"):
+            return self._keep_scores(samples, self.scoring.score(samples, self._given_rewards(stock)))
+
+    def _given_rewards(self, stock: Callable[[], torch.Tensor]) -> Stock:
+        """Return ms-swift's scoring as a function of the rewards that it calls."""
 
         def with_rewards(guarded: list[Any]) -> torch.Tensor:
             with temporarily(self, reward_funcs=guarded):
                 return stock()
 
-        with backend.phase("reward"):
-            scores = self.scoring.score(samples, with_rewards)
-            own = scores.split(backend.gather([len(samples)]))[backend.rank]
+        return with_rewards
+
+    def _keep_scores(self, samples: list[OmniSample], scores: torch.Tensor) -> torch.Tensor:
+        """Store this rank's share of all ranks' `scores` in its samples, and return them all. Collective."""
+        backend = self.backend
+        own = scores.split(backend.gather([len(samples)]))[backend.rank]
         for sample, row in zip(samples, own.tolist(), strict=True):
             sample.rewards = row
         if self.evaluation and not backend.training and backend.whole_groups:

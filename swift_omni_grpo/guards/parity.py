@@ -29,7 +29,7 @@ _UNSAMPLED = (
 _UNPROBED = "Log-probs go unchecked: a penalty, top-k or top-p, with a scheduler that splits a trajectory into samples."
 _NOT_FRESH = (
     "A rollout's log-probs go unchecked: --async_generate needs fresh samples for that, and the scheduler splits them, "
-    "or no prompt gave any."
+    "or vLLM gave none."
 )
 _REWRITTEN = "A turn's tokens go unchecked: the scheduler has dropped or rewritten that answer."
 _SAME_INPUTS = "Give both sides the same --template, --system, media settings and files."
@@ -59,7 +59,7 @@ class Parity:
             self._obstacle = "--structured_outputs_regex"
         elif self._sampler.reshapes and not whole_logits:
             self._obstacle = "a penalty, top-k or top-p together with a split sequence"
-        self._can_measure = args.use_vllm and settings.drift_alarm and not self._obstacle
+        self.can_measure = args.use_vllm and settings.drift_alarm and not self._obstacle
         self._is_fresh = False
         self._probed = max(4, _PROBED_TOKENS // batches)
         self._unchecked: Sequence[MicroBatch] = ()
@@ -68,14 +68,14 @@ class Parity:
     @property
     def _measures(self) -> bool:
         """Return whether log-probs are compared now. Those of a stale rollout differ by design."""
-        return self._can_measure and (self._is_fresh or not (self._backend.is_async and self._backend.training))
+        return self.can_measure and (self._is_fresh or not (self._backend.is_async and self._backend.training))
 
     @contextlib.contextmanager
-    def on_fresh_samples(self) -> Iterator[bool]:
-        """Compare log-probs within this context under --async_generate too, and yield whether the check is on."""
+    def on_fresh_samples(self) -> Iterator[None]:
+        """Compare log-probs within this context under --async_generate too."""
         self._is_fresh = True
         try:
-            yield self._measures
+            yield
         finally:
             self._is_fresh = False
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -18,6 +18,8 @@ from swift_omni_grpo.utils.stacks import answer_stack_requests
 
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+_MOST_SPANS = 20_000
 
 
 class Watchdog:
@@ -31,6 +33,13 @@ class Watchdog:
         self._others: list[RankState] = []
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._since = time.perf_counter()
+        self._spans: deque[tuple[str, float, float]] = deque(maxlen=_MOST_SPANS)
+
+    def take_spans(self) -> list[tuple[str, float, float]]:
+        """Return the phases since the last call in order, each with its start and end by `time.perf_counter`."""
+        self._clock()
+        spans, self._spans = self._spans, deque(maxlen=_MOST_SPANS)
+        return list(spans)
 
     def take_seconds(self) -> dict[str, float]:
         """Return the time spent in each phase since the last call, excluding the phases nested in it."""
@@ -39,8 +48,9 @@ class Watchdog:
         return seconds
 
     def _clock(self) -> None:
-        now = time.perf_counter()
-        self._seconds[self._state.phase] += now - self._since
+        now, phase, spans = time.perf_counter(), self._state.phase, self._spans
+        self._seconds[phase] += now - self._since
+        spans.append((phase, spans.pop()[1] if spans and spans[-1][0] == phase else self._since, now))
         self._since = now
 
     def tick(self) -> None:

@@ -5,6 +5,8 @@ import contextlib
 import functools
 import inspect
 import math
+import threading
+import time
 import traceback
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +36,11 @@ class Failure:
 def is_async(reward: BatchReward) -> bool:
     """Return whether a reward is an async function, or an object with an async `__call__`."""
     return inspect.iscoroutinefunction(reward) or inspect.iscoroutinefunction(type(reward).__call__)
+
+
+def runs_in_background(reward: BatchReward) -> bool:
+    """Return whether an async reward has asked for a thread of its own, with an attribute `background`."""
+    return is_async(reward) and getattr(getattr(reward, "omni_reward", reward), "background", False) is True
 
 
 def required_columns(reward: BatchReward) -> list[str]:
@@ -74,6 +81,14 @@ class GuardedBatch:
             kept = getattr(error, "omni_scores", None) if hasattr(self._rewards[index], "omni_reward") else None
             return _numbers(kept or [None] * len(completions), len(completions))
 
+    def start(self, completions: Sequence[str], columns: Mapping[str, Any]) -> Callable[[], bool]:
+        """Start the async rewards in the background, and return a test of whether `score` can give their outcome."""
+        self._awaited = {i: RewardTimeout() for i, reward in enumerate(self._rewards) if is_async(reward)}
+        running = asyncio.run_coroutine_threadsafe(self._await_all(completions, columns), _background_loop())
+        # The loop cannot keep a deadline while a coroutine blocks it.
+        give_up = time.monotonic() + (self._timeout or math.inf) + _GRACE
+        return lambda: running.done() or time.monotonic() > give_up
+
     def _await(self, index: int, completions: Sequence[str], columns: Mapping[str, Any]) -> Any:
         """Return an async reward's scores. The first such call runs all the async rewards concurrently."""
         if not self._awaited:
@@ -91,7 +106,11 @@ class GuardedBatch:
     async def _await_all(self, completions: Sequence[str], columns: Mapping[str, Any]) -> None:
         async def one(index: int) -> None:
             try:
-                self._awaited[index] = await self._rewards[index](completions, **columns)
+                scoring = self._rewards[index](completions, **columns)
+                # Always on the same loop, to which its clients may be bound.
+                if runs_in_background(self._rewards[index]) and asyncio.get_running_loop() is not _background_loop():
+                    scoring = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(scoring, _background_loop()))
+                self._awaited[index] = await scoring
             except asyncio.CancelledError as cancelled:  # its traceback shows where the reward was waiting
                 self._awaited[index] = RewardTimeout().with_traceback(cancelled.__traceback__)
             except (Exception, RewardTimeout) as error:
@@ -116,8 +135,16 @@ class GuardedBatch:
 
 
 @functools.cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """Return the event loop of the rewards that run in the background. A daemon thread keeps it running."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="background rewards", daemon=True).start()
+    return loop
+
+
+@functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """Return the one event loop of all async rewards. It outlives a batch, so a reward may keep a client."""
+    """Return the one event loop of the other async rewards. It outlives a batch, so a reward may keep a client."""
     return asyncio.new_event_loop()
 
 

@@ -10,7 +10,7 @@ def _only_answer(text: str) -> str | None:
     return agreed(answer_blocks(text))
 
 
-@reward
+@reward(background=True)
 async def omni_judge(completion: str, solution: object, messages: Messages = None) -> float | None:
     """Return the judge's grade divided by 5, or None (no score) if the judge gives no verdict in time."""
     from swift_omni_grpo.rewards.judge_client import judge_for

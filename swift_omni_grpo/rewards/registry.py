@@ -21,6 +21,7 @@ class Reward:
 
     name: str
     function: Callable[..., Any]
+    background: bool = False  # whether it may run on another thread, while the model trains
 
     @property
     def is_async(self) -> bool:
@@ -105,15 +106,23 @@ _subscribers: list[Callable[[Reward], None]] = []
 @overload
 def reward(function: Function, /) -> Function: ...
 @overload
-def reward(function: str | None = None, /, *, name: str | None = None) -> Callable[[Function], Function]: ...
-def reward(function: Any = None, /, *, name: str | None = None) -> Any:
+def reward(
+    function: str | None = None, /, *, name: str | None = None, background: bool = False
+) -> Callable[[Function], Function]: ...
+def reward(function: Any = None, /, *, name: str | None = None, background: bool = False) -> Any:
     """Register `function(completion, column, ...)` under its own name, or under `name`.
 
-    The function comes back unchanged. Defining a name again replaces the reward, as a notebook needs.
+    The function comes back unchanged. Defining a name again replaces the reward, as a notebook needs. With
+    `background`, an async function runs on a thread of its own, and so goes on while the model trains.
     """
     if not callable(function):
-        return functools.partial(reward, name=name or function)
-    entry = Reward(name or function.__name__, function)
+        return functools.partial(reward, name=name or function, background=background)
+    entry = Reward(name or function.__name__, function, background)
+    if background and not entry.is_async:
+        raise ConfigError(
+            f"The reward {entry.name} is to run in the background, so it must be an `async def`. "
+            "Call code that blocks with `await asyncio.to_thread(...)`."
+        )
     if not inspect.signature(function).parameters:
         raise ConfigError(f"The reward {entry.name} takes no argument. Its first must be the completion.")
     _rewards[entry.name] = entry

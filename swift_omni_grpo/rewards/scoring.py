@@ -3,6 +3,7 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,12 +14,30 @@ from swift_omni_grpo.guards.learning import AnswerWatch
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.rewards import check_setup
 from swift_omni_grpo.rewards.answers import NO_ANSWER
-from swift_omni_grpo.rewards.guard import BatchReward, Failure, GuardedBatch, required_columns
+from swift_omni_grpo.rewards.background import StartedGroup
+from swift_omni_grpo.rewards.guard import (
+    BatchReward,
+    Failure,
+    GuardedBatch,
+    Scores,
+    required_columns,
+    runs_in_background,
+)
 from swift_omni_grpo.rewards.registry import is_built_in, require_columns
 from swift_omni_grpo.utils.checkpoints import how_to_resume
 from swift_omni_grpo.utils.rows import describe
 from swift_omni_grpo.utils.upstream import logger
 from swift_omni_grpo.utils.wording import some_of
+
+Stock = Callable[[list[Any]], torch.Tensor]
+
+
+@dataclass
+class Findings:
+    """What the rewards' calls on one batch have found on this rank, besides the scores."""
+
+    unanswered: defaultdict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # texts, by reward
+    failures: list[tuple[Failure, list[str]]] = field(default_factory=list)  # each with its rows
 
 
 class Scoring:
@@ -34,27 +53,60 @@ class Scoring:
             if registered := getattr(reward, "omni_reward", None):
                 check_setup(registered.name)
 
-    def score(self, samples: list[OmniSample], stock: Callable[[list[Any]], torch.Tensor]) -> torch.Tensor:
-        """Return all ranks' scores, as (completions, rewards). `stock` is ms-swift's scoring, given the rewards."""
-        backend, rewards, guarded = self._backend, self._rewards, self._backend.settings.reward_guard
-        batch = GuardedBatch(rewards, backend.settings.reward_timeout if guarded else None, backend.tick)
-        unanswered: dict[int, list[str]] = {}
+    @property
+    def has_background(self) -> bool:
+        """Return whether any reward runs in the background."""
+        return any(map(runs_in_background, self._rewards))
 
-        def call(index: int, completions: list[str], /, **columns: object) -> list[float | None]:
-            given = batch.score(index, completions, **columns)
+    @property
+    def _timeout(self) -> float | None:
+        return self._backend.settings.reward_timeout if self._backend.settings.reward_guard else None
+
+    def start(self, samples: list[OmniSample], trainer_state: object) -> StartedGroup:
+        """Start the background rewards on this rank's samples of one group."""
+        return StartedGroup(self._rewards, samples, self._timeout, trainer_state)
+
+    def score(self, samples: list[OmniSample], stock: Stock) -> torch.Tensor:
+        """Return all ranks' scores, as (completions, rewards). `stock` is ms-swift's scoring, given the rewards."""
+        findings = Findings()
+        return self.conclude(samples, self.call(samples, stock, findings), findings)
+
+    def call(
+        self, samples: list[OmniSample], stock: Stock, findings: Findings, started: Sequence[StartedGroup] = ()
+    ) -> torch.Tensor:
+        """Return all ranks' scores of a batch or a part of one as the rewards gave them, and add to its `findings`.
+
+        `started` are the groups that make up `samples`, if their background rewards have been started and finished.
+        """
+        collected = [bool(started) and runs_in_background(reward) for reward in self._rewards]
+        pending = [object if is_in else reward for reward, is_in in zip(self._rewards, collected, strict=True)]
+        batch = GuardedBatch(pending, self._timeout, self._backend.tick)
+
+        def call(index: int, completions: list[str], /, **columns: object) -> Scores:
+            given = [] if collected[index] else batch.score(index, completions, **columns)
+            for group in started if collected[index] else ():
+                scores, failures = group.outcome(index, first=len(given))
+                given += scores
+                batch.failures += failures
             scored = zip(completions, given, strict=False)
-            unanswered[index] = [text[-200:] for text, score in scored if score is NO_ANSWER]
+            findings.unanswered[index] += [text[-200:] for text, score in scored if score is NO_ANSWER]
             return given
 
         # A reward model may be sharded: interrupted on one rank, it would leave the others in a collective.
-        calls = [r if isinstance(r, torch.nn.Module) else functools.partial(call, i) for i, r in enumerate(rewards)]
+        calls = [r if isinstance(r, torch.nn.Module) else functools.partial(call, i) for i, r in enumerate(pending)]
         scores = stock(calls)
-        self._log_no_answers(unanswered, len(scores))
-        if not guarded:
+        findings.failures += [(failure, _rows(samples, failure.rows)) for failure in batch.failures]
+        return scores
+
+    def conclude(self, samples: list[OmniSample], scores: torch.Tensor, findings: Findings) -> torch.Tensor:
+        """Report what the calls on a whole batch found, and return its `scores` with the missing ones filled in."""
+        self._log_no_answers(findings.unanswered, len(scores))
+        if not self._timeout:
             return scores
-        failures = batch.failures + self._never_finite(scores, len(samples))
-        self._handle_failures([(failure, _rows(samples, failure.rows)) for failure in failures])
-        return self._fill_missing(scores, samples)
+        never_finite = [(one, _rows(samples, one.rows)) for one in self._never_finite(scores, len(samples))]
+        self._handle_failures(findings.failures + never_finite)
+        self._report_missing(scores, samples)
+        return self.filled(scores, samples)
 
     def _log_no_answers(self, local: dict[int, list[str]], total: int) -> None:
         backend, ranks = self._backend, self._backend.gather([local])
@@ -121,11 +173,8 @@ class Scoring:
         backend.events.record("gave_up", step=backend.step, cause=f"{name} {failure.cause}", checkpoint=checkpoint)
         return f" {how_to_resume(checkpoint)}" if checkpoint else ""
 
-    def _fill_missing(self, scores: torch.Tensor, samples: list[OmniSample]) -> torch.Tensor:
-        """Return `scores`, (completions, rewards), with missing and non-finite ones filled in from their group.
-
-        Every rank holds the same scores, so all take the same branches.
-        """
+    def _report_missing(self, scores: torch.Tensor, samples: list[OmniSample]) -> None:
+        """Log the scores that are missing or not finite. Every rank holds the same, so all take the same branches."""
         backend, broken = self._backend, scores.isinf().cpu()
         if broken.any():
             rows = self._backend.gather([describe(sample.as_row()) for sample in samples])
@@ -135,11 +184,16 @@ class Scoring:
                     cause += f" of {len(rows)} completions"
                     logger.warning(f"The reward {name} {cause}, of {some_of(distinct, 'and')}. They count as missing.")
                     self._record(name, "non_finite", cause, distinct)
-            scores = scores.masked_fill(scores.isinf(), torch.nan)
-        missing = scores.isnan().cpu()
+        missing = ~scores.isfinite().cpu()
         unscored = int(missing.all(1).sum()) if missing.numel() else 0
         backend.log({"omni/non_finite_rewards": int(broken.sum()), "omni/unscored_completions": unscored})
-        if not missing.any() or backend.args.scale_rewards == "gdpo":  # which leaves missing scores out by itself
+
+    def filled(self, scores: torch.Tensor, samples: list[OmniSample]) -> torch.Tensor:
+        """Return `scores`, (completions, rewards), with missing and non-finite ones filled in from their group."""
+        if not self._timeout or scores.isfinite().all():
+            return scores
+        backend, scores = self._backend, scores.masked_fill(scores.isinf(), torch.nan)
+        if backend.args.scale_rewards == "gdpo":  # which leaves missing scores out by itself
             return scores
         if backend.whole_groups:
             return fill_within_groups(scores, [index // backend.group_size for index in range(len(scores))])

@@ -19,6 +19,7 @@ from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media.settings import require_same
 from swift_omni_grpo.rollout.connection import Connection
 from swift_omni_grpo.rollout.remote_errors import RemoteError
+from swift_omni_grpo.rollout.timeline import EngineTimeline
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils import notes
 from swift_omni_grpo.utils.deadline import in_background
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from swift.template import Template
 
 T = TypeVar("T")
+OnFinished = Callable[[dict[int, list[RolloutOutput]]], object]  # takes outputs by the position of their request
 
 
 class Server:
@@ -106,9 +108,7 @@ class GuardedClient:
         self._run = uuid.uuid4().hex[:8]
         self._manifest: list[str] = []
         self._counts: list[Counter[str]] = []  # of the servers' media engines, one for each reply
-        # The seconds of finished generation, and the start of one that is running. A pair, for other threads to read.
-        self._busy: tuple[float, float | None] = 0.0, None
-        self._busy_taken = 0.0
+        self.timeline = EngineTimeline()
 
     @property
     def quantizations(self) -> list[str | None]:
@@ -177,29 +177,34 @@ class GuardedClient:
         self._each(lambda server: server.call("commit", version=version, manifest=self._manifest))
         self.version = version
 
-    def generate(self, requests: Sequence[Any], config: RequestConfig, suppressed: list[int]) -> list[RolloutOutput]:
-        """Split the requests among the servers, and return their outputs in order."""
-        shares = dict(zip(self.servers, chunk_list([asdict(r) for r in requests], len(self.servers)), strict=True))
+    def generate(
+        self, requests: Sequence[Any], config: RequestConfig, suppressed: list[int], on_finished: OnFinished = len
+    ) -> list[RolloutOutput]:
+        """Split the requests among the servers, and return their outputs in order.
 
-        def ask(server: Server) -> list[RolloutOutput]:
-            payload = {"config": asdict(config), "version": self.version, "suppressed": suppressed}
-            replies = server.http.call("generate", self._settings.stall_timeout, requests=shares[server], **payload)
-            if stale := {reply["version"] for reply in replies} - {self.version}:
+        `on_finished` gets those of each group as it finishes, and is called at least once a second.
+        """
+        shares = dict(zip(self.servers, chunk_list(list(range(len(requests))), len(self.servers)), strict=True))
+        payload = {"config": asdict(config), "version": self.version, "suppressed": suppressed}
+        outputs: dict[int, list[RolloutOutput]] = {}
+
+        def take(server: Server, groups: list[dict[str, Any]]) -> None:
+            if stale := {group["version"] for group in groups} - {self.version}:
                 raise ParityError(f"{server.http.name} sampled from the weights {stale}, not from {self.version}.")
-            self._counts.extend(Counter(reply["counts"]) for reply in replies)
-            return [RolloutOutput.model_validate(output) for reply in replies for output in reply["outputs"]]
+            timing.finished += [time.perf_counter()] * len(groups)
+            numbered = [(shares[server][at], own) for group in groups for at, own in group["outputs"]]
+            finished = {at: list(map(RolloutOutput.model_validate, own)) for at, own in numbered}
+            outputs.update(finished)
+            on_finished(finished)
 
-        before, started = self._busy = self._busy[0], time.perf_counter()
-        try:
-            return [output for outputs in self._each(ask) for output in outputs]
-        finally:
-            self._busy = before + time.perf_counter() - started, None
+        def ask(server: Server) -> None:
+            own, patience = [asdict(requests[at]) for at in shares[server]], self._settings.stall_timeout
+            counts = server.http.generate(patience, functools.partial(take, server), requests=own, **payload)
+            self._counts.extend(map(Counter, counts))
 
-    def take_busy_seconds(self) -> float:
-        """Return for how long the servers have been generating since the last call."""
-        (finished, started), taken = self._busy, self._busy_taken
-        self._busy_taken = finished + (time.perf_counter() - started if started else 0)
-        return self._busy_taken - taken
+        with self.timeline.generating(len(requests)) as timing:
+            self._each(ask)
+        return [output for at in range(len(requests)) for output in outputs[at]]
 
     def take_counts(self) -> Counter[str]:
         """Return the counters of the servers' media engines, and reset them."""

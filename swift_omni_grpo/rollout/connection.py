@@ -1,8 +1,9 @@
 """Calls one guarded server over HTTP. A call is started, then polled, so requests are short and can be repeated."""
 
+import contextlib
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,7 +13,7 @@ from swift_omni_grpo.errors import ConfigError, DeadlineExceeded, ServerFault
 from swift_omni_grpo.rollout.remote_errors import RemoteError, unpack_error
 from swift_omni_grpo.settings import Settings
 
-PROTOCOL = 2  # raise it whenever the name or the payload of a call changes
+PROTOCOL = 3  # raise it whenever the name or the payload of a call changes
 _LONG_POLL = 1.0
 _OVERDUE = 5.0  # the server ends a stuck engine itself; past this, it has failed to
 
@@ -45,17 +46,36 @@ class Connection:
 
     def start(self, name: str, patience: float, wait: float = 0, **payload: object) -> Callable[[], list[Any]]:
         """Start a call; the returned function waits for it. `patience` bounds a silence, not the call."""
+        replies = self._replies(f"/omni/calls/{uuid.uuid4().hex}", name, patience, wait, payload)
+        first = next(replies)
+        return lambda: [first, *replies][-1]["results"]
+
+    def generate(self, patience: float, on_groups: Callable[[list[Any]], None], **payload: object) -> list[Any]:
+        """Run a call to generate, and return each engine's result. If this raises, the server aborts the call.
+
+        `on_groups` gets the groups that have finished since it was last called, which is at least once a second.
+        """
         path = f"/omni/calls/{uuid.uuid4().hex}"
-        body = {"name": name, "payload": payload, "deadlines": self._settings.deadlines()}
-        first = self._read(self._request("PUT", path, patience, json=body, params={"wait": wait}))
+        try:
+            for reply in self._replies(path, "generate", patience, _LONG_POLL, payload):
+                on_groups(reply["groups"])
+        except BaseException:
+            with contextlib.suppress(requests.RequestException):  # it may be gone, which is then what is being raised
+                self._session.delete(self.url + path, timeout=_LONG_POLL)
+            raise
+        return reply["results"]
 
-        def finish() -> list[Any]:
-            reply = first
-            while "results" not in reply:
-                reply = self._read(self._request("GET", path, patience, params={"wait": _LONG_POLL}))
-            return reply["results"]
-
-        return finish
+    def _replies(
+        self, path: str, name: str, patience: float, wait: float, payload: dict[str, object]
+    ) -> Iterator[dict[str, Any]]:
+        """Start a call, and yield its first reply and those of each poll, up to the one that has the results."""
+        body, seen = {"name": name, "payload": payload, "deadlines": self._settings.deadlines()}, 0
+        yield (reply := self._read(self._request("PUT", path, patience, json=body, params={"wait": wait})))
+        while "results" not in reply:
+            seen += len(reply.get("groups", ()))
+            yield (
+                reply := self._read(self._request("GET", path, patience, params={"wait": _LONG_POLL, "after": seen}))
+            )
 
     def _read(self, response: requests.Response) -> dict[str, Any]:
         reply = response.json()

@@ -1,4 +1,4 @@
-"""Generates a batch so that a bad prompt costs only itself, and no wait is without a deadline."""
+"""Generates completions so that a bad prompt costs only itself, and no wait is without a deadline."""
 
 import asyncio
 import functools
@@ -8,9 +8,10 @@ import queue
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from swift.infer_engine.protocol import RequestConfig, RolloutInferRequest, RolloutOutput
@@ -33,68 +34,87 @@ if TYPE_CHECKING:
 _POLL = 0.5
 _PROBE = 5.0
 
-# The phase, the unfinished requests and the tokens so far. It is called for every token, so the list is made on demand.
-Report = Callable[[str, Callable[[], list[int]], int], None]
+
+@dataclass(eq=False)
+class Request:
+    """One completion to sample. `outputs` is set once it has finished or failed."""
+
+    prompt: RolloutInferRequest | dict[str, Any]
+    config: RequestConfig
+    position: int  # among those that were added with it
+    key: str  # equal within a group
+    outputs: list[RolloutOutput] | None = None
 
 
 class Generation:
-    """The generation of one batch. A request's slot in `_results` holds its outputs once it has finished or failed."""
+    """Runs an engine until every request has finished. Requests may be added and aborted meanwhile, from `report`."""
 
-    def __init__(
-        self, engine: "GRPOVllmEngine", requests: list[Any], config: RequestConfig, settings: Settings, report: Report
-    ) -> None:
-        self._engine, self._requests, self._config = engine, requests, config
-        self._settings, self._report = settings, report
-        self._keys = [prompt_key(request if isinstance(request, dict) else vars(request)) for request in requests]
-        self._results: list[list[RolloutOutput] | None] = [None] * len(requests)
-        self._tokens = 0
+    def __init__(self, engine: "GRPOVllmEngine", settings: Settings, report: Callable[[str], None]) -> None:
+        """`report` is called with the phase at every token, and at least twice a second."""
+        self._engine, self._settings, self._report = engine, settings, report
+        self._added: list[Request] = []  # not yet given to vLLM
+        self._unfinished: dict[Request, None] = {}  # oldest first
+        self.finished: deque[Request] = deque()  # for `report` to take
+        self.tokens = 0
         self._progressed = time.monotonic()
 
-    def run(self) -> list[RolloutOutput]:
-        """Generate on vLLM's synchronous engine, and return the outputs in the order of the requests."""
+    def add(self, prompts: list[Any], config: RequestConfig) -> list[Request]:
+        """Add a request for each prompt, and return them."""
+        keys = [prompt_key(prompt if isinstance(prompt, dict) else vars(prompt)) for prompt in prompts]
+        requests = [Request(prompt, config, at, keys[at]) for at, prompt in enumerate(prompts)]
+        self._added += requests
+        self._unfinished |= dict.fromkeys(requests)
+        return requests
+
+    def fail(self, requests: Iterable[Request], failure: RowFailure) -> None:
+        """End those of the requests that are unfinished with `failure`. vLLM then aborts them."""
+        for request in list(requests):
+            self._finish(request, [failed_output(failure)])
+
+    def run(self) -> None:
+        """Generate on vLLM's synchronous engine."""
         engine, core = self._engine, self._engine.engine
         engine.template.set_mode("vllm")
-        prompts = self._decode()
-        running: dict[str, int] = {}
+        running: dict[str, tuple[Request, dict[str, Any]]] = {}  # by vLLM's id, each with its encoded prompt
         try:
             adapter = engine._get_grpo_lora_request()
-            for index in self._unfinished():
-                request_id = uuid.uuid4().hex
-                engine._add_request(prompts[self._keys[index]], self._params(index, prompts), request_id, adapter)
-                running[request_id] = index
-                self._heartbeat("generate", progressed=True)
-            while running:
-                outputs = _step(core)
-                self._tokens += len(outputs)
-                self._heartbeat("generate", progressed=bool(outputs))
+            while self._unfinished:
+                for request, inputs in self._encode(self._take_added()):
+                    request_id = uuid.uuid4().hex
+                    engine._add_request(inputs, self._params(request, inputs), request_id, adapter)
+                    running[request_id] = request, inputs
+                    self._heartbeat("generate", progressed=True)
+                outputs = _step(core) if running else []
+                self.tokens += len(outputs)
                 for output in outputs:
                     if output.finished and output.request_id in running:
-                        index = running.pop(output.request_id)
+                        request, inputs = running.pop(output.request_id)
                         response = engine._create_chat_completion_response(
-                            output, prompts[self._keys[index]], self._config, output.request_id
+                            output, inputs, request.config, output.request_id
                         )
-                        self._results[index] = [RolloutOutput(response=response)]
+                        self._finish(request, [RolloutOutput(response=response)])
+                self._heartbeat("generate", progressed=bool(outputs))
                 if self._stalled():
                     within(_PROBE, self._engine_stuck(), lambda: ping(core))
-                    stuck = self._give_up_on_oldest()
-                    core.abort_request([request_id for request_id, index in running.items() if index in stuck])
-                    running = {request_id: index for request_id, index in running.items() if index not in stuck}
+                    self._give_up_on_oldest()
+                if failed := [request_id for request_id, (request, _) in running.items() if request.outputs]:
+                    core.abort_request(failed)
+                    running = {request_id: one for request_id, one in running.items() if not one[0].outputs}
         except DeadlineExceeded:
             raise
         except Exception:
             if running and not getattr(getattr(core.engine_core, "resources", None), "engine_dead", False):
                 core.abort_request(list(running))  # or they would turn up in the next batch
             raise
-        return self._outputs()
 
-    async def run_async(self, scheduler: "RolloutScheduler") -> list[RolloutOutput]:
+    async def run_async(self, scheduler: "RolloutScheduler") -> None:
         """Generate on vLLM's asynchronous engine, through ms-swift's multi-turn scheduler if there is one."""
         engine = self._engine
         add_request = engine._add_request
 
         async def watched(inputs: dict[str, Any], *args: object, **kwargs: object) -> Any:
             async for output in add_request(inputs, *args, **kwargs):
-                self._tokens += 1
+                self.tokens += 1
                 self._heartbeat("generate", progressed=True)
                 yield output
 
@@ -104,21 +124,22 @@ class Generation:
             self._heartbeat("generate", progressed=True)
             type(engine).set_default_max_tokens(engine, config, inputs)
 
-        async def one(index: int, request: RolloutInferRequest | dict[str, Any]) -> None:
+        async def one(request: Request) -> None:
             try:
-                self._results[index] = await with_turns(scheduler, request, self._config)
+                self._finish(request, await with_turns(scheduler, request.prompt, request.config))
             except _NotAdmitted as refusal:
-                self._results[index] = [failed_output(refusal.args[0])]
+                self.fail([request], refusal.args[0])
             except Exception as error:
                 await ping(engine.engine)  # raises if the cause is the engine's death
-                self._results[index] = [failed_output(_refused(error))]
+                self.fail([request], _refused(error))
             self._heartbeat("generate", progressed=True)
 
         engine._add_request, engine.set_default_max_tokens = watched, checked
-        tasks = [asyncio.ensure_future(one(*numbered)) for numbered in enumerate(self._requests)]
+        tasks: dict[Request, asyncio.Future[None]] = {}
         try:
-            while unfinished := self._unfinished():
-                done, _ = await asyncio.wait([tasks[i] for i in unfinished], timeout=_POLL)
+            while self._unfinished:
+                tasks |= {request: asyncio.ensure_future(one(request)) for request in self._take_added()}
+                done, _ = await asyncio.wait(tasks.values(), timeout=_POLL)
                 for task in done:
                     task.result()
                 self._heartbeat("generate", progressed=False)
@@ -126,25 +147,29 @@ class Generation:
                     answered, _ = await asyncio.wait([asyncio.ensure_future(ping(engine.engine))], timeout=_PROBE)
                     if not answered:
                         raise DeadlineExceeded(f"{self._engine_stuck()} did not finish within {_PROBE:g} s")
-                    for index in self._give_up_on_oldest():
-                        tasks[index].cancel()  # vLLM aborts a request whose reader is cancelled
+                    self._give_up_on_oldest()
+                for request in [request for request in tasks if request not in self._unfinished]:
+                    tasks.pop(request).cancel()  # vLLM aborts a request whose reader is cancelled
         finally:
             del engine._add_request, engine.set_default_max_tokens
-            for task in tasks:
+            for task in tasks.values():
                 task.cancel()
-        return self._outputs()
 
-    def _decode(self) -> dict[str, dict[str, Any]]:
-        """Encode each distinct prompt once."""
-        waiting = deque(dict(zip(self._keys, self._requests, strict=True)).items())
+    def _take_added(self) -> list[Request]:
+        added, self._added = self._added, []
+        return [request for request in added if request in self._unfinished]
+
+    def _encode(self, requests: list[Request]) -> list[tuple[Request, dict[str, Any]]]:
+        """Encode each distinct prompt once, and return the requests that vLLM can take, each with its encoding."""
+        waiting = deque({request.key: request.prompt for request in requests}.items())
         active: dict[Future[dict[str, Any]], tuple[str, float]] = {}
         prompts: dict[str, dict[str, Any]] = {}
         # The media engine times each clip itself, from when a worker takes it.
         limit = math.inf if reading.reads_for(self._engine.template) else self._settings.decode_timeout
         while waiting or active:
             while waiting and len(active) < min(32, os.cpu_count() or 1):
-                key, request = waiting.popleft()
-                encode = functools.partial(self._engine.template.encode, request, return_template_inputs=True)
+                key, prompt = waiting.popleft()
+                encode = functools.partial(self._engine.template.encode, prompt, return_template_inputs=True)
                 active[in_background(encode, "decode")] = key, time.monotonic()
             self._heartbeat("decode", progressed=True)
             wait(active, _POLL, FIRST_COMPLETED)
@@ -158,8 +183,8 @@ class Generation:
                     continue
                 del active[future]
                 if failure:
-                    self._fail(key, failure)
-        return prompts
+                    self.fail((request for request in requests if request.key == key), failure)
+        return [(request, prompts[request.key]) for request in requests if request in self._unfinished]
 
     def _admission(self, inputs: dict[str, Any]) -> RowFailure | None:
         """Return why vLLM cannot take an encoded prompt, or None if it can."""
@@ -181,49 +206,43 @@ class Generation:
             )
         return None
 
-    def _params(self, index: int, prompts: dict[str, dict[str, Any]]) -> Any:
-        config = deepcopy(self._config)
-        self._engine.set_default_max_tokens(config, prompts[self._keys[index]])
+    def _params(self, request: Request, inputs: dict[str, Any]) -> Any:
+        config = deepcopy(request.config)
+        self._engine.set_default_max_tokens(config, inputs)
         params = self._engine._prepare_generation_config(config)
         if params.seed is not None:
-            params.seed += index
+            params.seed += request.position
         self._engine._add_stop_words(params, config)
         return params
 
-    def _give_up_on_oldest(self) -> set[int]:
-        """Fail the oldest unfinished prompt, and return the indices of its requests.
-
-        vLLM admits requests in order, so that prompt may be all that holds up the rest.
-        """
-        seconds = self._settings.stall_timeout
+    def _give_up_on_oldest(self) -> None:
+        """Fail the oldest unfinished prompt. vLLM admits requests in order, so it may be all that holds up the rest."""
+        seconds, oldest = self._settings.stall_timeout, next(iter(self._unfinished), None)
         reason = f"vLLM answered, but gave it no token for {seconds:g} s (OMNI_GRPO_STALL_TIMEOUT)"
-        stuck = self._fail(self._keys[self._unfinished()[0]], RowFailure("stuck", reason))
+        self.fail((one for one in self._unfinished if oldest and one.key == oldest.key), RowFailure("stuck", reason))
         self._heartbeat("generate", progressed=True)
-        return stuck
 
-    def _fail(self, key: str, failure: RowFailure) -> set[int]:
-        """Fail a prompt's unfinished requests, and return their indices."""
-        indices = {index for index in self._unfinished() if self._keys[index] == key}
-        for index in indices:
-            self._results[index] = [failed_output(failure)]
-        return indices
+    def _finish(self, request: Request, outputs: list[RolloutOutput]) -> None:
+        if request in self._unfinished:
+            del self._unfinished[request]
+            request.outputs = outputs
+            self.finished.append(request)
 
     def _heartbeat(self, phase: str, *, progressed: bool) -> None:
         if progressed:
             self._progressed = time.monotonic()
-        self._report(phase, self._unfinished, self._tokens)
+        self._report(phase)
 
     def _stalled(self) -> bool:
-        return time.monotonic() - self._progressed > self._settings.stall_timeout and bool(self._unfinished())
+        return time.monotonic() - self._progressed > self._settings.stall_timeout and bool(self._unfinished)
 
     def _engine_stuck(self) -> str:
         return f"The engine is stuck: no token for {self._settings.stall_timeout:g} s, and a call to its workers"
 
-    def _unfinished(self) -> list[int]:
-        return [index for index, result in enumerate(self._results) if result is None]
 
-    def _outputs(self) -> list[RolloutOutput]:
-        return [output for result in self._results for output in result or ()]
+def outputs_of(requests: Iterable[Request]) -> list[RolloutOutput]:
+    """Return the outputs of finished requests, in their order."""
+    return [output for request in requests for output in request.outputs or ()]
 
 
 class _NotAdmitted(Exception):

@@ -1,10 +1,11 @@
 """Runs weight syncs and generation between the trainer and vLLM, and recovers when either fails."""
 
+import functools
 import random
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,9 @@ from transformers.utils import is_torch_npu_available
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.errors import ConfigError, DataError, OmniGRPOError, RecoveryFailed, ServerFault
 from swift_omni_grpo.records import failed_output, failure_of
-from swift_omni_grpo.rollout.client import GuardedClient
-from swift_omni_grpo.rollout.generation import Generation
+from swift_omni_grpo.rollout.arrivals import Arrivals
+from swift_omni_grpo.rollout.client import GuardedClient, OnFinished
+from swift_omni_grpo.rollout.generation import Generation, outputs_of
 from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.stale import StaleOutputs
 from swift_omni_grpo.utils.checkpoints import how_to_resume
@@ -26,6 +28,8 @@ from swift_omni_grpo.weight_sync.sender import ColocatedEngine, WeightSync
 
 if TYPE_CHECKING:
     from swift.infer_engine.protocol import RequestConfig
+
+Batch = tuple[list[Any], "RequestConfig"]  # requests, and how to sample them
 
 
 class Rollouts:
@@ -41,6 +45,8 @@ class Rollouts:
         self._batches: Counter[tuple[int, bool]] = Counter()
         self._next: tuple[list[Any], Future[list[Any]]] | None = None  # the requests that are being sampled early
         self._stale = StaleOutputs([], [], 0)
+        self._fresh: Future[list[Any]] = Future()
+        self._arrivals: Arrivals | None = None
         # vLLM-Ascend lays weights out for its device, and ms-swift has a reload of its own for that.
         self.leaves_sync_to_stock = bool(engine) and is_torch_npu_available()
         if self.leaves_sync_to_stock:
@@ -67,14 +73,25 @@ class Rollouts:
                 with self._backend.phase("recovery"):
                     self._reconnect("sync", fault)
 
-    def generate(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:
+    def generate(
+        self, requests: list[Any], config: "RequestConfig", suppressed: list[int], on_finished: OnFinished = len
+    ) -> list[Any]:
         """Return the requests' outputs, with failures as `failed_output`s.
 
-        A prompt is not sent if it is known to fail, or has been sampled early.
+        A prompt is not sent if it is known to fail, or has been sampled early. With servers, `on_finished` gets the
+        outputs of each other group as it finishes.
         """
         ready = list(map(self._ready, requests))
-        asked = [request for request, own in zip(requests, ready, strict=True) if not own]
-        outputs = (self._served if self._client else self._colocated)(asked, config, suppressed)
+        places = [at for at, own in enumerate(ready) if not own]
+        asked = [requests[at] for at in places]
+
+        def renumber(finished: dict[int, list[Any]]) -> None:
+            on_finished({places[at]: own for at, own in finished.items()})
+
+        if self._client:
+            outputs = self._served(asked, config, suppressed, renumber)
+        else:
+            outputs = self._colocated(asked, config, suppressed)
         if len(asked) == len(requests):
             return outputs
         answers = iter(outputs)  # more than were asked for if a scheduler splits them, and ms-swift then sorts by id
@@ -89,15 +106,49 @@ class Rollouts:
     def _known_failure(self, request: Any) -> RowFailure | None:
         return self._groups.replacements.known.get(prompt_key(vars(request)))
 
-    def start_next(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> None:
-        """Start sampling all ranks' `requests` in the background, for the next training rollout. Collective.
+    def stream(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> Arrivals:
+        """Start sampling all ranks' `requests`, of which each has equally many, in the background. Collective."""
+        gathered, first = self._backend.gather(requests), self._backend.rank * len(requests)
+        generate = functools.partial(self.generate, gathered, config, suppressed) if self._client else None
+        self._arrivals = Arrivals(generate, range(first, first + len(requests)))
+        return self._arrivals
 
-        What is left of the last such rollout is dropped, so no sample is ever more than one rollout old.
+    def end_stream(self, outputs: list[Any]) -> None:
+        """Take this rank's last outputs of `stream`, and recover the servers if any shows a fault. Collective."""
+        if self._recovered_from(outputs):
+            self.sync()
+        else:
+            self._succeeded()
+
+    def abandon(self) -> None:
+        """Have the servers abort a `stream` that is still running, because the run ends."""
+        if self._arrivals:
+            self._arrivals.abandon()
+
+    def start_next(self, fresh: Batch, following: Batch, suppressed: list[int]) -> None:
+        """Start sampling in the background: first a `fresh` batch for `take_fresh`, then the next rollout. Collective.
+
+        All ranks give the same `fresh` requests, and their own of the `following` rollout. What is left of the last
+        such rollout is dropped, so no sample is ever more than one rollout old.
         """
-        gathered = self._backend.gather([request for request in requests if not self._known_failure(request)])
-        asked = gathered if self._client else []
-        self._stale = StaleOutputs([], [], 0)
-        self._next = asked, in_background(lambda: self._served(asked, config, suppressed), "next rollout")
+        gathered = self._backend.gather([request for request in following[0] if not self._known_failure(request)])
+        asked, self._stale = gathered if self._client else [], StaleOutputs([], [], 0)
+        first = self._fresh = in_background(lambda: self._served(*fresh, suppressed), "fresh samples")
+
+        def sample() -> list[Any]:
+            wait([first])  # or the trainer, which needs those in this step, would wait behind all the next prompts
+            return self._served(asked, following[1], suppressed)
+
+        self._next = asked, in_background(sample, "next rollout")
+
+    def take_fresh(self) -> list[Any]:
+        """Return the outputs of the fresh batch that `start_next` began, on all ranks. Collective.
+
+        After a server fault they are failures. The next rollout then fails too, and is recovered when it is due.
+        """
+        outputs = self._backend.gather(self._fresh.result())  # the client has the deadlines
+        self._backend.raise_together(self._error)
+        return outputs
 
     def _await_next(self) -> bool:
         """Wait for the rollout in the background, if any, and return whether it ended in a recovery. Collective.
@@ -114,13 +165,9 @@ class Rollouts:
         self._stale = StaleOutputs(requests, outputs, self.version)
         return False
 
-    def fresh(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:
-        """Return one output for each request, on all ranks, or none if there is no such thing. Collective."""
-        backend, asked = self._backend, requests if self._client else []
-        outputs = self.from_server(lambda: backend.gather(self._served(asked, config, suppressed)))
-        return outputs if len(outputs) == len(requests) and not any(map(failure_of, outputs)) else []
-
-    def _served(self, requests: list[Any], config: "RequestConfig", suppressed: list[int]) -> list[Any]:
+    def _served(
+        self, requests: list[Any], config: "RequestConfig", suppressed: list[int], on_finished: OnFinished = len
+    ) -> list[Any]:
         """Generate on the servers. Nothing is raised, since the other ranks await the outputs.
 
         They learn of a server fault from the failed outputs. Any other error is kept for `from_server` to raise.
@@ -128,7 +175,7 @@ class Rollouts:
         if not (self._client and requests):
             return []
         try:
-            return self._client.generate(requests, config, suppressed)
+            return self._client.generate(requests, config, suppressed, on_finished)
         except OmniGRPOError as error:
             if not isinstance(error, ServerFault):
                 self._error = error
@@ -143,8 +190,11 @@ class Rollouts:
             config = replace(config, seed=fresh.getrandbits(48))
         may_leave = backend.args.vllm_tensor_parallel_size == 1  # ranks that share an engine must take the same steps
         waiting = backend.waiting if may_leave else backend.tick
+        generation = Generation(self._engine, backend.settings, lambda _: waiting())
+        added = generation.add(requests, config)
         try:
-            return Generation(self._engine, requests, config, backend.settings, lambda *_: waiting()).run()
+            generation.run()
+            return outputs_of(added)
         except ServerFault as fault:
             if not (may_leave and backend.preempted):
                 raise
@@ -156,9 +206,12 @@ class Rollouts:
             self.sync()
         while self._recovered_from(outputs := stock_rollout()):
             self.sync()
+        self._succeeded()
+        return outputs
+
+    def _succeeded(self) -> None:
         self._in_a_row = 0
         self._backend.log({"omni/recoveries": self._recoveries})
-        return outputs
 
     def _recovered_from(self, outputs: list[Any]) -> bool:
         """Reconnect if any rank's outputs show a server fault, and return whether they did. Collective."""

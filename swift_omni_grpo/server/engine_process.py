@@ -4,7 +4,9 @@ import itertools
 import queue
 import threading
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -20,13 +22,31 @@ if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 _IDLE_PING = 2.0
+_COMMAND: dict[str, Any] = {"type": "fire_and_forget", "method": "omni_call"}  # which sends its own replies
 _PHASES = dict.fromkeys(("open_link", "open_stock_link", "begin", "bucket", "commit"), "sync") | {"ping": "idle"}
+# The outputs of a group's requests by their positions in the call, and the version of the weights that sampled them.
+OnGroup = Callable[[dict[int, Any], str | None], None]
+
+
+@dataclass(eq=False)
+class _Call:
+    """A call to an engine that is queued or in progress."""
+
+    name: str
+    payload: dict[str, Any]
+    deadline: float
+    on_group: OnGroup | None = None
+    future: "Future[Any]" = field(default_factory=Future)
+    answered: set[int] = field(default_factory=set)  # the positions of its requests that have come back
+    error: dict[str, Any] | None = None
+    follows: "_Call | None" = None  # of a ping: the failed call after which it asks whether the engine lives
 
 
 class EngineProcess:
     """A handle that sends calls to one engine process in order, and matches its replies by id.
 
-    If the engine dies or stays silent past its deadline, the handle fails every open call and kills its processes.
+    Calls to generate run side by side, and any other runs alone. If the engine dies or stays silent past its deadline,
+    the handle fails every open call and kills its processes.
     """
 
     def __init__(self, name: str, pid: int, connection: "Connection", settings: Settings) -> None:
@@ -35,19 +55,19 @@ class EngineProcess:
         self.failure: str | None = None
         self.progress: dict[str, Any] = {"phase": "starting"}
         self.version: str | None = None
-        self.payload: dict[str, Any] = {}  # of the call in progress
         self.deadline = settings.recovery_timeout
         self._settings, self._connection = settings, connection
         self._root = psutil.Process(pid)
         self._roles = {self._root: "the engine process"}
         self._final_stacks = ""
         self._last_message = time.monotonic()
-        self._ids = itertools.count()
-        self._calls: queue.Queue[tuple[Future[Any], str, dict[str, Any], float]] = queue.Queue()
-        self._open: set[Future[Any]] = set()  # queued, or in progress
-        self._lock = threading.Lock()
+        self._queue: queue.Queue[_Call] = queue.Queue()
+        self._open: set[_Call] = set()  # queued, or in progress
+        self._sent: dict[int, _Call] = {}  # in progress, by id
+        self._lock = threading.Condition()
         self._ending = threading.Lock()
-        for target in (self._serve, self._watch):
+        # Sending has a thread of its own, or both sides could wait for each other on a full pipe.
+        for target in (self._send_calls, self._receive, self._watch):
             threading.Thread(target=target, name=f"{name} {target.__name__}", daemon=True).start()
 
     @property
@@ -55,16 +75,24 @@ class EngineProcess:
         """Return the seconds since the last sign of life from the engine, or since the current call was sent."""
         return time.monotonic() - self._last_message
 
-    def submit(self, name: str, payload: dict[str, Any], deadline: float) -> "Future[Any]":
+    @property
+    def unfinished(self) -> list[dict[str, Any]]:
+        """Return the requests in progress whose groups have yet to come back."""
+        calls = [(call.payload.get("requests", ()), call.answered) for call in list(self._sent.values())]
+        return [request for requests, answered in calls for at, request in enumerate(requests) if at not in answered]
+
+    def submit(
+        self, name: str, payload: dict[str, Any], deadline: float, on_group: OnGroup | None = None
+    ) -> "Future[Any]":
         """Queue a call, and return the future of its result. `deadline` bounds the engine's silence, in seconds."""
-        future: Future[Any] = Future()
+        call = _Call(name, payload, deadline, on_group)
         with self._lock:
             if self.failure or not self.ready:
-                future.set_exception(ServerFault(self.failure or f"{self.name} is still starting"))
+                call.future.set_exception(ServerFault(self.failure or f"{self.name} is still starting"))
             else:
-                self._open.add(future)
-                self._calls.put((future, name, payload, deadline))
-        return future
+                self._open.add(call)
+                self._queue.put(call)
+        return call.future
 
     def stacks(self, *, doomed: bool = False) -> str:
         """Return the stack traces of the engine's processes, or those that were taken when it failed."""
@@ -76,64 +104,88 @@ class EngineProcess:
     def stop(self) -> None:
         self._end("was stopped", quietly=True)
 
-    def _serve(self) -> None:
+    def _send_calls(self) -> None:
+        for call_id in itertools.count():
+            call = self._next_call()
+            with self._lock:
+                while not self.failure and not _may_start(call, self._sent.values()):
+                    self._lock.wait()
+                if self.failure:
+                    return
+                if not self._sent:
+                    about = call.follows or call
+                    self._last_message, self.deadline = time.monotonic(), call.deadline
+                    self.progress = {"phase": _PHASES.get(about.name, about.name)}
+                self._sent[call_id] = call
+            try:
+                self._connection.send(_COMMAND | {"args": (call_id, call.name, call.payload)})
+            except Exception as error:
+                return self._lost_pipe(error)
+
+    def _next_call(self) -> _Call:
+        """Return the next queued call, or a ping once the engine has been idle for a while."""
+        while True:
+            try:
+                return self._queue.get(timeout=_IDLE_PING)
+            except queue.Empty:
+                if self.failure or (self.ready and not self._sent):
+                    return _Call("ping", {}, self._settings.stall_timeout)
+
+    def _receive(self) -> None:
         try:
             greeting = self._connection.recv()
             if greeting.get("status") != "ready":
-                self._end(f"failed to start:\n{greeting.get('error')}")
-                return
-            self._learn_workers(self._exchange("identify", {}, self.deadline)["result"])
-            self.ready = True
+                return self._end(f"failed to start:\n{greeting.get('error')}")
+            self._queue.put(_Call("identify", {}, self.deadline))
             while not self.failure:
-                try:
-                    self._run(*self._calls.get(timeout=_IDLE_PING))
-                except queue.Empty:
-                    self.submit("ping", {}, self._settings.stall_timeout)
+                self._take(self._connection.recv())
         except Exception as error:
-            time.sleep(0.5)  # the watcher may know which process died
-            self._end(f"lost its pipe: {error!r}")
+            self._lost_pipe(error)
 
-    def _exchange(self, name: str, payload: dict[str, Any], deadline: float, phase: str = "") -> dict[str, Any]:
-        """Send a call, and return its reply. Each heartbeat in between starts the deadline again."""
-        call_id = next(self._ids)
-        self._last_message, self.deadline, self.payload = time.monotonic(), deadline, payload
-        self.progress = {"phase": phase or _PHASES.get(name, name)}
-        self._connection.send({"type": "call", "method": "omni_call", "args": (call_id, name, payload)})
-        while True:
-            message = self._connection.recv()
-            if message["id"] != call_id:
-                logger.warning(f"{self.name} dropped a late reply to call {message['id']}.")
-                continue
-            self._last_message = time.monotonic()
-            if "progress" not in message:
-                self.version = message["version"]
-                return message
-            self.progress = message["progress"]
+    def _lost_pipe(self, error: Exception) -> None:
+        time.sleep(0.5)  # the watcher may know which process died
+        self._end(f"lost its pipe: {error!r}")
 
-    def _run(self, future: "Future[Any]", name: str, payload: dict[str, Any], deadline: float) -> None:
-        """Run one call and complete its future. If its error shows that the engine has failed, end the engine."""
-        reply = self._exchange(name, payload, deadline)
-        error = reply.get("error")
-        if error and (error["fatal"] or name == "ping" or not self._survived()):
+    def _take(self, message: dict[str, Any]) -> None:
+        """Handle a heartbeat, a finished group or a reply. Each starts the deadline again."""
+        call = self._sent.get(message["id"])
+        if not (call or "progress" in message):
+            return logger.warning(f"{self.name} dropped a late reply to call {message['id']}.")
+        self._last_message = time.monotonic()
+        if call is None or "progress" in message:
+            self.progress = message["progress"] if self._sent else self.progress
+        elif "group" in message and call.on_group:
+            call.answered.update(message["group"])
+            call.on_group(message["group"], message["version"])
+        else:
+            self.version, call.error = message["version"], message.get("error")
+            self._conclude(message["id"], call, message.get("result"))
+
+    def _conclude(self, call_id: int, call: _Call, result: Any) -> None:
+        """Complete a call that has its reply. If its error shows that the engine has failed, end the engine."""
+        first, error = call.follows or call, call.error
+        is_fatal = error and (error["fatal"] or call.name in ("ping", "identify"))
+        if first.error and (is_fatal or self._death()):
             # vLLM's account of a worker's death is a bare traceback, so the death goes first.
-            self._end(f"{self._death()}\n{error['message']}" if self._death() else f"failed: {error['message']}")
-        self.progress, self.payload = {"phase": "idle"}, {}
+            message = first.error["message"]
+            return self._end(f"{death}\n{message}" if (death := self._death()) else f"failed: {message}")
+        if call.name == "identify":
+            self._learn_workers(result)
+            self.ready = True
         with self._lock:
+            del self._sent[call_id]
+            self._lock.notify()
             if self.failure:  # which every open call has been given
                 return
-            self._open.remove(future)
-            if error:
-                logger.error(f"{self.name}: {error['message']}")
-                future.set_exception(unpack_error(error, self.name))
+            if error:  # a death reaches a call as any of several errors, so only a ping tells it from a refusal
+                return self._queue.put(_Call("ping", {}, call.deadline, follows=call))
+            self.progress = self.progress if self._sent else {"phase": "idle"}
+            self._open.discard(first)
+            if first.error:
+                logger.error(f"{self.name}: {first.error['message']}")
+                first.future.set_exception(unpack_error(first.error, self.name))
             else:
-                future.set_result(reply["result"])
-
-    def _survived(self) -> bool:
-        """Return whether the engine still answers a ping after a call failed.
-
-        A death reaches a call as any of several errors, so only the engine's state tells it from a refusal.
-        """
-        return "error" not in self._exchange("ping", {}, self.deadline, self.progress["phase"]) and not self._death()
+                first.future.set_result(result)
 
     def _learn_workers(self, pids: list[int]) -> None:
         roles = dict(self._roles)
@@ -173,6 +225,11 @@ class EngineProcess:
             doomed = {*descendants(self._root.pid), *self._roles}
             with self._lock:
                 self.failure = failure
-                for future in self._open:
-                    future.set_exception(ServerFault(failure))
+                self._lock.notify()
+                for call in self._open:
+                    call.future.set_exception(ServerFault(failure))
             kill_all(doomed)
+
+
+def _may_start(call: _Call, running: Iterable[_Call]) -> bool:
+    return all({call.name, other.name} <= {"generate", "abort"} for other in running)

@@ -1,24 +1,21 @@
 """The server's HTTP routes under /omni/, and a /health that reflects the engines. docs/server.md describes them."""
 
-import concurrent.futures
 import ipaddress
 import json
 import secrets
 import uuid
 from base64 import b64decode
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, Future
 from typing import TYPE_CHECKING, Any
 
 from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
-from swift.rlhf_trainers.utils import chunk_list
 
 from swift_omni_grpo.errors import OmniGRPOError
 from swift_omni_grpo.rollout.connection import PROTOCOL
-from swift_omni_grpo.rollout.remote_errors import pack_error
-from swift_omni_grpo.server.stock_routes import SYNC_GRACE, adapt_stock_routes, sync_host, worker_count
+from swift_omni_grpo.server.call import Call
+from swift_omni_grpo.server.stock_routes import adapt_stock_routes, sync_host, worker_count
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.rows import media_of
 from swift_omni_grpo.utils.versions import VERSION
@@ -38,7 +35,7 @@ class Routes:
     def __init__(self, deploy: "SwiftRolloutDeploy", settings: Settings) -> None:
         self._deploy, self._settings = deploy, settings
         self._boot = uuid.uuid4().hex
-        self._calls: dict[str, list[Future[Any]]] = {}
+        self._calls: dict[str, Call] = {}
 
     def register(self, register_stock_routes: "Callable[[SwiftRolloutDeploy], None]") -> None:
         deploy, app = self._deploy, self._deploy.app
@@ -52,6 +49,7 @@ class Routes:
         app.get("/omni/stacks", dependencies=guard, response_class=PlainTextResponse)(self.stacks)
         app.put("/omni/calls/{call_id}", dependencies=guard)(self.start_call)
         app.get("/omni/calls/{call_id}", dependencies=guard)(self.poll_call)
+        app.delete("/omni/calls/{call_id}", dependencies=guard)(self.abort_call)
         app.exception_handler(OmniGRPOError)(lambda _, error: JSONResponse({"detail": str(error)}, 500))
 
     async def authorise(self, request: Request) -> None:
@@ -105,35 +103,26 @@ class Routes:
             payload = body.get("payload", {})
             if body["name"] == "open_link":
                 payload["host"] = sync_host(self._deploy.args, payload["host"], request)
-            self._calls[call_id] = self._submit(body["name"], payload, body.get("deadlines", {}))
-            for old in [key for key, futures in self._calls.items() if all(f.done() for f in futures)][:-_KEPT_CALLS]:
+            self._calls[call_id] = Call(
+                call_id, body["name"], payload, body.get("deadlines", {}), self._deploy.engines, self._settings
+            )
+            for old in [key for key, call in self._calls.items() if call.has_ended][:-_KEPT_CALLS]:
                 del self._calls[old]
         return await self.poll_call(call_id, wait)
 
-    async def poll_call(self, call_id: str, wait: float = 0) -> Response:
-        futures = self._calls.get(call_id)
-        if futures is None:
-            raise HTTPException(410, "The server does not know this call: it has been restarted.")
-        await run_in_threadpool(concurrent.futures.wait, futures, wait, FIRST_EXCEPTION)
-        errors = [error for future in futures if future.done() and (error := future.exception())]
-        reply: dict[str, Any]
-        if errors:
-            reply = {"error": pack_error(errors[0])}
-        elif all(future.done() for future in futures):
-            reply = {"results": [future.result() for future in futures]}
-        else:
-            reply = {"overdue": max(engine.silence - engine.deadline for engine in self._deploy.engines)}
+    async def poll_call(self, call_id: str, wait: float = 0, after: int = 0) -> Response:
+        """Return a call's state, with its finished groups but the first `after`. Wait up to `wait` seconds for news."""
+        reply = await run_in_threadpool(self._call(call_id).poll, wait, after)
         return Response(json.dumps(reply), media_type="application/json")  # JSONResponse refuses a NaN log-prob
 
-    def _submit(self, name: str, payload: dict[str, Any], deadlines: dict[str, float]) -> "list[Future[Any]]":
-        engines = self._deploy.engines
-        settings = self._settings.model_copy(update=deadlines)
-        if name == "generate":
-            shares = zip(engines, chunk_list(payload["requests"], len(engines)), strict=True)
-            common = {**payload, "deadlines": deadlines}
-            return [e.submit(name, {**common, "requests": share}, settings.stall_timeout) for e, share in shares]
-        deadline = payload.get("timeout", settings.sync_timeout) + SYNC_GRACE
-        return [engine.submit(name, payload, deadline) for engine in engines]
+    async def abort_call(self, call_id: str, request: int | None = None) -> None:
+        """Abort the group of the request at this position in a call to generate, or all its groups."""
+        self._call(call_id).abort(request)
+
+    def _call(self, call_id: str) -> Call:
+        if call_id not in self._calls:
+            raise HTTPException(410, "The server does not know this call: it has been restarted.")
+        return self._calls[call_id]
 
     def _state(self) -> tuple[str, str]:
         engines = self._deploy.engines
@@ -143,13 +132,11 @@ class Routes:
 
 
 def _engine_status(engine: "EngineProcess") -> dict[str, Any]:
-    progress, requests = engine.progress, engine.payload.get("requests", [])
-    unfinished = [i for i in progress.get("unfinished", range(len(requests))) if i < len(requests)]
     return {
-        "phase": progress["phase"],
+        "phase": engine.progress["phase"],
         "weight_version": engine.version,
-        "tokens": progress.get("tokens", 0),
-        "unfinished": [{"id": requests[i].get("uuid"), "media": media_of(requests[i])} for i in unfinished],
+        "tokens": engine.progress.get("tokens", 0),
+        "unfinished": [{"id": request.get("uuid"), "media": media_of(request)} for request in engine.unfinished],
     }
 
 

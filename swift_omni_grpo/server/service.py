@@ -1,22 +1,20 @@
-"""Handles the calls that reach an engine process. They run one at a time, so the weight version needs no lock."""
+"""Handles the calls that reach an engine process. None runs during a weight update, so the version needs no lock."""
 
 import asyncio
 import functools
 import inspect
 import os
-import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fastapi.encoders import jsonable_encoder
 from swift.infer_engine.protocol import RequestConfig
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from swift_omni_grpo.errors import DataError, DeadlineExceeded, ServerFault
 from swift_omni_grpo.media import active_settings, reading
 from swift_omni_grpo.records import TURNS, failure_of
-from swift_omni_grpo.rollout.generation import Generation, ping
+from swift_omni_grpo.rollout.generation import Generation, outputs_of, ping
 from swift_omni_grpo.rollout.remote_errors import pack_error, unpack_error
+from swift_omni_grpo.server.stream import Stream
 from swift_omni_grpo.server.supervisor import RESTARTED
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.rows import describe
@@ -27,12 +25,17 @@ if TYPE_CHECKING:
     from swift.infer_engine import GRPOVllmEngine
     from swift.rollout.multi_turn import RolloutScheduler
 
-_HEARTBEAT = 0.25
-
 
 async def _awaited(value: object) -> Any:
     """Return the result of a vLLM method, which is a coroutine on the asynchronous engine."""
     return await value if inspect.isawaitable(value) else value
+
+
+def _failure(error: Exception, name: str) -> dict[str, Any]:
+    """Return the reply to the call `name` that raised `error`."""
+    # Upstream's exceptions leave the engine in a state that nobody knows; ours say when they do.
+    unknown = not type(error).__module__.startswith("swift_omni_grpo") and name in ("bucket", "commit")
+    return {"error": pack_error(error, fatal=unknown or isinstance(error, DeadlineExceeded | EngineDeadError))}
 
 
 class EngineService:
@@ -46,28 +49,39 @@ class EngineService:
         self._version: str | None = None
         self._refusal = "it was restarted, and has not been synced since" if os.environ.get(RESTARTED) else None
         self._reads_media = reading.reads_for(engine.template)
-        self._call_id, self._phase, self._last_heartbeat = -1, "", 0.0
         self._loop = None if engine.use_async_engine else asyncio.new_event_loop()
 
     def omni_call(self, call_id: int, name: str, payload: dict[str, Any]) -> Any:
-        """Run the call `name`, and return its reply. A call without a `do_` method here goes to vLLM's workers.
+        """Run the call `name`, and send its reply. A call without a `do_` method here goes to vLLM's workers.
 
         On the asynchronous engine the result is a coroutine, which ms-swift's worker loop awaits.
         """
-        reply = self._reply(call_id, name, payload)
-        return self._loop.run_until_complete(reply) if self._loop else reply
+        answer = self._stream(call_id, payload) if name == "generate" else self._answer(call_id, name, payload)
+        return self._loop.run_until_complete(answer) if self._loop else answer
 
-    async def _reply(self, call_id: int, name: str, payload: dict[str, Any]) -> dict[str, Any]:
-        self._call_id = call_id
+    async def _answer(self, call_id: int, name: str, payload: dict[str, Any]) -> None:
         try:
             call = getattr(self, f"do_{name}", functools.partial(self._workers, name))
             outcome = {"result": await call(**payload)}
         except Exception as error:
-            # Upstream's exceptions leave the engine in a state that nobody knows; ours say when they do.
-            unknown = not type(error).__module__.startswith("swift_omni_grpo") and name in ("bucket", "commit")
-            stuck = isinstance(error, DeadlineExceeded | EngineDeadError)
-            outcome = {"error": pack_error(error, fatal=unknown or stuck)}
-        return {"id": call_id, "version": self._version, **outcome}
+            outcome = _failure(error, name)
+        self._send(call_id, outcome)
+
+    def _send(self, call_id: int | None, message: dict[str, Any]) -> None:
+        self._connection.send({"id": call_id, "version": self._version, **message})
+
+    async def _stream(self, call_id: int, payload: dict[str, Any]) -> None:
+        """Run a call to generate, and those that join it before it ends."""
+        stream = self._new_stream(payload["suppressed"], payload["deadlines"])
+        stream.join(call_id, payload)
+        try:
+            await self._run(stream.generation)
+            stream.send_finished()
+        except Exception as error:
+            stream.fail(_failure(error, "generate"))
+
+    async def do_abort(self, **_: object) -> None:
+        """Do nothing, since the call to abort has ended meanwhile."""
 
     async def do_ping(self) -> None:
         await _awaited(ping(self.engine))
@@ -99,26 +113,16 @@ class EngineService:
         await _awaited(self.engine.reset_encoder_cache())
         self._version, self._refusal = version, None
 
-    async def do_generate(
-        self,
-        requests: list[Any],
-        config: dict[str, Any],
-        version: str,
-        suppressed: list[int],
-        deadlines: dict[str, float],
-    ) -> dict[str, Any]:
-        self._require_version(version)
-        outputs = await self._generate(requests, RequestConfig(**config), suppressed, deadlines)
-        counts = reading.engine().take_counts() if self._reads_media else {}
-        return {"version": self._version, "outputs": jsonable_encoder(outputs), "counts": dict(counts)}
-
     async def do_stock(self, method: str, kwargs: dict[str, Any]) -> Any:
         """Run a command from one of ms-swift's own routes, which GKD and teacher clients use."""
         if method in ("infer", "async_infer"):
             if self._refusal:
                 raise ServerFault(f"it serves nothing, because {self._refusal}")
             requests = [r if isinstance(r, dict) else vars(r) for r in kwargs["infer_requests"]]
-            outputs = await self._generate(requests, kwargs["request_config"] or RequestConfig(), [], {})
+            generation = self._new_stream([], {}).generation
+            added = generation.add(requests, kwargs["request_config"] or RequestConfig())
+            await self._run(generation)
+            outputs = outputs_of(added)
             for request, output in zip(requests, outputs, strict=False):
                 if failure := failure_of(output):
                     raise DataError(f"Cannot serve {describe(request)}: {failure.reason}")
@@ -136,23 +140,18 @@ class EngineService:
             self._refusal = None
         return result
 
-    async def _generate(
-        self, requests: list[Any], config: RequestConfig, suppressed: list[int], deadlines: dict[str, float]
-    ) -> Any:
+    def _new_stream(self, suppressed: list[int], deadlines: dict[str, float]) -> Stream:
         self._engine.suppressed_token_ids = suppressed
         settings = self._settings.model_copy(update=deadlines)
         if self._reads_media:
             reading.engine().timeout = settings.decode_timeout
-        generation = Generation(self._engine, requests, config, settings, self._heartbeat)
-        if self._loop:
-            return generation.run()
-        return await generation.run_async(self._scheduler)
+        return Stream(self._engine, settings, self._connection, self._send, self._require_version)
 
-    def _heartbeat(self, phase: str, unfinished: Callable[[], list[int]], tokens: int) -> None:
-        if phase != self._phase or time.monotonic() - self._last_heartbeat > _HEARTBEAT:
-            self._phase, self._last_heartbeat = phase, time.monotonic()
-            progress = {"phase": phase, "unfinished": unfinished(), "tokens": tokens}
-            self._connection.send({"id": self._call_id, "progress": progress})
+    async def _run(self, generation: Generation) -> None:
+        if self._loop:
+            generation.run()
+        else:
+            await generation.run_async(self._scheduler)
 
     def _require_version(self, expected: str | None) -> None:
         if self._version is None or self._version != expected:

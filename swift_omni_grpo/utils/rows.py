@@ -22,7 +22,7 @@ class RowFailure:
     failure are replaced.
     """
 
-    kind: Literal["stuck", "overlong", "media", "unusable", "refused", "server"]
+    kind: Literal["stuck", "overlong", "media", "unusable", "refused", "server", "aborted"]
     reason: str
     files: tuple[tuple[str, str, str, str], ...] = ()  # the unreadable ones: name, identity, use, reason
 

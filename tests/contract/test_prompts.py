@@ -118,9 +118,7 @@ def test_a_video_that_fits_the_encoder_cache_only_without_its_audio_is_not_admit
         limits = SimpleNamespace(get_limit_per_prompt=lambda modality: 9)
         config = SimpleNamespace(max_model_len=2048, get_multimodal_config=lambda: limits)
         core = SimpleNamespace(model_config=config, input_processor=SimpleNamespace(mm_encoder_cache_size=cache))
-        return Generation(SimpleNamespace(engine=core, max_tokens_offset=0), [], None, Settings(), print)._admission(
-            encoded
-        )
+        return Generation(SimpleNamespace(engine=core, max_tokens_offset=0), Settings(), print)._admission(encoded)
 
     assert admission(sum(sizes)) is None
     assert "max_num_batched_tokens" in admission(max(sizes)).reason

@@ -83,7 +83,7 @@ def test_without_a_key_the_sync_port_stays_on_loopback(server, key, expected):
     deploy.engines = [SimpleNamespace(submit=submit)]
     call = {"name": "open_link", "payload": {"host": "0.0.0.0"}}
     reply = client(deploy, "127.0.0.1", Authorization="Bearer sesame").put("/omni/calls/1", json=call)
-    assert reply.json() == {"results": [expected]}
+    assert reply.json() == {"groups": [], "results": [expected]}
 
 
 def test_a_server_that_could_admit_nobody_does_not_start(server, monkeypatch):

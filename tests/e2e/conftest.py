@@ -23,6 +23,11 @@ def pytest_runtest_teardown(item, nextitem):
 @pytest.fixture(scope="session")
 def shared_server(miniature, tmp_path_factory):
     def get(family, **flags):
+        # A supervisor pauses twice as long before each restart, and gives up at last.
+        if family in _running and (
+            _running[family].log.count("The server failed: ") > 3 or not _running[family].running
+        ):
+            _running.pop(family).child.stop()
         if family not in _running:
             server = Server(tmp_path_factory.mktemp("server"), miniature(family), family, **flags)
             _running[family] = _servers.enter_context(server)
@@ -42,7 +47,7 @@ def warm(tmp_path_factory):
 
 @pytest.fixture
 def qwen3_server(shared_server):
-    return shared_server("qwen3_omni_moe", supervised=True, env=PROCESSES_AS_ON_A_GPU)
+    return shared_server("qwen3_omni_moe", supervised=True, env=PROCESSES_AS_ON_A_GPU | {"OMNI_GRPO_MAX_RESTARTS": 9})
 
 
 @pytest.fixture

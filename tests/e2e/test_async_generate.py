@@ -90,7 +90,7 @@ def test_a_dead_engine_and_a_pre_emption_lose_and_repeat_no_row(kind, flags, qwe
     second = start(kind, server, tmp_path / "second", 6, **flags | resume_flags(first.log)).finish()
     assert asked(first, "Q") + asked(second, "Q") == [batch(n) for n in range(6)]
     assert [call["prompts"] for call in rollouts(second)] == [batch(4), batch(5)], "none is sampled past the end"
-    assert_checked(first)
+    assert max(step["omni/logprob_gap"] for step in first.steps[:3]) <= 1e-4, "SIGTERM may end the last fresh samples"
     assert_checked(second)
 
 

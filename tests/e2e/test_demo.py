@@ -68,6 +68,17 @@ def test_the_demo_learns_from_a_wheel_with_no_ffmpeg(sources, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(1200)
+def test_it_learns_as_well_from_stale_samples(tmp_path):
+    command = [sys.executable, "-m", "swift_omni_grpo", "demo", "--async-generate", "--output", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert json.loads((tmp_path / "result.json").read_text())["accuracy_after"] >= 0.9
+    ages = [line["omni/staleness"] for line in read_lines(tmp_path / "run" / "logging.jsonl") if "grad_norm" in line]
+    assert ages.count(1) > STEPS / 2 and "does not match the policy" not in result.stdout
+
+
+@pytest.mark.exhaustive
 def test_from_a_git_url_the_demo_starts_and_ctrl_c_stops_all_of_it(sources, tmp_path):
     git = ["git", "-C", sources, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for step in (

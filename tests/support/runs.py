@@ -223,7 +223,13 @@ class Trainer(Process):
 
     def rewarded(self, rank=0):
         """What the reward saw in each rollout: its "step", "prompts" as [text, videos, audios], and "tokens"."""
-        return read_lines(self.folder / f"rewarded-{rank}.jsonl")
+        rollouts = {}
+        for number, call in enumerate(read_lines(self.folder / f"rewarded-{rank}.jsonl")):
+            # An overlapped rollout is scored in parts, which are joined here in the order in which they came.
+            rollout = rollouts.setdefault(call.pop("part_of", None) or number, call | {"prompts": [], "tokens": []})
+            rollout["prompts"] += call["prompts"]
+            rollout["tokens"] += call["tokens"]
+        return list(rollouts.values())
 
     @property
     def quarantined(self):

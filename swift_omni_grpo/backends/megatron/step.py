@@ -37,6 +37,7 @@ class OmniMegatronTrainer(GuardedTrainer):
         self.media.expect(rows, first=0)
         with self.backend.phase("decode"), self.passes.collating():
             inputs = super()._generate_and_score_completions(rows)
+            self._check_sampler()
         self.parity.check_scored([one["grpo_batch"] for one in inputs])
         return inputs
 

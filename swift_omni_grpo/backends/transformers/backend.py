@@ -36,11 +36,19 @@ class TransformersBackend(BaseBackend):
             self._trainer._metrics["train" if self.training else "eval"][name].append(value)
 
     def export_weights(self, send: Send, full: bool) -> float | None:
+        self._release_gathered()
         return self.weights.export(send, full)
 
     def _save_resumable(self, save_total_limit: int | None) -> None:
+        self._release_gathered()
         with temporarily(self.args, save_only_model=False, save_total_limit=save_total_limit):
             self._trainer._save_checkpoint(self._trainer.model_wrapped, None)
+
+    def _release_gathered(self) -> None:
+        """Release the weights that ZeRO-3 keeps between a step's micro-batches, where it refuses to gather them."""
+        optimizer = getattr(self._trainer.model_wrapped, "optimizer", None)
+        if offload := getattr(optimizer, "parameter_offload", None):
+            offload.partition_all_parameters()
 
     def gradient_norm(self) -> float | None:
         squares, scaler_reacts = self._squares()
@@ -52,6 +60,15 @@ class TransformersBackend(BaseBackend):
 
     def gradient_shares(self) -> list[tuple[int, str, float]]:
         return self._squares()[0].by_module(self._trainer.model)
+
+    @torch.no_grad()
+    def scale_gradients(self, factor: float) -> None:
+        """Multiply the complete gradient by `factor`. DeepSpeed may not have offloaded it."""
+        trainer = self._trainer
+        plain = ((parameter, parameter.grad) for parameter in trainer.model.parameters())
+        for _, gradient in zero.gradients(trainer.model_wrapped) if trainer.is_deepspeed_enabled else plain:
+            if gradient is not None:
+                gradient.mul_(factor)
 
     def skip_step(self, norm: float) -> None:
         self._skipped_norm = norm

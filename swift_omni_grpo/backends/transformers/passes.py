@@ -53,20 +53,23 @@ class Passes:
     # Planning a rollout
 
     @contextlib.contextmanager
-    def collating(self, samples: list[OmniSample]) -> Iterator[Optimizations]:
-        """Make ms-swift collate a scored rollout into `PlannedBatch`es, and yield its optimizations.
+    def collating(
+        self, samples: list[OmniSample], planner: Planner | None = None, *, keep_one: bool = True
+    ) -> Iterator[Optimizations]:
+        """Make ms-swift collate scored samples into `PlannedBatch`es, and yield their optimizations.
 
-        All ranks must enter it.
+        All ranks must enter it. The parts of one rollout share a `planner`. `zero_variance_rows` explains `keep_one`.
         """
         trainer, allowed, backend = self._trainer, self._allowed_for(samples), self._backend
         if "zero_variance" in allowed and backend.training and trainer.reward_func_names:
             rewards = torch.tensor(backend.gather([sample.rewards for sample in samples]))
-            flags = get_even_process_data(trainer, planning.zero_variance_rows(rewards, backend.group_size).tolist())
+            skipped = planning.zero_variance_rows(rewards, backend.group_size, keep_one=keep_one)
+            flags = get_even_process_data(trainer, skipped.tolist())
             for sample, has_zero_variance in zip(samples, flags, strict=True):
                 sample.needs_pass = not has_zero_variance
             self._zero_variance += sum(flags)
         group_size = backend.group_size if backend.training else 1  # an evaluation makes one micro-batch of a rollout
-        experts, planner = self._routed_experts_for(samples), Planner(trainer.template, backend.device)
+        experts, planner = self._routed_experts_for(samples), planner or Planner(trainer.template, backend.device)
         collate = functools.partial(planner.collate, allowed, group_size, experts)
         with temporarily(grpo_trainer, collate_to_grpo_micro_batch=collate):
             yield allowed

@@ -110,15 +110,15 @@ class Planner:
         return {name: value for name, value in encode(self._template, row, "train").items() if name != "_extra_kwargs"}
 
 
-def zero_variance_rows(rewards: torch.Tensor, group: int) -> torch.Tensor:
+def zero_variance_rows(rewards: torch.Tensor, group: int, *, keep_one: bool) -> torch.Tensor:
     """Return a mask, of shape (completions,), of the completions whose group's rewards are all equal.
 
-    `rewards` is (completions, reward functions), over all ranks. If every group has zero variance, the first completion
-    is left out of the mask, so that the train-inference mismatch can still be measured.
+    `rewards` is (completions, reward functions), over all ranks. If every group has zero variance, `keep_one` leaves
+    the first completion out of the mask, so that the train-inference mismatch can still be measured.
     """
     groups = rewards.nan_to_num(torch.inf).unflatten(0, (-1, group))
     zero_variance = (groups == groups[:, :1]).flatten(1).all(1).repeat_interleave(group)
-    zero_variance[0] &= ~zero_variance.all()
+    zero_variance[0] &= ~(zero_variance.all() & keep_one)
     return zero_variance
 
 

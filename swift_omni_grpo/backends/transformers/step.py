@@ -10,23 +10,22 @@ from typing import Any
 
 import torch
 from swift.infer_engine import RequestConfig
-from swift.rl_core.data import GRPOBatch
-from swift.rlhf_trainers import grpo_trainer
 from swift.rlhf_trainers.utils import profiling_context, profiling_decorator
 
-from swift_omni_grpo.backends.transformers.passes import Role, Scores
-from swift_omni_grpo.backends.transformers.planning import PlannedBatch
-from swift_omni_grpo.backends.transformers.trainer import GuardedTrainer
-from swift_omni_grpo.guards.learning import ENTROPY
-from swift_omni_grpo.guards.perturbation import layers_of, rounding_differently
-from swift_omni_grpo.models import spec_of
+from swift_omni_grpo.backends.transformers.log_probs import LogProbTrainer
+from swift_omni_grpo.backends.transformers.overlap.rollout import OverlappedRollout
+from swift_omni_grpo.backends.transformers.overlap.step import OverlappedStep
+from swift_omni_grpo.backends.transformers.planning import Planner
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.rows import media_of
 
 
-class OmniGRPOTrainer(GuardedTrainer):
+class OmniGRPOTrainer(LogProbTrainer):
     """ms-swift's GRPO trainer, with each phase of a step run under its guard."""
+
+    _rewards_per_func: torch.Tensor
+    _overlapped: OverlappedStep | None = None  # the current step, if its passes overlap with its rollout
 
     def training_step(
         self, model: torch.nn.Module, inputs: list[Any], num_items_in_batch: torch.Tensor | int | None = None
@@ -35,31 +34,67 @@ class OmniGRPOTrainer(GuardedTrainer):
         self.backend.begin_step()
         self.backend.stop_if_preempted()
         self.backend.weights.note_trainable()
-        guarded, place = self.backend.settings.gradient_guard, self._step
-        checked = self.backend.before_update(self.gradients.judge) if guarded else contextlib.nullcontext()
-        with self.backend.phase("backward"), checked:
+        place = self._step % (self._per_rollout // self.num_iterations)
+        with self.backend.phase("backward"), self.backend.before_update(self._finish_gradient):
             loss = super().training_step(model, inputs, num_items_in_batch)
         self.passes.end_micro_step()
-        if guarded:
-            self.gradients.passed(loss, self._buffered_inputs[place % len(self._buffered_inputs)]["grpo_batch"].samples)
-        return loss
+        if self.backend.settings.gradient_guard:
+            self.gradients.passed(loss, self._buffered_inputs[place]["grpo_batch"].samples)
+        return self._overlapped.loss_to_log(loss) if self._overlapped else loss
+
+    def _finish_gradient(self) -> None:
+        if self._overlapped and self._overlapped.loss_scale != 1:
+            self.backend.scale_gradients(self._overlapped.loss_scale)
+        if self.backend.settings.gradient_guard:
+            self.gradients.judge()
+
+    def _prepare_inputs(self, rows: list[Any]) -> Any:
+        """Return the next micro-batch. If the passes overlap with the rollout, it is one of the first to arrive."""
+        if not (self.overlap.passes and self.backend.training):
+            return super()._prepare_inputs(rows)
+        place = self._step % self._per_rollout
+        if self._overlapped is None or place == 0:
+            self._overlapped = OverlappedStep(self, self._start_rollout(rows))
+            self._buffered_inputs = self._overlapped.inputs
+        return self._overlapped.micro_batch(place)
 
     @profiling_decorator
     def _generate_and_score_completions(self, rows: list[Any]) -> list[dict[str, Any]]:
         """Turn data set rows into micro-batches that are ready for the loss, through ms-swift's own stages."""
+        if self.overlap.rewards and self.backend.training:
+            rollout = self._start_rollout(rows)
+            scores = rollout.conclude()
+            scored = rollout.samples, scores
+            samples, self._rewards_per_func = self._dynamic_sampling(*scored) if self.dynamic_sample else scored
+        else:
+            self.media.expect(rows, first=self.backend.rank * len(rows))
+            samples = self._score_completions(self._rollout_samples(rows))
+        inputs = self._collate_and_score(samples)
+        self._check_and_report(samples, inputs)
+        return inputs
+
+    def _start_rollout(self, rows: list[Any]) -> OverlappedRollout:
         self.media.expect(rows, first=self.backend.rank * len(rows))
-        samples = self._rollout_samples(rows)
-        samples = self._score_completions(samples)
-        with self.backend.phase("decode"), self.passes.collating(samples) as allowed:
+        return OverlappedRollout(self, rows, self.overlap.unit)
+
+    def _collate_and_score(
+        self, samples: list[OmniSample], planner: Planner | None = None, *, keep_one: bool = True
+    ) -> list[dict[str, Any]]:
+        """Return the samples' micro-batches, with their old-policy and reference log-probs."""
+        with self.backend.phase("decode"), self.passes.collating(samples, planner, keep_one=keep_one) as allowed:
             inputs = self._prepare_batch_inputs(samples)
         self._passes_before_training(inputs, skip_old_pass="old_pass" in allowed)
+        return inputs
+
+    def _check_and_report(self, samples: list[OmniSample], inputs: list[dict[str, Any]]) -> None:
+        """Check a whole rollout against vLLM, give it its advantages, and log it."""
+        self._check_sampler()
         if self.use_fast_infer:
             again = functools.partial(self._passes_without_dropout, inputs)
             self.parity.check([one["grpo_batch"] for one in inputs], again if self.has_noise else None)
         self._postprocess_batch(samples, inputs)
         self._log_rollout(samples)
         self._report_on(samples, self.state.max_steps)
-        return inputs
 
     # Sync and sample
 
@@ -92,7 +127,12 @@ class OmniGRPOTrainer(GuardedTrainer):
     def _compute_rewards_per_func(self, samples: list[OmniSample]) -> torch.Tensor:
         return self._guarded_scores(samples, functools.partial(super()._compute_rewards_per_func, samples))
 
-    # Passes: a teacher's, the old policy's, the reference's, and the one that trains
+    # Collate. log_probs.py has the passes
+
+    def split_by_mini_batches(self, samples: list[OmniSample]) -> list[list[OmniSample]]:
+        if not (self.overlap.passes and self.backend.training):
+            return super().split_by_mini_batches(samples)
+        return self._split_data_by_steps(samples, len(samples) // self.args.per_device_train_batch_size)  # of a part
 
     def _prepare_batch_inputs(self, samples: list[OmniSample]) -> list[dict[str, Any]]:
         """Encode and collate the samples, without the old-policy and reference passes that ms-swift runs meanwhile.
@@ -101,89 +141,6 @@ class OmniGRPOTrainer(GuardedTrainer):
         """
         with temporarily(self, _get_per_token_logps_and_entropies=lambda *_, **__: (None, None)):
             return super()._prepare_batch_inputs(samples)
-
-    def _compute_teacher_logps(self, *args: object, **options: object) -> torch.Tensor:
-        with temporarily(self, _get_per_token_logps_and_entropies=functools.partial(self._one_pass, "teacher")):
-            return super()._compute_teacher_logps(*args, **options)
-
-    def _passes_before_training(self, inputs: list[dict[str, Any]], *, skip_old_pass: bool) -> None:
-        """Give each micro-batch its log-probs without gradients. Without old ones, the loss takes its own pass's."""
-        if not skip_old_pass:
-            for batch, logps in self._logps_of(inputs, self.model, "policy"):
-                batch.old_per_token_logps = logps
-        if self.beta:
-            with self.null_ref_context():  # which makes the policy the reference, if that is no model of its own
-                for batch, logps in self._logps_of(inputs, self.ref_model or self.model, "reference"):
-                    batch.ref_per_token_logps = logps
-        self._perturbed_passes(inputs)
-
-    def _perturbed_passes(self, inputs: list[dict[str, Any]]) -> None:
-        """Run the passes that tell the mismatch check how large the rounding noise is, if it asks for them."""
-        if self.parity.wants_perturbed:
-            layers = layers_of(spec_of(self.template).language_model(self.model))
-            with self.passes.without_dropout(), rounding_differently(layers):
-                for batch, logps in self._logps_of(inputs, self.model, "perturbed"):
-                    batch.perturbed_logps = logps
-
-    def _passes_without_dropout(self, inputs: list[dict[str, Any]]) -> None:
-        """Score a rollout without dropout, as vLLM does, for the mismatch check only. The loss keeps its log-probs."""
-        with self.passes.without_dropout():
-            self._logps_of(inputs, self.model, "policy")
-
-    def _fresh_layout(self) -> tuple[int, int, int]:
-        size, ranks = (
-            min(self.args.per_device_train_batch_size, self.num_generations),
-            self.template.sequence_parallel_size,
-        )
-        return size, self.backend.rank // ranks, self.backend.world_size // ranks
-
-    def _check_fresh(self, samples: list[OmniSample]) -> None:
-        with self.backend.phase("decode"), self.passes.collating(samples), self._template_context(self.template):
-            model_inputs, batch = grpo_trainer.collate_to_grpo_micro_batch(
-                samples, self.template, device=self.accelerator.device, use_logits_to_keep=True
-            )
-        model_inputs.pop("labels", None)
-        inputs = [{"model_inputs": model_inputs, "grpo_batch": batch}]
-        self._passes_without_dropout(inputs)
-        self._perturbed_passes(inputs)
-        self.parity.check([batch])
-
-    def _logps_of(
-        self, inputs: list[dict[str, Any]], model: torch.nn.Module, role: Role
-    ) -> list[tuple[PlannedBatch, torch.Tensor]]:
-        """Return each micro-batch with its log-probs under `model`, as (completions, tokens), without gradients."""
-        scored = []
-        with self.passes.without_gradients(model):
-            for one in inputs:
-                batch, rows = one["grpo_batch"], one.get("_origin_data")
-                scored.append((batch, self._one_pass(role, model, one["model_inputs"], batch, origin_data=rows)[0]))
-        return scored
-
-    def _get_per_token_logps_and_entropies(
-        self, model: torch.nn.Module, model_inputs: dict[str, Any], grpo_batch: GRPOBatch, **options: object
-    ) -> Any:
-        """Run the loss's pass. ms-swift cuts an oversized micro-batch into plain ones, which have no samples."""
-        batch = grpo_batch if isinstance(grpo_batch, PlannedBatch) else PlannedBatch(**vars(grpo_batch))
-        logps, entropies = self._one_pass("policy", model, model_inputs, batch, **options)
-        if torch.is_grad_enabled() and not self.use_fast_infer and batch.computed_mask.any():  # else from vLLM's
-            self.backend.log({ENTROPY: -logps[batch.computed_mask].mean().item()})
-        return logps, entropies
-
-    def _one_pass(
-        self, role: Role, model: torch.nn.Module, inputs: dict[str, Any], batch: PlannedBatch, **options: Any
-    ) -> Scores:
-        """Return a micro-batch's log-probs and entropies under `model`. The mismatch check gets the policy's."""
-        places = self.parity.places_to_probe(batch) if role == "policy" else None
-        with self.backend.phase("forward"):
-            if batch.plan or batch.computed_rows is not None:
-                logps, entropies = self.passes.score(model, batch, role, options.get("compute_entropy", False), places)
-            else:
-                suppressed = self.placeholders.suppressed_in(self.accelerator.unwrap_model(model), scoring=True)
-                with suppressed, self.passes.in_stocks_layout(model, inputs, batch, places):
-                    logps, entropies = super()._get_per_token_logps_and_entropies(model, inputs, batch, **options)
-        if role == "policy":
-            self.parity.scored(batch, logps)
-        return self.placeholders.masked(logps, batch.completion_mask), entropies
 
     # Report
 

@@ -16,6 +16,7 @@ from transformers.trainer_utils import TrainOutput
 from swift_omni_grpo.backends.asynchronous import AsyncMixin
 from swift_omni_grpo.backends.evaluation import EvaluationScores, as_table, batches_of
 from swift_omni_grpo.backends.transformers.backend import TransformersBackend
+from swift_omni_grpo.backends.transformers.overlap.rules import overlap_of
 from swift_omni_grpo.backends.transformers.passes import Passes
 from swift_omni_grpo.backends.transformers.resumption import ResumeCallback
 from swift_omni_grpo.compute.towers import has_dropout
@@ -30,6 +31,7 @@ from swift_omni_grpo.rollout.stream import GroupedStream
 from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.peekable import Peekable
+from swift_omni_grpo.utils.upstream import logger
 
 
 class GuardedTrainer(AsyncMixin, GRPOTrainer):
@@ -60,6 +62,10 @@ class GuardedTrainer(AsyncMixin, GRPOTrainer):
             self.eval_dataset = self.groups.without_unencodable(self.eval_dataset)
         if self.is_deepspeed_enabled and not self.use_fast_infer:
             zero3_trace_before_generation()
+        self.overlap = overlap_of(self)
+        backend.overlap = str(self.overlap)
+        if self.args.use_vllm and self.vllm_mode == "server":
+            logger.info(backend.overlap)
 
     def _prepare_vllm(self) -> None:
         self._guard_client()
@@ -121,10 +127,14 @@ class GuardedTrainer(AsyncMixin, GRPOTrainer):
     # A rollout that fails, in any of the places where ms-swift makes one
 
     def _infer_single_or_multi_turn(self, samples: list[OmniSample], request_config: RequestConfig) -> list[OmniSample]:
-        generate = functools.partial(super()._infer_single_or_multi_turn, request_config=request_config)
-        samples = generate(samples)
+        samples = super()._infer_single_or_multi_turn(samples, request_config)
         if not self.use_fast_infer or self._turns_prevent_replacement:
             return samples
+        return self._with_failures_settled(samples)
+
+    def _with_failures_settled(self, samples: list[OmniSample]) -> list[OmniSample]:
+        """Return a rollout's samples, with those that failed sampled again or replaced. Collective."""
+        generate = functools.partial(super()._infer_single_or_multi_turn, request_config=self.request_config)
         return self.groups.settle(samples, generate)
 
     def _colocate_multi_turn_infer(self, *args: object, **kwargs: object) -> list[OmniSample]:
@@ -165,6 +175,8 @@ class GuardedTrainer(AsyncMixin, GRPOTrainer):
                 backend.save_preempted()
                 self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
                 return TrainOutput(backend.step, float("nan"), {})
+            finally:
+                self.rollouts.abandon()
 
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         self.backend.log_steps(self.passes.take_metrics)

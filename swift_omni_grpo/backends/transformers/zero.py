@@ -20,16 +20,21 @@ def loss_scale(engine: "DeepSpeedEngine") -> float:
     return float(engine._get_optimizer_loss_scale() or 1) if engine.fp16_enabled() else 1
 
 
-def squares(engine: "DeepSpeedEngine") -> Squares:
-    """Return this rank's share of the squared gradient norms, with the loss scale divided out."""
-    optimizer, scale = engine.optimizer, loss_scale(engine)
+def gradients(engine: "DeepSpeedEngine") -> Iterator[Pair]:
+    """Return each parameter with this rank's accumulated gradient: a shard, a whole copy, or if offloaded a norm."""
+    optimizer = engine.optimizer
     if _is_zero(optimizer):
-        return Squares.of(_shards(optimizer), engine.device, scale=scale)
-    whole: Iterator[Pair] = ((parameter, parameter.grad) for parameter in engine.module.parameters())
+        return _shards(optimizer)
     if hasattr(optimizer, "fp32_groups_gradients"):  # ZeRO-1 in bf16, accumulating in fp32
         groups = zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True)
-        whole = (pair for group in groups for pair in zip(*group, strict=False))  # the last gradient may be padding
-    return Squares.of(whole, engine.device, scale=scale, copies=engine.world_size)
+        return (pair for group in groups for pair in zip(*group, strict=False))  # the last gradient may be padding
+    return ((parameter, parameter.grad) for parameter in engine.module.parameters())
+
+
+def squares(engine: "DeepSpeedEngine") -> Squares:
+    """Return this rank's share of the squared gradient norms, with the loss scale divided out."""
+    copies = 1 if _is_zero(engine.optimizer) else engine.world_size
+    return Squares.of(gradients(engine), engine.device, scale=loss_scale(engine), copies=copies)
 
 
 def skip(engine: "DeepSpeedEngine", step: Callable[[], None], norm: float) -> None:

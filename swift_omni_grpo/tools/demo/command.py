@@ -20,11 +20,12 @@ def demo(
     output: Output = Path("omni-grpo-demo"),
     family: Annotated[Family, typer.Option(help="Whose real classes the miniature has.")] = Family.qwen3_omni_moe,
     overwrite: Overwrite = False,
+    async_generate: Annotated[bool, typer.Option("--async-generate", help="Sample each rollout a step early.")] = False,
 ) -> None:
     """Train a miniature with GRPO through real ms-swift and vLLM, and print held-out accuracy before and after."""
     from swift_omni_grpo.tools.demo.demos import run_demo
 
-    run_demo(output.expanduser().resolve(), family.value, overwrite=overwrite)
+    run_demo(output.expanduser().resolve(), family.value, overwrite=overwrite, async_generate=async_generate)
 
 
 def demo_speech(

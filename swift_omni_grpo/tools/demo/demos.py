@@ -19,7 +19,7 @@ _SFT_STEPS = 50
 _GRPO_ONLY = ("rlhf_type", "reward_funcs", "num_generations", "max_completion_length", "temperature", "beta")
 
 
-def run_demo(folder: Path, family: str, *, overwrite: bool) -> None:
+def run_demo(folder: Path, family: str, *, overwrite: bool, async_generate: bool = False) -> None:
     """Teach a miniature with random weights to name a clip's colour and pitch."""
     demo, model, port = Demo(folder, [], overwrite=overwrite), folder / "model", free_port()
     print(
@@ -32,7 +32,7 @@ def run_demo(folder: Path, family: str, *, overwrite: bool) -> None:
     rows = write_split(demo.data, "train", 64, seed=1, lacking=4)
     write_split(demo.data, "held_out", 64, seed=2)
     values = recipes.trainer(model, family, rows, folder / "runs", free_port()) | recipes.WIDE_GROUPS
-    values["add_version"] = True
+    values |= {"add_version": True} | ({"async_generate": True} if async_generate else {})
     serve = demo.write_recipe("rollout.yaml", recipes.server(model, family, port), "swift rollout")
     recipe = demo.write_recipe("train.yaml", recipes.with_server(values, port, free_port()), "omni-grpo train")
 

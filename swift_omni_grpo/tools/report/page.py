@@ -18,6 +18,7 @@ from swift_omni_grpo.tools.report.formatting import as_text, duration, figure
 from swift_omni_grpo.tools.report.groups import Group, groups_of
 from swift_omni_grpo.tools.report.metrics import Metrics
 from swift_omni_grpo.tools.report.stored_run import Run, load
+from swift_omni_grpo.tools.report.waiting import Waiting
 from swift_omni_grpo.utils.files import require_free, write_whole
 from swift_omni_grpo.utils.versions import VERSION
 from swift_omni_grpo.utils.wording import plural, shorten
@@ -76,15 +77,15 @@ def write_report(
         raise ConfigError(f"{path} is neither a folder nor a name that ends in .html. Give --output one of these.")
     is_report = os.path.isfile(path) and os.access(path, os.R_OK) and _FOOTER in path.read_bytes()
     require_free(path, (), overwrite=overwrite or is_report, remedy="It is no report. ")
-    status, shown = incidents.status(run), groups_of(run, groups)
+    status, shown, waiting = incidents.status(run), groups_of(run, groups), Waiting.of(run)
     if media:
         previews.fill([one for group in shown for one in group.media], Settings.load(), fetch_urls=fetch_urls)
     run.notes = list(dict.fromkeys(run.notes))
-    write_whole(path, [_render(run, status, shown).translate(_CONTROLS)], errors="backslashreplace")
+    write_whole(path, [_render(run, status, shown, waiting).translate(_CONTROLS)], errors="backslashreplace")
     return Report(path, status, run.notes)
 
 
-def _render(run: Run, status: incidents.Status, groups: list[Group]) -> str:
+def _render(run: Run, status: incidents.Status, groups: list[Group], waiting: Waiting | None) -> str:
     style = (_TEMPLATES / "page.css").read_text(encoding="utf-8")
     happened = list(map(incidents.Incident, run.events))
     # Each kind is counted on its own, so that a flood of one kind hides no other.
@@ -93,6 +94,7 @@ def _render(run: Run, status: incidents.Status, groups: list[Group]) -> str:
         run=run,
         status=status,
         groups=groups,
+        waiting=waiting,
         metrics=Metrics(run, happened),
         incidents=[one for one in reversed(happened) if next(counters[one.kind]) < _EACH_KIND][:_ROWS],
         counts=Counter((one.title, one.tone) for one in happened).most_common(12),

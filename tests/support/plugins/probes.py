@@ -3,9 +3,11 @@
 It works with or without the product's plugin, so the fault table can inject the same faults into stock ms-swift.
 """
 
+import asyncio
 import json
 import math
 import sys
+import traceback
 
 import faulty_trainer
 from swift.rewards import ORM, orms
@@ -27,12 +29,9 @@ class Spread(ORM):
             prompts = [
                 [m[0]["content"], video, audio] for m, video, audio in zip(columns["messages"], *media, strict=True)
             ]
-            file.write(
-                json.dumps(
-                    {"step": step + 1, "prompts": prompts, "tokens": columns["response_token_ids"]}, default=repr
-                )
-                + "\n"
-            )
+            call = {"step": step + 1, "prompts": prompts, "tokens": columns["response_token_ids"]}
+            in_parts = any(frame.name == "next_part" for frame in traceback.extract_stack())
+            print(json.dumps(call | ({"part_of": f"step {step}"} if in_parts else {}), default=repr), file=file)
         scores = [float((index + int(RANK)) % 2) + text.count("A") / 10 for index, text in enumerate(completions)]
         return [math.inf, *scores[1:]] if fires(f"infinite-reward-{when}") else scores
 
@@ -43,6 +42,16 @@ class OftenTied(Spread):
     def __call__(self, completions, **columns):
         pairs = zip(super().__call__(completions, **columns), columns["messages"], strict=True)
         return [score if "Hard" in str(messages[:2]) else 1.0 for score, messages in pairs]
+
+
+class Slowly(ORM):
+    """Runs in the background, as a judge does."""
+
+    background = True
+
+    async def __call__(self, completions, **_):
+        await asyncio.sleep(0.2)
+        return [len(text) / 100 for text in completions]
 
 
 class Again(MultiTurnScheduler):
@@ -57,7 +66,7 @@ class Again(MultiTurnScheduler):
 
 
 multi_turns["again"] = Again
-orms["spread"], orms["often_tied"] = Spread, OftenTied
+orms["spread"], orms["often_tied"], orms["slowly"] = Spread, OftenTied, Slowly
 
 if "rollout" in sys.argv[0]:
     import swift.pipelines.infer.rollout as rollout

@@ -18,12 +18,12 @@ def record(name, value):
 
 
 @wrap("swift_omni_grpo.rollout.client:GuardedClient.generate")
-def _(original, client, requests, config, suppressed):
+def _(original, client, requests, *args):
     prompts = [request.messages[0]["content"] for request in requests]
     if len(set(prompts)) > 1 and (servers_faults := fires("kill-the-next-rollout")):
         Path(servers_faults).mkdir(exist_ok=True)
         Path(servers_faults, "generate").write_text("kill")
-    outputs = original(client, requests, config, suppressed)
+    outputs = original(client, requests, *args)
     tokens = [output.response.choices[0].token_ids for output in outputs]
     record("sampled", {"version": int(client.version.rpartition("-")[2]), "prompts": prompts, "tokens": tokens})
     return outputs

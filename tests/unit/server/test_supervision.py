@@ -41,7 +41,7 @@ def engine_main(pipe):
         elif name == "slow":
             for _ in range(15):
                 time.sleep(0.1)
-                pipe.send({"id": call_id, "progress": {"phase": "generate"}})
+                pipe.send({"id": None, "progress": {"phase": "generate"}})
         elif name == "raise":
             try:
                 raise KeyError("w13")

@@ -1,0 +1,1 @@
+"""On-policy overlap: a rollout's first groups are scored and trained on while the servers sample the rest."""
