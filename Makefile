@@ -85,4 +85,4 @@ fault-table: install
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 soak: install
-	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak $(ARGS)

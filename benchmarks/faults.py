@@ -1,6 +1,7 @@
 """The fault table: each fault, injected into real processes of stock ms-swift and of the plugin.
 
-Arguments, if any, select faults by a word of their names, and columns as --stock, --plugin or --megatron.
+Arguments, if any, select faults by a word of their names, and columns as --stock, --plugin, --megatron, --overlap or
+--stale.
 """
 
 import contextlib
@@ -24,6 +25,12 @@ from tests.support.warm import warm_command
 DEADLINE = 10
 WATCHDOG = 25  # what the default comes to with that deadline
 COLUMNS = {"stock": "Stock", "plugin": "With the plugin", "megatron": "With the plugin, under Megatron"}
+COLUMNS |= {"overlap": "With overlap", "stale": "With --async_generate"}
+# With overlap a step has two micro-batches, each of one group.
+MODES = {
+    "overlap": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
+    "stale": {"async_generate": True},
+}
 HANG = 60  # without a sign of life
 ENV = {"OMNI_GRPO_STALL_TIMEOUT": DEADLINE, "OMNI_GRPO_SYNC_TIMEOUT": DEADLINE, "SWIFT_UPDATE_WEIGHTS_BUCKET_SIZE": 1}
 # Outlives the trainer, so that what the trainer leaves behind can be counted.
@@ -98,11 +105,12 @@ def try_fault(fault, server, folder, good, side):
     if fault.second_video:
         (folder / "bad.mp4").write_bytes(fault.second_video)
         second = media.row("<video>Which?", videos=[str(folder / "bad.mp4")])
-    rows = media.write_rows(folder / "rows.jsonl", [*good[:2], second, *good[3:]])
+    place = 4 if side == "stale" else 2  # in the first rollout that is sampled after step 1's rewards
+    rows = media.write_rows(folder / "rows.jsonl", [*good[:place], second, *good[place + 1 :]])
     host = "127.0.0.2" if fault.name == "Sync port closed" else "127.0.0.1"  # only HTTP is forwarded there
     with Proxy(server.ready().port, host) as proxy, contextlib.ExitStack() as stack:
         flags = {"vllm_server_host": host, "vllm_server_port": proxy.port, "env": ENV, **fault.flags}
-        flags |= {"dataset_shuffle": False, "train_dataloader_shuffle": False}
+        flags |= {"dataset_shuffle": False, "train_dataloader_shuffle": False} | MODES.get(side, {})
         if "ranks" in flags:
             flags |= TP_EP if side == "megatron" else {"per_device_train_batch_size": 2}
 
@@ -136,8 +144,14 @@ def try_fault(fault, server, folder, good, side):
         return outcome(fault, run, code, began, took, stock) + (f" **{len(orphans)} orphans**" if orphans else "")
 
 
+def largest_gap(run):
+    """Stale samples differ from the policy by design, so their runs have only the mismatch check's fresh ones."""
+    names = ["omni/logprob_gap"] if "omni/staleness" in run.steps[0] else ["omni/logprob_gap", GAP]
+    return max(step[name] for step in run.steps for name in names if name in step)
+
+
 def outcome(fault, run, code, began, took, stock):
-    events = read_lines(run.output / "omni_grpo" / "events.jsonl")
+    events = [event for event in read_lines(run.output / "omni_grpo" / "events.jsonl") if "cause" in event]
     events += [record | {"cause": f"Quarantined: {record['reason']}"} for record in run.quarantined]
     noticed = datetime.fromisoformat(events[0]["time"]).timestamp() - began if events else None
     cause = (
@@ -148,13 +162,13 @@ def outcome(fault, run, code, began, took, stock):
         return f"Exits in {took:.0f} s{late}: `{cause or last_error(run)}`"
     if stock:
         return f"Finishes; gap {max(run.column(GAP)):.0e}; gradient norms {run.column('grad_norm')}"
-    assert run.step_numbers == [1, 2, 3] and max(run.column(GAP)) <= 1e-4
+    assert run.step_numbers == [1, 2, 3] and largest_gap(run) <= 1e-4
     if not run.events("skipped_step"):
-        run.assert_on_policy([1, 2, 3])
+        run.assert_gradients()
     if noticed is None:
-        return f"Goes on; gap {max(run.column(GAP)):.0e}"
+        return f"Goes on; gap {largest_gap(run):.0e}"
     late = " **late**" if noticed > fault.deadline + 15 else ""
-    return f"Named in {noticed:.0f} s{late}, recovers; gap {max(run.column(GAP)):.0e}: `{cause[:130]}`"
+    return f"Named in {noticed:.0f} s{late}, recovers; gap {largest_gap(run):.0e}: `{cause[:130]}`"
 
 
 def column(faults, folder, model, good, side):

@@ -47,8 +47,10 @@ class AsyncMixin(GuardedMixin):
         versions = backend.gather([sample.weights_version or 0 for sample in samples])
         backend.log({"omni/staleness": backend.step - statistics.fmean(versions)})
         answered = {sample.request_id for sample in samples}
-        # All replicas get the same prompt, so that vLLM prefills only one more.
-        prompts = backend.gather([sample for sample in asked if sample.request_id in answered][:1])
+        prompts = [sample for sample in asked if sample.request_id in answered]
+        # If every row was replaced, a replacement's prompt is what is left without its only turn.
+        prompts += [OmniSample.from_row(one.as_row()) for one in samples[:1] if not one.by_scheduler]
+        prompts = backend.gather(prompts[:1])  # all replicas get the same, so that vLLM prefills only one more
         self._fresh_prompt = prompts[0] if prompts and backend.whole_groups and self.parity.can_measure else None
         if not self.dynamic_sample:
             self._start_next_rollout()

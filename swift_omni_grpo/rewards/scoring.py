@@ -55,8 +55,8 @@ class Scoring:
 
     @property
     def has_background(self) -> bool:
-        """Return whether any reward runs in the background."""
-        return any(map(runs_in_background, self._rewards))
+        """Return whether any reward can start before its batch is scored. Without a deadline, none may."""
+        return bool(self._timeout) and any(map(runs_in_background, self._rewards))
 
     @property
     def _timeout(self) -> float | None:

@@ -55,16 +55,21 @@ def test_every_private_method_of_the_trainer_that_calls_super_has_one_to_call():
 
 
 def test_a_rollout_has_the_stages_of_ms_swifts_own_in_their_order():
-    """step.py spells them out, so a stage that ms-swift adds would otherwise be skipped in silence."""
+    """step.py and overlap/ spell them out, so a stage that ms-swift adds would otherwise be skipped in silence."""
     from swift.rlhf_trainers import GRPOTrainer
 
-    from swift_omni_grpo import OmniGRPOTrainer
+    def stages(method):
+        return re.findall(r"self\.(\w+)\(", inspect.getsource(method))
 
-    def stages(trainer):
-        return re.findall(r"self\.(_\w+)\(", inspect.getsource(trainer._generate_and_score_completions))
-
-    theirs = stages(GRPOTrainer)
-    assert stages(OmniGRPOTrainer) == [*theirs[:3], "_passes_before_training", *theirs[3:], "_report_on"]
+    assert stages(GRPOTrainer._generate_and_score_completions) == [
+        "_rollout_samples", "_score_completions", "_prepare_batch_inputs", "_postprocess_batch", "_log_rollout",
+    ]  # fmt: skip
+    assert stages(GRPOTrainer._rollout_samples) == [
+        "resample_encode_failed_inputs",
+        "to_samples",
+        "_generate_completions",
+    ]
+    assert stages(GRPOTrainer._score_completions) == ["_compute_rewards_per_func", "_dynamic_sampling"]
 
 
 def test_every_patch_finds_its_target_or_is_for_another_version():

@@ -57,12 +57,11 @@ def test_the_kept_completions_are_this_rollouts_own():
     trainer = mock.MagicMock(_logs={"completion": ["an earlier one"], "advantages": [9]})
     trainer.backend.gather, trainer.backend.rank, trainer.template.safe_decode = list, 0, lambda ids: chr(*ids)
     trainer._text_of = functools.partial(OmniGRPOTrainer._text_of, trainer)
-    trainer.scoring.score.return_value = torch.tensor([[1], [0]])
     samples = [
         OmniSample(messages=[{"role": "assistant", "content": content}], advantages=torch.tensor(advantage))
         for content, advantage in (("a", 1), ({"token_ids": [ord("b")]}, -1))
     ]
-    OmniGRPOTrainer._guarded_scores(trainer, samples, mock.Mock())
+    OmniGRPOTrainer._keep_scores(trainer, samples, torch.tensor([[1], [0]]))
     OmniGRPOTrainer._report_on(trainer, samples, 1)
     assert list(trainer.sample_log.keep.call_args.args[1]) == [("a", [1], 1), ("b", [0], -1)]
 

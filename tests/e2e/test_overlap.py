@@ -29,12 +29,14 @@ TIMES = ("seconds", "idle", "time", "speed", "step", "epoch", "memory", "sync", 
         slow({}),
         slow({"ranks": 2, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "beta": 0.0} | LORA),
         slow({"ranks": 2, "deepspeed": "zero2", "kl_in_reward": True}),
+        slow({"reward_funcs": ["often_tied"], "beta": 0.0, "log_rollout_offpolicy_metrics": False}),
+        slow({"ranks": 2, "deepspeed": "zero3", "lora_dropout": 0.0, "tuner_type": "lora"}),
     ],
-    ids=["zero3", "one rank", "DDP, singly, LoRA", "zero2"],
+    ids=["zero3", "one rank", "DDP, singly, LoRA", "zero2", "a first part of zero variance", "zero3, LoRA"],
 )
 def test_gradients_and_metrics_equal_those_without_overlap(flags, qwen3_server, tmp_path):
     """For GRPO, DAPO and GSPO. The slow groups stand at other places on each rank."""
-    names = ["Slow 0", "Q1", "Slow 2", "Q3", "Q4", "Q5", "Q6", "Slow 7"][: 4 * flags.get("ranks", 1)]
+    names = ["Slow Hard 0", "Q1", "Slow 2", "Q3", "Q4", "Q5", "Q6", "Slow 7"][: 4 * flags.get("ranks", 1)]
     flags = FOUR_PARTS | TWICE | flags | {"learning_rate": 0.0, "log_completions": True}
     run = Trainer.on(qwen3_server.ready(), tmp_path, questions(tmp_path / "rows.jsonl", *names), **flags).finish()
 

@@ -58,14 +58,11 @@ def _(original, client, requests, config, suppressed, on_finished):
     # Lengths that differ between the groups, so that the first part is a poor estimate of the rollout's tokens.
     slow = [at for at, request in enumerate(requests) if "Slow" in request.messages[0]["content"]]
     fast = [at for at in range(len(requests)) if at not in slow]
-    outputs = dict(
-        zip(
-            fast,
-            original(client, [requests[at] for at in fast], replace(config, max_tokens=3), suppressed),
-            strict=True,
-        )
-    )
-    outputs |= zip(slow, original(client, [requests[at] for at in slow], config, suppressed), strict=True)
+    short = original(client, [requests[at] for at in fast], replace(config, max_tokens=2), suppressed)
+    long = []
+    while sum(len(output.response.choices[0].token_ids) for output in long) < 5 * len(slow):
+        long = original(client, [requests[at] for at in slow], config, suppressed)
+    outputs = dict(zip(fast + slow, short + long, strict=True))
     run["outputs"] = copy.deepcopy([outputs[at] for at in range(len(requests))])
     on_finished({at: [outputs[at]] for at in fast})
     assert has_trained.wait(60), "no pass ran before the rollout's end"
