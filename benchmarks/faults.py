@@ -146,8 +146,9 @@ def try_fault(fault, server, folder, good, side):
 
 def largest_gap(run):
     """Stale samples differ from the policy by design, so their runs have only the mismatch check's fresh ones."""
-    names = ["omni/logprob_gap"] if "omni/staleness" in run.steps[0] else ["omni/logprob_gap", GAP]
-    return max(step[name] for step in run.steps for name in names if name in step)
+    if "omni/staleness" in run.steps[0]:  # where a fault also takes a step's fresh samples
+        return max(step["omni/logprob_gap"] for step in run.steps if "omni/logprob_gap" in step)
+    return max(run.column("omni/logprob_gap") + run.column(GAP))
 
 
 def outcome(fault, run, code, began, took, stock):
@@ -165,6 +166,7 @@ def outcome(fault, run, code, began, took, stock):
     assert run.step_numbers == [1, 2, 3] and largest_gap(run) <= 1e-4
     if not run.events("skipped_step"):
         run.assert_gradients()
+        assert max(run.column("grad_norm")) > 0
     if noticed is None:
         return f"Goes on; gap {largest_gap(run):.0e}"
     late = " **late**" if noticed > fault.deadline + 15 else ""

@@ -51,6 +51,7 @@ def main(mode):
                         inject[SCHEDULE[step + 1]](server, run, proxy)
             run.finish().assert_gradients()
     assert run.step_numbers == list(range(1, STEPS + 1)) and largest_gap(run) <= 1e-4
+    assert max(run.column("grad_norm")) > 0
     print_table(
         ["Step", *(f"{side} {what}" for side in ("Trainer", "Server") for what in ("processes", "MB", "descriptors"))],
         samples,

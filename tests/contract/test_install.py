@@ -58,6 +58,8 @@ def test_a_rollout_has_the_stages_of_ms_swifts_own_in_their_order():
     """step.py and overlap/ spell them out, so a stage that ms-swift adds would otherwise be skipped in silence."""
     from swift.rlhf_trainers import GRPOTrainer
 
+    from swift_omni_grpo import OmniGRPOTrainer
+
     def stages(method):
         return re.findall(r"self\.(\w+)\(", inspect.getsource(method))
 
@@ -70,6 +72,14 @@ def test_a_rollout_has_the_stages_of_ms_swifts_own_in_their_order():
         "_generate_completions",
     ]
     assert stages(GRPOTrainer._score_completions) == ["_compute_rewards_per_func", "_dynamic_sampling"]
+    ours = OmniGRPOTrainer
+    assert stages(ours._generate_and_score_completions)[2:] == [
+        "_score_completions", "_rollout_samples", "_collate_and_score", "_check_and_report",
+    ]  # fmt: skip
+    assert stages(ours._collate_and_score) + stages(ours._check_and_report) == [
+        "_prepare_batch_inputs", "_passes_before_training", "_check_sampler", "_postprocess_batch", "_log_rollout",
+        "_report_on",
+    ]  # fmt: skip
 
 
 def test_every_patch_finds_its_target_or_is_for_another_version():

@@ -91,6 +91,7 @@ def test_a_dead_engine_and_a_pre_emption_lose_and_repeat_no_row(kind, flags, qwe
     assert asked(first, "Q") + asked(second, "Q") == [batch(n) for n in range(6)]
     assert [call["prompts"] for call in rollouts(second)] == [batch(4), batch(5)], "none is sampled past the end"
     assert max(step["omni/logprob_gap"] for step in first.steps[:3]) <= 1e-4, "SIGTERM may end the last fresh samples"
+    assert first.steps[3].get("omni/logprob_gap", 0) <= 1e-4 and not first.events("drift")
     assert_checked(second)
 
 
