@@ -39,8 +39,14 @@ def is_async(reward: BatchReward) -> bool:
 
 
 def runs_in_background(reward: BatchReward) -> bool:
-    """Return whether an async reward has asked for a thread of its own, with an attribute `background`."""
+    """Return whether an async reward has asked to run on the background thread, with an attribute `background`."""
     return is_async(reward) and getattr(getattr(reward, "omni_reward", reward), "background", False) is True
+
+
+def scores_groups_apart(reward: BatchReward) -> bool:
+    """Return whether a reward is known to give a group the same scores whatever else is in its batch."""
+    is_declared = getattr(reward, "per_group", False) is True or runs_in_background(reward)
+    return is_declared or hasattr(reward, "omni_reward") or type(reward).__module__ == "swift.rewards.orm"
 
 
 def required_columns(reward: BatchReward) -> list[str]:

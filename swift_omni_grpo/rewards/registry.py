@@ -113,7 +113,7 @@ def reward(function: Any = None, /, *, name: str | None = None, background: bool
     """Register `function(completion, column, ...)` under its own name, or under `name`.
 
     The function comes back unchanged. Defining a name again replaces the reward, as a notebook needs. With
-    `background`, an async function runs on a thread of its own, and so goes on while the model trains.
+    `background`, an async function runs on a background thread, and so goes on while the model trains.
     """
     if not callable(function):
         return functools.partial(reward, name=name or function, background=background)

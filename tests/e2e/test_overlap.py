@@ -92,6 +92,15 @@ def test_what_needs_the_whole_batch_overlaps_its_rewards_only_and_says_so(flags,
     assert said in run.log and said in page and "Twice the serving GPUs" in page and "Step 2, in" in page
 
 
+@on_qwen3
+@pytest.mark.exhaustive
+def test_a_users_batch_reward_gets_its_whole_batch(qwen3_server, videos, tmp_path):
+    run = Trainer.on(
+        qwen3_server.ready(), tmp_path, videos, **FOUR_PARTS, max_steps=1, reward_funcs=["ranked"]
+    ).finish()
+    assert "wait for the whole rollout, because of the reward Ranked" in run.log and not run.events("reward_failure")
+
+
 def assert_streams(server):
     """A short call overtakes a long one, whose groups can be aborted singly and together."""
     version, name = server.status()["engines"][0]["weight_version"], f"{server.url}/omni/calls/{time.time_ns()}"

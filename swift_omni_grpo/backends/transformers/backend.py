@@ -63,7 +63,7 @@ class TransformersBackend(BaseBackend):
 
     @torch.no_grad()
     def scale_gradients(self, factor: float) -> None:
-        """Multiply the complete gradient by `factor`. DeepSpeed may not have offloaded it."""
+        """Multiply the complete gradient by `factor`. It does not work with an offloaded optimizer."""
         trainer = self._trainer
         plain = ((parameter, parameter.grad) for parameter in trainer.model.parameters())
         for _, gradient in zero.gradients(trainer.model_wrapped) if trainer.is_deepspeed_enabled else plain:

@@ -18,6 +18,8 @@ from triggers import FAULTS, RANK, fires, suffer
 class Spread(ORM):
     """Differs within every group, so that the weights move unless its completions are all the same."""
 
+    per_group = True
+
     def __call__(self, completions, **columns):
         step = columns["trainer_state"].global_step
         when = f"rank-{RANK}-step-{step + 1}"
@@ -54,6 +56,14 @@ class Slowly(ORM):
         return [len(text) / 100 for text in completions]
 
 
+class Ranked(ORM):
+    """Compares completions across groups, so it needs a whole batch of eight."""
+
+    def __call__(self, completions, **_):
+        assert len(completions) == 8
+        return [sorted(completions).index(text) for text in completions]
+
+
 class Again(MultiTurnScheduler):
     """Asks once more where the row has media."""
 
@@ -65,7 +75,7 @@ class Again(MultiTurnScheduler):
         return {"infer_request": request}
 
 
-multi_turns["again"] = Again
+multi_turns["again"], orms["ranked"] = Again, Ranked
 orms["spread"], orms["often_tied"], orms["slowly"] = Spread, OftenTied, Slowly
 
 if "rollout" in sys.argv[0]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from swift.rlhf_trainers import GRPOTrainer
 from swift.rlhf_trainers.grpo_trainer import WINDOW_NORMALIZED_LOSS_TYPES
 
+from swift_omni_grpo.rewards.guard import scores_groups_apart
+
 # ms-swift's stages that take a whole rollout, and that an overlapped one does not go through.
 _BYPASSED = (
     "_generate_and_score_completions", "_rollout_samples", "_generate_completions", "_fast_infer",
@@ -45,6 +47,8 @@ def overlap_of(trainer: GRPOTrainer) -> Overlap:
     methods = [vars(kind)[name] for kind in type(trainer).__mro__ for name in _BYPASSED if name in vars(kind)]
     ours = ("swift", "swift_omni_grpo", "trl")
     foreign = next((one for one in methods if getattr(one, "__module__", "").partition(".")[0] not in ours), None)
+    rewards = zip(trainer.reward_func_names, trainer.reward_funcs, strict=False)
+    whole = next((name for name, reward in rewards if not scores_groups_apart(reward)), None)
     of_both = {
         "a run without a server": not (args.use_vllm and args.vllm_mode == "server"),
         "OMNI_GRPO_OVERLAP=false": not backend.settings.overlap,
@@ -53,6 +57,7 @@ def overlap_of(trainer: GRPOTrainer) -> Overlap:
         "sequence parallelism": trainer.template.sequence_parallel_size > 1,
         "a teacher": trainer._has_teacher_explicit(),
         f"the override of {getattr(foreign, '__name__', 'a method')}": foreign,
+        f"the reward {whole}, which may need the whole batch (if not, set its `per_group = True`)": whole,
         layout: unit == size and not trainer.scoring.has_background,
     }
     zero = getattr(trainer.accelerator.state.deepspeed_plugin, "deepspeed_config", {}).get("zero_optimization", {})
