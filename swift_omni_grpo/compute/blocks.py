@@ -11,19 +11,20 @@ BLOCKS = "shared_prefix_blocks"  # the keyword that takes the layout through the
 
 
 @dataclass(frozen=True)
-class Block:
-    """The groups in a packed row that have the same prompt length and size, so that one kernel call serves them.
+class Bucket:
+    """Completions of similar length, equally many from each of a block's groups, which one kernel call serves."""
 
-    The row holds all of the block's prompts, then all of its completions.
-    """
-
-    groups: int
-    prompt: int  # tokens in each prompt. If 0, the prompt is read from `cache`
-    width: int  # tokens in the longest completion
-    spread: torch.Tensor  # the packed completion token in each cell of a (completions x width) rectangle
+    width: int  # tokens in the longest
+    spread: torch.Tensor  # the packed token in each cell of a (completions x width) rectangle
     filled: torch.Tensor  # the cells that are no padding
-    spans: torch.Tensor | None = None  # (groups, prompt): tokens with one number above 0 attend to each other
-    cache: PrefixCache | None = None  # the prefix KV cache, for a block of one group
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device | str) -> "Bucket":
+        """Return the bucket of packed completions with these lengths."""
+        sizes, columns = torch.tensor(lengths), torch.arange(max(lengths))
+        real = columns < sizes[:, None]
+        spread = ((sizes.cumsum(0) - sizes)[:, None] + columns) * real
+        return cls(len(columns), spread.flatten().to(device), real.flatten().nonzero()[:, 0].to(device))
 
     def padded(self, packed: torch.Tensor) -> torch.Tensor:
         """Pad the packed completions from (tokens, ...) to (completions, width, ...).
@@ -40,6 +41,20 @@ class Block:
         return cells if len(cells) == len(self.filled) else cells[self.filled.to(cells.device)]
 
 
+@dataclass(frozen=True)
+class Block:
+    """The groups in a packed row that have the same prompt length and size, so that one kernel call serves the prompts.
+
+    The row holds all of the block's prompts, then its completions bucket by bucket.
+    """
+
+    groups: int
+    prompt: int  # tokens in each prompt. If 0, the prompt is read from `cache`
+    buckets: Sequence[Bucket]
+    spans: torch.Tensor | None = None  # (groups, prompt): tokens with one number above 0 attend to each other
+    cache: PrefixCache | None = None  # the prefix KV cache, for a block of one group
+
+
 def over_blocks(
     blocks: Sequence[Block],
     layer: torch.nn.Module,
@@ -53,9 +68,10 @@ def over_blocks(
     `on_prompts(block, *inputs)` gets (groups, prompt, ...). It returns its output, and the states from which the
     completions go on, such as keys and values. `on_completions(states, *inputs)` gets (completions, width, ...).
     """
-    sizes = [size for block in blocks for size in (block.groups * block.prompt, len(block.filled))]
-    pieces, outputs = list(zip(*(one.squeeze(0).split(sizes) for one in inputs), strict=True)), []
-    for block, prompts, completions in zip(blocks, pieces[::2], pieces[1::2], strict=True):
+    sizes = [size for one in blocks for size in (one.groups * one.prompt, *(len(b.filled) for b in one.buckets))]
+    pieces, outputs = zip(*(one.squeeze(0).split(sizes) for one in inputs), strict=True), []
+    for block in blocks:
+        prompts = next(pieces)
         if block.cache and not block.prompt:
             states = block.cache.read(layer, state_dtype)
         else:
@@ -63,8 +79,7 @@ def over_blocks(
             outputs.append(output.flatten(0, 1))
             if block.cache:
                 block.cache.write(layer, *states)
-        if block.width:
-            outputs.append(block.unpadded(on_completions(states, *map(block.padded, completions))))
+        outputs += [one.unpadded(on_completions(states, *map(one.padded, next(pieces)))) for one in block.buckets]
     return torch.cat(outputs)[None]
 
 

@@ -1,11 +1,14 @@
 """Finds the distinct images, videos and audio clips among encoded samples, by comparing their values."""
 
+import bisect
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 _VISUAL = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 _SAMPLED_VALUES = 64
@@ -29,6 +32,32 @@ class Media:
     videos: tuple[Clip, ...] = ()
     audios: tuple[Clip, ...] = ()
     seconds_per_grid: tuple[float, ...] = ()
+
+    def split(self, placeholders: Mapping[str, int], tokens: Callable[[Clip], int]) -> tuple["Media", "Media"]:
+        """Return the clips that fill a row's first `placeholders` of each kind, and the rest."""
+        images, videos, audios = (
+            bisect.bisect(list(itertools.accumulate(map(tokens, clips))), placeholders.get(kind, 0))
+            for kind, clips in (("image", self.images), ("video", self.videos), ("audio", self.audios))
+        )
+        return (
+            Media(self.images[:images], self.videos[:videos], self.audios[:audios], self.seconds_per_grid[:videos]),
+            Media(self.images[images:], self.videos[videos:], self.audios[audios:], self.seconds_per_grid[videos:]),
+        )
+
+
+def model_inputs(media: Sequence[Media], device: torch.device, *, with_values: bool) -> dict[str, torch.Tensor]:
+    """Return the inputs that give a Qwen model these clips in order. Without their values, those tensors are empty."""
+    inputs, kept = {}, slice(None if with_values else 0)
+    for kind, (name, grid) in zip(("images", "videos"), _VISUAL.items(), strict=True):
+        if clips := [clip for item in media for clip in getattr(item, kind)]:
+            inputs[name] = torch.cat([clip.values[kept] for clip in clips])
+            inputs[grid] = torch.tensor([clip.shape for clip in clips])
+    if mels := [clip.values[kept] for item in media for clip in item.audios]:
+        frames = torch.tensor([mel.shape[1] for mel in mels])
+        width = int(frames.max())
+        inputs["input_features"] = torch.stack([pad(mel, (0, width - mel.shape[1])) for mel in mels])
+        inputs["feature_attention_mask"] = (torch.arange(width) < frames[:, None]).long()
+    return {name: value.to(device) for name, value in inputs.items()}
 
 
 class ClipPool:

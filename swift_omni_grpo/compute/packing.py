@@ -2,16 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from swift_omni_grpo.compute.blocks import Block
+from swift_omni_grpo.compute.blocks import Block, Bucket
 from swift_omni_grpo.compute.plan import UNSCORED, PassPlan
 
 _WORTHWHILE = 0.8  # with more of the tokens left than this, packing costs about what it saves
+_LEAST_SAVED = 512  # tokens of padding, for which one more kernel call pays
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,32 @@ class Row:
     ids: Sequence[int]
     scored: Sequence[int]  # the positions whose log-probs are wanted
     prompt: int  # how many tokens can be shared
-    media: Hashable
+    media: Any  # the prompt's. They are hashable
     plain_end: bool = False  # the prompt ends in text, and has no scored token
+    later_media: Any = None  # the completion's, such as a tool's results
 
     @classmethod
-    def of(cls, ids: Sequence[int], labels: Sequence[int], media: Hashable, media_tokens: Collection[int]) -> "Row":
+    def of(
+        cls,
+        ids: Sequence[int],
+        labels: Sequence[int],
+        media: Hashable,
+        media_tokens: Collection[int],
+        split: Callable[[Sequence[int]], tuple[Hashable, Hashable]] | None = None,
+    ) -> "Row":
         """Build a row from a sample's tokens and labels.
 
-        The prompt ends at the first scored token, or after the last media token if an earlier turn is scored too.
+        The prompt ends at the first scored token. If media follow that, `split` parts the row's into those of the
+        prompt's tokens and the rest. Without it, the prompt ends after the last media token.
         """
         scored = [position for position, label in enumerate(labels) if label != UNSCORED]
         first = scored[0] if scored else len(ids)
         last_media = next((at for at in range(len(ids) - 1, first - 1, -1) if ids[at] in media_tokens), -1)
-        plain_end = first > 1 and last_media < 0 and ids[first - 1] not in media_tokens
-        return cls(ids, scored, max(first, last_media + 1), media, plain_end)
+        plain_end = first > 1 and ids[first - 1] not in media_tokens
+        if split and scored and first < last_media < scored[-1]:
+            media, later = split(ids[:first])
+            return cls(ids, scored, first, media, plain_end, later)
+        return cls(ids, scored, max(first, last_media + 1), media, plain_end and last_media < 0)
 
     @property
     def completion(self) -> Sequence[int]:
@@ -57,18 +70,27 @@ class Packing:
         for index, row in enumerate(rows):
             groups[tuple(row.ids[: row.prompt]), row.media].append(index)
         shapes: dict[tuple[int, int], list[list[int]]] = defaultdict(list)
+        self._lengths = [len(row.completion) for row in rows]
         for members in groups.values():
+            members.sort(key=lambda index: -self._lengths[index])
             shapes[rows[members[0]].prompt, len(members)].append(members)
         self._shapes, self._cached_prompt = list(shapes.values()), next(iter(groups)) if cached else None
-        # A group's leader is its longest row, whose media and positions serve the whole group.
+        # A group's leader gives its positions to the prompt, and to every completion without media.
         self._leader_of = {
-            index: max(group, key=lambda member: len(rows[member].ids)) for group in groups.values() for index in group
+            index: max(group, key=lambda member: (not rows[member].later_media, len(rows[member].ids)))
+            for group in groups.values()
+            for index in group
         }
         self.leaders = [self._leader_of[group[0]] for shape in self._shapes for group in shape]  # in packed order
+        self.positioned = list(dict.fromkeys([*self.leaders, *(at for at, row in enumerate(rows) if row.later_media)]))
         self._pieces: list[tuple[int, int, int]] = []  # in packed order: a row, and the start and end of its tokens
+        self.media: list[Any] = []  # in packed order: each prompt's, and those of each completion that has any
         for (prompt, _), shape in shapes.items():
+            members = [index for bucket in self._buckets(shape) for index in bucket]
             self._pieces += [(self._leader_of[group[0]], 0, prompt) for group in shape]
-            self._pieces += [(i, prompt, prompt + len(rows[i].completion)) for group in shape for i in group]
+            self._pieces += [(index, prompt, prompt + self._lengths[index]) for index in members]
+            self.media += [rows[group[0]].media for group in shape]
+            self.media += [rows[index].later_media for index in members if rows[index].later_media]
         self.tokens = sum(end - start for _, start, end in self._pieces)
 
     @classmethod
@@ -92,12 +114,12 @@ class Packing:
     ) -> PassPlan:
         """Return the plan for a forward pass over the packed row.
 
-        `positions` has each leader's position ids, as (tokens,) or as M-RoPE's (3, tokens), and `media_inputs` has the
-        leaders' media. A run of `bidirectional` token ids attends to itself in both directions.
+        `positions` has the position ids of each row in `positioned`, as (tokens,) or as M-RoPE's (3, tokens), and
+        `media_inputs` has the `media`. A run of `bidirectional` token ids attends to itself in both directions.
         """
-        rows, pieces, own = self._rows, self._pieces, dict(zip(self.leaders, positions, strict=True))
+        rows, pieces, own = self._rows, self._pieces, dict(zip(self.positioned, positions, strict=True))
         ids = [token for index, start, end in pieces for token in rows[index].ids[start:end]]
-        places = [own[self._leader_of[index]][..., start:end] for index, start, end in pieces]
+        places = [own.get(index, own[self._leader_of[index]])[..., start:end] for index, start, end in pieces]
         ends = itertools.accumulate(end - start for _, start, end in pieces)
         shifts = {(index, start): packed - end for (index, start, end), packed in zip(pieces, ends, strict=True)}
         sources: list[int] = []  # the packed token that predicts each scored one
@@ -115,7 +137,7 @@ class Packing:
     def pack(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
         """Pack each row's per-token values, of shape (tokens, ...), into (1, packed tokens, ...).
 
-        A shared prompt takes the values of its group's longest row.
+        A shared prompt takes the values of its group's leader.
         """
         return torch.cat([values[index][start:end] for index, start, end in self._pieces])[None].to(self._device)
 
@@ -127,11 +149,18 @@ class Packing:
         inside = torch.isin(prompts, torch.tensor(bidirectional))
         return (((~inside).cumsum(1) + 1) * inside).to(self._device) if inside.any() else None
 
+    def _buckets(self, shape: list[list[int]]) -> list[list[int]]:
+        """Sort a block's rows into buckets by length, so that a few long completions do not make all others as wide."""
+        by_rank = list(zip(*shape, strict=True))  # every group's longest, then every group's second longest
+        widths, starts = [max(self._lengths[index] for index in rank) for rank in by_rank], [0]
+        for at, width in enumerate(widths):
+            widest = widths[starts[-1]]
+            if 2 * width <= widest and (widest - width) * (len(widths) - at) * len(shape) >= _LEAST_SAVED:
+                starts.append(at)
+        bounds = itertools.pairwise([*starts, len(widths)])
+        return [[index for group in shape for index in group[start:end]] for start, end in bounds]
+
     def _block(self, shape: list[list[int]], bidirectional: Sequence[int]) -> Block:
-        lengths = torch.tensor([len(self._rows[index].completion) for group in shape for index in group])
-        columns = torch.arange(int(lengths.max()))
-        real = columns < lengths[:, None]
-        spread = ((lengths.cumsum(0) - lengths)[:, None] + columns) * real
-        spread, filled = spread.flatten().to(self._device), real.flatten().nonzero()[:, 0].to(self._device)
-        prompt = self._rows[shape[0][0]].prompt
-        return Block(len(shape), prompt, len(columns), spread, filled, self._spans(shape, bidirectional))
+        lengths = [[self._lengths[index] for index in bucket] for bucket in self._buckets(shape)]
+        buckets = [Bucket.of(own, self._device) for own in lengths if any(own)]
+        return Block(len(shape), self._rows[shape[0][0]].prompt, buckets, self._spans(shape, bidirectional))

@@ -1,7 +1,7 @@
 """Describes one micro-batch's forward pass."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class PassPlan:
     media: Sequence[Media] | None = None  # what the inputs' empty tensors stand for
     prompt: Hashable | None = None  # names its one prompt, if other micro-batches may share that
     routed_experts: torch.Tensor | None = None  # the experts that vLLM chose, as (rows, tokens, layers, top k)
+    later_inputs: dict[str, Any] = field(default_factory=dict)  # with `prompt`: the media of the completions alone
 
     @classmethod
     def of_rows(cls, inputs: dict[str, Any], labels: torch.Tensor, media: Sequence[Media] | None = None) -> "PassPlan":
@@ -45,5 +46,7 @@ class PassPlan:
         inputs = {name: self.inputs[name][..., block.prompt :] for name in ("input_ids", "position_ids")}
         blocks = [replace(block, prompt=0, cache=cache)]
         routed_experts = None if self.routed_experts is None else self.routed_experts[:, block.prompt :]
-        predictors, media = self.predictors - block.prompt, self.media and ()
-        return PassPlan(inputs, predictors, self.targets, blocks, media, routed_experts=routed_experts)
+        predictors, media = self.predictors - block.prompt, self.media and self.media[1:]
+        return PassPlan(
+            inputs | self.later_inputs, predictors, self.targets, blocks, media, routed_experts=routed_experts
+        )

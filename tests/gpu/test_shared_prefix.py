@@ -14,6 +14,7 @@ from tests.support.thinkers import (
     Stock,
     answered,
     build_thinker,
+    continued,
     gradients,
     prompt,
     towers_of,
@@ -34,6 +35,20 @@ def mixed_batch(thinker):
     return [sample for seed, group in enumerate([*groups, (first, [6])]) for sample in answered(*group, seed)]
 
 
+def long_tails(thinker):
+    """Two groups of one block, each with a completion so long that it gets a bucket of its own."""
+    lengths = [[3, 200, 9, 1], [7, 2, 5, 150]]
+    return [one for seed in (0, 1) for one in answered(prompt(thinker, frames=2, seed=seed), lengths[seed], seed)]
+
+
+def later_media(thinker):
+    """A group in which one completion fetches nothing, two the same video, and one a sound and another video."""
+    first, second, third, fourth = answered(prompt(thinker, frames=3, sound=100), [30, 3, 5, 2])
+    video, other = (prompt(thinker, frames=frames, seed=frames) for frames in (2, 4))
+    fourth = continued(fourth, prompt(thinker, sound=100, seed=9), 2)
+    return [continued(second, video, 4), first, continued(fourth, other, 3), continued(third, video, 1)]
+
+
 def distance(found, truth):
     """The largest error of a log-prob, and the relative error of all gradients as one vector."""
     assert found[1].keys() == truth[1].keys()
@@ -43,16 +58,18 @@ def distance(found, truth):
 
 class SharedPrefix(unittest.TestCase):
     def test_log_probs_and_gradients_equal_stock_through_fused_kernels(self):
-        for family, tuning in itertools.product((QWEN3, QWEN2_5), ({"towers": True}, {"lora": True})):
-            with self.subTest(family=family, **tuning):
+        tunings, buckets = ({"towers": True}, {"lora": True}), {mixed_batch: 2, long_tails: 2, later_media: 1}
+        for family, tuning, samples in itertools.product((QWEN3, QWEN2_5), tunings, buckets):
+            with self.subTest(family=family, samples=samples.__name__, **tuning):
                 thinker = build_thinker(family, dtype=torch.float32, num_key_value_heads=1, **tuning)
-                truth = gradients(thinker, Stock(thinker, mixed_batch(thinker)))
+                truth = gradients(thinker, Stock(thinker, samples(thinker)))
                 limits = (1e-5, 1e-4)
                 if torch.float32 != DTYPE:  # then no further from fp32 than stock is, give or take rounding
-                    stock = gradients(thinker.to(DTYPE), Stock(thinker, mixed_batch(thinker)))
+                    stock = gradients(thinker.to(DTYPE), Stock(thinker, samples(thinker)))
                     limits = [2 * error for error in distance(stock, truth)]
-                batch = Shared(thinker, mixed_batch(thinker), towers_of(thinker))
-                self.assertEqual(len(batch.packing.leaders), 4)
+                batch = Shared(thinker, samples(thinker), towers_of(thinker))
+                self.assertEqual(len(batch.packing.leaders), {mixed_batch: 4, long_tails: 2, later_media: 1}[samples])
+                self.assertEqual(sum(len(block.buckets) for block in batch.plan.blocks), buckets[samples])
                 with sdpa_kernel(FUSED):
                     errors = distance(gradients(thinker, batch), truth)
                 for error, limit in zip(errors, limits, strict=True):
@@ -73,7 +90,7 @@ class AcrossMicroBatches(unittest.TestCase):
     def groups(self, thinker):
         first, second = (prompt(thinker, frames=3, sound=100, seed=seed) for seed in (0, 1))
         groups = [(first, [7, 3, 1, 5]), (second, [2, 9]), (prompt(thinker, text=9), [5, 1, 1, 4, 2, 6])]
-        return [sample for seed, group in enumerate(groups) for sample in answered(*group, seed)]
+        return later_media(thinker) + [sample for seed, group in enumerate(groups) for sample in answered(*group, seed)]
 
     def test_log_probs_and_gradients_equal_stock(self):
         tunings, checkpointing = ({"towers": True}, {"lora": True}), (None, False, True)
@@ -146,6 +163,11 @@ class TowerReuse(unittest.TestCase):
     def test_a_frozen_tower_runs_once_for_all_batches_and_passes(self):
         for family in (QWEN3, QWEN2_5):
             self.assertEqual(self.runs(build_thinker(family)), ([1, 1], 1))
+
+    def test_a_clip_that_several_completions_fetch_runs_once(self):
+        towers = towers_of(thinker := build_thinker(QWEN3))
+        gradients(thinker, Accumulated(thinker, later_media(thinker), towers))
+        self.assertEqual([tower.clips_run for tower in towers], [3, 2])
 
     def test_a_sharded_tower_is_called_in_every_pass_all_the_same(self):
         for family in (QWEN3, QWEN2_5):

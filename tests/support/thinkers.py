@@ -1,13 +1,15 @@
 """A bare thinker, scored as ms-swift does and with the optimizations. Needs torch, transformers and peft alone."""
 
 import dataclasses
+import functools
+import math
 
 import peft
 import torch
 import transformers
 
 from swift_omni_grpo.backends.runner import Runner
-from swift_omni_grpo.compute.clips import ClipPool
+from swift_omni_grpo.compute.clips import ClipPool, model_inputs
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.packing import Packing, Row
 from swift_omni_grpo.compute.sharing import Sharing
@@ -74,6 +76,14 @@ def answered(encoded, lengths, seed=0):
     return [encoded | {"input_ids": ids + own, "labels": [-100] * len(ids) + own} for own in completions]
 
 
+def continued(sample, result, length):
+    """The sample with a later turn: `result`, which is made by `prompt`, and an answer of `length` tokens."""
+    names = (sample.keys() | result.keys()) - {"input_ids", "labels"}
+    media = {name: torch.cat([part[name] for part in (sample, result) if name in part]) for name in names}
+    (turn,) = answered(result, [length])
+    return media | {name: sample[name] + turn[name] for name in ("input_ids", "labels")}
+
+
 def _media_inputs(samples):
     inputs = {}
     for name in ("pixel_values_videos", "video_grid_thw", "input_features", "feature_attention_mask"):
@@ -134,11 +144,19 @@ class Shared:
         self.runner, pool = Runner(thinker, spec_by_class(thinker), Head(TEMPERATURE), towers), pool or ClipPool()
         media = [pool.media_of(sample) for sample in samples]
         markers = {thinker.config.vision_end_token_id, thinker.config.audio_end_token_id}
-        rows = [Row.of(s["input_ids"], s["labels"], own, markers) for s, own in zip(samples, media, strict=True)]
-        self.packing = Packing(rows, DEVICE, cached=cached)
-        leaders = [pool.without_values(samples[index]) for index in self.packing.leaders]
-        plan = self.packing.lay_out([_positions(thinker, one) for one in leaders], _media_inputs(leaders))
-        self.plan = dataclasses.replace(plan, media=[media[index] for index in self.packing.leaders])
+        rows = [
+            Row.of(s["input_ids"], s["labels"], own, markers, functools.partial(self._split, own))
+            for s, own in zip(samples, media, strict=True)
+        ]
+        packing = self.packing = Packing(rows, DEVICE, cached=cached)
+        inputs, later = (model_inputs(packing.media[start:], DEVICE, with_values=False) for start in (0, 1))
+        plan = packing.lay_out([_positions(thinker, samples[index]) for index in packing.positioned], inputs)
+        self.plan = dataclasses.replace(plan, media=packing.media, later_inputs=later)
+
+    def _split(self, media, ids):
+        config, spec = self.runner.core.config, self.runner.spec
+        counts = {"video": ids.count(config.video_token_id), "audio": ids.count(config.audio_token_id)}
+        return media.split(counts, lambda c: math.prod(c.shape) // 4 if c.shape[1:] else spec.audio_tokens(*c.shape))
 
     def log_probs(self, plan=None):
         return self.runner.score(self.runner.core, plan or self.plan).logps

@@ -1,6 +1,8 @@
 """Collates a rollout's micro-batches in ms-swift's place, and plans how each is computed."""
 
 import functools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +12,7 @@ from swift.template import Template
 from swift.utils import to_device
 
 from swift_omni_grpo.backends.transformers.routed_experts import RoutedExperts
-from swift_omni_grpo.compute.clips import ClipPool, Media
+from swift_omni_grpo.compute.clips import Clip, ClipPool, Media, model_inputs
 from swift_omni_grpo.compute.encoders import RowPool
 from swift_omni_grpo.compute.optimizations import Optimizations
 from swift_omni_grpo.compute.packing import Packing, Row
@@ -18,8 +20,6 @@ from swift_omni_grpo.compute.plan import PassPlan
 from swift_omni_grpo.media.probe import encode, probe_row
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import MicroBatch, OmniSample
-
-_ONLY_FOR_POSITIONS = ("video_second_per_grid", "second_per_grid_ts")
 
 
 @dataclass
@@ -57,9 +57,9 @@ class Planner:
         for sample in samples if "towers" in allowed else ():
             sample.encoded = self.pool.without_values(sample.encoded)
         if "prefix" in allowed and computed:
-            rows = [self.row(sample.encoded, own) for sample, own in zip(computed, media, strict=True)]
+            rows = [self.row(s.encoded, own, s.by_scheduler) for s, own in zip(computed, media, strict=True)]
             if packing := Packing.if_worthwhile(rows, self._stock_tokens(computed), self._device, group_size):
-                plan = self.packed(packing, [sample.encoded for sample in computed], reused)
+                plan = self.packed(packing, [sample.encoded for sample in computed], reuses="towers" in allowed)
                 plan = replace(plan, routed_experts=experts.packed(computed, rows, packing)) if experts else plan
         skips_rows, stock_tokens = len(computed) < len(samples), self._stock_tokens(samples)
         # Where ms-swift's inputs will not run, the text is enough for it to make the masks.
@@ -77,18 +77,32 @@ class Planner:
         lengths = [len(sample.encoded["input_ids"]) for sample in samples]
         return sum(lengths) if self._template.padding_free else len(lengths) * max(lengths)
 
-    def row(self, encoded: dict[str, Any], media: Media) -> Row:
-        """Return an encoded row, split into its prompt and its completion."""
-        return Row.of(encoded["input_ids"], encoded["labels"], media, set(self._ids.values()))
+    def row(self, encoded: dict[str, Any], media: Media, has_turns: bool = False) -> Row:
+        """Return an encoded row, split into its prompt and its completion, which has the media of any later turns."""
 
-    def packed(self, packing: Packing, rows: list[dict[str, Any]], reused: list[Media] | None) -> PassPlan:
-        """Return the plan of a packing of these encoded `rows`. `reused` has their media, if they lack the values."""
-        leaders = [rows[index] for index in packing.leaders]
-        inputs = self._template._data_collator_mm_data(list(map(dict, leaders))) if self._spec.packs_media else {}
-        inputs = to_device({k: v for k, v in inputs.items() if k not in _ONLY_FOR_POSITIONS}, self._device)
+        def split(prompt: Sequence[int]) -> tuple[Media, Media]:
+            return media.split({kind: prompt.count(self._ids[kind]) for kind in self._spec.kinds}, self._tokens_of)
+
+        splits = has_turns and self._spec.packs_media  # to other models, all of a row's images are one clip
+        return Row.of(
+            encoded["input_ids"], encoded["labels"], media, set(self._ids.values()), split if splits else None
+        )
+
+    def _tokens_of(self, clip: Clip) -> int:
+        if len(clip.shape) == 1:
+            return self._spec.audio_tokens(*clip.shape)
+        return math.prod(clip.shape) // self._template.processor.image_processor.merge_size**2
+
+    def packed(self, packing: Packing, rows: list[dict[str, Any]], *, reuses: bool) -> PassPlan:
+        """Return the plan of a packing of these encoded `rows`. If it `reuses` features, it has no media's values."""
+        media = packing.media if self._spec.packs_media else []
+        inputs_of = functools.partial(model_inputs, device=self._device, with_values=not reuses)
         bidirectional = [self._ids[role] for role in self._spec.bidirectional]
-        plan = packing.lay_out(list(map(self._positions, leaders)), inputs, bidirectional)
-        return replace(plan, media=reused and [reused[index] for index in packing.leaders])
+        plan = packing.lay_out(
+            [self._positions(rows[at]) for at in packing.positioned], inputs_of(media), bidirectional
+        )
+        later = inputs_of(media[1:]) if plan.prompt else {}
+        return replace(plan, media=packing.media if reuses else None, later_inputs=later)
 
     def _positions(self, encoded: dict[str, Any]) -> torch.Tensor:
         made = self._template.data_collator([dict(encoded)]).get("position_ids") if self._spec.reads_media else None

@@ -106,7 +106,7 @@ def _on_media(trainer: GRPOTrainer, planner: Planner, towers: Sequence[Tower]) -
     if name := ours.input_unlike(stock):
         yield NEED_THE_TOWERS, f"a model whose `{name}` does not follow from its media's embeddings"
     elif not (stock.alters(logits) or other_attention(model, spec)):
-        plan = planner.packed(Packing([planner.row(text, media)], trainer.args.device), [text], [media])
+        plan = planner.packed(Packing([planner.row(text, media)], trainer.args.device), [text], reuses=True)
         with probes.tracing(model, spec) as packed:
             logps, own = Runner(model, spec, Head(), towers).score(model, plan).logps, logits[0, plan.predictors]
         if not stock.has_pattern_of(plan):

@@ -73,6 +73,16 @@ def test_each_target_is_predicted_from_the_token_before_it(pairs):
     assert torch.equal(inputs["position_ids"][0, 0, predictors], mask.nonzero()[:, 1] - 1)
 
 
+@given(st.lists(st.lists(st.integers(1, 900), min_size=4, max_size=4), min_size=1, max_size=3))
+def test_a_long_completion_does_not_widen_much_shorter_ones(groups):
+    rows = [row([group] * 3, [7] * length) for group, lengths in enumerate(groups) for length in lengths]
+    packing = Packing(rows)
+    (block,) = packing.lay_out([torch.arange(903)] * len(groups), {}).blocks
+    widths = [max(rank) - 1 for rank in zip(*map(sorted, groups), strict=True)]
+    assert sum(len(bucket.filled) for bucket in block.buckets) == packing.tokens - 3 * len(groups)
+    assert sum(len(bucket.spread) for bucket in block.buckets) <= 2 * sum(widths) * len(groups) + 1024
+
+
 @given(st.integers(1, 20), st.integers(2, 20))
 def test_prompt_passes_agree_with_a_count(size, group):
     pieces = {(sample // size, sample // group) for sample in range(size * group)}
