@@ -70,12 +70,12 @@ class Connection:
     ) -> Iterator[dict[str, Any]]:
         """Start a call, and yield its first reply and those of each poll, up to the one that has the results."""
         body, seen = {"name": name, "payload": payload, "deadlines": self._settings.deadlines()}, 0
-        yield (reply := self._read(self._request("PUT", path, patience, json=body, params={"wait": wait})))
+        reply = self._read(self._request("PUT", path, patience, json=body, params={"wait": wait}))
+        yield reply
         while "results" not in reply:
             seen += len(reply.get("groups", ()))
-            yield (
-                reply := self._read(self._request("GET", path, patience, params={"wait": _LONG_POLL, "after": seen}))
-            )
+            reply = self._read(self._request("GET", path, patience, params={"wait": _LONG_POLL, "after": seen}))
+            yield reply
 
     def _read(self, response: requests.Response) -> dict[str, Any]:
         reply = response.json()

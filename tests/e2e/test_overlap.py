@@ -101,6 +101,21 @@ def test_a_users_batch_reward_gets_its_whole_batch(qwen3_server, videos, tmp_pat
     assert "wait for the whole rollout, because of the reward Ranked" in run.log and not run.events("reward_failure")
 
 
+@on_qwen3
+@pytest.mark.exhaustive
+def test_a_trainer_that_fails_in_its_first_pass_aborts_the_rest_of_its_rollout(qwen3_server, tmp_path):
+    server, plugins = qwen3_server.ready(), [PROBES, PLUGIN, str(Path(PROBES).with_name("endless.py"))]
+    rows = questions(tmp_path / "rows.jsonl", "Q0", "Endless 1", "Endless 2", "Endless 3")
+    run = Trainer.on(server, tmp_path, rows, **FOUR_PARTS, external_plugins=plugins)
+    run.inject("pass-rank-0-step-1", "raise")
+    server.inject("every-token", 0.1)
+    try:
+        assert "injected failure" in run.fail().log
+        wait_for(lambda: server.status()["engines"][0]["phase"] == "idle", 10, "the abort")
+    finally:
+        server.disarm("every-token")
+
+
 def assert_streams(server):
     """A short call overtakes a long one, whose groups can be aborted singly and together."""
     version, name = server.status()["engines"][0]["weight_version"], f"{server.url}/omni/calls/{time.time_ns()}"

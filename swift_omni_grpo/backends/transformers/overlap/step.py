@@ -79,9 +79,8 @@ class OverlappedStep:
         """Add a part's tokens to the rollout's, and give its micro-batches the estimate from the first part."""
         tokens = inputs[0]["grpo_batch"].num_items_in_batch
         self._tokens += tokens.item()
-        self._assumed_tokens = self._assumed_tokens or tokens.item() * self._trainer.args.steps_per_generation / len(
-            inputs
-        )
+        if not self._assumed_tokens:
+            self._assumed_tokens = self._tokens * self._trainer.args.steps_per_generation / len(inputs)
         for one in inputs:
             one["grpo_batch"].num_items_in_batch = torch.full_like(tokens, self._assumed_tokens)
 
