@@ -4,7 +4,7 @@ STACK ?= recommended
 VENV := $(if $(filter recommended,$(STACK)),.venv,.venv-$(STACK))
 BIN := $(VENV)/bin
 
-.PHONY: install demo demo-speech demo-vision test test-unit test-all test-newest lint lock check-install bench-sync bench-media bench-step bench-overlap bench-vision bench-alarm bench-passes bench-compute bench-convert fault-table soak
+.PHONY: install demo demo-speech demo-vision demo-tools test test-unit test-all test-newest lint lock check-install bench-sync bench-media bench-step bench-overlap bench-vision bench-alarm bench-passes bench-compute bench-convert fault-table soak
 
 install: $(VENV)/.installed
 
@@ -25,6 +25,9 @@ demo-speech: install
 
 demo-vision: install
 	$(BIN)/omni-grpo demo-vision examples/smolvlm.yaml $(ARGS)
+
+demo-tools: install
+	$(BIN)/omni-grpo demo-tools $(ARGS)
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)

@@ -9,7 +9,7 @@ import typer
 
 from swift_omni_grpo.errors import OmniGRPOError, Preempted
 from swift_omni_grpo.tools.data.command import convert
-from swift_omni_grpo.tools.demo.command import demo, demo_speech, demo_vision
+from swift_omni_grpo.tools.demo.command import demo, demo_speech, demo_tools, demo_vision
 from swift_omni_grpo.tools.doctor.command import doctor
 from swift_omni_grpo.tools.evaluation.command import compare, evaluate, filter_rows
 from swift_omni_grpo.tools.launcher.command import serve, train
@@ -58,5 +58,6 @@ _add(selftest)
 _add(demo)
 _add(demo_speech)
 _add(demo_vision)
+_add(demo_tools)
 _add(plugin_path)
 _add(serve, context_settings=_TAKES_SWIFT_FLAGS)

@@ -60,6 +60,10 @@ class RewardError(OmniGRPOError):
     """A reward keeps raising, or keeps running past its deadline."""
 
 
+class ToolError(Exception):
+    """A tool refuses the model's call. The message goes to the model, so that it can try again."""
+
+
 class GradientError(OmniGRPOError):
     """Too many consecutive optimizer steps had to be skipped."""
 

@@ -2,21 +2,24 @@
 
 import base64
 import copy
+from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from swift.infer_engine.protocol import RolloutOutput, serialize_ndarray
 from swift.rl_core.data import GRPOBatch, GRPOSample
 
 from swift_omni_grpo.errors import DataError
-from swift_omni_grpo.utils.rows import RowFailure
+from swift_omni_grpo.utils.rows import TOOL_CALLS, RowFailure
 
 if TYPE_CHECKING:
     from swift.infer_engine.protocol import ChatCompletionResponse
 
 TURNS = "omni_turns"  # in a scheduler's rollout_infos, on the way to the trainer
 VERSION = "omni_version"  # there too, of an output that was sampled one rollout early
+TOOL_MEDIA = "omni_tool_media"  # the tools' media, by kind. Under ms-swift's own keys, it would inline every file
+CUT_BY = "omni_cut_by"  # why no turn could be sampled after a tool call
 _KEY = "omni_failure"
 _KINDS = ("images", "audios", "videos")
 _TEXT = ("input_ids", "labels", "loss_scale", "length")
@@ -51,6 +54,21 @@ class Turn:
 
 
 @dataclass
+class ToolCall:
+    """One call that the model made, and its result. A call that cannot be read has no name."""
+
+    turn: int  # counted from 1
+    name: str = ""
+    arguments: str = ""  # as JSON
+    outcome: Literal["ok", "bad", "failed"] = "ok"  # a bad call is the model's fault, and a failed one the tool's
+    result: str = ""  # as the model read it
+    media: list[str] = field(default_factory=list)  # the kind of each item in the result
+    span: list[float] | None = None  # the seconds that `watch` or `listen` fetched
+    cause: str = ""  # of a failure
+    traceback: str = ""
+
+
+@dataclass
 class OmniSample(GRPOSample):
     """One completion on its way from sampling to the loss.
 
@@ -71,9 +89,15 @@ class OmniSample(GRPOSample):
         self.weights_version = rollout_output.rollout_infos.pop(VERSION, None)
         if self.rollout_failure is None:
             recorded = [Turn(**turn) for turn in rollout_output.rollout_infos.pop(TURNS, ())]
+            for kind, items in rollout_output.rollout_infos.pop(TOOL_MEDIA, {}).items():
+                setattr(self, kind, _listed(getattr(self, kind)) + items)
             super().apply_rollout_output(rollout_output=rollout_output)
             self.vllm_turns = tuple(recorded or [Turn.of(rollout_output.response)])
             self.by_scheduler = rollout_output.messages is not None
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [ToolCall(**call) for call in self.rollout_infos.get(TOOL_CALLS, ())]
 
     def to_infer_request(self, include_extra: bool = False) -> Any:
         """Return the request for vLLM, with all of the sample's media.
@@ -83,8 +107,7 @@ class OmniSample(GRPOSample):
         no_media: dict[str, Any] = {kind: [] for kind in _KINDS}
         request = GRPOSample.to_infer_request(replace(self, **no_media), include_extra)
         for kind in _KINDS:
-            items = getattr(self, kind) or []
-            setattr(request, kind, [_as_text(item) for item in (items if isinstance(items, list) else [items])])
+            setattr(request, kind, list(map(_as_text, _listed(getattr(self, kind)))))
         return request
 
     def without_media(self) -> "OmniSample":
@@ -94,9 +117,13 @@ class OmniSample(GRPOSample):
         return text
 
     def as_row(self) -> dict[str, Any]:
-        """Return the prompt as a data set row, without the completion."""
-        row = self.to_template_dict()
+        """Return the prompt as a data set row, without the completion, its tool calls or their results."""
+        row, calls = self.to_template_dict(), self.tool_calls
         messages = row.get("messages", [])
+        if calls:
+            fetched = Counter(f"{kind}s" for call in calls for kind in call.media)
+            row |= {kind: row[kind][:-count] for kind, count in fetched.items()}
+            messages = messages[: -len(calls) - calls[-1].turn - 1]
         return {**row, "messages": messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages}
 
 
@@ -128,11 +155,14 @@ class MicroBatch(GRPOBatch):
         return self.completion_mask if rows is None else self.completion_mask & rows[:, None]
 
 
-def reward_row(row: dict[str, Any], answer: str, finish_reason: str | None, token_ids: list[int]) -> dict[str, Any]:
+def reward_row(
+    row: dict[str, Any], answer: str, finish_reason: str | None, token_ids: list[int], **rollout_infos: object
+) -> dict[str, Any]:
     """Return the columns that training would pass to a reward for this row and answer."""
     sample = GRPOSample.from_row({"messages": []} | row)
     sample.messages = [*(sample.messages or ()), {"role": "assistant", "content": answer}]
     sample.finish_reason, sample.response_token_ids = finish_reason, [token_ids]
+    sample.rollout_infos = rollout_infos
     return sample.to_reward_row()
 
 
@@ -150,6 +180,10 @@ def failure_of(output: RolloutOutput) -> RowFailure | None:
     """Return the failure that `failed_output` put into an output, or None for a real completion."""
     fields = (output.rollout_infos or {}).get(_KEY)
     return RowFailure(**fields) if fields else None
+
+
+def _listed(items: object) -> list[Any]:
+    return items if isinstance(items, list) else [items] if items else []
 
 
 def _as_text(item: object) -> Any:

@@ -88,6 +88,10 @@ class Settings(BaseSettings):
     judge_concurrency: PositiveInt = 16
     judge_timeout: PositiveFloat = 30
 
+    tools: str | None = None
+    tool_tokens: PositiveInt = 2048
+    tool_timeout: PositiveFloat | None = None
+
     server_devices: str | None = None
     server_flags: str = Field(default="", repr=False)
     api_key: SecretStr | None = None
@@ -118,6 +122,11 @@ class Settings(BaseSettings):
         By default it exceeds the stall timeout, so that the rollout's own deadline, which can recover, acts first.
         """
         return self.watchdog_timeout or max(1.5 * self.stall_timeout, self.stall_timeout + 15)
+
+    @property
+    def tool_deadline(self) -> float:
+        """Return a tool's timeout in seconds. By default it ends before a server would take the wait for a stall."""
+        return self.tool_timeout or min(60, self.stall_timeout / 2)
 
     def deadlines(self) -> dict[str, float]:
         """Return the timeouts that were set explicitly. A trainer sends them in each call to override the server's."""

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING
 from swift.arguments import RLHFArguments, RolloutArguments
 from swift.model import MODEL_MAPPING
 from swift.rewards import ORM, orms
+from swift.rollout import multi_turns
 from swift.trainers import TrainerFactory
 from swift.utils import import_external_file, json_parse_to_dict
 
 from swift_omni_grpo import patches, rewards
 from swift_omni_grpo.backends import megatron, transformers
+from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.guards import flight_recorder
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.models import ModelSpec, spec_of
 from swift_omni_grpo.patches import cpu, data_loading, families, media_decoding, saving
 from swift_omni_grpo.patches.families import omni_template, token_counts
+from swift_omni_grpo.patches.families.later_audio import later_audio
 from swift_omni_grpo.patches.families.megatron_deepstack import deepstack_by_position
 from swift_omni_grpo.patches.families.short_audio import short_audio
 from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
@@ -27,8 +30,11 @@ from swift_omni_grpo.patches.reward_models import reward_model_template
 from swift_omni_grpo.patches.reward_threads import daemon_reward_threads
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
 from swift_omni_grpo.patches.sharding import experts_by_layer, towers_under_fsdp
+from swift_omni_grpo.patches.tool_messages import one_end_marker
 from swift_omni_grpo.server import vllm_setup
 from swift_omni_grpo.settings import Settings
+from swift_omni_grpo.tool_use import SCHEDULER
+from swift_omni_grpo.tool_use.scheduler import OmniTools
 from swift_omni_grpo.tools.doctor import at_startup
 from swift_omni_grpo.utils import versions
 from swift_omni_grpo.utils.portability import stored_plugins
@@ -44,7 +50,7 @@ if TYPE_CHECKING:
 
 @functools.cache
 def hook_into_swift() -> None:
-    """Register the trainer and the rewards with ms-swift, and apply the patches that need no arguments."""
+    """Register the trainer, rewards and scheduler with ms-swift, and apply the patches that need no arguments."""
     if Settings.load().processor_proxy:
         token_counts.install_proxy()
     rewards.subscribe(_publish)
@@ -52,6 +58,8 @@ def hook_into_swift() -> None:
     data_loading.solutions_as_typed()
     media_decoding.whole_audio()
     families.register_families()
+    one_end_marker()
+    multi_turns[SCHEDULER] = OmniTools
     TrainerFactory.TRAINER_MAPPING["grpo"] = "swift_omni_grpo.backends.transformers.step.OmniGRPOTrainer"
     wrap("swift.arguments.base_args.model_args:ModelArguments.__post_init__")(_on_arguments)
     wrap("swift.template:Template.init_processor")(_on_template)
@@ -111,6 +119,11 @@ def configure(args: "BaseArguments") -> tuple[Settings, list[str]]:
         experts_by_layer()
     if getattr(args, "fsdp", None) and args.model_meta.is_multimodal:
         towers_under_fsdp()
+    if getattr(args, "multi_turn_scheduler", None) == SCHEDULER and getattr(args, "rlhf_type", None):
+        if not args.use_vllm:
+            raise ConfigError(f"ms-swift runs a scheduler such as {SCHEDULER} only with vLLM. Add --use_vllm true.")
+        # Each sampled turn brings its mask. ms-swift's choice for a scheduler would train a prompt's example answers.
+        args.loss_scale = "last_round" if args.loss_scale in (None, "default") else args.loss_scale
     if getattr(args, "reward_model", None) and args.rlhf_type == "grpo":
         reward_model_template()
     if isinstance(args, RLHFArguments) and args.tuner_type == "lora" and spec.media_roles:
@@ -184,7 +197,7 @@ def _patch_media(spec: ModelSpec, settings: Settings) -> None:
     else:
         # ms-swift picks this reader only with vLLM. Its other one resamples differently, and needs ffmpeg for a video.
         os.environ.setdefault(active_settings.AUDIO_BACKEND, "soundfile_pyav")
-    for fix in (omni_template.whole_positions_in_generate, short_audio):
+    for fix in (omni_template.whole_positions_in_generate, short_audio, later_audio):
         if settings.equal_inputs and fix.applies_to(spec):
             fix()
 

@@ -19,6 +19,7 @@ from swift_omni_grpo.guards.stall import MonitorConfig
 from swift_omni_grpo.guards.watchdog import Watchdog
 from swift_omni_grpo.media import active_settings
 from swift_omni_grpo.media import settings as stored_media
+from swift_omni_grpo.media.active_settings import TOOL_SETTINGS
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.settings import Settings
 from swift_omni_grpo.utils.checkpoints import INCOMPLETE, how_to_resume, resumed_from
@@ -233,7 +234,8 @@ class BaseBackend(Backend):
     def finish_checkpoint(self, folder: Path) -> None:
         """Add what a saved model needs to be served as it was trained."""
         if self.settings.remember_media and self.template.model_meta.is_multimodal:
-            stored_media.save(active_settings.given() | active_settings.current(self.template), folder)
+            tools = {name: value for name, value in self.settings.changed().items() if name in TOOL_SETTINGS}
+            stored_media.save(active_settings.given() | active_settings.current(self.template) | tools, folder)
         active_settings.make_portable(folder, self.template.max_pixels)
 
     def save_preempted(self) -> None:

@@ -22,7 +22,10 @@ from swift_omni_grpo.rewards.scoring import Scoring, Stock
 from swift_omni_grpo.rollout.client import GuardedClient
 from swift_omni_grpo.rollout.groups import Groups
 from swift_omni_grpo.rollout.rollouts import Rollouts
-from swift_omni_grpo.rollout.sample_log import SampleLog
+from swift_omni_grpo.rollout.sample_log import SampleLog, tool_turns
+from swift_omni_grpo.rollout.turns import keep_turns
+from swift_omni_grpo.tool_use.log import log_calls
+from swift_omni_grpo.tool_use.scheduler import OmniTools
 from swift_omni_grpo.utils.overrides import temporarily
 
 
@@ -51,8 +54,7 @@ class GuardedMixin(BaseRolloutTrainerMixin):
         colocated = self.engine if self.args.use_vllm and self.vllm_mode == "colocate" else None
         self.rollouts = Rollouts(backend, self.groups, colocated, self.vllm_client)
         self.scoring = Scoring(backend, self.reward_funcs, self.reward_func_names)
-        turns = bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
-        self.scoring.check_columns({"training rows": backend.dataset, "evaluation rows": val_dataset}, turns)
+        self.scoring.check_columns({"training rows": backend.dataset, "evaluation rows": val_dataset}, self.has_turns)
         in_fp32 = backend.served_in_fp32(self.vllm_client) and fp32
         self.parity = Parity(backend, self.request_config, batches, in_fp32=in_fp32, whole_logits=whole_logits)
         self.signal = SignalWatch(self.max_completion_length)
@@ -60,6 +62,20 @@ class GuardedMixin(BaseRolloutTrainerMixin):
         self.gradients = GradientGuard(backend)
         if backend.settings.gradient_guard and backend.resumed_from:
             self.gradients.resume(Path(backend.resumed_from))
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.multi_turn_scheduler or self.enable_server_multi_turn or self.use_gym_env)
+
+    @property
+    def _runs_tools(self) -> bool:
+        return isinstance(self.multi_turn_scheduler, OmniTools)
+
+    def _later_turns(self, stock: Callable[..., list[RolloutOutput]], **options: Any) -> list[RolloutOutput]:
+        """Stand in for ms-swift's `run_multi_turn`, which is `stock`, and keep every turn as vLLM saw it."""
+        if self._runs_tools:
+            return self.multi_turn_scheduler.run_batch(**options, waiting=self.backend.tick)
+        return keep_turns(stock, **options)
 
     def _postprocess_rollout_outputs(self, samples: list[OmniSample], outputs: list[RolloutOutput]) -> list[OmniSample]:
         samples = super()._postprocess_rollout_outputs(samples, outputs)
@@ -99,15 +115,23 @@ class GuardedMixin(BaseRolloutTrainerMixin):
         """Log a rollout's warnings, metrics and sample group, once it has its advantages. All ranks must call it."""
         backend = self.backend
         backend.log(self.media.take_metrics(self.vllm_client.take_counts() if self.vllm_client else Counter()))
+        if self.has_turns:
+            log_calls(backend, samples)
         if not backend.training:
             return
-        own = [(self._text_of(s), s.rewards, float(s.advantages), bool(s.is_truncated)) for s in samples]
-        texts, scores, advantages, cut = zip(*backend.gather(own), strict=True)
+        first_group = max(backend.group_size - backend.rank * len(samples), 0)  # this rank's share of it
+        own = [
+            (self._text_of(s), s.rewards, float(s.advantages), tool_turns(self.template, s), bool(s.is_truncated))
+            if at < first_group
+            else ("", s.rewards, 0.0, [], bool(s.is_truncated))
+            for at, s in enumerate(samples)
+        ]
+        texts, scores, advantages, turns, cut = zip(*backend.gather(own), strict=True)
         backend.warn("cut_off", self.signal.cut_off(cut, scores))
         if self.reward_func_names:  # a teacher alone gives no rewards
             watch_rewards(backend, self.signal, self._metrics["train"], samples)
         if samples:  # a scheduler may leave a rank without any
-            self.sample_log.keep(samples[0], zip(texts, scores, advantages, strict=True), max_steps)
+            self.sample_log.keep(samples[0], zip(texts, scores, advantages, turns, strict=True), max_steps)
 
     def _text_of(self, sample: OmniSample) -> str:
         """Return a sample's last answer, which a scheduler may have left as token ids."""

@@ -38,8 +38,13 @@ class AudioTrack:
         self._packets = self.damaged_packets = 0
 
     @property
+    def first(self) -> float:
+        """Return the file's time of the first decoded sample."""
+        return self._pieces[0][0] if self._pieces else 0.0
+
+    @property
     def seconds(self) -> float:
-        return self._next - self._pieces[0][0] if self._pieces else 0.0
+        return self._next - self.first
 
     def feed(self, packet: av.Packet) -> None:
         if packet.pts is not None and self._start is not None:
@@ -64,7 +69,7 @@ class AudioTrack:
         for frame in self._codec.decode(None):
             self._add(frame)
         self._convert(None)
-        start = self._start if self._start is not None else self._pieces[0][0] if self._pieces else 0.0
+        start = self.first if self._start is None else self._start
         placed = [(round((time - start) * self._rate), np.concatenate(parts)) for time, parts in self._pieces if parts]
         length = max([round(at_least * self._rate), *(at + len(piece) for at, piece in placed)])
         track = np.zeros(length if self._end is None else round((self._end - start) * self._rate), dtype=np.float32)

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from swift_omni_grpo.errors import MediaError
 
-VERSION = 4  # of the decoder's output; raising it retires every cached result
+VERSION = 5  # of the decoder's output; raising it retires every cached result
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ class Clip:
     made_up_audio: bool = False  # silence, because the file has none
     damaged: bool = False  # in a way that a player plays through
     times: np.ndarray | None = None  # of the frames, in seconds
+    window: np.ndarray | None = None  # where a video or an audio clip starts and ends, in the file's time
 
     @property
     def nbytes(self) -> int:

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from swift.template import StdTemplateInputs
 from swift.template.vision_utils import _check_path
 
-from swift_omni_grpo.media import active_settings
+from swift_omni_grpo.media import active_settings, span
 from swift_omni_grpo.media.engine import MediaEngine
 from swift_omni_grpo.media.job import Job, Source
 from swift_omni_grpo.models import spec_of
@@ -75,11 +75,13 @@ def jobs_of(template: "Template", inputs: StdTemplateInputs) -> Iterator[tuple[P
     for kind in spec.kinds:
         items = getattr(inputs, f"{kind}s")
         for index, item in enumerate(items):
+            item, part_of = span.split(item)
             is_list = kind == "video" and isinstance(item, list | tuple)
             sources = [_source(part) for part in (item if is_list else [item])]
             if all(sources):  # else it is decoded already
                 job_kind: Any = "frames" if is_list else kind
-                yield (items, index), Job(job_kind, tuple(filter(None, sources)), options[kind])
+                own = options[kind] if part_of is None else options.get("video", {}) | options[kind] | {"span": part_of}
+                yield (items, index), Job(job_kind, tuple(filter(None, sources)), own)
 
 
 def _sampling_rate(template: "Template") -> int:

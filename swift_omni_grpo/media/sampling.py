@@ -3,6 +3,7 @@
 qwen-vl-utils has the same code, so a Qwen-VL model supplies only its constants.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,10 @@ import torch
 from qwen_omni_utils import vision_process
 from torchvision.transforms import InterpolationMode, functional
 
+from swift_omni_grpo.media.span import Span
 from swift_omni_grpo.media.timeline import Timeline, Unreadable
+
+_NARROWEST = 50  # a crop's longer side over its shorter. Processors refuse more than 200
 
 
 def choose(timeline: Timeline, request: dict[str, Any]) -> tuple[list[int], float, np.ndarray]:
@@ -28,6 +32,37 @@ def choose(timeline: Timeline, request: dict[str, Any]) -> tuple[list[int], floa
     return timeline.frames[chosen].tolist(), count / span * timeline.rate, np.divide(chosen, timeline.rate)
 
 
+class SpanResizer:
+    """Crops a span's frames to its box, and scales them to its budget. It takes and returns what `Resizer` does.
+
+    A whole frame is never enlarged beyond the prompt's. A crop is, up to the size of the whole frame.
+    """
+
+    def __init__(self, span: Span, patch_size: int | None) -> None:
+        self._span, self._factor = span, patch_size * vision_process.SPATIAL_MERGE_SIZE if patch_size else 1
+        self._size: tuple[int, ...] | None = None
+
+    def __call__(self, frame: np.ndarray) -> np.ndarray:
+        (height, width), (left, top, right, bottom) = frame.shape[:2], self._span.box or (0, 0, 1, 1)
+        rows, columns = (
+            slice(int(a * n), math.ceil(b * n)) for a, b, n in ((top, bottom, height), (left, right, width))
+        )
+        crop = frame[rows, columns]
+        self._size = self._size or self._size_for(len(crop), crop.shape[1], min(self._span.pixels, height * width))
+        return _resized(crop, self._size)
+
+    def _size_for(self, height: int, width: int, pixels: int) -> tuple[int, ...]:
+        tokens, ratio = max(pixels // self._factor**2, 1), min(max(height / width, 1 / _NARROWEST), _NARROWEST)
+        rows = min(max(round(math.sqrt(tokens * ratio)), 1), tokens)
+        size = rows * self._factor, min(tokens // rows, round(rows / ratio) or 1) * self._factor
+        return max(size, tuple(self._span.least), key=math.prod)
+
+
+def _resized(frame: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    pixels = torch.from_numpy(np.ascontiguousarray(frame))[None].permute(0, 3, 1, 2)
+    return functional.resize(pixels, size, InterpolationMode.BICUBIC, antialias=True)[0].numpy()
+
+
 class Resizer:
     """Resizes frames as `fetch_video` does, but one at a time, so that only small frames are held.
 
@@ -41,8 +76,7 @@ class Resizer:
 
     def __call__(self, frame: np.ndarray) -> np.ndarray:
         self._size = self._size or self._size_for(*frame.shape[:2])
-        pixels = torch.from_numpy(np.ascontiguousarray(frame))[None].permute(0, 3, 1, 2)
-        return functional.resize(pixels, self._size, InterpolationMode.BICUBIC, antialias=True)[0].numpy()
+        return _resized(frame, self._size)
 
     def _size_for(self, height: int, width: int) -> tuple[int, int]:
         """Return the height and width that `fetch_video` gives frames of this size. It does not expose its budget."""

@@ -1,11 +1,13 @@
 """Works out when each frame of a video is shown, from its packets alone."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 if TYPE_CHECKING:
+    from av import Packet
     from av.audio.stream import AudioStream
     from av.container import InputContainer
     from av.video.stream import VideoStream
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
 _FINEST_GRID = 30.0  # frames a second, on which a variable rate is sampled
 _LEAD = 0.25  # audio that starts earlier than this before the video is content, not an encoder's delay
 _SHORTFALL = 1.0  # seconds by which a whole file may fall short of its header
+_INTERLEAVING = 10.0  # seconds by which FFmpeg lets one stream's packets lag behind another's
+
+Window = tuple[float, float]  # in the file's time
 
 
 class Unreadable(Exception):
@@ -29,6 +34,7 @@ class Index:
     last_duration: float = 0.0
     audio_start: float | None = None
     damaged: bool = False
+    first_shown: float = 0.0  # in the file's time
 
     @property
     def timed(self) -> bool:
@@ -36,12 +42,30 @@ class Index:
         return None not in self.pts and len(set(self.pts)) == len(self.pts)
 
 
-def scan(container: "InputContainer", video: "VideoStream", audio: "AudioStream | None", longest: float) -> Index:
-    """Index a file's packets without decoding them. Raise Unreadable if it is truncated or over `longest` seconds."""
+def packets(container: "InputContainer", window: Window | None, *streams: object) -> "Iterator[Packet]":
+    """Yield the packets of `streams`, or of all. With a `window`, seek to its start and stop soon after its end."""
+    if window and window[0] > (container.start_time or 0) / 1e6:
+        container.seek(round(window[0] * 1e6))
+    for packet in container.demux(*streams):
+        if window and packet.dts is not None and packet.dts * packet.time_base > window[1] + _INTERLEAVING:
+            return
+        if packet.size:
+            yield packet
+
+
+def scan(
+    container: "InputContainer",
+    video: "VideoStream",
+    audio: "AudioStream | None",
+    longest: float,
+    window: Window | None = None,
+) -> Index:
+    """Index the packets of a file, or of a `window` of it, without decoding them.
+
+    Raise Unreadable if the file is truncated, or over `longest` seconds.
+    """
     index, first, end, video_end = Index(), float("inf"), float("-inf"), float("-inf")
-    for packet in container.demux():
-        if not packet.size:
-            continue
+    for packet in packets(container, window):
         if packet.is_corrupt and packet.stream is video and container.format.name != "mpegts":
             raise Unreadable("it is truncated: its last packet is incomplete")
         if packet.pts is not None and not packet.is_discard:
@@ -61,12 +85,13 @@ def scan(container: "InputContainer", video: "VideoStream", audio: "AudioStream 
         key = index.keys[0]
         shown = [at for at in index.shown if at >= key and (index.pts[at] or 0) >= (index.pts[key] or 0)]
         index.shown, index.damaged = shown, shown != index.shown
-    if not index.shown:
+    if not (index.shown or window):
         raise Unreadable("it has no frames; it may be truncated")
+    index.first_shown = float(min((index.pts[at] or 0 for at in index.shown), default=0) * (video.time_base or 0))
     refuse_if_longer(end - first, longest)
     promised = (container.duration or 0) / 1e6
     # Some formats count their duration from zero, others from their first packet.
-    if index.timed and max(end, end - first) < promised - max(_SHORTFALL, 0.02 * promised):
+    if index.timed and not window and max(end, end - first) < promised - max(_SHORTFALL, 0.02 * promised):
         raise Unreadable(f"it is truncated: its header promises {promised:.1f} s, and it holds {end - first:.1f} s")
     return index
 

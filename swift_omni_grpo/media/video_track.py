@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
@@ -9,12 +10,12 @@ import av
 import numpy as np
 
 from swift_omni_grpo.media.display import Display
-from swift_omni_grpo.media.sampling import Resizer
 from swift_omni_grpo.media.timeline import Index
 
 if TYPE_CHECKING:
     from av.video.stream import VideoStream
 
+Resize = Callable[[np.ndarray], np.ndarray]  # from (height, width, 3) to (3, new height, new width)
 _SKIPS_SAFELY = ("h264", "hevc")  # an unreferenced frame of these can be left out with no effect on the others
 
 
@@ -25,7 +26,7 @@ class FramePicker:
     the packets on which no wanted frame depends are left out.
     """
 
-    def __init__(self, stream: "VideoStream", index: Index, wanted: set[int], resize: Resizer, *, skip: bool) -> None:
+    def __init__(self, stream: "VideoStream", index: Index, wanted: set[int], resize: Resize, *, skip: bool) -> None:
         self.frames: dict[int, Future[np.ndarray]] = {}
         self.damaged = False
         self._thread = ThreadPoolExecutor(1)  # resizes one frame while the next ones decode
@@ -46,7 +47,7 @@ class FramePicker:
         return len(self.frames) == len(self._wanted)
 
     def feed(self, packet: av.Packet) -> None:
-        if self.complete or not next(self._needed):
+        if self.complete or not next(self._needed, False):
             return self.drain()
         if self._skips_unreferenced:
             self._codec.skip_frame = "DEFAULT" if packet.pts in self._number_of else "NONREF"

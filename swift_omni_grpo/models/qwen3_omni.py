@@ -10,7 +10,7 @@ class Qwen3Omni(OmniSpec):
     old_model_types = ("qwen3_omni",)
     without_thinking = "-Instruct"
     vllm_module, first_vllm = "qwen3_omni_moe_thinker", "0.11.1"
-    patches = OmniSpec.patches | {"short-audio", "short-audio-in-vllm"}
+    patches = OmniSpec.patches | {"short-audio", "short-audio-in-vllm", "later-audio"}
     vllm_takes_adapters = False  # in 0.23; the doctor asks the installed one
 
     def audio_tokens(self, frames: int) -> int:

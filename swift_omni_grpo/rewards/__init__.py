@@ -13,7 +13,7 @@ from swift_omni_grpo.rewards.probe import check_setup, probe_answers
 from swift_omni_grpo.rewards.registry import Reward, lookup, names, reward, subscribe
 from swift_omni_grpo.rewards.spatial import omni_box_iou, omni_point
 from swift_omni_grpo.rewards.symbolic import omni_math
-from swift_omni_grpo.rewards.temporal import omni_temporal_iou, omni_temporal_iou_r1
+from swift_omni_grpo.rewards.temporal import omni_evidence, omni_temporal_iou, omni_temporal_iou_r1
 from swift_omni_grpo.rewards.translation import omni_bleu, omni_chrf
 
 __all__ = ["Reward", "check_setup", "lookup", "names", "probe_answers", "reward", "subscribe", *names()]

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import inspect
 import math
-import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
@@ -15,6 +14,7 @@ from typing import Any, Literal
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.rewards.registry import required_parameters
 from swift_omni_grpo.rewards.timeout import RewardTimeout, release_stuck_workers, with_timeout
+from swift_omni_grpo.utils.deadline import background_loop
 from swift_omni_grpo.utils.secrets import redact
 
 BatchReward = Callable[..., Any]
@@ -90,7 +90,7 @@ class GuardedBatch:
     def start(self, completions: Sequence[str], columns: Mapping[str, Any]) -> Callable[[], bool]:
         """Start the async rewards in the background, and return a test of whether `score` can give their outcome."""
         self._awaited = {i: RewardTimeout() for i, reward in enumerate(self._rewards) if is_async(reward)}
-        running = asyncio.run_coroutine_threadsafe(self._await_all(completions, columns), _background_loop())
+        running = asyncio.run_coroutine_threadsafe(self._await_all(completions, columns), background_loop())
         # The loop cannot keep a deadline while a coroutine blocks it.
         give_up = time.monotonic() + (self._timeout or math.inf) + _GRACE
         return lambda: running.done() or time.monotonic() > give_up
@@ -114,8 +114,8 @@ class GuardedBatch:
             try:
                 scoring = self._rewards[index](completions, **columns)
                 # Always on the same loop, to which its clients may be bound.
-                if runs_in_background(self._rewards[index]) and asyncio.get_running_loop() is not _background_loop():
-                    scoring = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(scoring, _background_loop()))
+                if runs_in_background(self._rewards[index]) and asyncio.get_running_loop() is not background_loop():
+                    scoring = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(scoring, background_loop()))
                 self._awaited[index] = await scoring
             except asyncio.CancelledError as cancelled:  # its traceback shows where the reward was waiting
                 self._awaited[index] = RewardTimeout().with_traceback(cancelled.__traceback__)
@@ -138,14 +138,6 @@ class GuardedBatch:
         if isinstance(error, ConfigError):
             return Failure(index, "misconfigured", redact(str(error)), trace, rows)
         return Failure(index, "raised", redact(f"raised {type(error).__name__}: {error}"), trace, rows)
-
-
-@functools.cache
-def _background_loop() -> asyncio.AbstractEventLoop:
-    """Return the event loop of the rewards that run in the background. A daemon thread keeps it running."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="background rewards", daemon=True).start()
-    return loop
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def probe_answers(name: str, row: Mapping[str, Any]) -> tuple[str, str] | None:
     if name == "omni_auto":
         with contextlib.suppress(DataError):
             name = route(row.get("problem_type")).name
-    if name in ("omni_format", "omni_judge") or not is_built_in(name):
+    if name in ("omni_format", "omni_judge", "omni_evidence") or not is_built_in(name):
         return None
     solution, wrong = row.get("solution"), _WRONG
     items = ["".join(answer_blocks(str(item))[:1]) for item in listed(solution)]

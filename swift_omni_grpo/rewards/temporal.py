@@ -1,7 +1,8 @@
-"""`omni_temporal_iou` and `omni_temporal_iou_r1`: score an answer that says when something happens in a clip."""
+"""Scores time spans: those in an answer (`omni_temporal_iou`, `omni_temporal_iou_r1`), and those fetched by tools."""
 
 import math
 import re
+from typing import Any
 
 from swift_omni_grpo.errors import DataError
 from swift_omni_grpo.rewards.answers import NO_ANSWER, agreed, final_answers, listed, statements, undecorated, unusable
@@ -9,6 +10,7 @@ from swift_omni_grpo.rewards.hedges import is_hedged
 from swift_omni_grpo.rewards.number import clock_seconds
 from swift_omni_grpo.rewards.numerals import as_digits
 from swift_omni_grpo.rewards.registry import reward
+from swift_omni_grpo.utils.rows import TOOL_CALLS
 
 Spans = tuple[tuple[float, float], ...]
 
@@ -126,6 +128,20 @@ def omni_temporal_iou(completion: str, solution: object) -> float:
     """Return the time that the completion's spans share with the solution's, over the time that either covers."""
     answer, gold = _both("omni_temporal_iou", completion, solution)
     return _iou(answer, gold) if answer else NO_ANSWER
+
+
+@reward
+def omni_evidence(completion: str, evidence: object, rollout_infos: dict[str, Any]) -> float | None:
+    """Return the time that the fetched spans share with the row's evidence, over the time that either covers.
+
+    A row without evidence gets no score.
+    """
+    if evidence is None or evidence in ("", []):
+        return None
+    if (gold := gold_spans(evidence)) is None or any(start == end for start, end in gold):
+        raise DataError(f"omni_evidence cannot use the evidence {evidence!r:.200}. Write it as [2.5, 7.0], in seconds.")
+    fetched = _merged([tuple(call["span"]) for call in rollout_infos.get(TOOL_CALLS, ()) if call["span"]])
+    return _iou(fetched, gold) if fetched else 0.0
 
 
 @reward

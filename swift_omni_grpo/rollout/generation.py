@@ -127,11 +127,9 @@ class Generation:
         async def one(request: Request) -> None:
             try:
                 self._finish(request, await with_turns(scheduler, request.prompt, request.config))
-            except _NotAdmitted as refusal:
-                self.fail([request], refusal.args[0])
             except Exception as error:
                 await ping(engine.engine)  # raises if the cause is the engine's death
-                self.fail([request], _refused(error))
+                self.fail([request], failure_from(error))
             self._heartbeat("generate", progressed=True)
 
         engine._add_request, engine.set_default_max_tokens = watched, checked
@@ -176,7 +174,8 @@ class Generation:
             for future, (key, started) in list(active.items()):
                 if future.done():
                     error = future.exception()
-                    failure = _refused(error) if error else self._admission(prompts.setdefault(key, future.result()))
+                    failure = failure_from(error) if error else None
+                    failure = failure or self._admission(prompts.setdefault(key, future.result()))
                 elif time.monotonic() - started > limit:
                     failure = RowFailure("stuck", f"its media were not read in {limit:g} s (OMNI_GRPO_DECODE_TIMEOUT)")
                 else:
@@ -254,7 +253,10 @@ def ping(core: "LLMEngine | AsyncLLM") -> Any:
     return core.collective_rpc("check_health")
 
 
-def _refused(error: BaseException) -> RowFailure:
+def failure_from(error: BaseException) -> RowFailure:
+    """Return the failure of a prompt on which the template or the engine raised."""
+    if isinstance(error, _NotAdmitted):
+        return error.args[0]
     if isinstance(error, MediaError):  # the trainer has read this file, or it would not have asked
         if error.timed_out:
             return RowFailure("stuck", str(error))

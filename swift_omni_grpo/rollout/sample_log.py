@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from swift_omni_grpo.backend import Backend
 from swift_omni_grpo.media import reading
 from swift_omni_grpo.media.job import Source
-from swift_omni_grpo.records import OmniSample
+from swift_omni_grpo.records import OmniSample, ToolCall
 from swift_omni_grpo.rollout.sample_file import SampleFile
 from swift_omni_grpo.utils.events import finite
 from swift_omni_grpo.utils.rows import media_of
@@ -19,7 +19,7 @@ from swift_omni_grpo.utils.wording import shorten
 if TYPE_CHECKING:
     from swift.template import Template
 
-Completion = tuple[str, list[float], float]  # its text, its rewards and its advantage
+Completion = tuple[str, list[float], float, list[dict[str, Any]]]  # its text, rewards, advantage and `tool_turns`
 _TEXT = 6000  # characters
 _MESSAGES = 8
 _MEDIA = 8
@@ -64,9 +64,31 @@ def _group(
         "reward_names": list(names),
         "completions": [
             {"text": shorten(text, _TEXT), "rewards": list(map(finite, rewards)), "advantage": finite(advantage)}
-            for text, rewards, advantage in completions
+            | ({"turns": turns} if turns else {})
+            for text, rewards, advantage, turns in completions
         ],
     }
+
+
+def tool_turns(template: "Template", sample: OmniSample) -> list[dict[str, Any]]:
+    """Return a record of each turn before a sample's answer: its text, and the results of the tools that it called."""
+    if not (calls := sample.tool_calls):
+        return []
+    prompt = sample.as_row()
+    fetched = {kind: iter(getattr(sample, f"{kind}s")[len(prompt[f"{kind}s"]) :]) for c in calls for kind in c.media}
+
+    def result(call: ToolCall) -> dict[str, Any]:
+        rows = ({"messages": [], f"{kind}s": [next(fetched[kind])]} for kind in call.media)
+        media = [record for row in rows for record in _media(template, row)][:_MEDIA]
+        return {"tool": call.name, "outcome": call.outcome, "text": shorten(call.result, _TEXT), "media": media}
+
+    return [
+        {
+            "text": shorten(template.safe_decode(sample.response_token_ids[turn - 1]), _TEXT),
+            "results": list(map(result, own)),
+        }
+        for turn, own in itertools.groupby(calls, lambda call: call.turn)
+    ]
 
 
 def _media(template: "Template", row: dict[str, Any]) -> Iterator[dict[str, Any]]:

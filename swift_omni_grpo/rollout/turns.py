@@ -56,7 +56,7 @@ async def with_turns(
     _turns.set(turns)
     outputs = await scheduler.async_infer([request], config, use_tqdm=False)
     for output in outputs:
-        if output.messages is not None:
+        if output.messages is not None and TURNS not in output.rollout_infos:
             _attach(output, turns)
     return outputs
 

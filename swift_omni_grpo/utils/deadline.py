@@ -1,5 +1,7 @@
 """Puts a deadline on calls that have no timeout of their own."""
 
+import asyncio
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -25,6 +27,14 @@ def in_background(function: Callable[[], T], name: str) -> "Future[T]":
 
     threading.Thread(target=run, name=name, daemon=True).start()
     return future
+
+
+@functools.cache
+def background_loop() -> asyncio.AbstractEventLoop:
+    """Return the event loop of async tools and background rewards. A daemon thread keeps it running."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="background loop", daemon=True).start()
+    return loop
 
 
 def within(seconds: float, what: str, function: Callable[[], T]) -> T:

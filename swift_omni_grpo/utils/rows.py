@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from swift_omni_grpo.errors import OverlongAudio
 
+TOOL_CALLS = "omni_tool_calls"  # in the rollout_infos that a reward gets: the fields of each `ToolCall`
 _PROMPT_FIELDS = ("messages", "images", "videos", "audios", "tools", "objects", "chat_template_kwargs")
 _SHOWN = 80
 _LONGEST_PATH = 400

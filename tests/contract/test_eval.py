@@ -11,6 +11,7 @@ import soundfile
 import torch
 from PIL import Image
 
+from swift_omni_grpo.tool_use.toolbox import Toolbox
 from swift_omni_grpo.tools.evaluation.ablation import REQUEST_INDEX, Ablation, enable_ablation
 from swift_omni_grpo.tools.evaluation.model import SwiftModel
 from tests.support import media, sources
@@ -286,3 +287,19 @@ def test_a_result_holds_no_key_and_one_that_does_is_resumed_without_it(omni, tmp
     resumed = omni(rows, f"{flags} --resume")
     assert resumed.exit_code == 0 and key not in json.dumps(resumed.record), resumed.output
     assert resumed.record["scores"]["omni_choice"]["whole"]["mean"] == 1, "an earlier release's scores are renewed"
+
+
+def test_the_tools_run_and_the_scores_come_with_and_without_them(omni, kinds, monkeypatch):
+    watch = '<tool_call>{"name": "watch", "arguments": {"start": 1, "end": 2}}</tool_call>'
+    answer = Toolbox.answer
+    monkeypatch.setattr(Toolbox, "answer", lambda box, _, turn: answer(box, watch if turn == 1 else "", turn))
+    rows = [kinds["video"] | {"evidence": [1, 2]}, kinds["text"] | {"evidence": [1, 2]}]
+    flags = "--reward_funcs omni_evidence --max_new_tokens 40 --temperature 1 --multi_turn_scheduler omni_tools"
+    result = omni(rows, flags)
+    scores = {name: score["mean"] for name, score in result.record["scores"]["omni_evidence"].items()}
+    assert scores == {"whole": 0.5, "no_tools": 0, "muted": 0.5, "blanked": 0.5}
+    video, text = result.record["rows"]
+    assert video["whole"]["tool_calls"][0]["span"] == [1, 2] and text["whole"]["tool_calls"][0]["outcome"] == "bad"
+    assert video["whole"]["prompt_tokens"] > video["no_tools"]["prompt_tokens"] + 500
+    assert "1.00 calls on average. 1 were bad" in result.output
+    assert "its tools differ" in omni(rows, f"{flags} --max_turns 2 --resume").output

@@ -149,7 +149,7 @@ def test_the_doctor_and_eval_refuse_a_blind_model(arguments, miniature, tmp_path
     (finding,) = diagnose(write_recipe(tmp_path, miniature("smolvlm"), "idefics3", path)).findings
     assert finding.level == "error" and "set model_type: smolvlm" in finding.message
     with pytest.raises(ConfigError, match="images would not reach the model"):
-        SwiftModel(arguments("smolvlm", model_type="idefics3", device_map="cpu"), 1).answer([Row(1, rows[0])], None)
+        SwiftModel(arguments("smolvlm", model_type="idefics3", device_map="cpu"), 1).answer([Row(1, rows[0])], "whole")
 
 
 @pytest.mark.parametrize("built", ["smolvlm", "qwen2_audio"])
@@ -161,8 +161,8 @@ def test_eval_can_hide_their_media(built, arguments, tmp_path):
     rows = [Row(1, row) for row in rows_for(built, tmp_path)[:1]]
     decoder = model._engine.model.get_decoder()
     with decoder.register_forward_pre_hook(lambda *given: seen.append(given[2]["inputs_embeds"]), with_kwargs=True):
-        (whole,) = model.answer(rows, None)
-        model.answer(rows, *whole.modalities)
+        (whole,) = model.answer(rows, "whole")
+        model.answer(rows, "muted" if whole.modalities == {"audio"} else "blanked")
     assert seen[0].shape == seen[1].shape and not torch.allclose(*seen)
 
 

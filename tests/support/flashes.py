@@ -47,7 +47,9 @@ def write(
             packets += track.encode(None)
         ticks = fps if times is None else TICKS
         for time in np.arange(SECONDS * fps) / fps if times is None else times:
-            image = np.full((64, 96, 3), 255 if FLASH[0] <= time + 1e-6 < FLASH[1] else 20 + int(10 * time), np.uint8)
+            image = np.full(
+                (64, 96, 3), 255 if FLASH[0] <= time + 1e-6 < FLASH[1] else 20 + int(10 * time) % 99, np.uint8
+            )
             image[:16, :16] = (255, 0, 0)
             frame = av.VideoFrame.from_ndarray(image, format="rgb24")
             frame.pts, frame.time_base = round((time + offset) * ticks), Fraction(1, ticks)

@@ -26,7 +26,6 @@ from swift_omni_grpo.errors import MediaError, Preempted
 from swift_omni_grpo.guards.placeholders import Placeholders
 from swift_omni_grpo.media.gate import MediaGate
 from swift_omni_grpo.records import OmniSample
-from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.peekable import Peekable
 from swift_omni_grpo.utils.recipe import given_flags
@@ -139,11 +138,12 @@ class GuardedTrainer(AsyncMixin, MegatronGRPOTrainer):
         ms-swift lets each replica end its turns alone, while the others still wait for all ranks.
         """
         stock, together = rollout_mixin.run_multi_turn, {"gather_fn": self.backend.gather}
-        return temporarily(rollout_mixin, run_multi_turn=lambda **options: keep_turns(stock, **options | together))
+        return temporarily(rollout_mixin, run_multi_turn=lambda **given: self._later_turns(stock, **given | together))
 
     def _rollout_requests(self, requests: list[Any], request_config: RequestConfig) -> list[Any]:
         outputs = super()._rollout_requests(requests, request_config)
-        self.rollouts.require_all(requests, outputs)
+        if not self._runs_tools:
+            self.rollouts.require_all(requests, outputs)
         return outputs
 
     # Logs and checkpoints

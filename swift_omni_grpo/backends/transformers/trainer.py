@@ -28,7 +28,6 @@ from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.patches.sharding import zero3_trace_before_generation
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.rollout.stream import GroupedStream
-from swift_omni_grpo.rollout.turns import keep_turns
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.peekable import Peekable
 from swift_omni_grpo.utils.upstream import logger
@@ -138,12 +137,14 @@ class GuardedTrainer(AsyncMixin, GRPOTrainer):
         return self.groups.settle(samples, generate)
 
     def _colocate_multi_turn_infer(self, *args: object, **kwargs: object) -> list[OmniSample]:
-        with temporarily(rollout_mixin, run_multi_turn=functools.partial(keep_turns, rollout_mixin.run_multi_turn)):
+        later_turns = functools.partial(self._later_turns, rollout_mixin.run_multi_turn)
+        with temporarily(rollout_mixin, run_multi_turn=later_turns):
             return super()._colocate_multi_turn_infer(*args, **kwargs)
 
     @property
     def _turns_prevent_replacement(self) -> bool:
-        return self.dynamic_num_samples or bool(self.multi_turn_scheduler and not self.enable_server_multi_turn)
+        schedules = self.multi_turn_scheduler and not (self.enable_server_multi_turn or self._runs_tools)
+        return bool(self.dynamic_num_samples or schedules)
 
     def _rollout(self, samples: list[Any], request_config: RequestConfig, is_global_inputs: bool = False) -> list[Any]:
         outputs = super()._rollout(samples, request_config, is_global_inputs)

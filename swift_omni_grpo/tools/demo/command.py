@@ -1,4 +1,4 @@
-"""Defines the command lines of `omni-grpo demo`, `demo-speech` and `demo-vision`."""
+"""Defines the command lines of `omni-grpo demo`, `demo-speech`, `demo-vision` and `demo-tools`."""
 
 from enum import Enum
 from pathlib import Path
@@ -51,3 +51,10 @@ def demo_vision(
     from swift_omni_grpo.tools.demo.demos import run_vision_demo
 
     run_vision_demo(output.expanduser().resolve(), recipe, overwrite=overwrite)
+
+
+def demo_tools(output: Output = Path("omni-grpo-demo-tools"), overwrite: Overwrite = False) -> None:
+    """Teach a miniature to watch the right second of a clip, and compare held-out accuracy with tools and without."""
+    from swift_omni_grpo.tools.demo.demos import run_tools_demo
+
+    run_tools_demo(output.expanduser().resolve(), overwrite=overwrite)

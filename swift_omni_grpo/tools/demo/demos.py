@@ -1,10 +1,13 @@
-"""Defines the three demos, each of which makes its data and its recipe, then trains and scores on the CPU."""
+"""Defines the demos, each of which makes its data and its recipe, then trains and scores on the CPU."""
 
 import shlex
+import sys
 from pathlib import Path
+from typing import Any
 
 from swift_omni_grpo.models import spec_named
 from swift_omni_grpo.server.from_recipe import listed
+from swift_omni_grpo.tool_use import SCHEDULER
 from swift_omni_grpo.tools.demo import arrows, recipes, recordings
 from swift_omni_grpo.tools.demo.stages import OMNI_GRPO, RESULTS, STAGE_TIMEOUT, Demo, build_model
 from swift_omni_grpo.tools.demo.task import END, write_rows, write_split
@@ -14,8 +17,7 @@ from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.processes import Child, swift_command
 from swift_omni_grpo.utils.recipe import Recipe
 
-_SPEECH_FAMILY = "qwen2_5_omni"
-_SFT_STEPS = 50
+_SPEECH_FAMILY, _TOOLS_FAMILY = "qwen2_5_omni", "qwen3_omni_moe"
 _GRPO_ONLY = ("rlhf_type", "reward_funcs", "num_generations", "max_completion_length", "temperature", "beta")
 
 
@@ -66,8 +68,9 @@ def run_speech_demo(folder: Path, source: Path | None, encoder: str, *, overwrit
     demo.say(f"Building the model, for {len(training)} recordings of {len(labels)} labels")
     options = {"favoured": [*labels, END], "audio_window": recordings.WINDOW, "whisper": encoder}
     build_model(_SPEECH_FAMILY, folder / "model", demo.logs / "build.log", **options)
-    values = recipes.trainer(_warm_up(demo, answered), _SPEECH_FAMILY, rows, folder / "runs", free_port())
+    values = recipes.trainer(folder / "model", _SPEECH_FAMILY, rows, folder / "runs", free_port())
     values |= recipes.WIDE_GROUPS | {
+        "model": _warm_up(demo, values, answered, steps=50),
         "add_version": True,
         "reward_funcs": ["omni_label"],
         "learning_rate": 3e-4,
@@ -86,20 +89,59 @@ def run_speech_demo(folder: Path, source: Path | None, encoder: str, *, overwrit
     )
 
 
-def _warm_up(demo: Demo, rows: Path) -> Path:
-    """Run `swift sft` on the speech demo's model, and return the checkpoint."""
-    demo.say(f"Warming it up with {_SFT_STEPS} steps of `swift sft`")
-    values = recipes.trainer(demo.folder / "model", _SPEECH_FAMILY, rows, demo.folder / "sft", free_port()) | {
+def run_tools_demo(folder: Path, *, overwrite: bool) -> None:
+    """Teach a miniature to call `watch` on the second of a clip that holds the answer."""
+    demo = Demo(folder, [], overwrite=overwrite)
+    print(
+        "Teaching a miniature to look again, on the CPU. A clip flashes in another colour in each of its four seconds. "
+        "The prompt shows no flash, but its tint says which second holds the answer."
+    )
+    demo.say("Building the miniature and its clips")
+    command = [sys.executable, "-m", f"{__package__}.flashes", str(folder), _TOOLS_FAMILY]
+    Child(command, log=demo.logs / "build.log").finish("Building the miniature", STAGE_TIMEOUT)
+    values = recipes.trainer(folder / "model", _TOOLS_FAMILY, demo.data / "train.jsonl", folder / "runs", free_port())
+    values["ENV"] |= {"FPS_MAX_FRAMES": 2, "USE_AUDIO_IN_VIDEO": "false"}
+    values["ENV"] |= {"OMNI_GRPO_TOOLS": "watch", "OMNI_GRPO_TOOL_TOKENS": 8}
+    values |= {
+        "model": _warm_up(demo, values, demo.data / "sft.jsonl", steps=200),
+        "multi_turn_scheduler": SCHEDULER,
+        "max_turns": 2,
+        "reward_funcs": ["omni_choice", "omni_evidence"],
+        "num_generations": 8,
+        "max_completion_length": 8,
+        "learning_rate": 1e-4,
+        "lr_scheduler_type": "linear",
+        "max_steps": 40,
+        "add_version": True,
+    }
+    recipe = demo.write_recipe("train.yaml", recipes.with_server(values, free_port(), free_port()), "omni-grpo train")
+
+    demo.say("Scoring 64 held-out clips, and starting GRPO")
+    scores = demo.train_and_score(recipe)
+    print(
+        f"\nHeld-out accuracy with tools: {scores['before']:.0%} before GRPO, {scores['after']:.0%} after. "
+        f"Without tools it is {scores['no_tools']:.0%} (chance is 25%).\n"
+        f"Logs, result.json and recipes are in {folder}. To see the spans that it fetched:\n"
+        f"  omni-grpo report {folder / 'run'}"
+    )
+
+
+def _warm_up(demo: Demo, values: dict[str, Any], rows: Path, steps: int) -> str:
+    """Run `swift sft` on the model of a GRPO recipe's `values`, and return the checkpoint."""
+    demo.say(f"Warming it up with {steps} steps of `swift sft`")
+    values = values | {
+        "dataset": [str(rows)],
+        "output_dir": str(demo.folder / "sft"),
         "per_device_train_batch_size": 16,
         "learning_rate": 1e-3,
-        "max_steps": _SFT_STEPS,
+        "max_steps": steps,
         "freeze_aligner": False,
         "save_only_model": True,
     }
     recipe = demo.write_recipe("sft.yaml", {k: v for k, v in values.items() if k not in _GRPO_ONLY}, "swift sft")
     sft = Child(swift_command("sft", recipe), env=recipes.clean_environment(), log=demo.logs / "sft.log")
     sft.finish("`swift sft`", STAGE_TIMEOUT)
-    return demo.folder / "sft" / f"checkpoint-{_SFT_STEPS}"
+    return str(demo.folder / "sft" / f"checkpoint-{steps}")
 
 
 def run_vision_demo(folder: Path, recipe: Path, *, overwrite: bool) -> None:

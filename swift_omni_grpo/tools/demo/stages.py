@@ -22,7 +22,7 @@ STAGE_TIMEOUT = 900
 RESULTS = ("before.json", "after.json")  # of `omni-grpo eval`, in the logs folder
 _MARK = ".omni-grpo-demo"
 _MADE = ("model", "data", "sft", "run", "logs", "result.json")
-_EVAL_KEYS = ("reward_funcs", "model_type", "torch_dtype", "use_hf", "system")
+_EVAL_KEYS = ("reward_funcs", "model_type", "torch_dtype", "use_hf", "system", "multi_turn_scheduler", "max_turns")
 
 
 def build_model(family: str, folder: Path, log: Path, **options: object) -> None:

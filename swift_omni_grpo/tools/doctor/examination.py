@@ -17,6 +17,7 @@ from swift_omni_grpo.errors import ConfigError, OmniGRPOError
 from swift_omni_grpo.patches import applied
 from swift_omni_grpo.server.from_recipe import DEVICES
 from swift_omni_grpo.settings import PREFIX, Settings
+from swift_omni_grpo.tool_use import SCHEDULER
 from swift_omni_grpo.tools.doctor import arguments, datasets, engine, machine, model_fit, rewards, servers
 from swift_omni_grpo.tools.doctor.batch import check_batch
 from swift_omni_grpo.tools.doctor.checkpoint import check_checkpoint
@@ -26,6 +27,7 @@ from swift_omni_grpo.tools.doctor.output_folder import check_output_folder
 from swift_omni_grpo.tools.doctor.row_checks import check_rows
 from swift_omni_grpo.tools.doctor.run_config import Arguments, RunConfig
 from swift_omni_grpo.tools.doctor.spelling import Command, command_of, respelled
+from swift_omni_grpo.tools.doctor.tool_use import check_tools
 from swift_omni_grpo.utils.overrides import environment
 from swift_omni_grpo.utils.recipe import Recipe
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
@@ -94,6 +96,9 @@ def examine(recipe: Recipe, most_rows: int | None, progress: Progress) -> Findin
         yield from step("Trying the rewards", rewards.check_scores(args, rows, progress))
     if rows and template:
         lengths = yield from step("Opening the rows", check_rows(args, template, engines, rows, progress))
+    if rows and template and is_grpo and args.multi_turn_scheduler == SCHEDULER:
+        context = min(filter(None, (one.max_model_len for one in engines)), default=None)
+        yield from step("Checking the tools", check_tools(run, template, rows, context))
     if is_grpo and batch:
         yield from step("Estimating the memory", check_memory(run, processes, engines, lengths or []))
 

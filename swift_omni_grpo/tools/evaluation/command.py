@@ -48,8 +48,9 @@ def evaluate(
 ) -> None:
     """Score a checkpoint on held-out rows: as they are, with the audio muted, and with the image blanked.
 
-    Also takes --reward_funcs NAME... and --external_plugins FILE..., which default to the checkpoint's own,
-    and the flags of `swift infer`, such as --max_batch_size 32 or --infer_backend vllm.
+    Also takes --reward_funcs NAME..., --external_plugins FILE..., --multi_turn_scheduler omni_tools and --max_turns N,
+    which default to the checkpoint's own. It takes the flags of `swift infer` too, such as --max_batch_size 32 or
+    --infer_backend vllm.
     """
     from swift_omni_grpo.tools.data.convert import Request, source_files
     from swift_omni_grpo.tools.data.names import read_columns
@@ -100,7 +101,7 @@ def compare(
     first: Annotated[Path, typer.Argument(metavar="A", help="A result of `omni-grpo eval`, such as the base model's.")],
     second: Annotated[Path, typer.Argument(metavar="B", help="Another, on the same rows.")],
     by: By = None,
-    condition: Annotated[str, typer.Option(help="whole, muted or blanked.")] = "whole",
+    condition: Annotated[str, typer.Option(help="whole, no_tools, muted or blanked.")] = "whole",
     figure: Annotated[
         str | None, typer.Option(help="By which to judge.", show_default="the first reward for correctness")
     ] = None,

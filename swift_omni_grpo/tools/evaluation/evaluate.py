@@ -38,7 +38,7 @@ class Evaluation:
         self._results = Results(plan.rewards)
         record = {"format": FORMAT, "complete": False, "checkpoint": plan.checkpoint, "dataset": plan.request.source}
         record |= {"importer": asdict(plan.request), "digest": digest(plan.rows), "num_samples": plan.num_samples}
-        record |= {"scoring": scoring_version(), "flags": _without_keys(plan.flags)}
+        record |= {"scoring": scoring_version(), "flags": _without_keys(plan.flags), "tools": plan.tools}
         self._record: Record = record | {"rows_in_file": len(plan.rows) + len(plan.bad_rows), "notes": list(plan.notes)}
 
     def run(self, log: Path, resume: bool) -> Record:
@@ -74,7 +74,7 @@ class Evaluation:
             flags = read_flags(_without_keys(one["flags"]))  # an earlier release stored keys too
             flags |= {"num_samples": one.get("num_samples"), "reward_funcs": rewards}
             fixed = {f"--{name}": value for name, value in flags.items() if name not in _MAY_CHANGE}
-            return fixed | {"rows": have_digest(self._plan.rows, one.get("digest"))}
+            return fixed | {"tools": one.get("tools"), "rows": have_digest(self._plan.rows, one.get("digest"))}
 
         earlier = read_result(self._output)
         then, now = about(earlier, list(earlier["scores"])), about(self._record, self._plan.rewards)
@@ -121,7 +121,7 @@ class Evaluation:
         if not rows:
             return
         progress.update(task, description="Loading the model")
-        model = SwiftModel(args, plan.num_samples)
+        model = SwiftModel(args, plan.num_samples, plan.tools)
         if model.drops_video_audio and any(row.values.get("videos") for row in rows):
             notes.append("The model did not get the videos' audio. Set USE_AUDIO_IN_VIDEO=true if it should.")
         progress.reset(task, description="Answering", total=len(rows))

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from swift_omni_grpo.errors import ConfigError, DataError
+from swift_omni_grpo.tool_use import SCHEDULER
 from swift_omni_grpo.tools.data.convert import Conversion, Request
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.identity import media_items
@@ -65,6 +66,10 @@ class EvaluationPlan:
             "max_new_tokens": training.get("max_completion_length") or 1024,
             **{name: training[name] for name in _REMEMBERED if training.get(name) is not None},
         }
+        scheduler = given.multi_turn_scheduler or training.get("multi_turn_scheduler")
+        if given.multi_turn_scheduler not in (None, SCHEDULER, "none"):
+            raise ConfigError(f"`omni-grpo eval` takes --multi_turn_scheduler {SCHEDULER} or none, and no other.")
+        self.tools = {"max_turns": given.max_turns or training.get("max_turns")} if scheduler == SCHEDULER else None
         if num_samples > 1:  # `swift sft` stores null for both
             defaults |= {"top_k": training.get("top_k") or -1, "top_p": training.get("top_p") or 1.0}
         # Of a flag given twice, the last counts.
@@ -106,10 +111,12 @@ def _training_arguments(path: Path) -> Record:
 
 
 def _parse_flags(flags: list[str], is_adapter: bool) -> tuple[argparse.Namespace, list[str]]:
-    """Return --reward_funcs and --external_plugins, whose several values Click cannot take, and the other flags."""
+    """Return the flags that have training's names and that `eval` reads itself, and the others."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--reward_funcs", "--reward-funcs", nargs="*", action="extend")
     parser.add_argument("--external_plugins", "--external-plugins", nargs="*", action="extend")
+    parser.add_argument("--multi_turn_scheduler", "--multi-turn-scheduler")
+    parser.add_argument("--max_turns", "--max-turns", type=int)
     given, others = parser.parse_known_args(flags)
     if given.reward_funcs == []:
         raise ConfigError("--reward_funcs needs at least one name, as in --reward_funcs omni_choice.")

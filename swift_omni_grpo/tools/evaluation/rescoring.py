@@ -7,7 +7,7 @@ from pathlib import Path
 
 from swift_omni_grpo import rewards
 from swift_omni_grpo.errors import ConfigError, DataError
-from swift_omni_grpo.tools.evaluation.results import HIDES, WHOLE, Record, columns_of, merge_samples, samples
+from swift_omni_grpo.tools.evaluation.results import CONDITIONS, Record, columns_of, merge_samples, samples
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def rescore(rows: Sequence[Record], name: str) -> list[str]:
     for index, row in enumerate(rows):
         columns = dict.fromkeys(reward.required_columns) | columns_of(row)
         columns["messages"] = [{"role": "user", "content": row["user_text"]}]
-        for condition in filter(row.__contains__, (WHOLE, *HIDES)):
+        for condition in filter(row.__contains__, CONDITIONS):
             answers = []
             for one in samples(row, condition):
                 try:

@@ -12,6 +12,7 @@ from swift_omni_grpo.rewards.options import question
 from swift_omni_grpo.tools.data.convert import MEDIA_COLUMNS
 from swift_omni_grpo.tools.data.reader import Problem, Row
 from swift_omni_grpo.tools.evaluation.identity import identify
+from swift_omni_grpo.utils.rows import TOOL_CALLS
 from swift_omni_grpo.utils.secrets import redact
 
 Record = dict[str, Any]  # a result, or one of its rows
@@ -19,10 +20,13 @@ Record = dict[str, Any]  # a result, or one of its rows
 FORMAT = 1
 CONVERTED = "The rows were converted from"  # how a note begins
 WHOLE = "whole"
-HIDES = {"muted": "audio", "blanked": "image"}  # each other condition, and the modality that it takes away
+HIDES = {"muted": "audio", "blanked": "image"}  # the conditions that take a modality away
+NO_TOOLS = "no_tools"
+CONDITIONS = (WHOLE, NO_TOOLS, *HIDES)
 
 _UNREACHABLE = "cannot be hidden"
 _RECORDED = ("completion", "finish_reason", "prompt_tokens", "scores")
+_OF_A_CALL = ("turn", "name", "arguments", "outcome", "span", "cause")
 
 
 @dataclass
@@ -36,6 +40,12 @@ class Answer:
     modalities: set[str] = field(default_factory=set)  # what the model got from the row's media
     unreachable: set[str] = field(default_factory=set)  # what the template reads so that it cannot be hidden
     scores: dict[str, float | None] = field(default_factory=dict)
+    rollout_infos: Record = field(default_factory=dict)  # of a completion with tools
+
+    def record(self) -> Record:
+        calls = self.rollout_infos.get(TOOL_CALLS)
+        kept = [{name: call[name] for name in _OF_A_CALL} for call in calls or ()]
+        return {name: getattr(self, name) for name in _RECORDED} | ({} if calls is None else {"tool_calls": kept})
 
 
 Answered = tuple[Row, dict[str, list[Answer]]]  # each sample's answer, under the conditions that change the row
@@ -56,8 +66,7 @@ class Results:
             self.unreachable |= answers[WHOLE][0].unreachable
             self.rows.append(record := row_record(row))
             for condition, own in answers.items():
-                each = [{name: getattr(answer, name) for name in _RECORDED} for answer in own]
-                record[condition] = merge_samples(each)
+                record[condition] = merge_samples([answer.record() for answer in own])
 
     def restore(self, earlier: Record, rows: list[Row]) -> list[Row]:
         """Take over an earlier result's answers, and return the rows that are left, its bad ones too."""
@@ -76,7 +85,7 @@ class Results:
                 left_out[condition] = f"this model's template reads the files itself, so the {modality} {_UNREACHABLE}"
             elif not any(condition in row for row in self.rows):
                 left_out[condition] = f"the model gets no {modality} from any row"
-        conditions = [name for name in (WHOLE, *HIDES) if name not in left_out]
+        conditions = [name for name in CONDITIONS if name not in left_out and any(name in row for row in self.rows)]
         rows = [{name: value for name, value in row.items() if name not in left_out} for row in self.rows]
         return {
             "rows_scored": len(rows),
@@ -92,8 +101,14 @@ class Results:
         }
 
     def _counts(self, condition: str) -> Record:
-        cut_off = sum(one["finish_reason"] == "length" for row in self.rows for one in samples(row, condition))
-        return {"rows": sum(condition in row for row in self.rows), "cut_off": cut_off}
+        answers = [one for row in self.rows for one in samples(row, condition)]
+        cut_off = sum(one["finish_reason"] == "length" for one in answers)
+        counts: Record = {"rows": sum(condition in row for row in self.rows), "cut_off": cut_off}
+        if any("tool_calls" in one for one in answers):
+            outcomes = [call["outcome"] for one in answers for call in one.get("tool_calls", ())]
+            counts["tool_calls"] = {"mean": len(outcomes) / len(answers)}
+            counts["tool_calls"] |= {outcome: outcomes.count(outcome) for outcome in ("bad", "failed")}
+        return counts
 
     def _score(self, reward: str, condition: str) -> Record:
         scores = [under(row, condition)["scores"][reward] for row in self.rows]

@@ -55,7 +55,10 @@ class Scorer:
                     cases.append((row.values, answer))
         if not cases:
             return []
-        given = [reward_row(self._columns | row, a.completion, a.finish_reason, a.token_ids) for row, a in cases]
+        given = [
+            reward_row(self._columns | row, a.completion, a.finish_reason, a.token_ids, **a.rollout_infos)
+            for row, a in cases
+        ]
         columns = RowPreprocessor.rows_to_batched(given)
         batch = GuardedBatch([self._rewards[name]], self._settings.reward_timeout)
         scores = batch.score(0, [answer.completion for _, answer in cases], **{"trainer_state": None} | columns)

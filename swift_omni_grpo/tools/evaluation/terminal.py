@@ -131,6 +131,11 @@ def _remarks(record: Record) -> Iterator[str]:
             yield f"Not {name}: {record['left_out'][name]}."
         elif (changed := conditions[name]["rows"]) < rows:
             yield f"{changed} of them were {name}; the others have no {modality}, and keep their answer."
+    if made := conditions[WHOLE].get("tool_calls"):
+        yield (
+            f"With tools, an answer made {made['mean']:.2f} calls on average. {made['bad']} were bad, "
+            f"and in {made['failed']} the tool failed."
+        )
     if (cut := conditions[WHOLE]["cut_off"]) and record["max_new_tokens"] > 1:
         yield f"{cut} answers were cut off at --max_new_tokens {record['max_new_tokens']}."
     for title, key in (("Rows that could not be answered", "bad_rows"), ("Rewards that failed", "reward_failures")):

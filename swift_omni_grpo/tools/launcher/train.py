@@ -11,7 +11,7 @@ from typing import Any
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.server.from_recipe import listed
-from swift_omni_grpo.tools.launcher import notebook_rewards, watch
+from swift_omni_grpo.tools.launcher import notebook_functions, watch
 from swift_omni_grpo.tools.launcher.plan import plan
 from swift_omni_grpo.tools.launcher.progress import Result
 from swift_omni_grpo.tools.launcher.resume import find_resumption
@@ -53,7 +53,7 @@ def train(
         environ = {name: str(value) for name, value in values["ENV"].items() if name not in stored["ENV"]} | environ
     else:
         path = Path(recipe)
-    plugins = notebook_rewards.write_plugin(listed(final.get("reward_funcs")), folder)
+    plugins = notebook_functions.write_plugin(listed(final.get("reward_funcs")), folder)
     with environment(environ):
         loaded = Recipe.load(path, flags)
         if resume:

@@ -20,6 +20,8 @@ _TEXT = 6100  # just over what the trainer keeps
 _COMPLETIONS = 32
 _REWARDS = 8
 _MEDIA = 4
+_FETCHED = 8  # media from tools, in one group
+_TURNS = 8
 _NOT_REWARDS = ("step", "prompt", "completion", "advantages", "solution", "media", "entropy", "num_turns")
 # How media is read where the run has not said.
 _DEFAULT_OPTIONS: Record = {
@@ -39,11 +41,24 @@ class Group:
         self.solution = None if record.get("solution") is None else shorten(record["solution"], _TEXT)
         self.media = [_preview(item, run) for item in media[:_MEDIA]]
         self.reward_names = [shorten(name, 40) for name in record["reward_names"][:_REWARDS]]
+        self.previews, self.left_out = list(self.media), len(completions[_COMPLETIONS:]) + len(media[_MEDIA:])
         self.completions = [
             (shorten(one["text"], _TEXT), list(map(number, one["rewards"][:_REWARDS])), number(one["advantage"]))
             for one in completions[:_COMPLETIONS]
         ]
-        self.left_out = len(completions[_COMPLETIONS:]) + len(media[_MEDIA:])
+        self.turns = [
+            [self._turn(turn, run) for turn in one.get("turns", [])[:_TURNS]] for one in completions[:_COMPLETIONS]
+        ]
+
+    def _turn(self, turn: Record, run: Run) -> tuple[str, list[tuple[str, bool, list[Preview]]]]:
+        """Return a turn's text, and for each tool's result its text, whether the call worked, and its media."""
+        results = []
+        for result in turn["results"][:_TURNS]:
+            new = [one for one in (_preview(item, run) for item in result["media"]) if one not in self.previews]
+            shown = new[: max(_MEDIA + _FETCHED - len(self.previews), 0)]  # each span once, where it first comes
+            self.previews, self.left_out = self.previews + shown, self.left_out + len(new) - len(shown)
+            results.append((shorten(result["text"], _TEXT), result["outcome"] == "ok", shown))
+        return shorten(turn["text"], _TEXT), results
 
 
 def groups_of(run: Run, most: int) -> list[Group]:

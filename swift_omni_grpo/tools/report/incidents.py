@@ -21,6 +21,7 @@ _KINDS = {
     "stall": ("Stall", "bad"),
     "skipped_step": ("Skipped step", "bad"),
     "reward_failure": ("Reward failed", "warn"),
+    "tool_failure": ("Tool failed", "warn"),
     "drift": ("Train-inference mismatch", "warn"),
     "replaced": ("Group replaced", "warn"),
     "unanswered": ("Unanswered in evaluation", "warn"),

@@ -18,6 +18,8 @@ _OTHERS = (
     ("completions/mean_length", "Completion length", "Tokens, on average."),
     ("frac_reward_zero_std", "Zero-variance groups", "The share with all rewards equal."),
     ("kl", "KL to the reference", "Per token."),
+    ("omni/tool_calls", "Tool calls", "For each completion, on average."),
+    ("omni/bad_tool_calls", "Bad tool calls", "The share that was malformed or out of range."),
 )
 _ENTROPIES = ("entropy/mean", "entropy/entropy_mean", "omni/entropy")  # --log_entropy's in each trainer; our estimate
 

@@ -79,7 +79,7 @@ def write_report(
     require_free(path, (), overwrite=overwrite or is_report, remedy="It is no report. ")
     status, shown, waiting = incidents.status(run), groups_of(run, groups), Waiting.of(run)
     if media:
-        previews.fill([one for group in shown for one in group.media], Settings.load(), fetch_urls=fetch_urls)
+        previews.fill([one for group in shown for one in group.previews], Settings.load(), fetch_urls=fetch_urls)
     run.notes = list(dict.fromkeys(run.notes))
     write_whole(path, [_render(run, status, shown, waiting).translate(_CONTROLS)], errors="backslashreplace")
     return Report(path, status, run.notes)

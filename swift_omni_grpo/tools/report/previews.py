@@ -79,7 +79,8 @@ def _show(preview: Preview, clip: Clip | MediaError) -> None:
         count, _, height, width = clip.frames.shape
         preview.facts.append(f"{plural(count, 'frame')} of {width} x {height} at {figure(clip.fps)} a second")
         for index in spread(count, _FRAMES):
-            label = f"{index / clip.fps:.{2 if count < 10 * clip.fps else 0}f} s"
+            time = np.asarray(clip.times)[index] if "span" in preview.job.options else index / clip.fps
+            label = f"{time:.{2 if count < 10 * clip.fps else 0}f} s"
             preview.frames.append((_jpeg(clip.frames[index].transpose(1, 2, 0), _FRAME_SIDE), label))
     if clip.made_up_audio:
         preview.facts.append("no audio track")

@@ -53,7 +53,7 @@ def overlap_of(trainer: GRPOTrainer) -> Overlap:
         "a run without a server": not (args.use_vllm and args.vllm_mode == "server"),
         "OMNI_GRPO_OVERLAP=false": not backend.settings.overlap,
         "--async_generate, which samples a step ahead instead": backend.is_async,
-        "multi-turn rollouts": trainer.multi_turn_scheduler or trainer.enable_server_multi_turn or trainer.use_gym_env,
+        "multi-turn rollouts": trainer.has_turns,
         "sequence parallelism": trainer.template.sequence_parallel_size > 1,
         "a teacher": trainer._has_teacher_explicit(),
         f"the override of {getattr(foreign, '__name__', 'a method')}": foreign,

@@ -87,9 +87,9 @@ def test_what_native_code_and_children_print_goes_to_the_log(folder, capfd):
 
 
 def test_a_row_that_fails_muted_counts_nowhere_and_media_out_of_reach_give_no_figure():
-    def answer(rows, hidden):
+    def answer(rows, condition):
         fine = Answer("A", 1, "stop", [], modalities={"audio"}, unreachable={"image"}, scores={"a": 1.0})
-        return [Problem(2, "fault") if hidden and each.line == 2 else fine for each in rows]
+        return [Problem(2, "fault") if condition == "muted" and each.line == 2 else fine for each in rows]
 
     answered, problems = answer_batch(answer, [Row(1, {}), Row(2, {})], 1)
     results = Results(["a"], bad_rows=problems)

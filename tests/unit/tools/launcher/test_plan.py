@@ -13,7 +13,7 @@ from swift_omni_grpo import reward, train
 from swift_omni_grpo.errors import ConfigError, UpstreamError
 from swift_omni_grpo.rewards import registry
 from swift_omni_grpo.server.command_line import server_command
-from swift_omni_grpo.tools.launcher import notebook_rewards, watch
+from swift_omni_grpo.tools.launcher import notebook_functions, watch
 from swift_omni_grpo.tools.launcher.plan import plan
 from swift_omni_grpo.utils.recipe import Recipe, read_flags, store_recipe
 from swift_omni_grpo.utils.upstream import PLUGIN_PATH
@@ -177,8 +177,8 @@ def test_a_bad_call_is_explained(recipe, message):
 def test_the_newest_definition_of_a_reward_reaches_another_process(tmp_path):
     for scale in (2, 3):
         reward(name="scaled")(lambda completion, scale=scale: scale * len(completion))
-    assert notebook_rewards.write_plugin(["omni_choice", "accuracy"], tmp_path) == []
-    (plugin,) = notebook_rewards.write_plugin(["omni_choice", "scaled"], tmp_path)
+    assert notebook_functions.write_plugin(["omni_choice", "accuracy"], tmp_path) == []
+    (plugin,) = notebook_functions.write_plugin(["omni_choice", "scaled"], tmp_path)
     ask = "\nfrom swift_omni_grpo.rewards import registry\nprint(registry.lookup('scaled').score(['ab'], {}))"
     assert subprocess.check_output([sys.executable, "-c", plugin.read_text() + ask], text=True, cwd=ROOT) == "[6.0]\n"
 
@@ -187,4 +187,4 @@ def test_a_reward_that_cannot_be_sent_is_named(tmp_path):
     lock = threading.Lock()
     reward(name="locked")(lambda completion: float(lock.locked()))
     with pytest.raises(ConfigError, match=r"reward locked cannot be sent.*lock"):
-        notebook_rewards.write_plugin(["locked"], tmp_path)
+        notebook_functions.write_plugin(["locked"], tmp_path)

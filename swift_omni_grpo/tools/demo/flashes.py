@@ -1,0 +1,74 @@
+"""Makes the tools demo's task and its miniature. Run it as a program, with the demo's folder.
+
+A clip flashes once in each of its four seconds. The prompt has only its first and last frames, whose tint says which
+second counts, and the answer is the colour of that second's flash.
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from swift.agent_template import agent_template_map
+
+from swift_omni_grpo.media.span import Span
+from swift_omni_grpo.tool_use.built_in import TOOLS
+from swift_omni_grpo.tools.demo.miniature import build_miniature
+from swift_omni_grpo.tools.demo.task import END, write_clip
+
+_FPS, _SIDE = 8, 64
+_TINTS = np.array([(200, 200, 200), (200, 200, 40), (40, 200, 200), (200, 40, 200)])  # one for each second
+_FLASHES = np.array([(220, 30, 30), (30, 220, 30), (30, 30, 220), (30, 30, 30)])  # A to D
+_CALL = ('<tool_call>\n{"name": "watch", "arguments": {"start": ', ', "end": ', "}}\n</tool_call>")
+
+
+def _rows(folder: Path, name: str, count: int, seed: int) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    """Write `count` clips, and yield each one's row with its four flashes. Each second meets each answer as often."""
+    random = np.random.default_rng(seed)
+    for index in range(count):
+        second, answer = index % 4, index // 4 % 4
+        flashes = np.insert(random.permutation(np.delete(np.arange(4), answer)), second, answer)
+        colours = np.tile(_TINTS[second], (4, _FPS, 1))
+        colours[:, 1:-1] = _FLASHES[flashes, None]
+        colours = (colours + random.integers(-25, 26, 3)).astype(np.uint8).reshape(-1, 1, 1, 3)
+        write_clip(clip := folder / f"{name}-{index:03}.mp4", np.tile(colours, (1, _SIDE, _SIDE, 1)), _FPS, None)
+        row = {"messages": [{"role": "user", "content": "<video>Which?"}], "videos": [str(clip)]}
+        yield row | {"solution": "ABCD"[answer], "evidence": [second, second + 1]}, flashes
+
+
+def _warm_up(row: dict[str, Any], flashes: np.ndarray, system: str) -> Iterator[dict[str, Any]]:
+    """Yield examples that watch each second in turn and name its flash, and one that has no tools and just answers.
+
+    They teach the form of a call and the colours, and nothing about where to look.
+    """
+    for second, flash in enumerate(flashes):
+        span = Span(second, second + 1, frames=4, pixels=_SIDE**2)
+        turns = {"assistant": f"{_CALL[0]}{second}{_CALL[1]}{second + 1}{_CALL[2]}"}
+        turns["tool"] = f"{second} to {second + 1} s: <video>"
+        messages = [{"role": "system", "content": system}, *row["messages"]]
+        messages += [{"role": role, "content": text} for role, text in (*turns.items(), ("assistant", "ABCD"[flash]))]
+        yield {"messages": messages, "videos": [*row["videos"], span.of(row["videos"][0])]}
+    yield {"messages": [*row["messages"], {"role": "assistant", "content": row["solution"]}], "videos": row["videos"]}
+
+
+def main(folder: Path, family: str) -> None:
+    """Write the model, and the rows for the warm-up, for GRPO and for the evaluation."""
+    system = agent_template_map["hermes"]()._format_tools([TOOLS["watch"].description()], "")
+    # Its tokenizer has only bytes, so the fixed texts become tokens of their own.
+    words = [*_CALL, *filter(None, system.splitlines()), "<tool_response>", "</tool_response>"]
+    build_miniature(family, folder / "model", favoured=[*"ABCD01234", END, *words])
+    (clips := folder / "data" / "clips").mkdir(parents=True)
+    training = list(_rows(clips, "train", 64, seed=1))
+    files = {
+        "train": [row for row, _ in training],
+        "sft": [example for row, flashes in training for example in _warm_up(row, flashes, system)],
+        "held_out": [row for row, _ in _rows(clips, "held_out", 64, seed=2)],
+    }
+    for name, rows in files.items():
+        (folder / "data" / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
