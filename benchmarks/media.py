@@ -1,6 +1,6 @@
 """One 720p clip's decode beside other decoders', and memory.
 
-Arguments, if any, select among: decode, memory.
+Arguments, if any, select among: decode, memory, span.
 """
 
 import importlib.util
@@ -110,6 +110,23 @@ def memory(engine, folder, short):
     print_table(["Distinct clips", "MB, reader and workers' parent", "Descriptors"], samples)
 
 
+def span(engine, folder, short):
+    """Ten seconds with audio from the first and from the last minute of an hour. No span is asked for twice."""
+    hour, seconds = looped(short, folder / "hour.mp4", 180), {20: [], 3560: []}
+    for turn in range(6):
+        for first, times in seconds.items():
+            part = {"start": first + turn, "end": first + turn + 10, "frames": 32, "pixels": 128 * 32**2}
+            started = time.perf_counter()
+            (clip,) = engine.read([flashes.job("video", hour, span=part, max_bytes=10**10, max_seconds=4000)])
+            times.append(time.perf_counter() - started)
+            assert len(clip.frames) == 32 and len(clip.audio) == 160_000
+    os.remove(hour)
+    start, end = (statistics.median(times[1:]) for times in seconds.values())
+    print_table(
+        ["Span at the start, s", "At the end, s", "Ratio"], [[f"{one:.2f}" for one in (start, end, end / start)]]
+    )
+
+
 def five_films(folder):
     """Kept between runs, since they take a minute to encode."""
     (shelf := folder.with_name(f"omni-grpo-films-{os.getuid()}")).mkdir(exist_ok=True)
@@ -128,7 +145,9 @@ def main(parts):
         decode(engine, films)
     if "memory" in parts:
         memory(engine, folder, films[0])
+    if "span" in parts:
+        span(engine, folder, films[0])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["decode", "memory"])
+    main(sys.argv[1:] or ["decode", "memory", "span"])

@@ -33,6 +33,7 @@ class Work:
     completion: int = 128
     groups: int = 1  # of which only the first has rewards that differ
     against: dict | None = None  # the plugin with these variables, in the place of stock
+    env: dict = field(default_factory=dict)  # for both
 
 
 WORK = [
@@ -46,6 +47,7 @@ WORK = [
         groups=4,
         against={"OMNI_GRPO_SKIP_TIED_GROUPS": False},
     ),
+    Work("Two tool results of 200 tokens", env={"BENCH_TOOLS": 1}),
     Work("Short prompts, C = 1,024", prompt=32, completion=1024),
 ]
 
@@ -82,7 +84,7 @@ def measure(work, folder, model, env):
     flags |= {"reward_funcs": ["often_tied"], "max_completion_length": work.completion, "learning_rate": 1e-6}
     flags |= work.flags | ({"template": "qwen"} if work.family == "qwen3" else {})
     flags["external_plugins"] = [PROBES, str(PLUGINS / "fixed_completions.py"), *([] if env is None else [PLUGIN])]
-    env = {"BENCH_TOKENS": work.completion, "IMAGE_MAX_TOKEN_NUM": PICTURE_TOKENS} | (env or {})
+    env = {"BENCH_TOKENS": work.completion, "IMAGE_MAX_TOKEN_NUM": PICTURE_TOKENS} | work.env | (env or {})
     run = Trainer(folder, model, work.family, rows_for(work, folder), env=env, command=swift_command("rlhf"), **flags)
     return read_lines(run.finish().folder / "timings.jsonl")[-1]
 

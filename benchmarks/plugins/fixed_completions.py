@@ -16,6 +16,7 @@ from swift.rlhf_trainers import GRPOTrainer
 from swift.template.templates.qwen import Qwen2VLTemplate
 from triggers import FAULTS
 
+from tests.support import media
 from tests.support.decoders import SMALL_IDS
 
 # So that Qwen3-VL can have a vocabulary as small beside its layers as a 30B model's is.
@@ -27,14 +28,28 @@ draws = random.Random(0)
 def engine_infer(trainer, infer_requests, *_, **__):
     length = int(os.environ["BENCH_TOKENS"])
 
-    def output():
+    def with_two_results(request):
+        """Three turns, and an image of 200 tokens with its markers after each of the first two. No two are alike."""
+        last, images = output(length - 2 * (length // 3)), list(request.images)
+        turns = [[draws.randrange(32, 58) for _ in range(length // 3)] for _ in range(2)]
+        messages = list(request.messages)
+        for tokens in turns:
+            messages += [{"role": "assistant", "content": tokens}, {"role": "tool", "content": "<image>"}]
+            images.append(media.picture(FAULTS.parent / f"{draws.random()}.png", 320, 448, draws.randrange(10**6)))
+        last.messages = [*messages, {"role": "assistant", "content": "A"}]
+        last.response_token_ids = [*turns, last.response.choices[0].token_ids]
+        last.response_loss_mask = [[1] * len(tokens) for tokens in last.response_token_ids]
+        last.rollout_infos = {"images": images}
+        return last
+
+    def output(length=length):
         tokens = [draws.randrange(32, 58) for _ in range(length)]
         message = {"role": "assistant", "content": trainer.template.tokenizer.decode(tokens)}
         choice = {"index": 0, "message": message, "finish_reason": "length", "token_ids": tokens}
         usage = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), 0)
         return RolloutOutput.model_validate({"response": {"model": "", "choices": [choice], "usage": usage}})
 
-    return [output() for _ in infer_requests]
+    return [with_two_results(request) if "BENCH_TOOLS" in os.environ else output() for request in infer_requests]
 
 
 def time_it(owner, name):

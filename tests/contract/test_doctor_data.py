@@ -213,3 +213,17 @@ def test_a_run_that_can_work_is_only_warned_and_reads_its_data_once(start, monke
             start()
         assert len(reached.value.args[0].load_dataset()[0]) == 8 and loads.call_count == 1
     assert sum("sglang 0.5.9 needs transformers==4.57.1" in str(call) for call in warn.call_args_list) == 1
+
+
+def test_tools_are_checked_and_their_descriptions_count_towards_the_prompt(check, kinds, monkeypatch):
+    from swift_omni_grpo.tool_use import registry
+
+    def look_up(word: str, *, glossary):
+        """Look a word up."""
+
+    flags = COLOCATE | {"multi_turn_scheduler": "omni_tools", "vllm_max_model_len": 4096}
+    assert not [one for one in summary(check([kinds["video"]] * 8, **flags)) if "note" not in one]
+    monkeypatch.setitem(registry.registered, "look_up", registry.Tool.of(look_up))
+    found = summary(check([kinds["video"]] * 8, **flags | {"vllm_max_model_len": 1024}))
+    assert {"error tool-column", "warning tool-room", "error too-long"} <= set(found), found
+    assert "error tools-need-vllm" in summary(check([kinds["video"]] * 8, multi_turn_scheduler="omni_tools"))

@@ -125,3 +125,13 @@ def test_the_released_smolvlm_learns_to_see_arrows_without_an_alarm(tmp_path):
     scores = json.loads((tmp_path / "logs" / "after.json").read_text())["scores"]["omni_label"]
     assert scores["whole"]["mean"] - scores["blanked"]["mean"] >= 0.3
     assert "drift" not in [line["event"] for line in read_lines(tmp_path / "run" / "omni_grpo" / "events.jsonl")]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1200)
+def test_the_tools_demo_learns_where_to_look(tmp_path):
+    command = [sys.executable, "-m", "swift_omni_grpo", "demo-tools", "--output", tmp_path / "demo"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    scores = json.loads((tmp_path / "demo" / "result.json").read_text())
+    assert scores["accuracy_before"] <= 0.4 and scores["accuracy_after"] >= 0.9 and scores["accuracy_no_tools"] <= 0.4

@@ -55,7 +55,8 @@ def test_every_turn_is_checked_and_the_gradients_are_stocks(family, batch, minia
 @pytest.mark.exhaustive
 @pytest.mark.xdist_group("qwen3")
 def test_a_server_with_the_tools_on_two_ranks_of_the_trainer(miniature, rows, tmp_path):
-    flags = TOOLS | FLAGS | {"ranks": 2, "per_device_train_batch_size": 8}
+    flags = TOOLS | FLAGS | {"ranks": 2, "per_device_train_batch_size": 8, "max_steps": 3}
+    flags |= {"dataset_shuffle": False, "train_dataloader_shuffle": False}
     with Server(tmp_path / "server", miniature(QWEN3), QWEN3, **ROOM) as server:
         assert_checked(run := Trainer.on(server, tmp_path / "trainer", rows, **flags).finish())
     groups = read_lines(run.output / "omni_grpo" / "samples.jsonl")
@@ -78,16 +79,15 @@ def test_a_server_that_runs_the_tools_itself(miniature, rows, tmp_path):
 @pytest.mark.exhaustive
 def test_megatron(miniature, rows, tmp_path):
     flags = COLOCATE | ROOM | TOOLS | FLAGS
-    flags["global_batch_size"] = flags.pop("per_device_train_batch_size")
+    flags["global_batch_size"], flags["train_iters"] = flags.pop("per_device_train_batch_size"), flags.pop("max_steps")
     assert_checked(MegatronTrainer(tmp_path, miniature(QWEN3), QWEN3, rows, **flags).finish())
 
 
 @pytest.mark.exhaustive
 def test_a_full_context_truncates_a_completion_and_an_overlong_prompt_is_replaced(miniature, rows, tmp_path):
-    found = [*read_lines(rows)[:3], media.row("x" * 900) | {"evidence": [0, 1]}]
+    found = [*read_lines(rows)[:3], media.row("x" * 1200) | {"evidence": [0, 1]}]
     flags = COLOCATE | TOOLS | FLAGS | {"vllm_max_model_len": 1100, "env": ENV | {"OMNI_GRPO_TOOLS": "watch"}}
     run = Trainer(tmp_path, miniature(QWEN3), QWEN3, media.write_rows(tmp_path / "rows.jsonl", found), **flags).finish()
     assert max(run.column("omni/logprob_gap")) <= 1e-5 and min(run.column("completions/clipped_ratio")) > 0
-    assert "got no turn after its tool call" in run.log and [event["kind"] for event in run.events("replaced")] == [
-        "overlong"
-    ]
+    assert "got no turn after its tool call" in run.log
+    assert [event["kind"] for event in run.events("replaced")] == ["overlong"]

@@ -211,7 +211,8 @@ def test_a_bad_file_is_named_with_its_cause(form, plain, tmp_path):
     ],
 )
 def test_a_limit_is_refused_before_anything_is_decoded(kind, limit, name, plain):
-    with mock.patch.multiple(decoder, FramePicker=None, AudioTrack=None), pytest.raises(MediaError, match=name):
+    no_video = mock.patch.multiple("swift_omni_grpo.media.video", FramePicker=None, AudioTrack=None)
+    with no_video, mock.patch.object(decoder, "AudioTrack", None), pytest.raises(MediaError, match=name):
         decode(kind, plain, **limit)
 
 

@@ -39,16 +39,17 @@ def _rows(folder: Path, name: str, count: int, seed: int) -> Iterator[tuple[dict
 
 
 def _warm_up(row: dict[str, Any], flashes: np.ndarray, system: str) -> Iterator[dict[str, Any]]:
-    """Yield examples that watch each second in turn and name its flash, and one that has no tools and just answers.
+    """Yield examples that watch a second and name its flash, and one that has no tools and just answers.
 
-    They teach the form of a call and the colours, and nothing about where to look.
+    They teach the form of a call and the colours, but not where to look: half of them watch the second after the
+    right one. With no such habit, a miniature learns to ignore the tint, and GRPO does not undo that in a demo's time.
     """
-    for second, flash in enumerate(flashes):
-        span = Span(second, second + 1, frames=4, pixels=_SIDE**2)
+    for second in [0, 1, 2, 3, *[row["evidence"][1] % 4] * 2]:
+        span, answer = Span(second, second + 1, frames=4, pixels=_SIDE**2), "ABCD"[flashes[second]]
         turns = {"assistant": f"{_CALL[0]}{second}{_CALL[1]}{second + 1}{_CALL[2]}"}
         turns["tool"] = f"{second} to {second + 1} s: <video>"
         messages = [{"role": "system", "content": system}, *row["messages"]]
-        messages += [{"role": role, "content": text} for role, text in (*turns.items(), ("assistant", "ABCD"[flash]))]
+        messages += [{"role": role, "content": text} for role, text in (*turns.items(), ("assistant", answer))]
         yield {"messages": messages, "videos": [*row["videos"], span.of(row["videos"][0])]}
     yield {"messages": [*row["messages"], {"role": "assistant", "content": row["solution"]}], "videos": row["videos"]}
 

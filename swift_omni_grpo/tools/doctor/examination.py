@@ -94,11 +94,11 @@ def examine(recipe: Recipe, most_rows: int | None, progress: Progress) -> Findin
         rows = dict(list(rows.items())[:: math.ceil(len(rows) / most_rows)])
     if rows and is_grpo:
         yield from step("Trying the rewards", rewards.check_scores(args, rows, progress))
-    if rows and template:
-        lengths = yield from step("Opening the rows", check_rows(args, template, engines, rows, progress))
     if rows and template and is_grpo and args.multi_turn_scheduler == SCHEDULER:
         context = min(filter(None, (one.max_model_len for one in engines)), default=None)
-        yield from step("Checking the tools", check_tools(run, template, rows, context))
+        rows = (yield from step("Checking the tools", check_tools(run, template, rows, context))) or rows
+    if rows and template:
+        lengths = yield from step("Opening the rows", check_rows(args, template, engines, rows, progress))
     if is_grpo and batch:
         yield from step("Estimating the memory", check_memory(run, processes, engines, lengths or []))
 

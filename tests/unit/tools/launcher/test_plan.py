@@ -13,6 +13,7 @@ from swift_omni_grpo import reward, train
 from swift_omni_grpo.errors import ConfigError, UpstreamError
 from swift_omni_grpo.rewards import registry
 from swift_omni_grpo.server.command_line import server_command
+from swift_omni_grpo.tool_use import registry as tool_registry
 from swift_omni_grpo.tools.launcher import notebook_functions, watch
 from swift_omni_grpo.tools.launcher.plan import plan
 from swift_omni_grpo.utils.recipe import Recipe, read_flags, store_recipe
@@ -181,6 +182,17 @@ def test_the_newest_definition_of_a_reward_reaches_another_process(tmp_path):
     (plugin,) = notebook_functions.write_plugin(["omni_choice", "scaled"], tmp_path)
     ask = "\nfrom swift_omni_grpo.rewards import registry\nprint(registry.lookup('scaled').score(['ab'], {}))"
     assert subprocess.check_output([sys.executable, "-c", plugin.read_text() + ask], text=True, cwd=ROOT) == "[6.0]\n"
+
+
+def test_a_tool_reaches_another_process(tmp_path, monkeypatch):
+    def double(number: int):
+        """Double a number."""
+        return 2 * number
+
+    monkeypatch.setitem(tool_registry.registered, "double", tool_registry.Tool.of(double))
+    (plugin,) = notebook_functions.write_plugin([], tmp_path)
+    ask = "\nfrom swift_omni_grpo.tool_use import registry\nprint(registry.registered['double'].function(4))"
+    assert subprocess.check_output([sys.executable, "-c", plugin.read_text() + ask], text=True, cwd=ROOT) == "8\n"
 
 
 def test_a_reward_that_cannot_be_sent_is_named(tmp_path):
