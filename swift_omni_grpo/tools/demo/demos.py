@@ -103,15 +103,17 @@ def run_tools_demo(folder: Path, *, overwrite: bool) -> None:
     values["ENV"] |= {"FPS_MAX_FRAMES": 2, "USE_AUDIO_IN_VIDEO": "false"}
     values["ENV"] |= {"OMNI_GRPO_TOOLS": "watch", "OMNI_GRPO_TOOL_TOKENS": 8}
     values |= {
-        "model": _warm_up(demo, values, demo.data / "sft.jsonl", steps=250),
+        "model": _warm_up(demo, values, demo.data / "sft.jsonl", steps=200),
         "multi_turn_scheduler": SCHEDULER,
         "max_turns": 2,
         "reward_funcs": ["omni_choice", "omni_evidence"],
         "num_generations": 8,
-        "max_completion_length": 8,
-        "learning_rate": 2e-4,
+        "per_device_train_batch_size": 128,
+        "max_completion_length": 3,
+        "learning_rate": 5e-4,
+        "warmup_steps": 5,
         "lr_scheduler_type": "linear",
-        "max_steps": 60,
+        "max_steps": 50,
         "add_version": True,
     }
     recipe = demo.write_recipe("train.yaml", recipes.with_server(values, free_port(), free_port()), "omni-grpo train")

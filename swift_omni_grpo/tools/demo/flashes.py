@@ -19,9 +19,11 @@ from swift_omni_grpo.tools.demo.miniature import build_miniature
 from swift_omni_grpo.tools.demo.task import END, write_clip
 
 _FPS, _SIDE = 8, 64
-_TINTS = np.array([(200, 200, 200), (200, 200, 40), (40, 200, 200), (200, 40, 200)])  # one for each second
-_FLASHES = np.array([(220, 30, 30), (30, 220, 30), (30, 30, 220), (30, 30, 30)])  # A to D
-_CALL = ('<tool_call>\n{"name": "watch", "arguments": {"start": ', ', "end": ', "}}\n</tool_call>")
+_COLOURS = np.array([(220, 30, 30), (30, 220, 30), (30, 30, 220), (220, 220, 220)])  # A to D, or seconds 0 to 3
+_CALLS = [
+    "<tool_call>\n" + json.dumps({"name": "watch", "arguments": {"start": at, "end": at + 1}}) + "\n</tool_call>"
+    for at in range(4)
+]
 
 
 def _rows(folder: Path, name: str, count: int, seed: int) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
@@ -30,8 +32,8 @@ def _rows(folder: Path, name: str, count: int, seed: int) -> Iterator[tuple[dict
     for index in range(count):
         second, answer = index % 4, index // 4 % 4
         flashes = np.insert(random.permutation(np.delete(np.arange(4), answer)), second, answer)
-        colours = np.tile(_TINTS[second], (4, _FPS, 1))
-        colours[:, 1:-1] = _FLASHES[flashes, None]
+        colours = np.tile(_COLOURS[second], (4, _FPS, 1))
+        colours[:, 1:-1] = _COLOURS[flashes, None]
         colours = (colours + random.integers(-25, 26, 3)).astype(np.uint8).reshape(-1, 1, 1, 3)
         write_clip(clip := folder / f"{name}-{index:03}.mp4", np.tile(colours, (1, _SIDE, _SIDE, 1)), _FPS, None)
         row = {"messages": [{"role": "user", "content": "<video>Which?"}], "videos": [str(clip)]}
@@ -46,8 +48,7 @@ def _warm_up(row: dict[str, Any], flashes: np.ndarray, system: str) -> Iterator[
     """
     for second in [0, 1, 2, 3, *[row["evidence"][1] % 4] * 2]:
         span, answer = Span(second, second + 1, frames=4, pixels=_SIDE**2), "ABCD"[flashes[second]]
-        turns = {"assistant": f"{_CALL[0]}{second}{_CALL[1]}{second + 1}{_CALL[2]}"}
-        turns["tool"] = f"{second} to {second + 1} s: <video>"
+        turns = {"assistant": _CALLS[second], "tool": f"{second} to {second + 1} s: <video>"}
         messages = [{"role": "system", "content": system}, *row["messages"]]
         messages += [{"role": role, "content": text} for role, text in (*turns.items(), ("assistant", answer))]
         yield {"messages": messages, "videos": [*row["videos"], span.of(row["videos"][0])]}
@@ -57,9 +58,9 @@ def _warm_up(row: dict[str, Any], flashes: np.ndarray, system: str) -> Iterator[
 def main(folder: Path, family: str) -> None:
     """Write the model, and the rows for the warm-up, for GRPO and for the evaluation."""
     system = agent_template_map["hermes"]()._format_tools([TOOLS["watch"].description()], "")
-    # Its tokenizer has only bytes, so the fixed texts become tokens of their own.
-    words = [*_CALL, *filter(None, system.splitlines()), "<tool_response>", "</tool_response>"]
-    build_miniature(family, folder / "model", favoured=[*"ABCD01234", END, *words])
+    # Its tokenizer has only bytes, so the four calls and the fixed texts become tokens of their own.
+    words = [*_CALLS, *filter(None, system.splitlines()), "<tool_response>", "</tool_response>"]
+    build_miniature(family, folder / "model", favoured=[*"ABCD", END, *words])
     (clips := folder / "data" / "clips").mkdir(parents=True)
     training = list(_rows(clips, "train", 64, seed=1))
     files = {
