@@ -1,8 +1,9 @@
-"""The trainer's passes in real `swift rlhf`, stock and with the plugin, on models whose layers take most of the time.
+"""The passes in real `swift rlhf` and `megatron rlhf`, stock and with the plugin, on models that are mostly layers.
 
 Arguments, if any, select rows by a word of their names.
 """
 
+import shutil
 import sys
 from dataclasses import dataclass, field
 
@@ -14,7 +15,8 @@ from swift_omni_grpo.tools.demo.miniature import build_miniature
 from swift_omni_grpo.utils.processes import swift_command
 from tests.support import media
 from tests.support.decoders import SMALL_IDS, build_text, build_vl
-from tests.support.runs import LORA, PLUGIN, PROBES, Trainer, read_lines
+from tests.support.megatron import RECOMPUTE, RECORDER, MegatronTrainer
+from tests.support.runs import COLOCATE, LORA, PLUGIN, PROBES, Trainer, read_lines
 
 GROUP, PICTURE_TOKENS = 8, 1024
 # The head has 8% of the weights that a token meets. In Qwen3-Omni 30B it has about a tenth.
@@ -48,6 +50,9 @@ WORK = [
         against={"OMNI_GRPO_SKIP_TIED_GROUPS": False},
     ),
     Work("Two tool results of 200 tokens", env={"BENCH_TOOLS": 1}),
+    Work("A teacher", flags=SINGLY | {"teacher_model": "teacher", "teacher_model_type": OMNI}),
+    Work("Megatron, a group in one micro-batch", flags={"micro_batch_size": GROUP}),
+    Work("Megatron, micro-batch 1", flags={"micro_batch_size": 1}),
     Work("Short prompts, C = 1,024", prompt=32, completion=1024),
 ]
 
@@ -76,6 +81,13 @@ def rows_for(work, folder):
     return media.write_rows(folder / "rows.jsonl", rows)
 
 
+def for_megatron(flags):
+    dropped = ("gradient_checkpointing", "max_steps", "learning_rate", "train_dataloader_shuffle")
+    flags = {name: value for name, value in flags.items() if name not in dropped} | COLOCATE | RECOMPUTE
+    flags["external_plugins"].insert(1, RECORDER)
+    return flags | {"global_batch_size": GROUP, "train_iters": 2, "lr": 1e-6, "vllm_max_model_len": 4096}
+
+
 def measure(work, folder, model, env):
     """`env` is None for stock."""
     folder.mkdir(parents=True)
@@ -85,7 +97,14 @@ def measure(work, folder, model, env):
     flags |= work.flags | ({"template": "qwen"} if work.family == "qwen3" else {})
     flags["external_plugins"] = [PROBES, str(PLUGINS / "fixed_completions.py"), *([] if env is None else [PLUGIN])]
     env = {"BENCH_TOKENS": work.completion, "IMAGE_MAX_TOKEN_NUM": PICTURE_TOKENS} | work.env | (env or {})
-    run = Trainer(folder, model, work.family, rows_for(work, folder), env=env, command=swift_command("rlhf"), **flags)
+    kind, command = Trainer, swift_command("rlhf")
+    if "teacher_model" in flags:  # a copy, or ms-swift would take the model without its adapter
+        flags["teacher_model"] = str(shutil.copytree(model, folder / "teacher"))
+    if "micro_batch_size" in flags:
+        kind, command, flags = MegatronTrainer, [sys.executable, "-m", "swift.cli._megatron.main", "rlhf"], for_megatron(flags)
+        env |= {"OMNI_GRPO_TOKEN_CHECK": False, "OMNI_GRPO_DRIFT_ALARM": False}  # vLLM has sampled none of this
+        env |= {} if PLUGIN in flags["external_plugins"] else {"TEST_STOCK": 1}
+    run = kind(folder, model, work.family, rows_for(work, folder), env=env, command=command, **flags)
     return read_lines(run.finish().folder / "timings.jsonl")[-1]
 
 
@@ -98,9 +117,9 @@ def main(words):
         theirs, ours = (measure(work, folder / f"{index}-{n}", model, env) for n, env in enumerate((work.against, {})))
         speed = f"{theirs['seconds']:.1f} / {ours['seconds']:.1f} = {theirs['seconds'] / ours['seconds']:.2f}"
         memory = f"{ours['GB']:.2f} / {theirs['GB']:.2f} = {ours['GB'] / theirs['GB']:.0%}"
-        table.append([work.name, theirs["prompt"], speed, memory])
+        table.append([work.name, theirs["length"] - work.completion, speed, memory])
         print(*table[-1], sep=" | ", file=sys.stderr, flush=True)
-    print_table(["Work", "P", "Seconds, stock / plugin", "Peak GB, plugin / stock"], table)
+    print_table(["Work", "P, with any results", "Seconds, stock / plugin", "Peak GB, plugin / stock"], table)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import ctypes
 import json
 import os
 import random
+import sys
 import threading
 import time
 
@@ -81,24 +82,47 @@ def watch_memory():
         time.sleep(0.002)
 
 
-def log(trainer, logs, *args, stock=GRPOTrainer.log, **kwargs):
+def record(model, inputs):
     """The first step warms up and gives the peak, with the weights. The later ones give the time, unwatched."""
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    length = (inputs.get("seq_lens") or [len(inputs["input_ids"][0])])[0]
+    found = {"seconds": seen["seconds"], "GB": (seen["peak"] - seen["idle"] + weights) / 1e9, "length": length}
+    with (FAULTS.parent / "timings.jsonl").open("a") as file:
+        print(json.dumps(found), file=file)
+    seen.update(seconds=0.0, watching=False)
+
+
+def begin(trainer, without_gradients):
+    time_it(trainer, without_gradients)
+    seen["idle"] = allocated()
+    threading.Thread(target=watch_memory, daemon=True).start()
+
+
+def log(trainer, logs, *args, stock=GRPOTrainer.log, **kwargs):
     if "loss" in logs:
-        weights = sum(parameter.nbytes for parameter in trainer.model.parameters())
-        prompt = len(trainer._buffered_inputs[0]["model_inputs"]["input_ids"][0]) - int(os.environ["BENCH_TOKENS"])
-        found = {"seconds": seen["seconds"], "GB": (seen["peak"] - seen["idle"] + weights) / 1e9, "prompt": prompt}
-        with (FAULTS.parent / "timings.jsonl").open("a") as file:
-            print(json.dumps(found), file=file)
-        seen.update(seconds=0.0, watching=False)
+        record(trainer.model, trainer._buffered_inputs[0]["model_inputs"])
     return stock(trainer, logs, *args, **kwargs)
 
 
 def train(trainer, *args, stock=GRPOTrainer.train, **kwargs):
-    time_it(trainer, "_get_per_token_logps_and_entropies")
-    seen["idle"] = allocated()
-    threading.Thread(target=watch_memory, daemon=True).start()
+    begin(trainer, "_one_pass" if hasattr(trainer, "_one_pass") else "_get_per_token_logps_and_entropies")
     return stock(trainer, *args, **kwargs)
 
 
-time_it(Accelerator, "backward")
-GRPOTrainer._engine_infer, GRPOTrainer.log, GRPOTrainer.train = engine_infer, log, train
+def run_train_step(trainer, *args):
+    if not seen["idle"]:
+        begin(trainer, "_maybe_compute_logps")
+    result = base.BaseMegatronTrainer.run_train_step(trainer, *args)
+    record(trainer.unwrapped_models[0], trainer._buffered_inputs[0][0])
+    return result
+
+
+if "megatron" in sys.argv[0]:
+    from megatron.core.pipeline_parallel import schedules
+    from swift.megatron.trainers import MegatronGRPOTrainer, base
+
+    time_it(schedules, "forward_backward_no_pipelining")
+    MegatronGRPOTrainer._colocate_rollout, MegatronGRPOTrainer.run_train_step = engine_infer, run_train_step
+else:
+    time_it(Accelerator, "backward")
+    GRPOTrainer._engine_infer, GRPOTrainer.log, GRPOTrainer.train = engine_infer, log, train

@@ -1,6 +1,6 @@
 """Runs a planned forward pass through a model, with the computations of `compute/` in the place of the model's own.
 
-Attention has a registry in transformers. The towers, the decoder layers, the recurrent kernels and the LM head have
+Attention has a registry in transformers. The towers, the recurrent kernels and the LM head have
 none, and a hook cannot skip a module's work, so each of those is replaced for the length of one call. Like `compute/`,
 this module needs only torch and transformers.
 """
@@ -103,7 +103,7 @@ def _packed(decoder: PreTrainedModel, blocks: Sequence[Block], mask: dict[str, t
     pass, after this context has ended. A call without that keyword, as in `generate`, is unchanged.
     """
     AttentionInterface.register(_ATTENTION, shared_prefix_attention)
-    added, cache = mask | {BLOCKS: blocks, "use_cache": False}, blocks[0].cache
+    added = mask | {BLOCKS: blocks, "use_cache": False}
     with contextlib.ExitStack() as stack:
         hook = decoder.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | added), with_kwargs=True)
         stack.enter_context(hook)
@@ -112,9 +112,6 @@ def _packed(decoder: PreTrainedModel, blocks: Sequence[Block], mask: dict[str, t
             if not any(isinstance(one, _AttentionHook | _RecurrenceHook) for one in hooked._forward_pre_hooks.values()):
                 hook = _RecurrenceHook(layer.linear_attn) if hooked is layer else _AttentionHook(hooked.config)
                 hooked.register_forward_pre_hook(hook, with_kwargs=True)
-            if cache and blocks[0].prompt:
-                forward = functools.partial(cache.run_layer, layer, layer.forward)
-                stack.enter_context(temporarily(layer, forward=forward))
         yield
 
 

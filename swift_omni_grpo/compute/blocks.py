@@ -54,6 +54,15 @@ class Block:
     spans: torch.Tensor | None = None  # (groups, prompt): tokens with one number above 0 attend to each other
     cache: PrefixCache | None = None  # the prefix KV cache, for a block of one group
 
+    @property
+    def group_size(self) -> int:
+        """Return how many completions follow each prompt. One that has no input token is not counted."""
+        return sum(len(bucket.spread) // bucket.width for bucket in self.buckets) // self.groups
+
+    def counts(self) -> list[int]:
+        """Return how many rows each of the block's packed tokens stands for."""
+        return [self.group_size] * (self.groups * self.prompt) + [1] * sum(len(one.filled) for one in self.buckets)
+
 
 def over_blocks(
     blocks: Sequence[Block],

@@ -1,7 +1,7 @@
 """Computes chunked log-probs and entropies from hidden states, without ever holding the full logits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,12 @@ class Head:
 
     temperature: float = 1.0
     suppressed: Sequence[int] = ()
+    first: int = 0  # the token id of the weight's first row
+    ranks: Any = None  # the process group over which the vocabulary is split, if it is
+
+    def of_shard(self, first: int, ranks: Any) -> "Head":
+        """Return the head for one rank's shard of the vocabulary, whose gradient of `hidden` is that shard's share."""
+        return replace(self, first=first, ranks=ranks if ranks.size() > 1 else None)
 
     def log_probs(
         self, lm_head: torch.nn.Module, forward: Forward, hidden: torch.Tensor, targets: torch.Tensor, entropy: bool
@@ -30,9 +36,15 @@ class Head:
             logps = self._suppress(forward(hidden).float() / self.temperature).log_softmax(1)
             rows = [logps.gather(1, targets.to(logps.device)[:, None])[:, 0]]
             return torch.stack([*rows, -(logps.detach().exp() * logps.detach()).sum(1)] if entropy else rows)
-        weight, device = lm_head.weight, lm_head.weight.device
+        return self.chunked(hidden, lm_head.weight, lm_head.bias, targets, entropy)
+
+    def chunked(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor, entropy: bool
+    ) -> torch.Tensor:
+        """Return what `log_probs` does, for a linear head with this `weight` and `bias`."""
+        device = weight.device
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
-        return _Chunked.apply(hidden.to(device, dtype), weight, lm_head.bias, targets.to(device), self, entropy)
+        return _Chunked.apply(hidden.to(device, dtype), weight, bias, targets.to(device) - self.first, self, entropy)
 
     @torch.no_grad()
     def logits(self, forward: Forward, hidden: torch.Tensor) -> torch.Tensor:
@@ -40,7 +52,8 @@ class Head:
         return self._suppress(forward(hidden))
 
     def _suppress(self, values: torch.Tensor, first: int = 0, fill: float = SUPPRESSED_LOGIT) -> torch.Tensor:
-        """Set the suppressed tokens' columns to `fill`, in place. Column 0 of `values` is the token id `first`."""
+        """Set the suppressed tokens' columns to `fill`, in place. Column 0 of `values` is the weight's row `first`."""
+        first += self.first
         for token in self.suppressed:
             if first <= token < first + values.shape[1]:
                 values[:, token - first] = fill
@@ -93,6 +106,13 @@ class _Chunked(torch.autograd.Function):
             if entropy:
                 weighted = (weighted + mass * shift) * shift.exp() + (shares * logits).sum(1)
             mass = mass * shift.exp() + shares.sum(1)
+        if head.ranks is not None:
+            own, peak = peak, peak.clone()
+            torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX, head.ranks)
+            shift = own - peak
+            sums = torch.stack([chosen, mass * shift.exp(), (weighted + mass * shift) * shift.exp()])
+            torch.distributed.all_reduce(sums, group=head.ranks)
+            chosen, mass, weighted = sums
         context.save_for_backward(hidden, weight, bias, targets, peak, mass)
         context.head, logps = head, chosen - peak - mass.log()
         return torch.stack([logps, mass.log() - weighted / mass] if entropy else [logps])

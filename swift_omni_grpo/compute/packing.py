@@ -25,6 +25,7 @@ class Row:
     media: Any  # the prompt's. They are hashable
     plain_end: bool = False  # the prompt ends in text, and has no scored token
     later_media: Any = None  # the completion's, such as a tool's results
+    whole: bool = False  # its last tokens are computed too, since a router loss counts them
 
     @classmethod
     def of(
@@ -52,7 +53,7 @@ class Row:
     @property
     def completion(self) -> Sequence[int]:
         """Return the completion's input tokens, which omit the last scored token since it predicts nothing."""
-        return self.ids[self.prompt : self.scored[-1]]
+        return self.ids[self.prompt : None if self.whole else self.scored[-1]]
 
 
 class Packing:

@@ -25,6 +25,7 @@ class PassPlan:
     prompt: Hashable | None = None  # names its one prompt, if other micro-batches may share that
     routed_experts: torch.Tensor | None = None  # the experts that vLLM chose, as (rows, tokens, layers, top k)
     later_inputs: dict[str, Any] = field(default_factory=dict)  # with `prompt`: the media of the completions alone
+    padding: int = 0  # tokens that ms-swift's own layout would end in, where a router loss counts those
 
     @classmethod
     def of_rows(cls, inputs: dict[str, Any], labels: torch.Tensor, media: Sequence[Media] | None = None) -> "PassPlan":
@@ -47,6 +48,5 @@ class PassPlan:
         blocks = [replace(block, prompt=0, cache=cache)]
         routed_experts = None if self.routed_experts is None else self.routed_experts[:, block.prompt :]
         predictors, media = self.predictors - block.prompt, self.media and self.media[1:]
-        return PassPlan(
-            inputs | self.later_inputs, predictors, self.targets, blocks, media, routed_experts=routed_experts
-        )
+        plan = PassPlan(inputs | self.later_inputs, predictors, self.targets, blocks, media)
+        return replace(plan, routed_experts=routed_experts, padding=self.padding)

@@ -63,6 +63,7 @@ class Parity:
         self._is_fresh = False
         self._probed = max(4, _PROBED_TOKENS // batches)
         self._unchecked: Sequence[MicroBatch] = ()
+        self._pending: Sequence[MicroBatch] = ()
         self._warned: set[str] = set()
 
     @property
@@ -116,9 +117,20 @@ class Parity:
         self._check_once_scored(without_dropout)
 
     def check_scored(self, batches: Sequence[MicroBatch]) -> None:
-        """Check a rollout after its old-policy pass. With pipeline parallelism only the last stage has log-probs."""
+        """Check a rollout under Megatron, where only a pipeline's last stage has log-probs. All ranks must call it.
+
+        Without an old-policy pass, the log-probs wait for `check_pending`.
+        """
         self._check_tokens(batches)
         if self._measures:
+            self._pending = batches
+            if any(self._backend.gather([not any(batch.awaits_policy for batch in batches)])):
+                self.check_pending()
+
+    def check_pending(self) -> None:
+        """Check the log-probs that `check_scored` has left for the training pass. All ranks must call it."""
+        batches, self._pending = self._pending, ()
+        if batches:
             self._check_mismatch(batches)
 
     def scored(self, batch: MicroBatch, logps: torch.Tensor | None) -> None:

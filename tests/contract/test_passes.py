@@ -15,6 +15,7 @@ def trainer():
     vars(trainer).update(
         model=torch.nn.Identity(),
         teacher_model=None,
+        passes=mock.Mock(teacher=None),
         args=mock.Mock(),
         use_fast_infer=True,
         _teacher_use_disable_adapter=False,
@@ -25,7 +26,7 @@ def trainer():
 
 
 def collated():
-    from swift_omni_grpo.backends.transformers.planning import PlannedBatch
+    from swift_omni_grpo.backends.planning import PlannedBatch
     from swift_omni_grpo.records import OmniSample
 
     mask = torch.ones(1, 2, dtype=torch.bool)

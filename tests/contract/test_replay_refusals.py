@@ -11,7 +11,7 @@ from tests.support.doctor import diagnose, pretend_installed, write_recipe
 
 
 def test_a_kernel_that_records_no_routing_is_named():
-    from swift_omni_grpo.backends.transformers.routed_experts import RoutedExperts
+    from swift_omni_grpo.backends.routed_experts import RoutedExperts
     from swift_omni_grpo.records import OmniSample, Turn
 
     def routes(experts):

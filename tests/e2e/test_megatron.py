@@ -16,11 +16,10 @@ from swift_omni_grpo.tools.report.stored_run import load
 from swift_omni_grpo.utils.ports import free_port
 from swift_omni_grpo.utils.recipe import as_flags
 from tests.support import media
-from tests.support.megatron import LORA, OVERLAPPED, PP, RECORDER, REPORTED, TP_EP, MegatronTrainer
+from tests.support.megatron import LORA, OVERLAPPED, PP, RECOMPUTE, RECORDER, REPORTED, TP_EP, MegatronTrainer
 from tests.support.runs import COLOCATE, LARGE, PLUGIN, PROBES, ROOT, Server, child_environment, slow
 
 FAMILY = "qwen3_omni_moe"
-RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 IN_ORDER = {"dataset_shuffle": False}
 OMNI_GRPO = [sys.executable, "-m", "swift_omni_grpo"]
 
@@ -50,7 +49,7 @@ def test_the_reported_set_up(layout, miniature, sounds_and_videos, tmp_path, mon
     run = MegatronTrainer(tmp_path, miniature(FAMILY), FAMILY, sounds_and_videos, **flags).finish()
     assert_exact(run)
     assert run.steps[-1]["kl"] > 0 and run.steps[-1]["load_balancing_loss"] > 0
-    assert "on   tower reuse\n  off  shared prefix, because of Megatron" in run.log
+    assert "on   tower reuse\n  on   shared prefix" in run.log
 
     # Counted at the towers themselves, over the reference, old-policy and training passes.
     passes = [run.recorded(step)["clips"] for step in (1, 2, 3)]

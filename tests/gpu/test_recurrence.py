@@ -63,11 +63,9 @@ def packed(model):
 
 
 def accumulated(model):
-    sharing, plans = Sharing(skips_layers=True), [plan_of([row], cached=True) for row in rows()]
+    sharing, plans = Sharing(), [plan_of([row], cached=True) for row in rows()]
     for index, plan in enumerate(plans):
-        with sharing.in_training(plan, plans[index + 1 :], lambda first: score(model, first)) as own:
-            logps = score(model, own)
-        yield logps
+        yield sharing.in_training(plan, plans[index + 1 :], lambda own, _: score(model, own))
 
 
 def results(model, way):

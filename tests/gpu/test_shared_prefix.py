@@ -115,25 +115,36 @@ class AcrossMicroBatches(unittest.TestCase):
 
     def test_with_dropout_the_gradient_is_that_of_the_passes_that_ran(self):
         """The loss under one seed, moved a little along the gradient, changes by the gradient's norm."""
+        for reentrant, mode in itertools.product((False, True), ("once", "sharded")):
+            with self.subTest(reentrant=reentrant, mode=mode):
+                self.check_dropout(reentrant, mode)
+
+    def test_a_prompt_runs_forward_once_and_is_recomputed_once(self):
         for reentrant in (False, True):
-            with self.subTest(reentrant=reentrant):
-                self.check_dropout(reentrant)
+            thinker, lengths = build_thinker(QWEN3, lora=True), []
+            thinker.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+            batches = Accumulated(thinker, answered(prompt(thinker, text=30), [2, 2, 2]), towers_of(thinker))
+            mlp = thinker.model.layers[0].mlp
+            with mlp.register_forward_pre_hook(lambda _, given, seen=lengths: seen.append(given[0].shape[1])):
+                gradients(thinker, batches)
+            self.assertEqual([length > 20 for length in lengths], [True, *[False] * 4, True])
 
-    def test_under_reentrant_checkpointing_a_prompt_runs_forward_once_and_is_recomputed_once(self):
-        thinker, lengths = build_thinker(QWEN3, lora=True), []
-        thinker.model.gradient_checkpointing_enable({"use_reentrant": True})
-        batches = Accumulated(thinker, answered(prompt(thinker, text=30), [2, 2, 2]), towers_of(thinker))
-        with thinker.model.layers[0].mlp.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1])):
-            gradients(thinker, batches)
-        self.assertEqual([length > 20 for length in lengths], [True, *[False] * 4, True])
+    def test_every_way_of_sharing_across_micro_batches_gives_the_same_gradient(self):
+        thinker = build_thinker(QWEN3, dtype=torch.float32, lora=True)
+        samples = answered(prompt(thinker, text=30), [2, 3, 4, 2])
+        truth = gradients(thinker, Stock(thinker, samples))
+        for mode in ("once", "sharded", "pipeline"):
+            with self.subTest(mode=mode):
+                found = gradients(thinker, Accumulated(thinker, samples, towers_of(thinker), mode=mode))
+                self.assertLessEqual(max(distance(found, truth)), 1e-4)
 
-    def check_dropout(self, reentrant):
+    def check_dropout(self, reentrant, mode):
         thinker = build_thinker(QWEN2_5, dtype=torch.float32, lora=True)
         thinker.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         for module in thinker.modules():
             if hasattr(module, "lora_dropout"):
                 module.lora_dropout["default"] = torch.nn.Dropout(0.5)
-        batches = Accumulated(thinker, answered(prompt(thinker, text=30), [2, 3, 2]), towers_of(thinker))
+        batches = Accumulated(thinker, answered(prompt(thinker, text=30), [2, 3, 2]), towers_of(thinker), mode=mode)
 
         def loss_and_gradients():
             torch.manual_seed(0)

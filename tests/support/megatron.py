@@ -22,6 +22,7 @@ REPORTED = COLOCATE | {
     "moe_aux_loss_coeff": 1e-3,
     "moe_router_load_balancing_type": "aux_loss",
 }
+RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 LORA = {"tuner_type": "lora", "lr": 1e-2}
 
 
@@ -42,6 +43,23 @@ class MegatronTrainer(Trainer):
         Process.__init__(
             self, folder, "trainer", command or warm_command("rlhf", program="megatron"), recipe | flags, env
         )
+
+    @classmethod
+    def twice(cls, folder, model, family, dataset, **flags):
+        """Learn from one rollout without the optimizations and then with them, and require equal gradients."""
+        plugins = [PROBES, RECORDER, PLUGIN, str(Path(PROBES).with_name("megatron_twice.py"))]
+        flags |= {"external_plugins": plugins, "train_iters": 2, "lr": 0.0, "clip_grad": 0}
+        run = cls(folder, model, family, dataset, **flags).finish()
+        for rank in range(run.ranks):
+            stock, ours = (run.recorded(step, rank)["gradients"] for step in (1, 2))
+            floor = 1e-4 * max(one.norm() for one in stock.values())  # a key's bias has only rounding for a gradient
+            floors = {name: 0 if "lora_A" in name else floor for name in stock}
+            errors = {
+                name: (ours[name] - one).norm() / max(one.norm(), floors[name], 1e-30) for name, one in stock.items()
+            }
+            print(f"rank {rank}: {max(errors.values()):.1e}")
+            assert floor > 0 and not {name: error for name, error in errors.items() if not error <= 1e-4}
+        return run
 
     @staticmethod
     def environment():

@@ -165,20 +165,21 @@ class Shared:
 class Accumulated:
     """The samples as micro-batches of `size`, each of which holds one prompt."""
 
-    def __init__(self, thinker, samples, towers, size=1):
+    def __init__(self, thinker, samples, towers, size=1, mode="once"):
+        self.mode = mode
         pool, starts = ClipPool(), range(0, len(samples), size)
         self._batches = [Shared(thinker, samples[at : at + size], towers, pool, cached=True) for at in starts]
 
     def each(self):
         """Yields each one's log-probs. With gradients, go back through them before taking the next."""
-        sharing, plans = Sharing(skips_layers=True), [batch.plan for batch in self._batches]
+        sharing, plans = Sharing(self.mode), [batch.plan for batch in self._batches]
         for index, batch in enumerate(self._batches):
             if torch.is_grad_enabled():
-                with sharing.in_training(batch.plan, plans[index + 1 :], batch.log_probs) as plan:
-                    logps = batch.log_probs(plan)
+                yield sharing.in_training(
+                    batch.plan, plans[index + 1 :], lambda plan, _, batch=batch: batch.log_probs(plan)
+                )
             else:
-                logps = batch.log_probs(sharing.without_gradients(batch.plan))
-            yield logps
+                yield batch.log_probs(sharing.without_gradients(batch.plan))
 
 
 def gradients(thinker, batch):

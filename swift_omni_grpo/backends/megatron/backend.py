@@ -65,12 +65,13 @@ class MegatronBackend(BaseBackend):
         self._skipping = True
 
     @contextlib.contextmanager
-    def before_update(self, check_gradient: Callable[[], None] | None) -> Iterator[None]:
-        """Wrap one training step, so that `check_gradient` runs once the gradient is complete, before clipping."""
+    def before_update(self, first: Callable[[], None], check_gradient: Callable[[], None] | None) -> Iterator[None]:
+        """Wrap one training step, so that `first` and `check_gradient` run once the gradient is complete, unclipped."""
         optimizer, self._skipping = self._trainer.optimizer, False
 
         def step(stock: Callable[[], Any] = optimizer.step) -> Any:
             with self.phase("optimizer"):
+                first()
                 return self._checked_step(stock, check_gradient) if check_gradient else stock()
 
         # Megatron's own check ends one rank, in mid-pass, on the first value that is not finite.

@@ -1,6 +1,6 @@
 """Overrides the methods of ms-swift's Megatron GRPO trainer that make up a step, in the order in which they run.
 
-That order is weight sync, sampling, rewards, and the forward passes with their checks.
+That order is weight sync, sampling, rewards, and the forward passes with their checks, which are in log_probs.py.
 """
 
 from collections.abc import Iterator
@@ -8,19 +8,15 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from megatron.core import mpu
-from megatron.core.transformer.transformer_block import TransformerBlock
+from megatron.core.rerun_state_machine import RerunDataIterator
 from swift.infer_engine import RequestConfig
-from swift.megatron.trainers import grpo_trainer
-from swift.megatron.utils import get_padding_to
 
-from swift_omni_grpo.backends.megatron.trainer import GuardedTrainer
-from swift_omni_grpo.guards.perturbation import layers_of, rounding_differently
+from swift_omni_grpo.backends.megatron.log_probs import LogProbTrainer
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 
 
-class OmniMegatronTrainer(GuardedTrainer):
+class OmniMegatronTrainer(LogProbTrainer):
     """ms-swift's Megatron GRPO trainer, with each phase of a step run under its guard."""
 
     def train_step(self, data_iterator: Iterator[Any]) -> Any:
@@ -29,8 +25,14 @@ class OmniMegatronTrainer(GuardedTrainer):
         backend.begin_step()
         backend.stop_if_preempted()
         check = self.gradients.judge if backend.settings.gradient_guard else None
-        with backend.phase("backward"), backend.before_update(check):
+        with backend.phase("backward"), backend.before_update(self.parity.check_pending, check):
             return super().train_step(data_iterator)
+
+    def _replace_data_iterator(self, data_iterator: Iterator[Any]) -> Any:
+        """Return one step's micro-batches, after a look at which of them share a prompt."""
+        inputs = list(super()._replace_data_iterator(data_iterator).iterable)
+        self.passes.expect([one["grpo_batch"] for one in inputs])
+        return RerunDataIterator(iter(inputs))
 
     def _generate_and_score_completions(self, rows: list[Any]) -> list[dict[str, Any]]:
         """Turn one replica's rows into its micro-batches, with their old-policy and reference log-probs."""
@@ -101,47 +103,7 @@ class OmniMegatronTrainer(GuardedTrainer):
         self._report_on(samples, self.args.train_iters)
         return advantages
 
-    # Passes: the old policy's, the reference's, and the one that trains
-
-    def _maybe_compute_logps(self, inputs: dict[str, Any], **options: object) -> dict[str, Any]:
-        batch, stock = inputs["grpo_batch"], self.compute_per_token_logps
-        places = self.parity.places_to_probe(batch)
-
-        def one_pass(model: torch.nn.Module, *args: object, **kwargs: object) -> Any:
-            with self.passes.running(model, batch), self.passes.probing(model, batch, inputs["labels"], places):
-                return stock(model, *args, **kwargs)
-
-        with self.backend.phase("forward"), temporarily(self, compute_per_token_logps=one_pass):
-            if self.parity.wants_perturbed:
-                modules = (module for model in self.unwrapped_models for module in model.modules())
-                decoders = [module for module in modules if isinstance(module, TransformerBlock)]
-                with rounding_differently(layer for decoder in decoders for layer in layers_of(decoder)):
-                    super()._maybe_compute_logps(dict(inputs), **options)
-                batch.perturbed_logps = batch.old_per_token_logps
-            inputs = super()._maybe_compute_logps(inputs, **options)  # the policy's pass comes last
-        self.parity.scored(batch, batch.old_per_token_logps)
-        return inputs
-
-    def _fresh_layout(self) -> tuple[int, int, int]:
-        return self.micro_batch_size, mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
-
-    def _check_fresh(self, samples: list[OmniSample]) -> None:
-        options = {"padding_to": get_padding_to(self.args), "router_replay_mode": self.args.router_replay_mode}
-        with self._template_context(self.template), temporarily(self, beta=0):  # no reference pass
-            inputs, batch = grpo_trainer.collate_to_grpo_micro_batch(
-                samples, self.template, device=self.device, **options
-            )
-            self._maybe_compute_logps(inputs | {"grpo_batch": batch})
-        self.parity.check_scored([batch])
-
-    def forward_step(self, data_iterator: Iterator[Any], model: torch.nn.Module) -> Any:
-        inputs = next(data_iterator)
-        in_step = self.args.pipeline_model_parallel_size == 1  # a pipeline's stages take turns
-        with self.backend.watchdog.phase("forward", together=in_step), self.passes.running(model, inputs["grpo_batch"]):
-            return super().forward_step(iter([inputs]), model)
-
-    def loss_func(self, output_tensor: torch.Tensor, data: dict[str, Any]) -> Any:
-        loss, metrics = super().loss_func(output_tensor, data)
-        if self.backend.training and self.backend.settings.gradient_guard:
-            self.gradients.passed(loss.detach().clone(), data["grpo_batch"].samples)
-        return loss, metrics
+    def _log_completions_from_samples(self, samples: list[OmniSample]) -> None:
+        """Also mark the zero-variance groups, since ms-swift calls this between its last resampling and its passes."""
+        super()._log_completions_from_samples(samples)
+        self.passes.mark_zero_variance(samples)

@@ -1,5 +1,6 @@
 """Overrides how ms-swift's GRPO trainer gets log-probs: for a teacher, the old policy, the reference and the loss."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -7,8 +8,8 @@ import torch
 from swift.rl_core.data import GRPOBatch
 from swift.rlhf_trainers import grpo_trainer
 
+from swift_omni_grpo.backends.planning import PlannedBatch
 from swift_omni_grpo.backends.transformers.passes import Role, Scores
-from swift_omni_grpo.backends.transformers.planning import PlannedBatch
 from swift_omni_grpo.backends.transformers.trainer import GuardedTrainer
 from swift_omni_grpo.guards.learning import ENTROPY
 from swift_omni_grpo.guards.perturbation import layers_of, rounding_differently
@@ -20,9 +21,11 @@ from swift_omni_grpo.utils.overrides import temporarily
 class LogProbTrainer(GuardedTrainer):
     """Runs every forward pass through `_one_pass`, including those that the mismatch check asks for."""
 
-    def _compute_teacher_logps(self, *args: object, **options: object) -> torch.Tensor:
-        with temporarily(self, _get_per_token_logps_and_entropies=functools.partial(self._one_pass, "teacher")):
-            return super()._compute_teacher_logps(*args, **options)
+    def _compute_teacher_logps(self, inputs: dict[str, Any], batch: PlannedBatch, **options: Any) -> torch.Tensor:
+        teacher, one_pass = self.passes.teacher, functools.partial(self._one_pass, "teacher")
+        reading: Any = teacher.reading(batch) if teacher else contextlib.nullcontext({})
+        with temporarily(self, _get_per_token_logps_and_entropies=one_pass), reading as own:
+            return super()._compute_teacher_logps(inputs, batch, **options | own)
 
     def _passes_before_training(self, inputs: list[dict[str, Any]], *, skip_old_pass: bool) -> None:
         """Give each micro-batch its log-probs without gradients. Without old ones, the loss takes its own pass's."""
@@ -93,7 +96,7 @@ class LogProbTrainer(GuardedTrainer):
         """Return a micro-batch's log-probs and entropies under `model`. The mismatch check gets the policy's."""
         places = self.parity.places_to_probe(batch) if role == "policy" else None
         with self.backend.phase("forward"):
-            if batch.plan or batch.computed_rows is not None:
+            if batch.is_planned:
                 logps, entropies = self.passes.score(model, batch, role, options.get("compute_entropy", False), places)
             else:
                 suppressed = self.placeholders.suppressed_in(self.accelerator.unwrap_model(model), scoring=True)

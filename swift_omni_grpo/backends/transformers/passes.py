@@ -9,14 +9,17 @@ import torch
 from swift.rlhf_trainers import GRPOTrainer, grpo_trainer
 from swift.rlhf_trainers.utils import get_even_process_data, get_gather_if_zero3_context
 from swift.trainers import disable_gradient_checkpointing
+from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from swift_omni_grpo.backends import planning
+from swift_omni_grpo.backends.planning import PlannedBatch, Planner
+from swift_omni_grpo.backends.routed_experts import RoutedExperts
 from swift_omni_grpo.backends.runner import Runner, reusing_features
-from swift_omni_grpo.backends.transformers import planning, verification
-from swift_omni_grpo.backends.transformers.planning import PlannedBatch, Planner
-from swift_omni_grpo.backends.transformers.routed_experts import RoutedExperts
+from swift_omni_grpo.backends.transformers import verification
+from swift_omni_grpo.backends.transformers.teacher import Teacher
 from swift_omni_grpo.compute.encoders import Encoder, RowPool
 from swift_omni_grpo.compute.head import Head
 from swift_omni_grpo.compute.optimizations import Optimizations
@@ -41,11 +44,12 @@ class Passes:
         self._trainer, self._backend, self._spec = trainer, trainer.backend, spec_of(trainer.template)
         self._sharded = is_deepspeed_zero3_enabled() or trainer.is_fsdp_enabled
         self.allowed, self._probed = verification.from_recipe(trainer, self._backend.settings), False
-        self._sharing = Sharing(skips_layers=trainer.args.gradient_checkpointing and not self._sharded)
+        self._sharing = Sharing("sharded" if self._sharded else "once")
         self._micro_steps = 0  # since the last update
         self._tokens = self._stock_tokens = self._zero_variance = 0
         self._replays = self._backend.settings.routing_replay
         self._routers: Routers | None = None  # from the first rollout that needs them
+        self.teacher = Teacher(trainer) if trainer.teacher_model is not None else None
         self._require_replayable(self.allowed)
         if "towers" in self.allowed and self._spec.packs_media:
             one_interleaving()
@@ -71,8 +75,10 @@ class Passes:
         group_size = backend.group_size if backend.training else 1  # an evaluation makes one micro-batch of a rollout
         experts, planner = self._routed_experts_for(samples), planner or Planner(trainer.template, backend.device)
         collate = functools.partial(planner.collate, allowed, group_size, experts)
-        with temporarily(grpo_trainer, collate_to_grpo_micro_batch=collate):
+        teaching = self.teacher.collating(allowed, group_size) if self.teacher else contextlib.nullcontext()
+        with temporarily(grpo_trainer, collate_to_grpo_micro_batch=collate), teaching:
             yield allowed
+        self._sharing.clear()  # a teacher's passes have run meanwhile
         if self._replays and experts and experts.tokens:
             backend.log({"omni/routing_differs": experts.differing / experts.tokens})
 
@@ -110,11 +116,12 @@ class Passes:
     # The models
 
     def _core(self, model: torch.nn.Module) -> PreTrainedModel:
-        return self._spec.core(self._trainer.accelerator.unwrap_model(model))
+        unwrapped = self._trainer.accelerator.unwrap_model(model)
+        return spec_of(unwrapped).core(unwrapped)
 
     @functools.cached_property
     def _towers(self) -> dict[PreTrainedModel, Sequence[Tower]]:
-        """The towers of the policy and of the reference model, by each model's core.
+        """The towers of the policy, the reference model and a teacher, by each model's core.
 
         They are made at their first use, once DeepSpeed has wrapped the models and they have been probed.
         """
@@ -127,15 +134,18 @@ class Passes:
                     tower.weights = None
             elif not trainer.is_fsdp_enabled:
                 share_features(towers[reference], towers[cores[0]], get_gather_if_zero3_context(trainer))
+        if (teacher := self.teacher) and reused and "towers" in teacher.allowed:
+            core = self._core(trainer.teacher_model)
+            towers[core] = self._new_towers(core, teacher.template, bool(trainer.is_teacher_ds3))
         return towers
 
-    def _new_towers(self, core: PreTrainedModel) -> Sequence[Tower]:
-        spec, template = self._spec, self._trainer.template
-        if spec.packs_media:
-            return Towers(*spec.towers(core), sharded=self._sharded)
+    def _new_towers(self, core: PreTrainedModel, template: Any = None, sharded: bool = False) -> Sequence[Tower]:
+        template, sharded = template or self._trainer.template, sharded or self._sharded
+        if (spec := spec_of(template)).packs_media:
+            return Towers(*spec.towers(core), sharded=sharded)
         pool, planner = RowPool(spec, spec.media_token_ids(template.processor)), Planner(template, self._backend.device)
         dummy = pool.media_of(planner.probe_sample())
-        return [Encoder(core, kind, pool, planner.inputs_of, dummy, self._sharded) for kind in spec.kinds]
+        return [Encoder(core, kind, pool, planner.inputs_of, dummy, sharded) for kind in spec.kinds]
 
     @contextlib.contextmanager
     def without_gradients(self, model: torch.nn.Module) -> Iterator[None]:
@@ -166,50 +176,56 @@ class Passes:
 
         `places` holds (row, column) pairs of the completion mask. The logits there are left in `batch.probe`.
         """
-        trainer, plan, mask, training = self._trainer, batch.plan, batch.computed_mask, torch.is_grad_enabled()
-        later = self._later_plans(batch) if training else []
+        trainer, plan, training = self._trainer, batch.plan, torch.is_grad_enabled()
+        later = self._later_batches(batch) if training else []
+        plans = [other.plan for other in later]
         self._stock_tokens += batch.stock_tokens
         if training and "prefix" in self.allowed and self._sharded:
-            fills_cache = self._sharing.fills_cache(plan, later)
-            if any(self._backend.gather([fills_cache])) and not fills_cache:  # to join another rank's gathers
+            runs_early = self._sharing.runs_early(plan, plans)
+            if any(self._backend.gather([runs_early])) and not runs_early:  # to join another rank's gathers
                 with torch.no_grad():
                     self._dummy_pass(trainer.model)
-        # A zero-variance row's ratio is then 1, and nothing overflows before its advantage of 0 multiplies it.
-        logps = torch.zeros_like(mask, dtype=torch.float32)
-        logps = logps if batch.old_per_token_logps is None else batch.old_per_token_logps
         if plan is None:
+            logps, _ = batch.spread(None, None)
             alone = trainer.args.world_size == 1 and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
             if training and alone and not trainer.accelerator.sync_gradients:  # the step's last gives each weight a 0
                 logps = logps + logps.new_zeros((), requires_grad=True)
             elif training or self._sharded:  # DDP and ZeRO still need every rank's pass
                 logps = logps + self._dummy_pass(model).flatten()[0].float() * 0
             return logps, None
-        core, head = self._core(model), Head(trainer.temperature, trainer.placeholders.ids)
-        routers = None if role == "reference" else self._routers  # the reference follows its own
-        runner = Runner(core, self._spec, head, self._towers[core], routers)
+        core, spec = self._core(model), spec_of(trainer.accelerator.unwrap_model(model))
+        head = Head(trainer.temperature, trainer.placeholders.ids if spec.media_roles else ())
+        routers = self._routers if role in ("policy", "perturbed") else None  # other models follow their own
+        runner, is_ddp = (
+            Runner(core, spec, head, self._towers.get(core, ()), routers),
+            isinstance(model, DistributedDataParallel),
+        )
 
-        def fill_cache(first: PassPlan) -> None:
-            runner.score(trainer.model, first)  # past DDP, whose forward may be a collective
-            self._tokens += first.tokens
+        def run(plan: PassPlan, ahead: int = 0) -> Scores:
+            own = later[ahead - 1] if ahead else batch
+            probed = trainer.parity.places_to_probe(own) if ahead else places
+            wrapped = trainer.model if ahead and (is_ddp or self._sharded) else model  # DDP's forward is a collective
+            self._tokens += plan.tokens
+            return own.spread(
+                runner.score(wrapped, plan, entropy, None if probed is None else own.ordinals(probed)), probed
+            )
+
+        def resume(scores: Scores) -> Scores:
+            if not is_ddp:
+                return scores
+            with temporarily(model, _run_ddp_forward=lambda *_, **__: scores):  # DDP must see what it is to reduce
+                return model(None)
 
         if training:
-            shared: contextlib.AbstractContextManager[PassPlan] = self._sharing.in_training(plan, later, fill_cache)
-        else:
-            shared = contextlib.nullcontext(self._sharing.without_gradients(plan))
-        with shared as plan:
-            scores = runner.score(model, plan, entropy, None if places is None else batch.ordinals(places))
-        self._tokens += plan.tokens
-        if places is not None and scores.probe is not None:
-            batch.probe = places, scores.probe
-        entropies = None if scores.entropies is None else torch.zeros_like(logps).masked_scatter(mask, scores.entropies)
-        return logps.masked_scatter(mask, scores.logps), entropies
+            return self._sharing.in_training(plan, plans, run, resume)
+        return run(self._sharing.without_gradients(plan))
 
-    def _later_plans(self, batch: PlannedBatch) -> list[PassPlan | None]:
-        """Return the plans of the micro-batches that follow `batch` before the next optimizer step."""
+    def _later_batches(self, batch: PlannedBatch) -> list[PlannedBatch]:
+        """Return the micro-batches that follow `batch` before the next optimizer step."""
         batches = [inputs["grpo_batch"] for inputs in self._trainer._buffered_inputs]
         start = next(index for index, other in enumerate(batches) if other is batch) + 1
         left = self._trainer.current_gradient_accumulation_steps - self._micro_steps - 1
-        return [other.plan for other in batches[start : start + left]]
+        return batches[start : start + left]
 
     def end_micro_step(self) -> None:
         """Note that a micro-batch has run backward, so that no prefix KV cache outlasts an update."""

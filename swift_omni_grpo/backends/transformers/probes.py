@@ -93,9 +93,14 @@ def changes_its_logits(model: PreTrainedModel, spec: ModelSpec, inputs: dict[str
         return trace.alters(model(**inputs, use_cache=False).logits)
 
 
+def some_tokens(device: torch.device) -> torch.Tensor:
+    """Return two short rows of token ids that begin alike."""
+    return torch.tensor(_ROWS, device=device)
+
+
 def packs_alike(model: PreTrainedModel, spec: ModelSpec, device: torch.device) -> bool:
     """Return whether a small text group gets the same log-probs packed as row by row. Dropout must be off."""
-    ids = torch.tensor(_ROWS, device=device)
+    ids = some_tokens(device)
     rows = [Row.of(row, [UNSCORED] * _PROMPT + row[_PROMPT:], None, ()) for row in _ROWS]
     plan = Packing(rows, device).lay_out([torch.arange(ids.shape[1])], {})
     with torch.no_grad():

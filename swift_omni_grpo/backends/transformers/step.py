@@ -12,10 +12,10 @@ import torch
 from swift.infer_engine import RequestConfig
 from swift.rlhf_trainers.utils import profiling_context, profiling_decorator
 
+from swift_omni_grpo.backends.planning import Planner
 from swift_omni_grpo.backends.transformers.log_probs import LogProbTrainer
 from swift_omni_grpo.backends.transformers.overlap.rollout import OverlappedRollout
 from swift_omni_grpo.backends.transformers.overlap.step import OverlappedStep
-from swift_omni_grpo.backends.transformers.planning import Planner
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.utils.overrides import temporarily
 from swift_omni_grpo.utils.rows import media_of

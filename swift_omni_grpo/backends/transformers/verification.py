@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from accelerate.utils import gather_object, is_peft_model
 from swift.rlhf_trainers import GRPOTrainer
 
+from swift_omni_grpo.backends.planning import Planner
 from swift_omni_grpo.backends.runner import Runner, reusing_features
 from swift_omni_grpo.backends.transformers import probes
-from swift_omni_grpo.backends.transformers.planning import Planner
 from swift_omni_grpo.compute import optimizations
 from swift_omni_grpo.compute.attention import other_attention
 from swift_omni_grpo.compute.encoders import PlaceholderMismatch
@@ -77,8 +77,8 @@ def probed(allowed: Optimizations, trainer: GRPOTrainer, towers_of: Callable[...
 def for_rollout(allowed: Optimizations, trainer: GRPOTrainer, samples: list[OmniSample]) -> Optimizations:
     """Return `allowed` without the optimizations that this rollout's samples rule out. All ranks must call it."""
     spec, causes = spec_of(trainer.template), []
-    if any(sample.build_teacher_view() for sample in samples):
-        causes.append("a teacher_prompt or teacher_images column")
+    if allowed and any(gather_object([any(sample.build_teacher_view() for sample in samples)])):
+        allowed = allowed.without(optimizations.NEED_PLAIN_ADVANTAGES, "a teacher_prompt or teacher_images column")
     if trainer.dynamic_num_samples:  # ms-swift then cuts up the micro-batches
         causes.append("a scheduler that returns several samples for a request")
     for kind in ("image", "audio", "video"):

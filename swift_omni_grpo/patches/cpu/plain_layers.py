@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
 
 from swift_omni_grpo.errors import ConfigError
 from swift_omni_grpo.utils.upstream import resolve
@@ -160,16 +161,24 @@ class DotProductAttention(torch.nn.Module):
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, **layout: Any
     ) -> torch.Tensor:
         if layout.get("qkv_format") != "thd":
-            return self._attend(query, key, value)
+            return self._attend(query, key, value, from_the_end=layout.get("attn_mask_type") == "causal_bottom_right")
         spans = itertools.pairwise(layout["cu_seqlens_q"].tolist())  # of the packed sequences
         return torch.cat([self._attend(*(t[a:b, None] for t in (query, key, value)))[:, 0] for a, b in spans])
 
-    def _attend(self, *tensors: torch.Tensor) -> torch.Tensor:
+    def _attend(self, *tensors: torch.Tensor, from_the_end: bool = False) -> torch.Tensor:
         """Attend over a query, key and value of (tokens, batch, heads, dim), and return (tokens, batch, hidden)."""
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in tensors)
         dropout = self.attention_dropout if self.training else 0
+        mask = causal_lower_right(query.shape[2], key.shape[2]) if from_the_end else None
         attended = functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout, is_causal=True, scale=self.softmax_scale, enable_gqa=True
+            query,
+            key,
+            value,
+            mask,
+            dropout_p=dropout,
+            is_causal=mask is None,
+            scale=self.softmax_scale,
+            enable_gqa=True,
         )
         return attended.permute(2, 0, 1, 3).flatten(2)
 

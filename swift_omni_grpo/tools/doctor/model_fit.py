@@ -50,7 +50,10 @@ def list_optimizations(run: RunConfig, processes: int) -> Findings:
     """Yield a note of the optimizations that the run would use, by the trainers' own rules."""
     args, spec = run.args, run.spec
     if is_megatron(args):
-        yield note(OPTIMIZATIONS, on_and_off(for_megatron(args, spec, run.settings).by_title()))
+        dropout = args.tuner_type == "lora" and args.lora_dropout > 0
+        yield note(
+            OPTIMIZATIONS, on_and_off(for_megatron(args, run.is_multimodal, spec, run.settings, dropout).by_title())
+        )
         return
     if (model := run.meta_model) is None:
         yield note(OPTIMIZATIONS, "The run lists them: transformers has no class for this model.")

@@ -82,6 +82,8 @@ CHECKS = (
     Check("server: load reports", "server", _load_reports),
     Check("server: a killed engine is recovered", "server", _recovery),
     Check("savings: equal gradients", "savings", _gradients),
+    Check("teacher: equal gradients", "teacher", _gradients),
     Check("two ranks: on-policy", "ranks", _ranks),
     Check("Megatron: on-policy", "megatron", _gap),
+    Check("Megatron: equal gradients", "megatron-savings", _gradients),
 )

@@ -16,11 +16,12 @@ from swift_omni_grpo.compute.optimizations import ALL
 from swift_omni_grpo.errors import SyncError
 from swift_omni_grpo.records import OmniSample
 from swift_omni_grpo.rewards import reward
-from swift_omni_grpo.tools.selftest.runs import FOUND, RUN
+from swift_omni_grpo.tools.selftest.runs import FOUND, RUN, TRAINED_TWICE
 from swift_omni_grpo.utils.upstream import wrap
 from swift_omni_grpo.weight_sync.sender import WeightSync
 
 _TRAINER = "swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer"
+_MEGATRON = "swift_omni_grpo.backends.megatron.step:OmniMegatronTrainer"
 
 
 @reward
@@ -66,25 +67,28 @@ def _compare_ranks(trainer: OmniGRPOTrainer) -> None:
     _note(ranks=len(sums), ranks_agree=sums[0] == sums[-1])
 
 
-def _train_twice() -> None:
+def _train_twice(megatron: bool) -> None:
     """Train twice on one rollout, as stock ms-swift does and then with the optimizations, and compare the gradients."""
     kept: dict[str, Any] = {}
 
-    @wrap(f"{_TRAINER}._rollout_samples")
-    def _same_rollout(rollout: Callable[..., Any], trainer: OmniGRPOTrainer, rows: list[Any]) -> Any:
+    @wrap(f"{_MEGATRON}._generate_completions" if megatron else f"{_TRAINER}._rollout_samples")
+    def _same_rollout(rollout: Callable[..., Any], trainer: Any, rows: list[Any]) -> Any:
         if not kept:
-            kept.update(samples=rollout(trainer, rows), optimizations=trainer.passes.allowed, model=trainer.model)
+            kept.update(samples=rollout(trainer, rows), optimizations=trainer.passes.allowed, trainer=trainer)
         allowed = kept["optimizations"]
-        trainer.passes.allowed = allowed if trainer.state.global_step else allowed.without(ALL, "the self-test")
+        trainer.passes.allowed = allowed if trainer.backend.step else allowed.without(ALL, "the self-test")
         return copy.deepcopy(kept["samples"])
 
-    @wrap("accelerate.optimizer:AcceleratedOptimizer.step")
-    def _compare(step: Callable[..., Any], *args: object) -> Any:
-        ours = torch.cat([one.grad.flatten().float() for one in kept["model"].parameters() if one.grad is not None])
+    @wrap("swift_omni_grpo.guards.gradients:GradientGuard.judge")
+    def _compare(judge: Callable[..., Any], *args: object) -> Any:
+        trainer = kept["trainer"]
+        weights = (trainer.unwrapped_models[0] if megatron else trainer.model).parameters()
+        gradients = (getattr(weight, "main_grad", weight.grad) for weight in weights)
+        ours = torch.cat([one.flatten().float() for one in gradients if one is not None])
         stock = kept.setdefault("gradient", ours)
         if stock is not ours:
-            _note(gradient_error=((ours - stock).norm() / stock.norm()).item())
-        return step(*args)
+            _note(gradient_error=max(trainer.backend.gather([((ours - stock).norm() / stock.norm()).item()])))
+        return judge(*args)
 
 
 def _after_each_rollout(action: Callable[[OmniGRPOTrainer], None]) -> None:
@@ -100,5 +104,5 @@ if _run in ("colocate", "server"):
     _try_load_reports()
 if _run in _AFTER_ROLLOUT:
     _after_each_rollout(_AFTER_ROLLOUT[_run])
-if _run == "savings":
-    _train_twice()
+if _run in TRAINED_TWICE:
+    _train_twice(megatron=_run == "megatron-savings")

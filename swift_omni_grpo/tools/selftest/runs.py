@@ -18,7 +18,8 @@ from swift_omni_grpo.utils.processes import Child
 
 RUN, FOUND = "SWIFT_OMNI_GRPO_SELFTEST", "found.jsonl"  # the variable that names a run to its probes; their file
 STEPS = 3
-_FAMILY = Family.qwen3_omni_moe.value
+TRAINED_TWICE = ("savings", "teacher", "megatron-savings")  # on one rollout, without the optimizations and with
+_FAMILY, _TEACHER = Family.qwen3_omni_moe.value, Family.qwen2_5_omni.value
 _ON_ANY_DEVICE = ("USE_HF", "HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")
 
 
@@ -47,8 +48,8 @@ class Runner:
 
     def skip_reason(self, name: str) -> str | None:
         """Return why the named run cannot be made on this machine, or None."""
-        needed = [] if name == "savings" else ["vllm"]
-        if name == "megatron":
+        needed = [] if name in ("savings", "teacher") else ["vllm"]
+        if name.startswith("megatron"):
             needed += ["megatron", "mcore_bridge", *["transformer_engine"] * bool(self.gpus)]
         if missing := [module for module in needed if find_spec(module) is None]:
             return f"{' and '.join(missing)} cannot be imported"
@@ -58,6 +59,8 @@ class Runner:
         """Make the named run, and return what it left, whether or not it failed."""
         folder = self.folder / name
         folder.mkdir()
+        if name == "teacher":
+            build_model(_TEACHER, self.folder / "teacher-model", folder / "build.log")
         recipe = recipes.write(folder / "recipe.yaml", self.recipe(name))
         command, failure = [*OMNI_GRPO, "train", str(recipe), "--no-doctor"], None
         run = Child(command, env=recipes.clean_environment(), log=folder / "selftest.log", cwd=folder)
@@ -81,9 +84,12 @@ class Runner:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus[: 2 if name == "ranks" else 1])
             recipe |= {"use_cpu": False, "bf16": self.dtype == "bfloat16", "attn_impl": "sdpa"}
         recipe |= {"ENV": env, "save_strategy": "no"}
-        if name == "savings":  # a group spans two micro-batches, and the same rollout is learnt from twice
-            recipe |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
-            return recipe | {"max_steps": 2, "learning_rate": 0.0, "max_grad_norm": 0}
+        if name in TRAINED_TWICE:
+            recipe |= {"max_steps": 2, "learning_rate": 0.0}
+        if name in ("savings", "teacher"):  # a group spans two micro-batches
+            recipe |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "max_grad_norm": 0}
+            teacher = {"teacher_model": str(self.folder / "teacher-model"), "teacher_model_type": _TEACHER}
+            return recipe | (teacher if name == "teacher" else {})
         recipe |= recipes.VLLM | {"use_vllm": True, "vllm_mode": "colocate", "vllm_enforce_eager": not self.gpus}
         if name == "server":
             recipe |= recipes.attached(free_port(), free_port())
@@ -93,7 +99,7 @@ class Runner:
             recipe |= {} if self.gpus else {"ddp_backend": "gloo"}
         elif name == "colocate" and self.gpus:
             recipe["sleep_level"] = 2
-        elif name == "megatron":
+        elif name.startswith("megatron"):
             recipe = {key: value for key, value in recipe.items() if key not in ("attn_impl", "save_strategy")}
             return recipes.for_megatron(recipe) | {"vit_attn_impl": "sdpa", "bf16": self.dtype == "bfloat16"}
         return recipe

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from swift.rlhf_trainers import GRPOTrainer
 
+from swift_omni_grpo.backends.planning import Planner
 from swift_omni_grpo.backends.transformers.overlap.rollout import OverlappedRollout
 from swift_omni_grpo.backends.transformers.overlap.rules import divides_by_tokens
-from swift_omni_grpo.backends.transformers.planning import Planner
 from swift_omni_grpo.utils.overrides import temporarily
 
 Inputs = dict[str, Any]  # ms-swift's, of one micro-batch

@@ -11,12 +11,13 @@ from swift.rlhf_trainers.utils import collate_to_grpo_micro_batch
 from swift.template import Template
 from swift.utils import to_device
 
-from swift_omni_grpo.backends.transformers.routed_experts import RoutedExperts
+from swift_omni_grpo.backends.routed_experts import RoutedExperts
+from swift_omni_grpo.backends.runner import Scores
 from swift_omni_grpo.compute.clips import Clip, ClipPool, Media, model_inputs
 from swift_omni_grpo.compute.encoders import RowPool
 from swift_omni_grpo.compute.optimizations import Optimizations
 from swift_omni_grpo.compute.packing import Packing, Row
-from swift_omni_grpo.compute.plan import PassPlan
+from swift_omni_grpo.compute.plan import UNSCORED, PassPlan
 from swift_omni_grpo.media.probe import encode, probe_row
 from swift_omni_grpo.models import spec_of
 from swift_omni_grpo.records import MicroBatch, OmniSample
@@ -29,12 +30,33 @@ class PlannedBatch(MicroBatch):
     plan: PassPlan | None = None  # None for ms-swift's own way, or where no row is computed
     stock_tokens: int = 0  # that ms-swift's own layout would compute
 
+    @property
+    def is_planned(self) -> bool:
+        """Return whether it is computed by its plan, or has no row to compute, and not in ms-swift's own way."""
+        return self.plan is not None or self.computed_rows is not None
+
+    def spread(self, scores: Scores | None, places: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return a pass's log-probs and entropies as (rows, tokens), and keep its logits at `places` as `probe`.
+
+        A row that was not computed gets its old log-probs. Its ratio is then 1, and nothing overflows before its
+        advantage of 0 multiplies it.
+        """
+        mask, old = self.computed_mask, self.old_per_token_logps
+        logps = torch.zeros_like(mask, dtype=torch.float32) if old is None else old
+        if scores is None or self.plan is None:
+            return logps if scores is None else logps + scores.logps.sum() * 0, None
+        if places is not None and scores.probe is not None:
+            self.probe = places, scores.probe
+        entropies = None if scores.entropies is None else torch.zeros_like(logps).masked_scatter(mask, scores.entropies)
+        return logps.masked_scatter(mask, scores.logps), entropies
+
 
 class Planner:
     """Makes a model's inputs and plans from encoded rows. One instance serves one rollout, whose clips it holds."""
 
-    def __init__(self, template: Template, device: torch.device) -> None:
-        self._template, self._device, self._spec = template, device, spec_of(template)
+    def __init__(self, template: Template, device: torch.device, *, whole: bool = False) -> None:
+        """With `whole`, a packed row has every token that ms-swift's own would have, as a router loss needs."""
+        self._template, self._device, self._spec, self._whole = template, device, spec_of(template), whole
         self._ids = self._spec.media_token_ids(template.processor)
         self.pool = ClipPool() if self._spec.packs_media else RowPool(self._spec, self._ids)
 
@@ -49,7 +71,7 @@ class Planner:
     ) -> tuple[dict[str, Any], PlannedBatch]:
         """Return what ms-swift's `collate_to_grpo_micro_batch` does, with a plan attached to the batch."""
         stock = functools.partial(collate_to_grpo_micro_batch, template=template, **options)
-        for sample in samples:
+        for sample in () if template.use_megatron else samples:
             sample.routed_experts = None  # ms-swift would hand the last turn's to the model, as only Megatron's expects
         texts, computed = [s.without_media() for s in samples], [s for s in samples if s.needs_pass]
         media = [self.pool.media_of(s.encoded) for s in computed] if "towers" in allowed or "prefix" in allowed else []
@@ -64,6 +86,8 @@ class Planner:
         skips_rows, stock_tokens = len(computed) < len(samples), self._stock_tokens(samples)
         # Where ms-swift's inputs will not run, the text is enough for it to make the masks.
         inputs, plain = stock([sample.without_media() for sample in samples] if plan or skips_rows else samples)
+        if plan and self._whole:
+            plan = replace(plan, padding=inputs["input_ids"].numel() - stock_tokens)
         if not plan and computed and "logits" in allowed:
             own = stock(computed)[0] if skips_rows else inputs
             plan = PassPlan.of_rows(_without_labels(own), own["labels"], reused)
@@ -84,9 +108,8 @@ class Planner:
             return media.split({kind: prompt.count(self._ids[kind]) for kind in self._spec.kinds}, self._tokens_of)
 
         splits = has_turns and self._spec.packs_media  # to other models, all of a row's images are one clip
-        return Row.of(
-            encoded["input_ids"], encoded["labels"], media, set(self._ids.values()), split if splits else None
-        )
+        row = Row.of(encoded["input_ids"], encoded["labels"], media, set(self._ids.values()), split if splits else None)
+        return replace(row, whole=self._whole)
 
     def _tokens_of(self, clip: Clip) -> int:
         if len(clip.shape) == 1:
@@ -116,6 +139,13 @@ class Planner:
         """Return the inputs of a two-token pass, which only keeps the ranks in step."""
         ids = [self._template.tokenizer.eos_token_id] * 2
         return self.inputs_of([{"input_ids": ids, "labels": ids, "length": 2}])
+
+    def dummy_plan(self, padding_to: int | None) -> PassPlan:
+        """Return the plan of such a pass, padded to a multiple of `padding_to` tokens."""
+        ids = [self._template.tokenizer.eos_token_id] * 2
+        row = {"input_ids": ids, "labels": [UNSCORED, ids[1]], "length": 2}
+        inputs = to_device(self._template.data_collator([row], padding_to=padding_to), self._device)
+        return PassPlan.of_rows(_without_labels(inputs), inputs["labels"], ())
 
     def probe_sample(self) -> dict[str, Any]:
         """Return an encoded row with an answer, and one item of each kind of media that the model's spec covers."""
