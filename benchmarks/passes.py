@@ -101,7 +101,11 @@ def measure(work, folder, model, env):
     if "teacher_model" in flags:  # a copy, or ms-swift would take the model without its adapter
         flags["teacher_model"] = str(shutil.copytree(model, folder / "teacher"))
     if "micro_batch_size" in flags:
-        kind, command, flags = MegatronTrainer, [sys.executable, "-m", "swift.cli._megatron.main", "rlhf"], for_megatron(flags)
+        kind, command, flags = (
+            MegatronTrainer,
+            [sys.executable, "-m", "swift.cli._megatron.main", "rlhf"],
+            for_megatron(flags),
+        )
         env |= {"OMNI_GRPO_TOKEN_CHECK": False, "OMNI_GRPO_DRIFT_ALARM": False}  # vLLM has sampled none of this
         env |= {} if PLUGIN in flags["external_plugins"] else {"TEST_STOCK": 1}
     run = kind(folder, model, work.family, rows_for(work, folder), env=env, command=command, **flags)

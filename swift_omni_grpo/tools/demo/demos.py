@@ -110,7 +110,7 @@ def run_tools_demo(folder: Path, *, overwrite: bool) -> None:
         "num_generations": 8,
         "per_device_train_batch_size": 128,
         "max_completion_length": 3,
-        "learning_rate": 5e-4,
+        "learning_rate": 4e-4,
         "warmup_steps": 5,
         "lr_scheduler_type": "linear",
         "max_steps": 50,

@@ -41,18 +41,24 @@ def _rows(folder: Path, name: str, count: int, seed: int) -> Iterator[tuple[dict
 
 
 def _warm_up(row: dict[str, Any], flashes: np.ndarray, system: str) -> Iterator[dict[str, Any]]:
-    """Yield examples that watch a second and name its flash, and one that has no tools and just answers.
+    """Yield examples that name the colour last seen: of each second in turn, and without tools of the tint.
 
-    They teach the form of a call and the colours, but not where to look: half of them watch the second after the
-    right one. With no such habit, a miniature learns to ignore the tint, and GRPO does not undo that in a demo's time.
+    They teach the form of a call and the colours, and nothing about where to look.
     """
-    for second in [0, 1, 2, 3, *[row["evidence"][1] % 4] * 2]:
-        span, answer = Span(second, second + 1, frames=4, pixels=_SIDE**2), "ABCD"[flashes[second]]
-        turns = {"assistant": _CALLS[second], "tool": f"{second} to {second + 1} s: <video>"}
+    for second, flash in enumerate(flashes):
+        span = Span(second, second + 1, frames=4, pixels=_SIDE**2).of(row["videos"][0])
+        turns = (
+            ("assistant", _CALLS[second]),
+            ("tool", f"{second} to {second + 1} s: <video>"),
+            ("assistant", "ABCD"[flash]),
+        )
         messages = [{"role": "system", "content": system}, *row["messages"]]
-        messages += [{"role": role, "content": text} for role, text in (*turns.items(), ("assistant", answer))]
-        yield {"messages": messages, "videos": [*row["videos"], span.of(row["videos"][0])]}
-    yield {"messages": [*row["messages"], {"role": "assistant", "content": row["solution"]}], "videos": row["videos"]}
+        yield {
+            "messages": messages + [{"role": role, "content": text} for role, text in turns],
+            "videos": [*row["videos"], span],
+        }
+    tint = {"role": "assistant", "content": "ABCD"[row["evidence"][0]]}
+    yield from [{"messages": [*row["messages"], tint], "videos": row["videos"]}] * 2
 
 
 def main(folder: Path, family: str) -> None:
