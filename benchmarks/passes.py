@@ -101,6 +101,7 @@ def measure(work, folder, model, env):
     if "teacher_model" in flags:  # a copy, or ms-swift would take the model without its adapter
         flags["teacher_model"] = str(shutil.copytree(model, folder / "teacher"))
     if "micro_batch_size" in flags:
+        env["BENCH_MICRO_BATCH"] = flags.pop("micro_batch_size")
         kind, command, flags = (
             MegatronTrainer,
             [sys.executable, "-m", "swift.cli._megatron.main", "rlhf"],

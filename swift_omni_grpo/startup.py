@@ -26,6 +26,7 @@ from swift_omni_grpo.patches.families.megatron_deepstack import deepstack_by_pos
 from swift_omni_grpo.patches.families.short_audio import short_audio
 from swift_omni_grpo.patches.lora_targets import scoped_lora_targets
 from swift_omni_grpo.patches.megatron_async import megatron_async_generate
+from swift_omni_grpo.patches.megatron_padding import padding_is_no_row
 from swift_omni_grpo.patches.reward_models import reward_model_template
 from swift_omni_grpo.patches.reward_threads import daemon_reward_threads
 from swift_omni_grpo.patches.rollout_server import bounded_handshake
@@ -168,6 +169,7 @@ def _take_over_megatron(args: "MegatronRLHFArguments", settings: Settings) -> li
     trainer = resolve("swift_omni_grpo.backends.megatron.step:OmniMegatronTrainer")
     replace("swift.megatron.trainers:MegatronGRPOTrainer", trainer)
     bounded_handshake(settings)
+    padding_is_no_row()
     if args.async_generate:
         megatron_async_generate()
     if args.bridge_backend == "mcore-bridge":

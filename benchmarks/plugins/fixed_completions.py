@@ -112,6 +112,10 @@ def train(trainer, *args, stock=GRPOTrainer.train, **kwargs):
 def run_train_step(trainer, *args):
     if not seen["idle"]:
         begin(trainer, "_maybe_compute_logps")
+    # ms-swift wants as many groups in a step as a micro-batch has rows, which would take eight times as long.
+    trainer.get_num_iters_per_step, size = lambda: 1, int(os.environ["BENCH_MICRO_BATCH"])
+    trainer.micro_batch_size = trainer.args.micro_batch_size = size
+    trainer.args.num_microbatches = trainer.args.global_batch_size // size
     result = base.BaseMegatronTrainer.run_train_step(trainer, *args)
     record(trainer.unwrapped_models[0], trainer._buffered_inputs[0][0])
     return result

@@ -24,9 +24,10 @@ def template_for(student: Template, folder: str, model_type: str | None) -> Temp
     is_alike = processor.model_meta.model_type in (student.model_meta.model_type, *spec_of(student).model_types)
     if is_alike or not processor.model_meta.is_multimodal:
         return student
-    template = get_template(processor, **{name: getattr(student, name) for name in _OPTIONS})
+    template = get_template(
+        processor, loss_scale=student._loss_scale, **{name: getattr(student, name) for name in _OPTIONS}
+    )
     template.max_length, template.use_megatron = None, student.use_megatron
-    template.loss_scale = student.loss_scale
     template.set_mode("train")
     return template
 

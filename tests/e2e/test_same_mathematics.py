@@ -88,6 +88,17 @@ def singly(ranks):
 
 
 @pytest.mark.parametrize(
+    ("ranks", "reentrant"), [("ddp", False), slow("ddp", True), slow("one", False), slow("one", True)]
+)
+def test_at_batch_size_1_the_prompt_runs_forward_once(ranks, reentrant, miniature, kinds, tmp_path):
+    found = [media.row(f"<image>{number}{'x' * 800}?", images=kinds["image"]["images"]) for number in range(2)]
+    flags = LORA | singly(ranks) | {"num_generations": 8, "gradient_accumulation_steps": 8}
+    flags |= {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}, "ddp_find_unused_parameters": False}
+    run, _ = both_ways(tmp_path, miniature(QWEN3), QWEN3, media.write_rows(tmp_path / "a.jsonl", found), **flags)
+    assert run.steps[1]["omni/token_ratio"] > 0.9 * 8, "the limit is under the group's size"
+
+
+@pytest.mark.parametrize(
     ("family", "flags"),
     [
         slow(QWEN3, singly("zero3") | LORA),

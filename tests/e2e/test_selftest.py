@@ -49,8 +49,9 @@ def test_each_check_fails_when_its_fault_is_planted(tmp_path_factory):
         "The gaps",
         "unnoticed",
         "MAX_RECOVERIES",
-        "gradients differ",
+        *["gradients differ"] * 2,
         *["The gaps"] * 2,
+        "gradients differ",
     ]
-    assert [part in cause for part, cause in zip(expected, causes, strict=True)] == [True] * 8, causes
+    assert [part in cause for part, cause in zip(expected, causes, strict=True)] == [True] * 10, causes
     assert done.returncode == 1 and not result["ok"] and Path(result["logs"], "server", "selftest.log").exists()

@@ -8,5 +8,5 @@ OVERRIDDEN = (
     "_create_dataloader", "get_local_rollout_batch", "resample_encode_failed_inputs", "merge_lora_adapters",
     "unmerge_lora_adapters", "save_checkpoint", "on_log", "sample_cls", "_load_checkpoint", "_dynamic_sampling",
     "_postprocess_rollout_outputs", "_build_rollout_buffer", "_replace_data_iterator", "_compute_teacher_logps",
-    "_log_completions_from_samples",
+    "_log_completions_from_samples", "_load_teacher_model",
 )  # fmt: skip

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset, IterableDataset
+from mcore_bridge.model import get_mcore_model_type, get_model_meta
 from megatron.core import mpu
 from swift.infer_engine import RequestConfig
 from swift.megatron.arguments import MegatronRLHFArguments
@@ -46,6 +47,14 @@ class GuardedTrainer(AsyncMixin, MegatronGRPOTrainer):
     def _init_rollout_engine(self) -> None:
         self._guard_client()
         super()._init_rollout_engine()
+
+    def _load_teacher_model(self) -> None:
+        """Build a teacher from its own family's classes. ms-swift would take the student's."""
+        args, meta = self.args, self.args.megatron_model_meta
+        if args.teacher_model and args.teacher_model_type and args.bridge_backend == "mcore-bridge":
+            meta = get_model_meta(get_mcore_model_type(args.teacher_model_type))
+        with temporarily(args, megatron_model_meta=meta):
+            super()._load_teacher_model()
 
     def train(self, train_dataset: Dataset | IterableDataset, val_dataset: Dataset | IterableDataset | None) -> None:
         """Set the features up, since Megatron's trainer gets its rows only here, and train under the watchdog."""

@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,6 +19,9 @@ from swift_omni_grpo.rewards import reward
 from swift_omni_grpo.tools.selftest.runs import FOUND, RUN, TRAINED_TWICE
 from swift_omni_grpo.utils.upstream import wrap
 from swift_omni_grpo.weight_sync.sender import WeightSync
+
+if TYPE_CHECKING:
+    from swift_omni_grpo.backends.megatron.step import OmniMegatronTrainer
 
 _TRAINER = "swift_omni_grpo.backends.transformers.step:OmniGRPOTrainer"
 _MEGATRON = "swift_omni_grpo.backends.megatron.step:OmniMegatronTrainer"
@@ -72,7 +75,9 @@ def _train_twice(megatron: bool) -> None:
     kept: dict[str, Any] = {}
 
     @wrap(f"{_MEGATRON}._generate_completions" if megatron else f"{_TRAINER}._rollout_samples")
-    def _same_rollout(rollout: Callable[..., Any], trainer: Any, rows: list[Any]) -> Any:
+    def _same_rollout(
+        rollout: Callable[..., Any], trainer: "OmniGRPOTrainer | OmniMegatronTrainer", rows: list[Any]
+    ) -> Any:
         if not kept:
             kept.update(samples=rollout(trainer, rows), optimizations=trainer.passes.allowed, trainer=trainer)
         allowed = kept["optimizations"]

@@ -2,10 +2,10 @@
 
 import os
 
-from swift_omni_grpo.tools.selftest.runs import RUN
+from swift_omni_grpo.tools.selftest.runs import RUN, TRAINED_TWICE
 from swift_omni_grpo.utils.upstream import wrap
 
-if os.environ[RUN] == "savings":  # the kept prompt's gradient is lost
+if os.environ[RUN] in TRAINED_TWICE:  # the kept prompt's gradient is lost
     wrap("swift_omni_grpo.compute.prefix_cache:PrefixCache._add")(lambda *_: None)
 else:  # all syncs but the first go astray
 
