@@ -103,17 +103,19 @@ def run_tools_demo(folder: Path, *, overwrite: bool) -> None:
     values["ENV"] |= {"FPS_MAX_FRAMES": 2, "USE_AUDIO_IN_VIDEO": "false"}
     values["ENV"] |= {"OMNI_GRPO_TOOLS": "watch", "OMNI_GRPO_TOOL_TOKENS": 8}
     values |= {
-        "model": _warm_up(demo, values, demo.data / "sft.jsonl", steps=200),
+        "model": _warm_up(demo, values, demo.data / "sft.jsonl", steps=150),
         "multi_turn_scheduler": SCHEDULER,
         "max_turns": 2,
         "reward_funcs": ["omni_choice", "omni_evidence"],
         "num_generations": 8,
         "per_device_train_batch_size": 128,
         "max_completion_length": 3,
-        "learning_rate": 4e-4,
+        "freeze_parameters_ratio": 1.0,  # at this rate, a miniature's other layers would forget the colours
+        "trainable_parameters": ["thinker.lm_head"],
+        "learning_rate": 1e-2,
         "warmup_steps": 5,
         "lr_scheduler_type": "linear",
-        "max_steps": 50,
+        "max_steps": 40,
         "add_version": True,
     }
     recipe = demo.write_recipe("train.yaml", recipes.with_server(values, free_port(), free_port()), "omni-grpo train")

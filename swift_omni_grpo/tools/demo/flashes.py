@@ -19,6 +19,7 @@ from swift_omni_grpo.tools.demo.miniature import build_miniature
 from swift_omni_grpo.tools.demo.task import END, write_clip
 
 _FPS, _SIDE = 8, 64
+_NEWLINE = "\u010a"  # as a byte-level tokenizer spells it
 _COLOURS = np.array([(220, 30, 30), (30, 220, 30), (30, 30, 220), (220, 220, 220)])  # A to D, or seconds 0 to 3
 _CALLS = [
     "<tool_call>\n" + json.dumps({"name": "watch", "arguments": {"start": at, "end": at + 1}}) + "\n</tool_call>"
@@ -43,9 +44,11 @@ def _rows(folder: Path, name: str, count: int, seed: int) -> Iterator[tuple[dict
 def _warm_up(row: dict[str, Any], flashes: np.ndarray, system: str) -> Iterator[dict[str, Any]]:
     """Yield examples that name the colour last seen: of each second in turn, and without tools of the tint.
 
-    They teach the form of a call and the colours, and nothing about where to look.
+    They teach the form of a call and the colours, but not where to look: most watch the second after the right one.
+    With no such habit, a miniature learns to ignore the tint, and GRPO does not undo that in a demo's time.
     """
-    for second, flash in enumerate(flashes):
+    for second in [0, 1, 2, 3, *[row["evidence"][1] % 4] * 5]:
+        flash = flashes[second]
         span = Span(second, second + 1, frames=4, pixels=_SIDE**2).of(row["videos"][0])
         turns = (
             ("assistant", _CALLS[second]),
@@ -65,7 +68,7 @@ def main(folder: Path, family: str) -> None:
     """Write the model, and the rows for the warm-up, for GRPO and for the evaluation."""
     system = agent_template_map["hermes"]()._format_tools([TOOLS["watch"].description()], "")
     # Its tokenizer has only bytes, so the four calls and the fixed texts become tokens of their own.
-    words = [*_CALLS, *filter(None, system.splitlines()), "<tool_response>", "</tool_response>"]
+    words = [*_CALLS, *filter(None, system.splitlines()), "<tool_response>", "</tool_response>", _NEWLINE]
     build_miniature(family, folder / "model", favoured=[*"ABCD", END, *words])
     (clips := folder / "data" / "clips").mkdir(parents=True)
     training = list(_rows(clips, "train", 64, seed=1))
