@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from swift_omni_grpo.compute.blocks import Block, after_prompt, over_blocks
 from swift_omni_grpo.compute.prefix_cache import States
@@ -21,7 +22,7 @@ class SharedPrefix(PackedSeqParams):
     counts: torch.Tensor | None = None  # (tokens,): how often each token occurs in ms-swift's own layout
 
 
-def enable_shared_prefix(layer: torch.nn.Module) -> None:
+def enable_shared_prefix(layer: TransformerLayer) -> None:
     """Make a decoder layer's attention follow a `SharedPrefix` layout, in the calls that have one."""
     core = layer.self_attention.core_attention
     core.forward = functools.partial(_forward, core, core.forward)

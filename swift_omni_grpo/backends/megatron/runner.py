@@ -30,9 +30,13 @@ from swift_omni_grpo.utils.overrides import temporarily
 Forward = Callable[[dict[str, Any]], torch.Tensor | None]  # runs the stage on a model's inputs
 
 
+def _language_model(model: torch.nn.Module) -> Any:
+    return getattr(model, "language_model", model)
+
+
 def supported(model: torch.nn.Module, allowed: Optimizations) -> Optimizations:
     """Return `allowed` without what this stage's layers rule out."""
-    text = getattr(model, "language_model", model)
+    text = _language_model(model)
     config, head = text.config, getattr(text, "output_layer", None)
     is_plain = all(getattr(type(text), name) is getattr(GPTModel, name) for name in ("forward", "_postprocess"))
     if not is_plain or (head is not None and type(head) is not tensor_parallel.ColumnParallelLinear):
@@ -53,11 +57,7 @@ class StageRunner:
         self, model: torch.nn.Module, template: Template, args: MegatronArguments, allowed: Optimizations
     ) -> None:
         """Prepare the unwrapped `model`, whose rows `template` encodes, for the optimizations that are `allowed`."""
-        self._text, self._args, self._pad = (
-            getattr(model, "language_model", model),
-            args,
-            template.tokenizer.pad_token_id,
-        )
+        self._text, self._args, self._pad = _language_model(model), args, template.tokenizer.pad_token_id
         self.towers: Sequence[Tower] = ()
         if "towers" in allowed and mpu.is_pipeline_first_stage():
             towers = spec_of(template).towers(model.visual)
@@ -74,7 +74,7 @@ class StageRunner:
         """Run `plan`, and return its scores on a pipeline's last stage, or else what `forward` returns."""
         inputs, probes = self._packed(plan) if plan.blocks else self._in_stocks_layout(plan), []
 
-        def head_forward(hidden: torch.Tensor, weight: torch.Tensor | None = None, **_: object) -> Any:
+        def head_forward(hidden: torch.Tensor, weight: Any = None, **_: object) -> Any:
             layer = self._text.output_layer
             if layer.sequence_parallel:
                 hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)

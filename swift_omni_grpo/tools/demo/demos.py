@@ -112,10 +112,11 @@ def run_tools_demo(folder: Path, *, overwrite: bool) -> None:
         "max_completion_length": 3,
         "freeze_parameters_ratio": 1.0,  # at this rate, a miniature's other layers would forget the colours
         "trainable_parameters": ["thinker.lm_head"],
-        "learning_rate": 1e-2,
+        "learning_rate": 7e-3,
+        "temperature": 1.6,  # or one tint's right call may never be tried
         "warmup_steps": 5,
-        "lr_scheduler_type": "linear",
-        "max_steps": 40,
+        "lr_scheduler_type": "constant_with_warmup",
+        "max_steps": 45,
         "add_version": True,
     }
     recipe = demo.write_recipe("train.yaml", recipes.with_server(values, free_port(), free_port()), "omni-grpo train")
