@@ -45,7 +45,6 @@ class Facts:
     multimodal: bool
     sequence_parallel: bool
     teacher: bool
-    multi_turn: bool
     reuses_rollouts: bool
     dropout: bool
     trains_towers: bool
@@ -91,7 +90,6 @@ def for_megatron(
         multimodal=multimodal,
         sequence_parallel=False,  # Megatron's splits only what lies between the layers
         teacher=has_teacher(args),
-        multi_turn=bool(args.multi_turn_scheduler),
         reuses_rollouts=(args.steps_per_generation or 1) > 1,
         dropout=dropout,
         trains_towers=multimodal and not (args.freeze_vit and args.freeze_aligner),
@@ -158,7 +156,6 @@ def _of_both_trainers(args: Any, facts: Facts, settings: Settings, own: Obstacle
         **own,
         # Its log-probs less the old policy's are part of every token's advantage.
         "a teacher": (facts.teacher, NEED_PLAIN_ADVANTAGES),
-        "multi-turn rollouts": (facts.multi_turn, ("old_pass",)),
         "a rollout that serves several optimizer steps": (facts.reuses_rollouts, ("old_pass",)),
         "--kl_in_reward": (args.kl_in_reward and args.beta, ("old_pass",)),
         "dropout (--lora_dropout is 0.05 unless you set it to 0)": (facts.dropout, ("old_pass",)),

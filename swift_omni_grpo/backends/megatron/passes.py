@@ -83,13 +83,13 @@ class Passes:
         }
         with temporarily(grpo_trainer, collate_to_grpo_micro_batch=self._collate):
             yield
-        backend.announce(self.allowed)
         self._sharing.clear()
         del self._planners
 
     def _collate(
         self, samples: list[OmniSample], template: Any, **options: object
     ) -> tuple[dict[str, Any], PlannedBatch]:
+        self._backend.announce(self.allowed)
         return self._planners[template].collate(
             self.allowed, self._backend.group_size, None, samples, template, **options
         )

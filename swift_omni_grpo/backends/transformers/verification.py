@@ -34,7 +34,6 @@ def from_recipe(trainer: GRPOTrainer, settings: Settings) -> Optimizations:
         multimodal=trainer.is_multimodal,
         sequence_parallel=trainer.template.sequence_parallel_size > 1,
         teacher=trainer._has_teacher_explicit(),
-        multi_turn=bool(trainer.multi_turn_scheduler or trainer.enable_server_multi_turn),
         reuses_rollouts=trainer.old_policy(),
         dropout=has_dropout(spec.core(model)),
         trains_towers=spec.reads_media and any(map(is_trained, spec.towers(model))),

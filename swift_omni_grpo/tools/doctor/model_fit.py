@@ -66,7 +66,6 @@ def list_optimizations(run: RunConfig, processes: int) -> Findings:
         multimodal=run.is_multimodal,
         sequence_parallel=args.sequence_parallel_size > 1,
         teacher=has_teacher(args),
-        multi_turn=bool(args.multi_turn_scheduler),
         reuses_rollouts=args.num_iterations > 1 or steps % max(per_rollout, 1) != 0,
         dropout=has_dropout(spec.core(model)) or (args.tuner_type == "lora" and args.lora_dropout > 0),
         trains_towers=spec.reads_media and not (args.freeze_vit and args.freeze_aligner),
