@@ -22,7 +22,9 @@ def keep(template, folder, settings=None, **media):
     backend = OneRank(folder / "omni_grpo", settings or Settings(), template=template, step=0, group_size=2)
     messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "a"}]
     completions = zip("abcd", [[1], [math.nan], [0], [0]], [1, -1, 0, 0], strict=True)
-    SampleLog(backend, ["mine"]).keep(OmniSample(messages=messages, **media), completions, max_steps=1)
+    SampleLog(backend, ["mine"]).keep(
+        OmniSample(messages=messages, **media), [(*one, []) for one in completions], max_steps=1
+    )
     return read_lines(folder / "omni_grpo" / "samples.jsonl")
 
 
@@ -56,6 +58,7 @@ def test_the_kept_completions_are_this_rollouts_own():
 
     trainer = mock.MagicMock(_logs={"completion": ["an earlier one"], "advantages": [9]})
     trainer.backend.gather, trainer.backend.rank, trainer.template.safe_decode = list, 0, lambda ids: chr(*ids)
+    trainer.backend.group_size = 2
     trainer._text_of = functools.partial(OmniGRPOTrainer._text_of, trainer)
     samples = [
         OmniSample(messages=[{"role": "assistant", "content": content}], advantages=torch.tensor(advantage))
@@ -63,7 +66,7 @@ def test_the_kept_completions_are_this_rollouts_own():
     ]
     OmniGRPOTrainer._keep_scores(trainer, samples, torch.tensor([[1], [0]]))
     OmniGRPOTrainer._report_on(trainer, samples, 1)
-    assert list(trainer.sample_log.keep.call_args.args[1]) == [("a", [1], 1), ("b", [0], -1)]
+    assert list(trainer.sample_log.keep.call_args.args[1]) == [("a", [1], 1, []), ("b", [0], -1, [])]
 
 
 def test_a_sample_names_the_step_of_the_last_sync_even_after_later_updates():

@@ -193,6 +193,20 @@ def test_a_users_tool_returns_text_and_every_kind_of_media(template, tmp_path):
     assert found["image_grid_thw"].tolist() == [[1, 4, 6], [1, 4, 4]] and len(found["input_features"]) == 2
 
 
+def test_a_later_turns_longer_audio_leaves_the_prompts_as_it_was(template, kinds):
+    @tool
+    def hum():
+        """Hum."""
+        return np.sin(np.arange(48_000) / 9) / 2, 16000
+
+    sample = play(template, kinds["audio"], call("hum"))
+    (first,), (later, _) = (
+        encode(template, sample.as_row())["input_features"],
+        encoded(template, sample)["input_features"],
+    )
+    assert later.shape[1] > first.shape[1] and later[:, : first.shape[1]].equal(first)
+
+
 def test_a_tool_that_fails_or_hangs_is_answered_for(template, tmp_path):
     def refuses():
         raise ToolError("not now.")

@@ -30,7 +30,7 @@ def rows(family, tmp_path):
     ("family", "size"),
     [
         ("smolvlm", 1),
-        ("llava1_5_hf", 1),
+        slow("llava1_5_hf", 1),
         slow("gemma3_vision", 8),
         slow("smolvlm", 8),
         slow("gemma3_vision", 1),

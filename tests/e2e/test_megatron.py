@@ -106,7 +106,7 @@ def test_a_server_gets_an_adapter_alone(miniature, videos, tmp_path):
     assert max(later) < first / 20
 
 
-@pytest.mark.parametrize("layout", [{}, slow(TP_EP), slow(PP)], ids=["one rank", "TP 2 and EP 2", "PP 2"])
+@pytest.mark.parametrize("layout", [slow({}), slow(TP_EP), slow(PP)], ids=["one rank", "TP 2 and EP 2", "PP 2"])
 def test_gradients_equal_stocks(layout, miniature, kinds, tmp_path):
     """On rows where stock is right: text, and sound at 16 kHz."""
     rows = media.write_rows(tmp_path / "rows.jsonl", [kinds["audio"], kinds["text"]] * 2)

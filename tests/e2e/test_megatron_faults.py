@@ -83,7 +83,7 @@ def test_without_the_gradient_guard_megatron_ends_the_run(miniature, videos, tmp
 @pytest.mark.parametrize(
     "layout, fault, how, verdict",
     [
-        (TP_EP, "reward-rank-1-step-2", "freeze", "Rank 1, in phase reward of step 2, has stopped answering"),
+        slow(TP_EP, "reward-rank-1-step-2", "freeze", "Rank 1, in phase reward of step 2, has stopped answering"),
         slow(TP_EP, "pass-rank-0-step-2", "999", "All ranks are in phase forward"),
         slow(PP, "pass-rank-0-step-2", "999", "All ranks are in phase forward or backward"),
     ],

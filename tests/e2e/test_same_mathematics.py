@@ -88,7 +88,7 @@ def singly(ranks):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "reentrant"), [("ddp", False), slow("ddp", True), slow("one", False), slow("one", True)]
+    ("ranks", "reentrant"), [slow("ddp", False), slow("ddp", True), slow("one", False), slow("one", True)]
 )
 def test_at_batch_size_1_the_prompt_runs_forward_once(ranks, reentrant, miniature, kinds, tmp_path):
     found = [media.row(f"<image>{number}{'x' * 800}?", images=kinds["image"]["images"]) for number in range(2)]
