@@ -144,7 +144,8 @@ def _warm_up(demo: Demo, values: dict[str, Any], rows: Path, steps: int) -> str:
         "save_only_model": True,
     }
     recipe = demo.write_recipe("sft.yaml", {k: v for k, v in values.items() if k not in _GRPO_ONLY}, "swift sft")
-    sft = Child(swift_command("sft", recipe), env=recipes.clean_environment(), log=demo.logs / "sft.log")
+    env = recipes.clean_environment() | Recipe.load(recipe).env  # or the shell's media settings would win
+    sft = Child(swift_command("sft", recipe), env=env, log=demo.logs / "sft.log")
     sft.finish("`swift sft`", STAGE_TIMEOUT)
     return str(demo.folder / "sft" / f"checkpoint-{steps}")
 
