@@ -12,8 +12,10 @@ class Run(str, Enum):
     colocate = "colocate"
     server = "server"
     savings = "savings"
+    teacher = "teacher"
     ranks = "ranks"
     megatron = "megatron"
+    megatron_savings = "megatron-savings"
 
 
 class Precision(str, Enum):
