@@ -21,7 +21,7 @@ from tests.support.runs import read_lines
 
 GROUP, GROUPS, PROMPT, LONGEST, STEPS = 8, 8, 500, 512, 7
 LONG_GROUPS, JUDGE_SLOTS = 2, 8
-WIDTH = 160
+WIDTH = 384
 FLAGS = {"num_generations": GROUP, "per_device_train_batch_size": GROUP, "gradient_accumulation_steps": GROUPS}
 FLAGS |= {"max_completion_length": LONGEST, "max_steps": STEPS, "beta": 0.04, "learning_rate": 1e-6}
 FLAGS |= {"dataset_shuffle": False, "train_dataloader_shuffle": False, "log_rollout_offpolicy_metrics": False}
