@@ -49,9 +49,10 @@ class GuardedTrainer(AsyncMixin, MegatronGRPOTrainer):
         super()._init_rollout_engine()
 
     def _load_teacher_model(self) -> None:
-        """Build a teacher from its own family's classes. ms-swift would take the student's."""
+        """Build a multimodal student's teacher from its own family's classes. ms-swift would take the student's."""
         args, meta = self.args, self.args.megatron_model_meta
-        if args.teacher_model and args.teacher_model_type and args.bridge_backend == "mcore-bridge":
+        differs = args.teacher_model and args.teacher_model_type not in (None, args.model_type)
+        if differs and args.model_meta.is_multimodal and args.bridge_backend == "mcore-bridge":
             meta = get_model_meta(get_mcore_model_type(args.teacher_model_type))
         with temporarily(args, megatron_model_meta=meta):
             super()._load_teacher_model()
