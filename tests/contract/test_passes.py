@@ -54,3 +54,21 @@ def test_a_teachers_pass_runs_while_collating_and_is_not_taken_for_the_policys(t
     with mock.patch("swift.rlhf_trainers.GRPOTrainer._prepare_batch_inputs", stock):
         assert trainer._prepare_batch_inputs(collated()).tolist() == [[-1, -2]]
     assert [call.args[0] for call in trainer._one_pass.call_args_list] == ["teacher"]
+
+
+def test_a_teacher_that_reads_the_sampled_tokens_as_other_text_is_refused(template):
+    from swift.rlhf_trainers.utils import encode_sample
+
+    from swift_omni_grpo.backends.teacher import encoded_for
+    from swift_omni_grpo.errors import ConfigError
+    from swift_omni_grpo.media.probe import untruncated
+    from swift_omni_grpo.records import OmniSample
+
+    teacher, student = untruncated(template, "train"), mock.Mock()
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "A"}]
+    sample = OmniSample(messages=messages, response_token_ids=[40, 41])
+    sample.encoded = encode_sample(sample, teacher)
+    assert encoded_for(teacher, teacher, [sample])[0].encoded["labels"] == sample.encoded["labels"]
+    student.tokenizer.convert_ids_to_tokens.return_value = ["other", "text"]
+    with pytest.raises(ConfigError, match="the student's tokenizer"):
+        encoded_for(teacher, student, [sample])

@@ -270,3 +270,12 @@ def test_evidence_pays_for_the_right_span_and_not_for_everything(template, video
     assert score((2, 4), evidence="0:02 to 0:04") == 1 and score((2, 4), evidence=None) is None
     with pytest.raises(DataError, match="cannot use the evidence"):
         score((2, 4), evidence="the middle")
+
+
+def test_tools_without_vllm_are_refused_at_start_up(miniature, tmp_path):
+    from swift.arguments import RLHFArguments
+
+    install()
+    flags = {"rlhf_type": "grpo", "multi_turn_scheduler": "omni_tools", "output_dir": str(tmp_path), "dataset": ["x"]}
+    with pytest.raises(ConfigError, match="only with vLLM"):
+        RLHFArguments(model=str(miniature("qwen3_omni_moe")), model_type="qwen3_omni_moe", **flags)
