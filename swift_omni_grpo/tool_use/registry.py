@@ -33,8 +33,8 @@ class Tool:
         try:
             types = get_type_hints(function, include_extras=True)
             fields: Any = {p.name: (types.get(p.name, Any), ... if p.default is p.empty else p.default) for p in given}
-            parameters = create_model(name, __config__=_STRICT, **fields)
-            parameters.model_json_schema()
+            parameters: Any = create_model(name, __config__=_STRICT, **fields)
+            _schema(parameters)
         except (NameError, PydanticUserError) as error:
             raise ConfigError(
                 f"The model cannot give the arguments of the tool {name}: {shorten(error, 200)} Use types that JSON "
@@ -50,10 +50,7 @@ class Tool:
 
     def description(self) -> dict[str, Any]:
         """Return the tool's JSON schema, in the form that ms-swift's `tools` column has."""
-        schema = {key: value for key, value in self.parameters.model_json_schema().items() if key != "title"}
-        for one in schema["properties"].values():
-            one.pop("title", None)
-        return {"name": self.name, "description": inspect.getdoc(self.function), "parameters": schema}
+        return {"name": self.name, "description": inspect.getdoc(self.function), "parameters": _schema(self.parameters)}
 
     def validate(self, arguments: str) -> dict[str, Any]:
         """Return the model's JSON `arguments` as the function's types, or raise ToolError."""
@@ -71,6 +68,14 @@ class Tool:
                 "parameter a default. A scheduler on the server gets columns with --vllm_server_pass_dataset true."
             )
         return {name: row[name] for name in self.columns if name in row}
+
+
+@functools.cache  # every request of every rollout asks
+def _schema(parameters: type[BaseModel]) -> dict[str, Any]:
+    schema = {key: value for key, value in parameters.model_json_schema().items() if key != "title"}
+    for one in schema["properties"].values():
+        one.pop("title", None)
+    return schema
 
 
 registered: dict[str, Tool] = {}

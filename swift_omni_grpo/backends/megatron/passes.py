@@ -131,12 +131,9 @@ class Passes:
 
     def in_training(self, model: torch.nn.Module, batch: PlannedBatch) -> tuple[Any, torch.Tensor | None]:
         """Return a planned batch's log-probs and entropies, or on a pipeline's earlier stage its hidden states."""
-        trainer, group = self._trainer, [batch]
-        for following, shares in self._upcoming:
-            group += [following] if following is not batch else []
-            if not shares:
-                break
-        del self._upcoming[:1]
+        last = next(at for at, (_, shares_with_next) in enumerate(self._upcoming) if not shares_with_next)
+        trainer, group = self._trainer, [one for one, _ in self._upcoming[: last + 1]]  # `batch` is the first
+        del self._upcoming[0]
 
         def run(plan: PassPlan | None, ahead: int) -> tuple[Any, torch.Tensor | None]:
             own = group[ahead]

@@ -66,7 +66,7 @@ class SwiftModel:
         for row in rows:
             self._reach.check(row.values)
         ablation = self._engine.template.omni_ablation = Ablation(HIDES.get(condition))
-        requests = [deepcopy(row.values) | {REQUEST_INDEX: index} for index, row in enumerate(rows)]
+        requests = [row.values | {REQUEST_INDEX: index} for index, row in enumerate(rows)]
         with_tools = self._tools and condition != NO_TOOLS
         outputs = self._with_tools(self._tools, requests) if with_tools else self._sample(requests)
         return [_outcome(rows[index].line, output, ablation, index) for index, output in enumerate(outputs)]
